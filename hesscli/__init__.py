@@ -1,0 +1,1 @@
+"""Hessian diagnostics of saved neural networks."""

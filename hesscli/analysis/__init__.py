@@ -1,0 +1,1 @@
+"""What the derivatives mean. Each analysis returns a frozen record and prints nothing."""

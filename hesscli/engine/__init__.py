@@ -1,0 +1,1 @@
+"""Derivatives of a loss over data: the passes, Hessian products, the exact matrix and differences."""

@@ -1,0 +1,145 @@
+"""Sums over chunks of samples: the one place that bounds memory, reports progress and uses the cores."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TypeVar
+
+import numpy as np
+
+from hesscli import progress, threads
+from hesscli.arrays import Array
+from hesscli.engine.passes import ByNode, Trace, forward, pull_back
+from hesscli.engine.terms import Term, TermSite, stored_target
+from hesscli.network.graph import Graph, to_stored
+from hesscli.network.records import Dataset
+
+Result = TypeVar("Result")
+
+# Float64 values in one pass over a chunk. Larger chunks fall out of cache; smaller ones wait on Python.
+CHUNK_VALUES = 1 << 20
+# Values of forward passes kept between Hessian products. Slopes and cotangents take as much again twice over.
+CACHE_VALUES = 1 << 25
+# Work with fewer values than this is done before a second thread has woken.
+_WORTH_A_THREAD = 1 << 16
+
+
+@dataclass(frozen=True, eq=False)
+class Chunk:
+    """Some samples, with their forward pass and their loss terms."""
+
+    rows: slice
+    trace: Trace
+    terms: tuple[TermSite, ...]
+
+    def __len__(self) -> int:
+        return self.rows.stop - self.rows.start
+
+    def loss(self, trace: Trace) -> Array:
+        """This chunk's share of the loss, for its own trace or one from `forward_held`."""
+        return np.asarray(sum(site.value(trace.value(site.term.node)) for site in self.terms))
+
+    def loss_gradients(self, trace: Trace) -> list[tuple[int, Array]]:
+        """The seeds of a gradient pass."""
+        return [(site.term.node, site.gradient(trace.value(site.term.node))) for site in self.terms]
+
+    def loss_curvature(self, tangents: ByNode) -> list[tuple[int, Array]]:
+        """M R(a) for each term: the seeds of a pass for R(d)."""
+        return [
+            (site.term.node, site.times_curvature(tangents[site.term.node]))
+            for site in self.terms
+            if site.term.node in tangents and site.times_curvature is not None
+        ]
+
+    @cached_property
+    def differentiated(self) -> Trace:
+        """The trace, with each site's cotangent filled in."""
+        trace = self.trace
+        for node, cotangent in pull_back(trace, self.loss_gradients(trace), trace.graph.use_steps):
+            trace.sites[node].cotangent = cotangent
+        return trace
+
+
+@dataclass(frozen=True, eq=False)
+class Shard:
+    """The rows that one process holds, and all that it needs to sum over them."""
+
+    graph: Graph
+    weights: Array
+    data: Dataset
+    terms: tuple[Term, ...]
+    chunk_rows: int | None = None  # a cap on the rows in a chunk
+    _kept: dict[tuple[int, int], Chunk] = field(default_factory=dict, init=False, repr=False)
+
+    def part(self, rows: slice) -> "Shard":
+        """Some of the rows. The terms keep their scales, so the parts' sums add up to the whole."""
+        return replace(self, data=self.data.take(rows))
+
+    @cached_property
+    def matrices(self) -> list[Array]:
+        return [matrix.values(self.weights) for matrix in self.graph.matrices]
+
+    def chunk(self, rows: slice, keep: bool = False) -> Chunk:
+        """Run the forward pass on some rows. With `keep`, later calls reuse it as far as memory allows."""
+        key = (rows.start, rows.stop)
+        if key in self._kept:
+            return self._kept[key]
+        data = self.data.take(rows)
+        trace = forward(self.graph, [to_stored(x) for x in data.inputs], self.matrices)
+        chunk = Chunk(rows, trace, tuple(self._term_site(term, trace, data) for term in self.terms))
+        if keep and rows.stop * self.graph.values_per_sample <= CACHE_VALUES:
+            self._kept[key] = chunk
+        return chunk
+
+    def split(self, most_rows: int, multiple: int = 1) -> list[slice]:
+        """Even chunks of at most `most_rows`, in a multiple of some count where the rows allow."""
+        rows = len(self.data)
+        count = -(-rows // max(1, min(most_rows, self.chunk_rows or rows)))
+        count = min(rows, count + -count % multiple)
+        return [slice(rows * k // count, rows * (k + 1) // count) for k in range(count)]
+
+    def map(
+        self, work: Callable[[Chunk], Result], description: str, copies: int = 1, keep: bool = False
+    ) -> Iterator[Result]:
+        """Each chunk's result in order, on threads. `work` holds about `copies` passes at once."""
+        per_sample = self.graph.values_per_sample * copies
+        # A chunk reads all the weights, so it takes enough rows to be worth that.
+        values = max(CHUNK_VALUES, min(4 * self.weights.size * copies, 8 * CHUNK_VALUES))
+        shared = per_sample * len(self.data) > _WORTH_A_THREAD
+        spans = self.split(values // per_sample, threads.COUNT if shared else 1)
+        results = threads.in_order(lambda rows: work(self.chunk(rows, keep)), spans)
+        with progress.task(description, len(spans)) as advance:
+            for result in results:
+                advance(1)
+                yield result
+
+    def sum(
+        self, work: Callable[[Chunk], Array], description: str, copies: int = 1, keep: bool = False
+    ) -> Array:
+        """The sum of `map`, in a fixed order, so that every run gives the same bits."""
+        results = self.map(work, description, copies, keep)
+        total = np.asarray(next(results))
+        for result in results:
+            total += result
+        return total
+
+    def add_in_place(
+        self, stages: Callable[[Chunk], Sequence[Callable[[], object]]], description: str, most_rows: int
+    ) -> None:
+        """For results too large to copy: chunks come one after another, and use the threads within."""
+        spans = self.split(most_rows)
+        with progress.task(description, len(spans)) as advance, threads.single_threaded_blas():
+            for rows in spans:
+                work = stages(self.chunk(rows))
+                for stage in work:
+                    stage()
+                    advance(1 / len(work))
+
+    def _term_site(self, term: Term, trace: Trace, data: Dataset) -> TermSite:
+        prediction = trace.value(term.node)
+        rows = None if term.output is None else data.targets[term.output]
+        target = prediction if rows is None else stored_target(rows, prediction.shape[:-1])
+        if term.smoothing:
+            target = target * (1 - term.smoothing) + term.smoothing / term.classes
+        weight = np.array(term.scale) if term.mask is None else term.scale * trace.value(term.mask)[0]
+        return TermSite(term, prediction, target, weight)

@@ -1,0 +1,109 @@
+"""The loss, its gradient, the accuracy and the predictions at the saved weights."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from hesscli.arrays import Array
+from hesscli.engine.chunks import Chunk, Shard
+from hesscli.engine.objective import Objective, require_finite
+from hesscli.engine.passes import Trace, pull_back
+from hesscli.engine.terms import TermSite
+from hesscli.network.graph import Network, from_stored
+from hesscli.network.loss_choice import BINARY, CATEGORICAL, SPARSE, canonical_name, final_activation
+from hesscli.network.records import Dataset
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    loss: float  # penalties included
+    weight_penalty: float
+    gradient: Array  # (W,)
+    accuracy: dict[str, float]  # for each output that is a classifier with hard labels
+
+    @property
+    def gradient_norm(self) -> float:
+        return float(np.linalg.norm(self.gradient))
+
+
+def evaluate(objective: Objective) -> Evaluation:
+    network = objective.network
+    thresholds = _classifiers(objective)
+    totals = objective.total(_loss_gradient_and_hits, thresholds)
+    loss, gradient, counts = totals[0], totals[1 : objective.size + 1], totals[objective.size + 1 :]
+    signs = np.sign(network.weights)
+    penalty = float(network.penalty.value(network.weights, signs))
+    gradient = gradient + network.penalty.gradient(network.weights, signs)
+    require_finite(loss + penalty, "loss")
+    require_finite(gradient, "gradient")
+    accuracy = {
+        network.outputs[index].name: float(hits / count)
+        for index, (hits, count, soft) in zip(thresholds, counts.reshape(-1, 3), strict=True)
+        if count and not soft
+    }
+    return Evaluation(float(loss + penalty), penalty, gradient, accuracy)
+
+
+def add_gradient(gradient: Array, trace: Trace, seeds: Sequence[tuple[int, Array]]) -> None:
+    """Pull the seeds back to the weights, and add the result to (..., W)."""
+    graph = trace.graph
+    for step, cotangent in pull_back(trace, seeds, graph.use_steps):
+        if step in graph.use_steps:
+            use = graph.use(step)
+            graph.matrices[use.matrix].add_into(
+                gradient, use.weight_gradient(trace.sites[step].inputs, cotangent)
+            )
+
+
+def predict(network: Network, inputs: Sequence[Array]) -> list[Array]:
+    """Each output, as (N, *shape) in Keras's order."""
+    graph = network.graph.pruned(output.node for output in network.outputs)
+    shard = Shard(graph, network.weights, Dataset(tuple(inputs), ()), ())
+    chunks = shard.map(
+        lambda chunk: [from_stored(chunk.trace.value(y.node), y.shape) for y in network.outputs],
+        "Predictions",
+    )
+    return [np.concatenate(parts) for parts in zip(*chunks, strict=True)]
+
+
+def _classifiers(objective: Objective) -> dict[int, float | None]:
+    """By output: the threshold between two classes, or None where the largest entry is the class."""
+    found: dict[int, float | None] = {}
+    for index, spec in enumerate(objective.losses):
+        if spec is None:
+            continue
+        name = canonical_name(spec.name)
+        final = final_activation(objective.network.graph, objective.network.outputs[index])
+        if name in (CATEGORICAL, SPARSE) or final == "softmax":
+            found[index] = None
+        elif name == BINARY or final == "sigmoid":
+            found[index] = 0.0 if objective.chosen_losses[index].from_logits else 0.5
+    return found
+
+
+def _loss_gradient_and_hits(shard: Shard, thresholds: dict[int, float | None]) -> Array:
+    def of_chunk(chunk: Chunk) -> Array:
+        gradient = np.zeros(shard.weights.size)
+        add_gradient(gradient, chunk.trace, chunk.loss_gradients(chunk.trace))
+        hits = [
+            _hits(site, thresholds[site.term.output])
+            for site in chunk.terms
+            if site.term.output in thresholds
+        ]
+        return np.concatenate([[chunk.loss(chunk.trace)], gradient, *hits])
+
+    return shard.sum(of_chunk, "Loss and gradient")
+
+
+def _hits(site: TermSite, threshold: float | None) -> Array:
+    """The counts of right answers, of all answers, and of targets that are not hard labels."""
+    term = site.term
+    floor = term.smoothing / term.classes
+    soft = np.count_nonzero((site.target != floor) & (site.target != (1 - term.smoothing) + floor))
+    if threshold is None:
+        right = site.prediction.argmax(0) == site.target.argmax(0)
+    else:
+        right = (site.prediction > threshold) == (site.target > 0.5)
+    counted = np.broadcast_to(site.weight != 0, right.shape)
+    return np.array([np.count_nonzero(right & counted), np.count_nonzero(counted), soft])

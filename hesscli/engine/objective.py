@@ -1,0 +1,101 @@
+"""The function that is differentiated: a network's loss on some data, plus its penalties."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import prod
+from typing import Any, Protocol
+
+import numpy as np
+
+from hesscli.arrays import Array
+from hesscli.engine.chunks import Shard
+from hesscli.engine.terms import Term
+from hesscli.errors import InputError
+from hesscli.network.graph import Network, WeightPenalty
+from hesscli.network.loss_choice import ChosenLoss, choose_loss
+from hesscli.network.losses import activity_penalty
+from hesscli.network.records import Dataset, LossSpec
+
+
+class Cluster(Protocol):
+    """Other processes that each take a part of a shard's rows."""
+
+    def total(self, shard: Shard, job: Callable[..., Array], *arguments: Any) -> Array:
+        """The sum of `job(part, *arguments)` over the parts."""
+
+
+@dataclass(frozen=True, eq=False)
+class Objective:
+    """E(w) = sum over terms and samples + the weight penalty. Vary it with `dataclasses.replace`."""
+
+    network: Network
+    data: Dataset
+    losses: tuple[LossSpec | None, ...]  # one for each output
+    cluster: Cluster | None = None
+    chunk_rows: int | None = None
+
+    @property
+    def size(self) -> int:
+        return self.network.layout.size
+
+    def at(self, weights: Array) -> "Objective":
+        return replace(self, network=replace(self.network, weights=weights))
+
+    def without_penalties(self) -> "Objective":
+        nothing = WeightPenalty(np.zeros(self.size), np.zeros(self.size))
+        return replace(self, network=replace(self.network, penalty=nothing, activity_penalties=()))
+
+    def total(self, job: Callable[..., Array], *arguments: Any) -> Array:
+        """`job(shard, *arguments)` summed over all the rows, wherever they are, without the weight penalty.
+
+        Overflow is not warned of here: callers test what they report with `require_finite`.
+        """
+        if self.cluster is not None:
+            return self.cluster.total(self.shard, job, *arguments)
+        with np.errstate(all="ignore"):
+            return job(self.shard, *arguments)
+
+    @cached_property
+    def chosen_losses(self) -> dict[int, ChosenLoss]:
+        """By output, for those that have a loss."""
+        network = self.network
+        return {
+            index: choose_loss(spec, network.graph, output)
+            for index, (spec, output) in enumerate(zip(self.losses, network.outputs, strict=True))
+            if spec is not None
+        }
+
+    @cached_property
+    def shard(self) -> Shard:
+        network = self.network
+        terms = [self._loss_term(index, spec) for index, spec in enumerate(self.losses) if spec is not None]
+        for activity in network.activity_penalties:
+            scale = 1 / len(self.data) if activity.reduction == "mean" else 1.0
+            terms.append(Term(activity_penalty(activity.penalty), activity.node, scale))
+        graph = network.graph.pruned(
+            node for term in terms for node in (term.node, term.mask) if node is not None
+        )
+        return Shard(graph, network.weights, self.data, tuple(terms), self.chunk_rows)
+
+    def _loss_term(self, index: int, spec: LossSpec) -> Term:
+        loss, mask = self.chosen_losses[index], self.network.outputs[index].mask
+        count = self._count_terms(loss.node, mask) if loss.reduction == "mean" else 1
+        return Term(loss.formula, loss.node, spec.weight / count, index, mask, loss.smoothing, loss.classes)
+
+    def _count_terms(self, node: int, mask: int | None) -> float:
+        """Keras averages over samples and positions, leaving out those that are masked."""
+        graph = self.network.graph
+        positions = prod(graph.nodes[node].shape[1:])
+        if mask is None:
+            return len(self.data) * positions
+        masks = Shard(graph.pruned([mask]), self.network.weights, self.data, ())
+        count = float(masks.sum(lambda chunk: chunk.trace.value(mask).sum(), "Masks"))
+        return max(count * positions / graph.size(mask), 1)
+
+
+def require_finite(values: Array | float, name: str) -> None:
+    if not np.isfinite(np.sum(values)):
+        raise InputError(
+            f"the {name} is not finite on these data; check their scale, and that the loss suits the output"
+        )

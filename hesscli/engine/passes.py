@@ -1,0 +1,137 @@
+"""The three walks over the graph: values forward, tangents forward, and cotangents backward.
+
+They know the families of ops, and no op's mathematics. Everything else in the engine is made of them.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from hesscli.arrays import Array
+from hesscli.network.graph import Graph
+from hesscli.network.ops.base import Site
+from hesscli.network.ops.linear import Slice
+from hesscli.network.ops.weights import Affine, WeightUse
+
+ByNode = Mapping[int, Array]
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    """A forward pass over one chunk of samples."""
+
+    graph: Graph
+    sites: dict[int, Site]
+
+    def value(self, node: int) -> Array:
+        return self.sites[node].output
+
+
+def forward(graph: Graph, inputs: Sequence[Array], matrices: Sequence[Array]) -> Trace:
+    sites = {node: Site((), output=x) for node, x in zip(graph.inputs, inputs, strict=True)}
+    for step in graph.steps:
+        op = graph.op(step)
+        site = sites[step] = Site([sites[source].output for source in graph.nodes[step].inputs])
+        site.piece = op.piece(site.inputs)
+        if isinstance(op, WeightUse):
+            site.matrix = matrices[op.matrix]
+        site.output = op.forward(site)
+    return Trace(graph, sites)
+
+
+def forward_held(base: Trace, matrices: ByNode, values: ByNode | None = None) -> Trace:
+    """Rerun what depends on some changed matrices or node values, with every op held on its piece in `base`.
+
+    The changes may carry a leading axis, which evaluates many of them at once.
+    """
+    graph, values = base.graph, values or {}
+    sites = dict(base.sites)
+    changed = graph.downstream(frozenset([*values, *(step for m in matrices for step in graph.uses[m])]))
+    for step in sorted(changed):
+        op, held = graph.op(step), base.sites[step]
+        site = sites[step] = Site([sites[source].output for source in graph.nodes[step].inputs], held.piece)
+        if isinstance(op, WeightUse):
+            site.matrix = matrices.get(op.matrix, held.matrix)
+        site.output = values[step] if step in values else op.forward(site)
+    return Trace(graph, sites)
+
+
+def push_forward(trace: Trace, seeds: ByNode, steps: Iterable[int] | None = None) -> dict[int, Array]:
+    """R(value) at every node that the seeds reach. A seed is added to what arrives at its node."""
+    graph, tangents = trace.graph, dict(seeds)
+    for step in sorted(graph.downstream(frozenset(seeds))) if steps is None else steps:
+        incoming = [tangents.get(source) for source in graph.nodes[step].inputs]
+        if any(tangent is not None for tangent in incoming):
+            tangent = graph.op(step).tangent(trace.sites[step], incoming)
+            tangents[step] = tangent + seeds[step] if step in seeds else tangent
+    return tangents
+
+
+def pull_back(
+    trace: Trace,
+    seeds: Iterable[tuple[int, Array]],
+    wanted: frozenset[int],
+    tangents: ByNode | None = None,
+    weight_tangents: ByNode | None = None,
+    steps: Iterable[int] | None = None,
+) -> Iterator[tuple[int, Array]]:
+    """Yield (node, cotangent) as each is finished, for the wanted nodes and all that lie after them.
+
+    With `tangents` (and the tangents of matrices that caused them) each op adds its second-order term,
+    so that the pass yields R(d), Pearlmutter's tangent of the cotangent. Zero cotangents are left out.
+    """
+    graph, moved = trace.graph, weight_tangents or {}
+    needed = graph.downstream(wanted)
+    totals = _Totals()
+    for node, seed in seeds:
+        totals.add(node, seed)
+    for step in sorted(needed if steps is None else steps, reverse=True):
+        cotangent = totals.pop(step)
+        if cotangent is not None:
+            yield step, cotangent
+        op, site, sources = graph.op(step), trace.sites[step], graph.nodes[step].inputs
+        incoming = [tangents.get(source) for source in sources] if tangents and op.curved else []
+        for towards, source in enumerate(sources):
+            if source not in needed:
+                continue
+            if any(tangent is not None for tangent in incoming):
+                totals.add(source, op.curvature(site, incoming, towards), owned=True)
+            if isinstance(op, Affine) and op.matrix in moved and site.cotangent is not None:
+                totals.add(source, op.apply_transpose(moved[op.matrix], site.cotangent, towards), owned=True)
+            if cotangent is None:
+                continue
+            if isinstance(op, Slice):
+                totals.add_slice(source, op, cotangent)
+            else:
+                totals.add(source, op.transpose(site, cotangent, towards))
+
+
+class _Totals:
+    """Sums by node. A first term may be shared with another node, so only later ones are added in place."""
+
+    def __init__(self) -> None:
+        self.sums: dict[int, Array] = {}
+        self.owned: set[int] = set()
+
+    def pop(self, node: int) -> Array | None:
+        return self.sums.pop(node, None)
+
+    def add(self, node: int, term: Array | None, owned: bool = False) -> None:
+        if term is None:
+            return
+        total = self.sums.get(node)
+        if total is None:
+            self.sums[node] = term
+        elif node in self.owned and total.ndim >= term.ndim:
+            total += term
+        else:
+            self.sums[node], owned = total + term, True
+        if owned:
+            self.owned.add(node)
+
+    def add_slice(self, node: int, op: Slice, term: Array) -> None:
+        if node in self.owned and self.sums[node].ndim >= term.ndim:
+            np.add(part := self.sums[node][op.part], term, out=part)
+        else:
+            self.add(node, op.apply_transpose(term), owned=True)

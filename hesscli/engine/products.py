@@ -1,0 +1,75 @@
+"""Hessian-vector products (Pearlmutter): tangents forward, then the tangents of the cotangents backward.
+
+H v = sum over weight uses of  z R(d)^T + R(z) d^T.
+
+Leaving out R(z) d^T and the ops' own curvature gives the Gauss-Newton product J^T M J v.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from hesscli.arrays import Array
+from hesscli.engine.chunks import Chunk, Shard
+from hesscli.engine.evaluation import add_gradient
+from hesscli.engine.objective import Objective, require_finite
+from hesscli.engine.passes import ByNode, Trace, pull_back, push_forward
+from hesscli.network.ops.weights import Affine
+
+_DIRECTIONS_AT_ONCE = 4
+
+
+def hessian_product(objective: Objective, directions: Array, gauss_newton: bool = False) -> Array:
+    """H v for directions of shape (W,) or (T, W). The forward pass is kept for the next call."""
+    stacked = np.atleast_2d(directions)
+    products = objective.total(_products, stacked, gauss_newton)
+    products += objective.network.penalty.curvature * stacked
+    require_finite(products, "Hessian")
+    return products.reshape(directions.shape)
+
+
+def weight_terms(
+    trace: Trace, cotangent_tangents: Iterator[tuple[int, Array]], tangents: ByNode, uses: frozenset[int]
+) -> Iterator[tuple[int, Array]]:
+    """Yield (matrix, (T, I, G, J)) for both terms at each of some uses."""
+    graph = trace.graph
+    for step, cotangent in cotangent_tangents:
+        if step in uses:
+            use = graph.use(step)
+            yield use.matrix, use.weight_gradient(trace.sites[step].inputs, cotangent)
+    for step in uses:
+        use, cotangent_at_use = graph.use(step), trace.sites[step].cotangent
+        incoming = [tangents.get(source) for source in graph.nodes[step].inputs]
+        if isinstance(use, Affine) and cotangent_at_use is not None and any(t is not None for t in incoming):
+            yield use.matrix, use.weight_gradient(incoming, cotangent_at_use, with_bias=False)
+
+
+def _products(shard: Shard, directions: Array, gauss_newton: bool) -> Array:
+    def of_chunk(chunk: Chunk) -> Array:
+        products = np.zeros(directions.shape)
+        for start in range(0, len(directions), _DIRECTIONS_AT_ONCE):
+            some = slice(start, start + _DIRECTIONS_AT_ONCE)
+            _add_products(products[some], chunk, directions[some], gauss_newton)
+        return products
+
+    # One size of chunk whatever the count of directions, so that the kept passes serve every call.
+    return shard.sum(of_chunk, "Hessian products", keep=True)
+
+
+def _add_products(products: Array, chunk: Chunk, directions: Array, gauss_newton: bool) -> None:
+    trace = chunk.trace if gauss_newton else chunk.differentiated
+    graph = trace.graph
+    along = {matrix: graph.matrices[matrix].values(directions) for matrix in graph.uses}
+    along = {matrix: direction for matrix, direction in along.items() if direction.any()}
+    seeds = {
+        step: graph.use(step).apply(direction, trace.sites[step].inputs)
+        for matrix, direction in along.items()
+        for step in graph.uses[matrix]
+    }
+    tangents = push_forward(trace, seeds)
+    if gauss_newton:
+        add_gradient(products, trace, chunk.loss_curvature(tangents))
+        return
+    backward = pull_back(trace, chunk.loss_curvature(tangents), graph.use_steps, tangents, along)
+    for matrix, term in weight_terms(trace, backward, tangents, graph.use_steps):
+        graph.matrices[matrix].add_into(products, term)

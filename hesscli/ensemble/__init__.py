@@ -1,0 +1,1 @@
+"""Ensemble learning (Lappalainen and Honkela): a Gaussian posterior for every unknown."""

@@ -1,0 +1,1 @@
+"""Eigenvalues, traces and densities of symmetric operators. Knows callables and arrays, not networks."""

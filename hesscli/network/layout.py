@@ -1,0 +1,71 @@
+"""The order of the weights, defined once: names to slices, and positions to labels."""
+
+from bisect import bisect_right
+from collections.abc import Iterable
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+
+from hesscli.arrays import Array, Shape
+
+
+@dataclass(frozen=True)
+class WeightTensor:
+    layer: str
+    name: str
+    shape: Shape
+    start: int
+
+    @property
+    def label(self) -> str:
+        return f"{self.layer}/{self.name}"
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def span(self) -> slice:
+        return slice(self.start, self.start + self.size)
+
+    def of(self, flat: Array) -> Array:
+        """This tensor's part of (..., W), in its own shape."""
+        return flat[..., self.span].reshape(*flat.shape[:-1], *self.shape)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Tensors end to end, each flattened in C order."""
+
+    tensors: tuple[WeightTensor, ...]
+
+    @classmethod
+    def of(cls, tensors: Iterable[tuple[str, str, Shape]]) -> "Layout":
+        """Lay out (layer, name, shape) in the order given."""
+        placed: list[WeightTensor] = []
+        for layer, name, shape in tensors:
+            placed.append(WeightTensor(layer, name, shape, placed[-1].span.stop if placed else 0))
+        return cls(tuple(placed))
+
+    @property
+    def size(self) -> int:
+        return self.tensors[-1].span.stop if self.tensors else 0
+
+    def layer_spans(self) -> dict[str, slice]:
+        spans: dict[str, slice] = {}
+        for tensor in self.tensors:
+            spans[tensor.layer] = slice(spans.get(tensor.layer, tensor.span).start, tensor.span.stop)
+        return spans
+
+    def tensor_at(self, position: int) -> WeightTensor:
+        return self.tensors[bisect_right(self.tensors, position, key=lambda tensor: tensor.start) - 1]
+
+    def label(self, position: int) -> str:
+        """A weight's name, such as `dense_1/kernel[3,0]`."""
+        tensor = self.tensor_at(position)
+        index = np.unravel_index(position - tensor.start, tensor.shape)
+        return f"{tensor.label}[{','.join(map(str, index))}]"
+
+    def labels(self) -> list[str]:
+        return [self.label(position) for position in range(self.size)]

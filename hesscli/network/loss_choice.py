@@ -1,0 +1,105 @@
+"""From a loss's name and options to its formula, and to the node of the graph that it reads."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from hesscli.errors import UnsupportedError
+from hesscli.network import losses
+from hesscli.network.activations import SIGMOID
+from hesscli.network.graph import Graph, NetworkOutput
+from hesscli.network.ops.elementwise import Elementwise
+from hesscli.network.ops.softmax import Softmax
+from hesscli.network.records import LossSpec, Reduction
+
+BINARY = "binary_crossentropy"
+CATEGORICAL = "categorical_crossentropy"
+SPARSE = "sparse_categorical_crossentropy"
+NAMES = (*losses.WITHOUT_OPTIONS, "huber", BINARY, CATEGORICAL, SPARSE)
+
+# from_logits  None: a linear output is taken as logits.
+# shortcut     Keras on TensorFlow reads the logits under any final sigmoid or softmax, even one that does
+#              not suit the loss, and even with from_logits. Without it, only under the one that suits.
+_CROSS_ENTROPY: dict[str, Any] = {"from_logits": None, "label_smoothing": 0.0, "shortcut": True}
+OPTIONS: dict[str, dict[str, Any]] = {
+    "huber": {"delta": 1.0},
+    BINARY: {**_CROSS_ENTROPY, "second_epsilon": False},  # Keras 2 adds 1e-7 again inside each logarithm
+    CATEGORICAL: _CROSS_ENTROPY,
+    SPARSE: _CROSS_ENTROPY,
+}
+
+_SPELLINGS = {name.replace("_", ""): name for name in NAMES} | {
+    "meansquarederror": "mse",
+    "meanabsoluteerror": "mae",
+    "meanabsolutepercentageerror": "mape",
+    "meansquaredlogarithmicerror": "msle",
+    "huberloss": "huber",
+    "kld": "kl_divergence",
+    "kullbackleiblerdivergence": "kl_divergence",
+    "bce": BINARY,
+}
+
+FinalActivation = Literal["softmax", "sigmoid", "linear", "other"]
+
+
+@dataclass(frozen=True)
+class ChosenLoss:
+    formula: losses.Loss
+    node: int  # the output, or the logits beneath it
+    reduction: Reduction
+    from_logits: bool = False
+    # Label smoothing: y becomes y * (1 - smoothing) + smoothing / classes.
+    smoothing: float = 0.0
+    classes: int = 1
+
+
+def canonical_name(name: str) -> str:
+    """Our name for any of Keras's spellings of a loss: function, class or abbreviation."""
+    try:
+        return _SPELLINGS[re.sub("[_-]", "", name.lower())]
+    except KeyError:
+        raise UnsupportedError(f"the loss {name!r} is not one of {', '.join(NAMES)}") from None
+
+
+def final_activation(graph: Graph, output: NetworkOutput) -> FinalActivation:
+    node = graph.nodes[output.node]
+    if isinstance(node.op, Softmax):
+        return "softmax" if node.op.axis == -len(node.shape) - 1 else "other"
+    if isinstance(node.op, Elementwise):
+        return "sigmoid" if node.op.name == SIGMOID.name else "other"
+    return "linear"
+
+
+def choose_loss(spec: LossSpec, graph: Graph, output: NetworkOutput) -> ChosenLoss:
+    name = canonical_name(spec.name)
+    defaults = OPTIONS.get(name, {})
+    for option in spec.options.keys() - defaults.keys():
+        raise UnsupportedError(f"the loss {name} has the option {option!r}, which hesscli does not know")
+    options = {**defaults, **spec.options}
+    reduction = spec.reduction or ("sum" if name == "sse" else "mean")
+    if name == "huber":
+        return ChosenLoss(losses.huber(options["delta"]), output.node, reduction)
+    if name in losses.WITHOUT_OPTIONS:
+        return ChosenLoss(losses.WITHOUT_OPTIONS[name], output.node, reduction)
+
+    logits = _logits(graph, output, "sigmoid" if name == BINARY else "softmax", options)
+    formula: losses.Loss
+    if logits is not None:
+        formula = losses.SIGMOID_CROSS_ENTROPY if name == BINARY else losses.SoftmaxCrossEntropy()
+    elif name == BINARY:
+        formula = losses.clipped_binary_cross_entropy(losses.EPSILON * options["second_epsilon"])
+    else:
+        formula = losses.ClippedCrossEntropy(clip_first=name == SPARSE and options["shortcut"])
+    node = output.node if logits is None else logits
+    classes = 2 if name == BINARY else graph.nodes[node].shape[0]
+    return ChosenLoss(formula, node, reduction, logits is not None, options["label_smoothing"], classes)
+
+
+def _logits(
+    graph: Graph, output: NetworkOutput, suited: FinalActivation, options: dict[str, Any]
+) -> int | None:
+    """The node that a cross-entropy reads as logits; None if it reads the output as probabilities."""
+    final, from_logits = final_activation(graph, output), options["from_logits"]
+    if final in ("softmax", "sigmoid") and (options["shortcut"] or (final == suited and not from_logits)):
+        return graph.nodes[output.node].inputs[0]
+    return output.node if from_logits or (from_logits is None and final == "linear") else None

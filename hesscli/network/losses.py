@@ -1,0 +1,245 @@
+"""Losses, apart from the graph: each supplies its value, its gradient and its own curvature M.
+
+Predictions a are (..., K, positions..., N) and targets y are (K, positions..., N), so the class axis is
+-y.ndim. A loss has one term for each position of each sample; the objective weighs and sums the terms.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from hesscli.arrays import Array
+from hesscli.network.activations import sigmoid, sigmoid_slope, softplus, tanh_slope
+from hesscli.network.ops.selection import weighted_sum
+from hesscli.network.ops.softmax import Distribution, log_softmax
+from hesscli.network.records import Penalty
+
+Rule = Callable[[Array, Array, Any], Array]
+TimesCurvature = Callable[[Array], Array]
+
+
+class Loss(ABC):
+    def piece(self, a: Array, y: Array) -> Array | None:
+        """Which smooth piece each entry is on; None for a smooth loss."""
+        return None
+
+    @abstractmethod
+    def value(self, a: Array, y: Array, piece: Any) -> Array:
+        """The terms: (..., positions..., N)."""
+
+    @abstractmethod
+    def gradient(self, a: Array, y: Array, piece: Any) -> Array: ...
+
+    @abstractmethod
+    def curvature(self, a: Array, y: Array, piece: Any, weight: Array) -> TimesCurvature | None:
+        """t -> weight * M t, or None where M is zero."""
+
+
+@dataclass(frozen=True)
+class Pointwise(Loss):
+    """The mean or sum over K of f(a_k, y_k), stated as f, f' and f'' of (a, y, piece). M is diagonal."""
+
+    each: Rule
+    slope: Rule
+    bend: Rule | None = None
+    find_piece: Callable[[Array, Array], Array] | None = None
+    summed: bool = False
+
+    def piece(self, a: Array, y: Array) -> Array | None:
+        return None if self.find_piece is None else self.find_piece(a, y)
+
+    def value(self, a: Array, y: Array, piece: Any) -> Array:
+        return self.each(a, y, piece).sum(-y.ndim) * self._share(y)
+
+    def gradient(self, a: Array, y: Array, piece: Any) -> Array:
+        return np.broadcast_to(self.slope(a, y, piece), a.shape) * self._share(y)
+
+    def curvature(self, a: Array, y: Array, piece: Any, weight: Array) -> TimesCurvature | None:
+        if self.bend is None:
+            return None
+        diagonal = self.bend(a, y, piece) * (weight * self._share(y))
+        return lambda t: t * diagonal
+
+    def _share(self, y: Array) -> float:
+        return 1 if self.summed else 1 / len(y)
+
+
+class SoftmaxCrossEntropy(Loss):
+    """-sum_k y_k log softmax(a)_k, with M = sum(y) (diag p - p p^T)."""
+
+    def value(self, a: Array, y: Array, piece: Any) -> Array:
+        return -weighted_sum(log_softmax(a, -y.ndim), y, -y.ndim)
+
+    def gradient(self, a: Array, y: Array, piece: Any) -> Array:
+        return Distribution.of(a, -y.ndim).excess_over(y)
+
+    def curvature(self, a: Array, y: Array, piece: Any, weight: Array) -> TimesCurvature:
+        distribution = Distribution.of(a, -y.ndim)
+        weighted = distribution.p * (weight * y.sum(0))
+        return lambda t: distribution.centred(t) * weighted
+
+
+EPSILON = 1e-7  # Keras's
+
+
+def _side(x: Array, low: float, high: float) -> Array:
+    """-1 below the range, 1 above it, and 0 within."""
+    return (x > high).astype(np.int8) - (x < low)
+
+
+def _clipped(x: Array, side: Array, low: float, high: float) -> Array:
+    return np.where(side == 0, x, np.where(side < 0, low, high))
+
+
+@dataclass(frozen=True)
+class ClippedCrossEntropy(Loss):
+    """Cross-entropy of outputs that are not a softmax: -sum_k y_k log(a_k / sum a), clipped as by Keras.
+
+    For one-hot targets Keras divides by the sum and then clips; for integer labels it clips first.
+    Either way it is -sum_k w_k log c_k + (sum w) log(sum c) + constant, for some c and w.
+    """
+
+    clip_first: bool
+
+    def piece(self, a: Array, y: Array) -> Array:
+        return _side(a if self.clip_first else a / a.sum(-y.ndim, keepdims=True), EPSILON, 1 - EPSILON)
+
+    def value(self, a: Array, y: Array, piece: Any) -> Array:
+        if self.clip_first:
+            a = _clipped(a, piece, EPSILON, 1 - EPSILON)
+        share = a / a.sum(-y.ndim, keepdims=True)
+        if not self.clip_first:
+            share = _clipped(share, piece, EPSILON, 1 - EPSILON)
+        return -(y * np.log(share)).sum(-y.ndim)
+
+    def gradient(self, a: Array, y: Array, piece: Any) -> Array:
+        moves, w, c, total = self._parts(a, y, piece)
+        return moves * (w.sum(0) / total - w / c)
+
+    def curvature(self, a: Array, y: Array, piece: Any, weight: Array) -> TimesCurvature:
+        moves, w, c, total = self._parts(a, y, piece)
+        diagonal, common = weight * moves * w / c**2, weight * moves * w.sum(0) / total**2
+        return lambda t: diagonal * t - common * (moves * t).sum(-y.ndim, keepdims=True)
+
+    def _parts(self, a: Array, y: Array, piece: Array) -> tuple[Array, Array, Array, Array]:
+        """dc/da, w, c and sum c."""
+        inside, c = piece == 0, _clipped(a, piece, EPSILON, 1 - EPSILON)
+        if self.clip_first:
+            return inside, y, c, c.sum(-y.ndim, keepdims=True)
+        return np.ones(y.shape), y * inside, c, a.sum(-y.ndim, keepdims=True)
+
+
+def _squared_error(factor: float, summed: bool) -> Pointwise:
+    return Pointwise(
+        lambda a, y, _: factor * np.square(a - y),
+        lambda a, y, _: 2 * factor * (a - y),
+        lambda a, y, _: np.array([2 * factor]),
+        summed=summed,
+    )
+
+
+def _absolute_error(scale: Callable[[Array], Array | float]) -> Pointwise:
+    return Pointwise(
+        lambda a, y, sign: (a - y) * (sign * scale(y)),
+        lambda a, y, sign: sign * scale(y),
+        find_piece=lambda a, y: np.sign(a - y),
+    )
+
+
+def huber(delta: float) -> Pointwise:
+    return Pointwise(
+        lambda a, y, side: np.where(side == 0, np.square(a - y) / 2, delta * (side * (a - y) - delta / 2)),
+        lambda a, y, side: _clipped(a - y, side, -delta, delta),
+        lambda a, y, side: (side == 0).astype(np.float64),
+        lambda a, y: _side(a - y, -delta, delta),
+    )
+
+
+def _log_cosh(error: Array) -> Array:
+    """log1p(2 sinh^2(e/2)) keeps its digits near zero; beyond 20 the function is a straight line."""
+    bent = np.minimum(np.abs(error), 20)
+    return np.log1p(2 * np.square(np.sinh(bent / 2))) + (np.abs(error) - bent)
+
+
+def _squared_log_error() -> Pointwise:
+    def floored(a: Array, above: Array) -> Array:
+        return np.where(above, a, EPSILON)
+
+    def gap(a: Array, y: Array, above: Array) -> Array:
+        return np.log1p(floored(a, above)) - np.log1p(np.maximum(y, EPSILON))
+
+    return Pointwise(
+        lambda a, y, above: np.square(gap(a, y, above)),
+        lambda a, y, above: above * 2 * gap(a, y, above) / (1 + floored(a, above)),
+        lambda a, y, above: above * 2 * (1 - gap(a, y, above)) / np.square(1 + floored(a, above)),
+        lambda a, y: a >= EPSILON,
+    )
+
+
+def _kl_divergence() -> Pointwise:
+    def ratio(a: Array, y: Array, side: Array) -> Array:
+        return np.clip(y, EPSILON, 1) / _clipped(a, side, EPSILON, 1)
+
+    return Pointwise(
+        lambda a, y, side: np.clip(y, EPSILON, 1) * np.log(ratio(a, y, side)),
+        lambda a, y, side: (side == 0) * -ratio(a, y, side),
+        lambda a, y, side: (side == 0) * ratio(a, y, side) / _clipped(a, side, EPSILON, 1),
+        lambda a, y: _side(a, EPSILON, 1),
+        summed=True,
+    )
+
+
+def clipped_binary_cross_entropy(guard: float) -> Pointwise:
+    """-y log(p + guard) - (1 - y) log(1 - p + guard), for p clipped."""
+
+    def rule(formula: Callable[[Array, Array, Array], Array], flat_when_clipped: bool) -> Rule:
+        def apply(a: Array, y: Array, side: Array) -> Array:
+            p = _clipped(a, side, EPSILON, 1 - EPSILON)
+            result = formula(y, p + guard, 1 - p + guard)
+            return result * (side == 0) if flat_when_clipped else result
+
+        return apply
+
+    return Pointwise(
+        rule(lambda y, p, q: -y * np.log(p) - (1 - y) * np.log(q), False),
+        rule(lambda y, p, q: (1 - y) / q - y / p, True),
+        rule(lambda y, p, q: (1 - y) / q**2 + y / p**2, True),
+        lambda a, y: _side(a, EPSILON, 1 - EPSILON),
+    )
+
+
+def activity_penalty(penalty: Penalty) -> Pointwise:
+    """l1 |a| + l2 a^2, summed. It ignores its target."""
+    return Pointwise(
+        lambda a, _, sign: a * (penalty.l1 * sign + penalty.l2 * a),
+        lambda a, _, sign: penalty.l1 * sign + 2 * penalty.l2 * a,
+        (lambda a, _, sign: np.array([2 * penalty.l2])) if penalty.l2 else None,
+        lambda a, _: np.sign(a) * bool(penalty.l1),
+        summed=True,
+    )
+
+
+SIGMOID_CROSS_ENTROPY = Pointwise(
+    lambda a, y, _: y * softplus(-a) + (1 - y) * softplus(a),
+    lambda a, y, _: (1 - y) * sigmoid(a) - y * sigmoid(-a),  # p - y, without the cancellation
+    lambda a, y, _: sigmoid_slope(a),
+)
+WITHOUT_OPTIONS: dict[str, Loss] = {
+    "mse": _squared_error(1.0, summed=False),
+    "sse": _squared_error(0.5, summed=True),
+    "mae": _absolute_error(lambda y: 1.0),
+    "mape": _absolute_error(lambda y: 100 / np.maximum(np.abs(y), EPSILON)),
+    "msle": _squared_log_error(),
+    "log_cosh": Pointwise(
+        lambda a, y, _: _log_cosh(a - y), lambda a, y, _: np.tanh(a - y), lambda a, y, _: tanh_slope(a - y)
+    ),
+    "poisson": Pointwise(
+        lambda a, y, _: a - y * np.log(a + EPSILON),
+        lambda a, y, _: (a + EPSILON - y) / (a + EPSILON),
+        lambda a, y, _: y / np.square(a + EPSILON),
+    ),
+    "kl_divergence": _kl_divergence(),
+}

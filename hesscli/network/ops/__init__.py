@@ -1,0 +1,1 @@
+"""The ops of the graph. `base` states the rules that each one supplies."""

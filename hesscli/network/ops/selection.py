@@ -1,0 +1,68 @@
+"""Ops that make a discrete choice, and hold it as their piece."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from hesscli.arrays import Array
+from hesscli.network.ops.base import Op, Site, Tangents, only
+
+
+def first_largest(x: Array, axis: int) -> Array:
+    """1.0 at the first largest entry along a negative axis, and 0.0 elsewhere."""
+    largest = x == x.max(axis, keepdims=True)
+    if np.count_nonzero(largest) * x.shape[axis] > x.size:
+        positions = np.arange(x.shape[axis]).reshape(-1, *(1,) * (-axis - 1))
+        largest = positions == largest.argmax(axis, keepdims=True)
+    return largest.astype(np.float64)
+
+
+@dataclass(eq=False)
+class Max(Op):
+    """The largest entry along an axis, which is kept with size 1. It is linear once the winner is known."""
+
+    axis: int
+    share_ties: bool  # as a global maximum does in Keras; a pooling window takes the first
+    keeps_channels: bool
+
+    def piece(self, inputs: Sequence[Array]) -> Array:
+        if not self.share_ties:
+            return first_largest(inputs[0], self.axis)
+        largest = inputs[0] == inputs[0].max(self.axis, keepdims=True)
+        return largest / largest.sum(self.axis, keepdims=True)
+
+    def forward(self, site: Site) -> Array:
+        return self.tangent(site, site.inputs)
+
+    def tangent(self, site: Site, tangents: Tangents) -> Array:
+        return np.expand_dims(weighted_sum(only(tangents), site.piece, self.axis), self.axis)
+
+    def transpose(self, site: Site, cotangent: Array, towards: int) -> Array:
+        return cotangent * site.piece
+
+
+@dataclass(eq=False)
+class Fixed(Op):
+    """A value without a derivative: a constant, a mask, a comparison."""
+
+    function: Callable[..., Array]
+    differentiable = False
+
+    def piece(self, inputs: Sequence[Array]) -> Array:
+        return np.asarray(self.function(*inputs), np.float64)
+
+    def forward(self, site: Site) -> Array:
+        return site.piece
+
+    def tangent(self, site: Site, tangents: Tangents) -> Array:
+        raise AssertionError("the passes do not enter an op that is not differentiable")
+
+    def transpose(self, site: Site, cotangent: Array, towards: int) -> Array:
+        raise AssertionError("the passes do not enter an op that is not differentiable")
+
+
+def weighted_sum(x: Array, weights: Array, axis: int) -> Array:
+    """sum(x * weights) along a negative axis, without forming the product."""
+    after = "abcdefgh"[: -axis - 1]
+    return np.einsum(f"...k{after},...k{after}->...{after}", x, weights)

@@ -1,0 +1,107 @@
+"""Softmax and its logarithm, in forms that keep their digits when one class takes nearly everything."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from hesscli.arrays import Array
+from hesscli.network.ops.base import Op, Site, Tangents, only
+from hesscli.network.ops.selection import first_largest, weighted_sum
+
+
+def softmax(x: Array, axis: int) -> Array:
+    powers = np.exp(x - x.max(axis, keepdims=True))
+    powers /= powers.sum(axis, keepdims=True)
+    return powers
+
+
+def log_softmax(x: Array, axis: int) -> Array:
+    """x - max - log1p(the others' share), so that the leader's log is not rounded to zero."""
+    below = x - x.max(axis, keepdims=True)
+    trailing = below < 0
+    ties = x.shape[axis] - 1 - trailing.sum(axis, keepdims=True)
+    below -= np.log1p(np.expand_dims(weighted_sum(np.exp(below), trailing, axis), axis) + ties)
+    return below
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """Probabilities p along an axis, with their leading class marked."""
+
+    p: Array
+    leader: Array
+    axis: int
+
+    def centred(self, t: Array) -> Array:
+        """t - <p, t>. Measured from the leader's t, the mean is a sum of small terms and cancels nothing."""
+        t = t - np.expand_dims(weighted_sum(t, self.leader, self.axis), self.axis)
+        t -= np.expand_dims(weighted_sum(t, self.p, self.axis), self.axis)
+        return t
+
+    def jacobian_times(self, t: Array) -> Array:
+        """(diag p - p p^T) t."""
+        product = self.centred(t)
+        product *= self.p
+        return product
+
+    def excess_over(self, y: Array) -> Array:
+        """p sum(y) - y. It sums to zero, so the leader's term is minus the sum of the others."""
+        others = (self.p * y.sum(self.axis, keepdims=True) - y) * (1 - self.leader)
+        return others - self.leader * others.sum(self.axis, keepdims=True)
+
+    @classmethod
+    def of(cls, logits: Array, axis: int) -> "Distribution":
+        return cls(softmax(logits, axis), first_largest(logits, axis), axis)
+
+
+@dataclass(eq=False)
+class Softmax(Op):
+    axis: int
+    curved = True
+
+    def forward(self, site: Site) -> Array:
+        return softmax(site.inputs[0], self.axis)
+
+    def tangent(self, site: Site, tangents: Tangents) -> Array:
+        return self.transpose(site, only(tangents), 0)
+
+    def transpose(self, site: Site, cotangent: Array, towards: int) -> Array:
+        return self._distribution(site).jacobian_times(cotangent)
+
+    def curvature(self, site: Site, tangents: Tangents, towards: int) -> Array | None:
+        # R(p (d - <p, d>)) = J (c t'), with c = d - <p, d> and t' = t - <p, t>.
+        distribution, cotangent = self._distribution(site), site.cotangent
+        if cotangent is None:
+            return None
+        centred = distribution.centred(only(tangents))
+        centred *= site.once("centred", lambda: distribution.centred(cotangent))
+        return distribution.jacobian_times(centred)
+
+    def _distribution(self, site: Site) -> Distribution:
+        leader = site.once("leader", lambda: first_largest(site.inputs[0], self.axis))
+        return Distribution(site.output, leader, self.axis)
+
+
+@dataclass(eq=False)
+class LogSoftmax(Op):
+    axis: int
+    curved = True
+
+    def forward(self, site: Site) -> Array:
+        return log_softmax(site.inputs[0], self.axis)
+
+    def tangent(self, site: Site, tangents: Tangents) -> Array:
+        return self._distribution(site).centred(only(tangents))
+
+    def transpose(self, site: Site, cotangent: Array, towards: int) -> Array:
+        return -self._distribution(site).excess_over(cotangent)
+
+    def curvature(self, site: Site, tangents: Tangents, towards: int) -> Array | None:
+        if site.cotangent is None:
+            return None
+        total = site.cotangent.sum(self.axis, keepdims=True)
+        return -total * self._distribution(site).jacobian_times(only(tangents))
+
+    def _distribution(self, site: Site) -> Distribution:
+        leader = site.once("leader", lambda: first_largest(site.inputs[0], self.axis))
+        return Distribution(site.once("p", lambda: np.exp(site.output)), leader, self.axis)

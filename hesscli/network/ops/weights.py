@@ -1,0 +1,171 @@
+"""Uses of weights: the only ops that read them.
+
+A use computes a[g, j] = sum_i w[i, g, j] z[i, g] at every position of every sample, with w of shape
+(rows I, groups G, units J). A dense layer has one group; a depthwise convolution or a per-channel
+scale has one for each channel. A bias is a last row whose z is 1.
+"""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from itertools import accumulate
+from math import prod
+
+import numpy as np
+
+from hesscli.arrays import Array, Shape
+from hesscli.network.ops.base import Op, Site, Tangents
+
+
+class WeightUse(Op):
+    """Linear in its inputs and linear in its weights. The drivers form every weight term from these rules."""
+
+    def __init__(self, matrix: int, matrix_shape: Shape, positions: Shape) -> None:
+        self.matrix = matrix  # its place in `Graph.matrices`
+        self.rows, self.groups, self.units = matrix_shape
+        self.positions = positions
+        self.multiplications = prod(matrix_shape) * prod(positions)  # for one sample
+
+    def forward(self, site: Site) -> Array:
+        return self.apply(site.matrix, site.inputs)
+
+    @abstractmethod
+    def apply(self, matrix: Array, inputs: Sequence[Array]) -> Array:
+        """The output for weights (..., I, G, J); for a tangent of the weights, its share of R(a)."""
+
+    @abstractmethod
+    def weight_gradient(self, inputs: Sequence[Array], cotangent: Array) -> Array:
+        """sum over positions and samples of z[i, g] d[g, j]: (..., I, G, J)."""
+
+    @abstractmethod
+    def design(self, inputs: Sequence[Array], rows: slice) -> Array:
+        """Some rows of z, the bias's ones included: (..., rows, G, positions * N)."""
+
+    def flat(self, x: Array) -> Array:
+        """(..., C, *positions, N) to (..., C, positions * N)."""
+        return x.reshape(*x.shape[: -len(self.positions) - 1], -1)
+
+    def unflat(self, x: Array) -> Array:
+        return x.reshape(*x.shape[:-1], *self.positions, x.shape[-1] // prod(self.positions))
+
+
+class Affine(WeightUse):
+    """Inputs of (rows * G) channels each, stacked as z; then a row of ones if there is a bias."""
+
+    def __init__(self, matrix: int, matrix_shape: Shape, positions: Shape, input_rows: Sequence[int]) -> None:
+        super().__init__(matrix, matrix_shape, positions)
+        stops = accumulate(input_rows)
+        self.spans = [slice(stop - rows, stop) for rows, stop in zip(input_rows, stops, strict=True)]
+        self.has_bias = sum(input_rows) < self.rows
+
+    def apply(self, matrix: Array, inputs: Sequence[Array]) -> Array:
+        output = self._times_inputs(matrix, inputs)
+        if self.has_bias:
+            output += matrix[..., -1, :, :, None]
+        return self._as_value(output)
+
+    def tangent(self, site: Site, tangents: Tangents) -> Array:
+        return self._as_value(self._times_inputs(site.matrix, tangents))
+
+    def transpose(self, site: Site, cotangent: Array, towards: int) -> Array:
+        return self.apply_transpose(site.matrix, cotangent, towards)
+
+    def apply_transpose(self, matrix: Array, cotangent: Array, towards: int) -> Array:
+        kernel = matrix[..., self.spans[towards], :, :].swapaxes(-3, -2)  # (..., G, I, J)
+        return self._as_value(_product(kernel, self._by_unit(cotangent)).swapaxes(-3, -2))
+
+    def weight_gradient(self, inputs: Tangents, cotangent: Array, with_bias: bool = True) -> Array:
+        """With tangents as inputs, pass `with_bias=False`: the ones have no tangent."""
+        d = self._by_unit(cotangent)  # (..., G, J, M)
+        grouped = [None if z is None else self._by_group(z) for z in inputs]  # (..., G, I, M)
+        lead = max((x.shape[:-3] for x in (d, *grouped) if x is not None), key=len)
+        gradient = np.zeros((*lead, self.rows, self.groups, self.units))
+        for span, z in zip(self.spans, grouped, strict=True):
+            if z is not None:
+                gradient[..., span, :, :] = _sum_over_samples(z, d).swapaxes(-3, -2)
+        if self.has_bias and with_bias:
+            gradient[..., -1, :, :] = d.sum(-1)
+        return gradient
+
+    def design(self, inputs: Sequence[Array], rows: slice) -> Array:
+        start, stop, _ = rows.indices(self.rows)
+        grouped = [self._by_group(z).swapaxes(-3, -2) for z in inputs]
+        lead = max((z.shape[:-3] for z in grouped), key=len)
+        design = np.empty((*lead, stop - start, *grouped[0].shape[-2:]))
+        for span, z in zip(self.spans, grouped, strict=True):
+            low, high = max(start, span.start), min(stop, span.stop)
+            if low < high:
+                design[..., low - start : high - start, :, :] = z[
+                    ..., low - span.start : high - span.start, :, :
+                ]
+        if self.has_bias and stop == self.rows:
+            design[..., -1, :, :] = 1
+        return design
+
+    def _times_inputs(self, matrix: Array, inputs: Tangents) -> Array:
+        """(..., G, J, M), in a new array."""
+        products = [
+            _product(matrix[..., span, :, :].swapaxes(-3, -2).mT, self._by_group(z))
+            for span, z in zip(self.spans, inputs, strict=True)
+            if z is not None
+        ]
+        total, *others = sorted(products, key=np.ndim, reverse=True)
+        for product in others:
+            total += product
+        return total
+
+    def _by_group(self, z: Array) -> Array:
+        z = self.flat(z)
+        return z.reshape(*z.shape[:-2], -1, self.groups, z.shape[-1]).swapaxes(-3, -2)
+
+    def _by_unit(self, d: Array) -> Array:
+        d = self.flat(d)
+        return d.reshape(*d.shape[:-2], self.groups, self.units, d.shape[-1])
+
+    def _as_value(self, x: Array) -> Array:
+        return self.unflat(x.reshape(*x.shape[:-3], -1, x.shape[-1]))
+
+
+class Lookup(WeightUse):
+    """An embedding: z is the one-hot code of the ids in a single input channel."""
+
+    def __init__(self, matrix: int, matrix_shape: Shape, positions: Shape) -> None:
+        super().__init__(matrix, matrix_shape, positions)
+        self.multiplications //= self.rows
+
+    def apply(self, matrix: Array, inputs: Sequence[Array]) -> Array:
+        return self.unflat(np.ascontiguousarray(matrix[..., self._ids(inputs), 0, :].mT))
+
+    def tangent(self, site: Site, tangents: Tangents) -> Array:
+        raise AssertionError("ids have no tangent")
+
+    def transpose(self, site: Site, cotangent: Array, towards: int) -> Array:
+        raise AssertionError("ids have no cotangent")
+
+    def weight_gradient(self, inputs: Sequence[Array], cotangent: Array) -> Array:
+        ids, d = self._ids(inputs), self.flat(cotangent)
+        order = np.argsort(ids, kind="stable")
+        seen, starts = np.unique(ids[order], return_index=True)
+        gradient = np.zeros((*d.shape[:-2], self.rows, 1, self.units))
+        gradient[..., seen, 0, :] = np.add.reduceat(d[..., order], starts, axis=-1).mT
+        return gradient
+
+    def design(self, inputs: Sequence[Array], rows: slice) -> Array:
+        return (np.arange(self.rows)[rows, None, None] == self._ids(inputs)).astype(np.float64)
+
+    @staticmethod
+    def _ids(inputs: Sequence[Array]) -> Array:
+        return inputs[0].reshape(-1).astype(np.intp)
+
+
+def _product(left: Array, right: Array) -> Array:
+    """left @ right. Over an inner axis of one, broadcasting is several times faster than BLAS."""
+    return left * right if left.shape[-1] == 1 else left @ right
+
+
+def _sum_over_samples(z: Array, d: Array) -> Array:
+    """z @ d^T for (..., G, I, M) and (..., G, J, M), as a single product where only one side is stacked."""
+    if z.shape[-3] > 1 or z.ndim == d.ndim:
+        return z @ d.mT
+    if z.ndim < d.ndim:
+        return _sum_over_samples(d, z).mT
+    return (z.reshape(-1, z.shape[-1]) @ d[0].T).reshape(*z.shape[:-1], -1)

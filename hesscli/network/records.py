@@ -1,0 +1,106 @@
+"""Plain records of a saved model and its data: what loaders yield and lowering reads.
+
+Shapes here are in Keras's order, without the sample axis.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from hesscli.arrays import Array
+
+Reduction = Literal["mean", "sum"]
+DataSource = Literal["file", "model", "synthetic"]
+
+
+class Ref(NamedTuple):
+    """A tensor: one output of an input or of a call, by that input's or call's name."""
+
+    source: str
+    output: int = 0
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    shape: tuple[int | None, ...]  # None: the data decide, as for a sequence's length
+
+
+@dataclass(frozen=True)
+class Penalty:
+    """l1 * sum |v| + l2 * sum v^2."""
+
+    l1: float = 0.0
+    l2: float = 0.0
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str  # unique in the model
+    kind: str  # a key of `layers.KINDS`: Keras's class name
+    options: Mapping[str, Any] = field(default_factory=dict)  # JSON values, in Keras 3's spelling
+    weights: Mapping[str, Array] = field(default_factory=dict)  # named as by the kind's `weight_names`
+    trainable: bool = True
+    penalties: Mapping[str, Penalty] = field(default_factory=dict)  # by weight name
+    activity_penalty: Penalty | None = None
+    activity_reduction: Reduction = "mean"  # over samples; some versions of Keras sum
+
+
+@dataclass(frozen=True)
+class Call:
+    """One application of a layer. A shared layer has several, and a nested model is inlined as calls.
+
+    Arguments are those of the layer's `call` in Keras: `Ref`s, lists of them, JSON values or arrays.
+    """
+
+    name: str  # unique among inputs and calls; the layer's name for its first call
+    layer: str
+    arguments: tuple[Any, ...]
+    keywords: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class LossSpec:
+    name: str  # one that `losses.canonical_name` knows
+    options: Mapping[str, Any] = field(default_factory=dict)  # see `losses.choose_loss`
+    weight: float = 1.0
+    reduction: Reduction | None = None  # None: the loss's own, which is a mean except for sse
+
+
+@dataclass(frozen=True)
+class Output:
+    name: str
+    tensor: Ref
+    loss: LossSpec | None = None
+
+
+@dataclass(frozen=True)
+class Model:
+    inputs: tuple[Input, ...]
+    layers: tuple[Layer, ...]  # in the order of Keras's `trainable_weights`
+    calls: tuple[Call, ...]  # each after the calls that it reads
+    outputs: tuple[Output, ...]
+    origin: str = "native"  # for reports, such as "Keras 2.15.0, HDF5"
+    # Why the stored loss cannot be used. It is an error only when no other loss is named.
+    loss_refusal: str | None = None
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Rows of any real dtype, the sample axis first.
+
+    A target has its output's shape. For a categorical loss it may instead hold integer labels, without
+    the class axis. An output that has no loss needs no target.
+    """
+
+    inputs: tuple[Array, ...]
+    targets: tuple[Array | None, ...]
+    source: DataSource = "file"
+    notes: tuple[str, ...] = ()  # what was done to the rows, for the head of a report
+
+    def __len__(self) -> int:
+        return len(self.inputs[0])
+
+    def take(self, rows: slice | Array) -> "Dataset":
+        targets = tuple(None if target is None else target[rows] for target in self.targets)
+        return Dataset(tuple(x[rows] for x in self.inputs), targets, self.source, self.notes)

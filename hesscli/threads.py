@@ -1,0 +1,63 @@
+"""Runs independent pieces of array work on all cores."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from contextvars import copy_context
+from functools import cache
+from typing import TypeVar
+
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_blas = ThreadpoolController().select(user_api="blas")
+_thread = threading.local()
+
+# BLAS has already weighed the cores, the affinity mask and OMP_NUM_THREADS.
+COUNT: int = max((library["num_threads"] for library in _blas.info()), default=os.cpu_count() or 1)
+
+
+def single_threaded_blas() -> AbstractContextManager[object]:
+    """Keep BLAS's own threads, which spin while they wait, from fighting ours for the cores."""
+    return _blas.limit(limits=1)
+
+
+def in_order(work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+    """`map` on threads. Few results wait at a time, and nested calls stay on the calling thread."""
+    if len(items) < 2 or COUNT < 2 or getattr(_thread, "is_worker", False):
+        yield from map(work, items)
+        return
+    waiting: deque[Future[Result]] = deque()
+    with single_threaded_blas():
+        try:
+            for item in items:
+                waiting.append(_pool(os.getpid()).submit(copy_context().run, work, item))
+                if len(waiting) > 2 * COUNT:
+                    yield waiting.popleft().result()
+            while waiting:
+                yield waiting.popleft().result()
+        finally:
+            for future in waiting:
+                future.cancel()
+
+
+def for_each(work: Callable[[Item], object], items: Sequence[Item]) -> None:
+    """Run work whose items write to separate places."""
+    deque(in_order(work, items), maxlen=0)
+
+
+@cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """One pool for each process, since threads do not survive a fork."""
+    return ThreadPoolExecutor(COUNT, "hesscli", initializer=_start_worker)
+
+
+def _start_worker() -> None:
+    _thread.is_worker = True
+    np.seterr(all="ignore")
