@@ -48,8 +48,35 @@ def in_order(work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[
 
 
 def for_each(work: Callable[[Item], object], items: Sequence[Item]) -> None:
-    """Run work whose items write to separate places."""
-    deque(in_order(work, items), maxlen=0)
+    """Run work whose items write to separate places. Put the longest items first."""
+    queue = deque(items)
+
+    def drain() -> None:
+        try:
+            while (item := _next_of(queue)) is not None:
+                work(item[0])
+        finally:
+            queue.clear()  # after an error or Ctrl-C, the other threads stop too
+
+    if len(items) < 2 or COUNT < 2 or getattr(_thread, "is_worker", False):
+        drain()
+        return
+    with single_threaded_blas():
+        others = [_pool(os.getpid()).submit(copy_context().run, drain) for _ in items[1:COUNT]]
+        _thread.is_worker = True
+        try:
+            drain()
+        finally:
+            _thread.is_worker = False
+        for future in others:
+            future.result()
+
+
+def _next_of(queue: deque[Item]) -> tuple[Item] | None:
+    try:
+        return (queue.popleft(),)
+    except IndexError:
+        return None
 
 
 @cache

@@ -14,6 +14,7 @@ from hesscli.engine.terms import Term, TermSite, stored_target
 from hesscli.network.graph import Graph, to_stored
 from hesscli.network.records import Dataset
 
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 # Float64 values in one pass over a chunk. Larger chunks fall out of cache; smaller ones wait on Python.
@@ -24,13 +25,14 @@ CACHE_VALUES = 1 << 25
 _WORTH_A_THREAD = 1 << 16
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Chunk:
     """Some samples, with their forward pass and their loss terms."""
 
     rows: slice
     trace: Trace
     terms: tuple[TermSite, ...]
+    _has_cotangents: bool = False
 
     def __len__(self) -> int:
         return self.rows.stop - self.rows.start
@@ -51,13 +53,33 @@ class Chunk:
             if site.term.node in tangents and site.times_curvature is not None
         ]
 
-    @cached_property
+    @property
     def differentiated(self) -> Trace:
         """The trace, with each site's cotangent filled in."""
         trace = self.trace
-        for node, cotangent in pull_back(trace, self.loss_gradients(trace), trace.graph.use_steps):
-            trace.sites[node].cotangent = cotangent
+        if not self._has_cotangents:
+            for node, cotangent in pull_back(trace, self.loss_gradients(trace), trace.graph.use_steps):
+                trace.sites[node].cotangent = cotangent
+            self._has_cotangents = True
         return trace
+
+
+@dataclass(frozen=True)
+class Wave:
+    """Chunks that are held together while threads add their terms to separate parts of one result."""
+
+    chunks: list[Chunk]
+    advance: progress.Advance
+
+    def run(self, work: Callable[[Item, Chunk], object], items: Sequence[Item], share: float = 1.0) -> None:
+        """Each item meets every chunk in order, on one thread. `share` is this run's part of the wave."""
+
+        def on_all_chunks(item: Item) -> None:
+            for chunk in self.chunks:
+                work(item, chunk)
+                self.advance(share / len(items) / len(self.chunks))
+
+        threads.for_each(on_all_chunks, items)
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,6 +156,26 @@ class Shard:
                 for stage in work:
                     stage()
                     advance(1 / len(work))
+
+    def waves(self, description: str, chunk_rows: int, wave_rows: int | None = None) -> Iterator[Wave]:
+        """For a result too large to copy, which every chunk adds to in place."""
+        spans = self.split(min(chunk_rows, 4 * CHUNK_VALUES // self.graph.values_per_sample))
+        wave_rows = min(wave_rows or len(self.data), 2 * CHUNK_VALUES // self.graph.values_per_sample)
+        count = max(1, wave_rows // (spans[-1].stop - spans[-1].start))
+        starts = range(0, len(spans), count)
+        with progress.task(description, len(starts)) as advance:
+            for start in starts:
+                yield self._wave(spans[start : start + count], advance)
+
+    def _wave(self, spans: list[slice], advance: progress.Advance) -> Wave:
+        chunks: dict[int, Chunk] = {}
+
+        def prepare(rows: slice) -> None:
+            chunks[rows.start] = chunk = self.chunk(rows)
+            _ = chunk.differentiated
+
+        threads.for_each(prepare, spans)
+        return Wave([chunks[rows.start] for rows in spans], advance)
 
     def _term_site(self, term: Term, trace: Trace, data: Dataset) -> TermSite:
         prediction = trace.value(term.node)

@@ -8,7 +8,7 @@ import numpy as np
 from hesscli.arrays import Array
 from hesscli.engine.chunks import Chunk, Shard
 from hesscli.engine.objective import Objective, require_finite
-from hesscli.engine.passes import Trace, pull_back
+from hesscli.engine.passes import Trace, cotangent_terms, pull_back
 from hesscli.engine.terms import TermSite
 from hesscli.network.graph import Network, from_stored
 from hesscli.network.loss_choice import BINARY, CATEGORICAL, SPARSE, canonical_name, final_activation
@@ -48,12 +48,8 @@ def evaluate(objective: Objective) -> Evaluation:
 def add_gradient(gradient: Array, trace: Trace, seeds: Sequence[tuple[int, Array]]) -> None:
     """Pull the seeds back to the weights, and add the result to (..., W)."""
     graph = trace.graph
-    for step, cotangent in pull_back(trace, seeds, graph.use_steps):
-        if step in graph.use_steps:
-            use = graph.use(step)
-            graph.matrices[use.matrix].add_into(
-                gradient, use.weight_gradient(trace.sites[step].inputs, cotangent)
-            )
+    for matrix, term in cotangent_terms(trace, pull_back(trace, seeds, graph.use_steps), graph.use_steps):
+        graph.matrices[matrix].add_into(gradient, term)
 
 
 def predict(network: Network, inputs: Sequence[Array]) -> list[Array]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from hesscli.arrays import Array
 from hesscli.engine.chunks import Shard
+from hesscli.engine.passes import ByNode, Trace, pull_back
 from hesscli.network.ops.weights import Affine
 
 
@@ -23,6 +24,19 @@ class LeadIn:
     @property
     def end(self) -> int:
         return self.steps[-1] if self.steps else self.use
+
+    def seeds(self, trace: Trace, joint: Array, units: slice) -> dict[int, Array]:
+        """Where some units' separate tangents start, given their joint tangent (T, C, ..., N) at the end."""
+        if self.mixer is None:
+            return {self.end: self.spread(joint, units)}
+        mixer = trace.graph.use(self.mixer)
+        assert isinstance(mixer, Affine)
+        return {self.mixer: self.mixed(mixer, trace.sites[self.mixer].matrix, joint, units)}
+
+    def curvature(self, trace: Trace, joint: ByNode) -> Array | None:
+        """The share of R(d) at the use that is due to the lead-in's own ops. It too stays in its channel."""
+        backward = pull_back(trace, [], frozenset([self.use]), joint, steps=(self.use, *self.steps))
+        return dict(backward).get(self.use)
 
     def by_unit(self, values: Array, rank: int) -> Array:
         """(..., C, *positions, N) at the end, as (..., C / units, units, *positions, N)."""

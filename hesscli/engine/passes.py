@@ -107,6 +107,16 @@ def pull_back(
                 totals.add(source, op.transpose(site, cotangent, towards))
 
 
+def cotangent_terms(
+    trace: Trace, cotangents: Iterable[tuple[int, Array]], uses: frozenset[int]
+) -> Iterator[tuple[int, Array]]:
+    """Yield (matrix, z d^T as (..., I, G, J)) as a backward pass reaches each of some uses."""
+    for step, cotangent in cotangents:
+        if step in uses:
+            use = trace.graph.use(step)
+            yield use.matrix, use.weight_gradient(trace.sites[step].inputs, cotangent)
+
+
 class _Totals:
     """Sums by node. A first term may be shared with another node, so only later ones are added in place."""
 

@@ -6,6 +6,7 @@ Leaving out R(z) d^T and the ops' own curvature gives the Gauss-Newton product J
 """
 
 from collections.abc import Iterator
+from itertools import chain
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from hesscli.arrays import Array
 from hesscli.engine.chunks import Chunk, Shard
 from hesscli.engine.evaluation import add_gradient
 from hesscli.engine.objective import Objective, require_finite
-from hesscli.engine.passes import ByNode, Trace, pull_back, push_forward
+from hesscli.engine.passes import ByNode, Trace, cotangent_terms, pull_back, push_forward
 from hesscli.network.ops.weights import Affine
 
 _DIRECTIONS_AT_ONCE = 4
@@ -28,20 +29,13 @@ def hessian_product(objective: Objective, directions: Array, gauss_newton: bool 
     return products.reshape(directions.shape)
 
 
-def weight_terms(
-    trace: Trace, cotangent_tangents: Iterator[tuple[int, Array]], tangents: ByNode, uses: frozenset[int]
-) -> Iterator[tuple[int, Array]]:
-    """Yield (matrix, (T, I, G, J)) for both terms at each of some uses."""
-    graph = trace.graph
-    for step, cotangent in cotangent_tangents:
-        if step in uses:
-            use = graph.use(step)
-            yield use.matrix, use.weight_gradient(trace.sites[step].inputs, cotangent)
-    for step in uses:
-        use, cotangent_at_use = graph.use(step), trace.sites[step].cotangent
-        incoming = [tangents.get(source) for source in graph.nodes[step].inputs]
-        if isinstance(use, Affine) and cotangent_at_use is not None and any(t is not None for t in incoming):
-            yield use.matrix, use.weight_gradient(incoming, cotangent_at_use, with_bias=False)
+def cross_terms(trace: Trace, tangents: ByNode, uses: frozenset[int]) -> Iterator[tuple[int, Array]]:
+    """Yield (matrix, R(z) d^T as (T, I, G, J)) at each of some uses."""
+    for step in sorted(uses):
+        use, cotangent = trace.graph.use(step), trace.sites[step].cotangent
+        incoming = [tangents.get(source) for source in trace.graph.nodes[step].inputs]
+        if isinstance(use, Affine) and cotangent is not None and any(t is not None for t in incoming):
+            yield use.matrix, use.weight_gradient(incoming, cotangent, with_bias=False)
 
 
 def _products(shard: Shard, directions: Array, gauss_newton: bool) -> Array:
@@ -70,6 +64,7 @@ def _add_products(products: Array, chunk: Chunk, directions: Array, gauss_newton
     if gauss_newton:
         add_gradient(products, trace, chunk.loss_curvature(tangents))
         return
-    backward = pull_back(trace, chunk.loss_curvature(tangents), graph.use_steps, tangents, along)
-    for matrix, term in weight_terms(trace, backward, tangents, graph.use_steps):
+    uses = graph.use_steps
+    backward = pull_back(trace, chunk.loss_curvature(tangents), uses, tangents, along)
+    for matrix, term in chain(cotangent_terms(trace, backward, uses), cross_terms(trace, tangents, uses)):
         graph.matrices[matrix].add_into(products, term)

@@ -1,0 +1,1 @@
+"""hesscli beside its peers. `python -m benchmarks --help` lists the suites."""

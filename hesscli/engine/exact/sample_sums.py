@@ -1,0 +1,89 @@
+"""Sums over samples of three factors, as large matrix products. Nearly all the time of a dense Hessian is here.
+
+Two of the factors are multiplied out, a tile at a time, and BLAS takes the third. Writing a value costs
+as much as some thirty of BLAS's operations, so the two smallest are the ones multiplied out.
+"""
+
+from itertools import pairwise
+
+import numpy as np
+
+from hesscli import threads
+from hesscli.arrays import Array
+
+_TILE_ROWS = 384
+
+
+def add_triple(total: Array, left: Array, middle: Array, right: Array) -> None:
+    """total[i, j, h, k] += sum_n left[i, n] middle[h, n] right[j, k, n]."""
+    (units, columns, samples), flat_right = right.shape, right.reshape(-1, right.shape[-1])
+    if len(left) < len(middle) > len(flat_right):
+        return add_triple(total.transpose(2, 1, 0, 3), middle, left, right)
+    if len(left) > max(len(middle), len(flat_right)):
+        step = max(1, _TILE_ROWS // (len(middle) * columns))
+        for start in range(0, units, step):
+            outer = middle[:, None] * right[start : start + step, None]  # (j, h, k, n)
+            part = total[:, start : start + step]
+            part += (left @ outer.reshape(-1, samples).T).reshape(part.shape)
+        return None
+    for rows in _even_slices(len(left), _TILE_ROWS // len(middle)):
+        outer = left[rows, None] * middle  # (i, h, n)
+        part = total[rows].transpose(0, 2, 1, 3)
+        if part.strides[1] < part.strides[3]:  # let the sum run along the axis that is contiguous in `total`
+            part = part.transpose(2, 3, 0, 1)
+            part += (flat_right @ outer.reshape(-1, samples).T).reshape(part.shape)
+        else:
+            part += (outer.reshape(-1, samples) @ flat_right.T).reshape(part.shape)
+    return None
+
+
+class PackedBlock:
+    """H[i, j, h, k] = sum_n z_i z_h B_jk is symmetric in (i, h) and in (j, k): a quarter holds all of it.
+
+    Rows are the pairs i <= h in order. Columns are the pairs j <= k, grouped by the task that owns j.
+    """
+
+    def __init__(self, inputs: int, units: int, groups: list[range]) -> None:
+        self.inputs = inputs
+        self.row_starts = [i * inputs - i * (i - 1) // 2 for i in range(inputs + 1)]
+        self.column_of = np.empty((units, units), np.intp)
+        self.columns: dict[range, slice] = {}
+        stop = 0
+        for group in groups:
+            start = stop
+            for j in group:
+                self.column_of[j, j:] = self.column_of[j:, j] = np.arange(stop, stop + units - j)
+                stop += units - j
+            self.columns[group] = slice(start, stop)
+        self.values = np.full((self.row_starts[-1], stop), 0.0)
+
+    def add(self, z: Array, pairs: Array, group: range, share: slice) -> None:
+        """Add a chunk, for z (I, N) and one group's B (pairs, N), on a share of the row tiles."""
+        total, starts = self.values[:, self.columns[group]], self.row_starts
+        if 3 * len(pairs) < self.inputs:
+            for rows in _even_slices(self.inputs, min(_TILE_ROWS // len(pairs), self.inputs // 8))[share]:
+                outer = (z[rows, None] * pairs).reshape(-1, z.shape[1])
+                sums = (z[rows.start :] @ outer.T).reshape(-1, rows.stop - rows.start, len(pairs))
+                for offset, i in enumerate(range(rows.start, rows.stop)):
+                    total[starts[i] : starts[i + 1]] += sums[offset:, offset]
+            return
+        tiles = min(self.inputs, -(-starts[-1] // _TILE_ROWS))
+        cuts = np.searchsorted(starts, np.linspace(0, starts[-1], tiles + 1)).tolist()
+        for first, last in list(pairwise(cuts))[share]:
+            outer = np.empty((starts[last] - starts[first], z.shape[1]))
+            for i in range(first, last):
+                np.multiply(z[i], z[i:], out=outer[starts[i] - starts[first] : starts[i + 1] - starts[first]])
+            total[starts[first] : starts[last]] += outer @ pairs.T
+
+    def unpack(self, block: Array) -> None:
+        def unpack_row(i: int) -> None:
+            squares = self.values[self.row_starts[i] : self.row_starts[i + 1]].take(self.column_of, axis=1)
+            block[i, :, i:] = squares.transpose(1, 0, 2)
+            block[i + 1 :, :, i] = squares[1:]
+
+        threads.for_each(unpack_row, range(self.inputs))
+
+
+def _even_slices(length: int, most: int) -> list[slice]:
+    count = -(-length // max(1, most))
+    return [slice(length * k // count, length * (k + 1) // count) for k in range(count)]
