@@ -145,18 +145,6 @@ class Shard:
             total += result
         return total
 
-    def add_in_place(
-        self, stages: Callable[[Chunk], Sequence[Callable[[], object]]], description: str, most_rows: int
-    ) -> None:
-        """For results too large to copy: chunks come one after another, and use the threads within."""
-        spans = self.split(most_rows)
-        with progress.task(description, len(spans)) as advance, threads.single_threaded_blas():
-            for rows in spans:
-                work = stages(self.chunk(rows))
-                for stage in work:
-                    stage()
-                    advance(1 / len(work))
-
     def waves(self, description: str, chunk_rows: int, wave_rows: int | None = None) -> Iterator[Wave]:
         """For a result too large to copy, which every chunk adds to in place."""
         spans = self.split(min(chunk_rows, 4 * CHUNK_VALUES // self.graph.values_per_sample))
