@@ -1,0 +1,56 @@
+"""What was read from a model's file, without any Hessian."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, Unpack
+
+from hesscli.api.load import LoadOptions, Problem, as_problem
+from hesscli.api.setting import Setting
+from hesscli.engine.evaluation import evaluate
+from hesscli.network.layout import Layout
+from hesscli.network.records import Input, Layer
+
+
+class LayerSummary(NamedTuple):
+    name: str
+    kind: str
+    activation: str | None
+    weights: int  # those in the Hessian
+    fixed_weights: int  # frozen, not trainable, or left out by `layers`
+
+
+@dataclass(frozen=True)
+class InfoResult:
+    setting: Setting
+    inputs: tuple[Input, ...]
+    outputs: tuple[str, ...]
+    layers: tuple[LayerSummary, ...]
+    layout: Layout
+    labels: list[str] | None  # of every weight in order, if asked for
+    missing: str | None  # what must be added before a Hessian can be computed
+
+
+def info(
+    model: str | Path | Problem, *, weight_order: bool = False, **options: Unpack[LoadOptions]
+) -> InfoResult:
+    """Describe the layers, the weight order and the loss; with data, give the loss value and accuracy."""
+    problem = as_problem(model, options)
+    evaluation = evaluate(problem.objective()) if problem.has_objective else None
+    spans = problem.layout.layer_spans()
+    return InfoResult(
+        setting=problem.setting(evaluation),
+        inputs=problem.model.inputs,
+        outputs=tuple(output.name for output in problem.model.outputs),
+        layers=tuple(_summary(layer, spans.get(layer.name, slice(0, 0))) for layer in problem.model.layers),
+        layout=problem.layout,
+        labels=problem.layout.labels() if weight_order else None,
+        missing=None if problem.has_objective else problem.missing,
+    )
+
+
+def _summary(layer: Layer, span: slice) -> LayerSummary:
+    weights, stored = span.stop - span.start, sum(array.size for array in layer.weights.values())
+    activation = layer.options.get("activation")
+    return LayerSummary(
+        layer.name, layer.kind, activation if isinstance(activation, str) else None, weights, stored - weights
+    )

@@ -1,0 +1,66 @@
+"""The command line. Each command lives in the module of its name, which is imported only when needed."""
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any, NoReturn
+
+import click
+
+from hesscli.cli.failures import exit_status_of_failures
+from hesscli.cli.process import owning_the_process
+from hesscli.cli.progress_bar import progress_bars
+from hesscli.cli.usage import examples
+
+COMMANDS = {
+    "info": "Show what was read: layers, weight order, loss and accuracy.",
+    "exact": "Compute the exact Hessian: is this a minimum, and how sharp?",
+    "check": "Verify a Hessian, ours or your own, as a gate for CI.",
+    "spectrum": "Find extreme eigenvalues, trace and density at any size.",
+    "approx": "Measure the usual approximations against the exact Hessian.",
+    "posterior": "Learn the weights' variances, beside Laplace's.",
+    "factor": "Find the hidden sources of a table of data.",
+    "pack": "Put model, loss and data into one file that needs no flags.",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return import_module(f"hesscli.cli.{cmd_name}").command if cmd_name in COMMANDS else None
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
+    # Failures are caught inside click's `main`, which would give Ctrl-C and a closed pipe the gate's status.
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with exit_status_of_failures():
+            return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with exit_status_of_failures(), progress_bars():
+            return super().invoke(ctx)
+
+    def __call__(self, args: Sequence[str] | None = None, **settings: Any) -> NoReturn:
+        with owning_the_process():
+            sys.exit(self.main(args, prog_name="hesscli", **settings))
+
+
+@click.group(
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    epilog=examples(
+        "hesscli exact model.h5 --data iris.csv --target species",
+        "hesscli check model.h5",
+        'eval "$(_HESSCLI_COMPLETE=bash_source hesscli)"  # completion; also zsh',
+    ),
+)
+@click.version_option(package_name="hesscli", message="hesscli %(version)s")
+def main() -> None:
+    """Hessian diagnostics of saved neural networks.
+
+    Exit status: 0 done, 1 a gate failed, 2 wrong usage or unusable input, 3 a fault in hesscli.
+    """

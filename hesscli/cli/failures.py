@@ -1,0 +1,70 @@
+"""The one place where errors become messages and exit statuses."""
+
+import errno
+import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from enum import IntEnum
+
+import click
+from click.exceptions import Exit, NoArgsIsHelpError
+
+from hesscli.errors import InputError
+from hesscli.report.text import printable
+
+TRACEBACK_VARIABLE = "HESSCLI_TRACEBACK"
+
+
+class Status(IntEnum):
+    DONE = 0
+    GATE_FAILED = 1
+    UNUSABLE = 2
+    OUR_FAULT = 3
+    INTERRUPTED = 130
+
+
+@contextmanager
+def exit_status_of_failures() -> Iterator[None]:
+    try:
+        yield
+    except (Exit, NoArgsIsHelpError):
+        raise
+    except (Exception, KeyboardInterrupt) as error:
+        status, message = _explain(error)
+        if os.environ.get(TRACEBACK_VARIABLE):
+            _print_traceback(error)
+        complain(message)
+        raise Exit(status) from error
+
+
+def complain(message: str) -> None:
+    """One line on standard error. Only lines that are indented, such as a command to paste, may follow it."""
+    lines = re.split(r"\n(?=  )", f"hesscli: {message}")
+    with suppress(OSError):
+        print("\n".join(map(printable, lines)), file=sys.stderr, flush=True)
+
+
+def _explain(error: BaseException) -> tuple[Status, str]:
+    match error:
+        case KeyboardInterrupt() | click.Abort():
+            return Status.INTERRUPTED, "interrupted"
+        case InputError():
+            return Status.UNUSABLE, str(error)
+        case click.UsageError(ctx=context):
+            path = context.command_path if context else "hesscli"
+            return Status.UNUSABLE, f"{' '.join(error.format_message().split())} (see `{path} --help`)"
+        case MemoryError() | OSError(errno=errno.ENOMEM):
+            return Status.UNUSABLE, "out of memory; try fewer --layers or --rows, or `hesscli spectrum`"
+        case OSError(errno=errno.ENOSPC | errno.EDQUOT | errno.EFBIG):
+            return Status.UNUSABLE, f"cannot write the output: {error.strerror}"
+    summary = " ".join(f"{type(error).__name__}: {error}".split())
+    return Status.OUR_FAULT, f"internal error ({summary}); set {TRACEBACK_VARIABLE}=1 for the traceback"
+
+
+def _print_traceback(error: BaseException) -> None:
+    from traceback import format_exception
+
+    for line in "".join(format_exception(error)).splitlines():
+        print(printable(line), file=sys.stderr)

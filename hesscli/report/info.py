@@ -1,0 +1,58 @@
+"""The report of `info`."""
+
+from typing import Any
+
+from hesscli.api.info import InfoResult
+from hesscli.report.document import Document, Facts, Listing, Note, Section, Table
+from hesscli.report.opening import opening, setting_keys, subject, tensor_keys
+from hesscli.report.text import MISSING, dimensions
+
+
+def document(result: InfoResult) -> Document:
+    sections = [opening(result.setting), _layers(result), _weight_order(result)]
+    if result.missing:
+        sentence, *command = result.missing.split("\n  ")
+        sections.append(Section("Needed for a Hessian", [Note(sentence, "warn"), Listing(command)]))
+    return Document("info", subject(result.setting), sections)
+
+
+def json_keys(result: InfoResult) -> dict[str, Any]:
+    return {
+        **setting_keys(result.setting),
+        "inputs": result.inputs,
+        "outputs": result.outputs,
+        "layers": result.layers,
+        "tensors": tensor_keys(result.layout),
+        "labels": result.labels,
+        "missing": result.missing,
+    }
+
+
+def _layers(result: InfoResult) -> Section:
+    inputs = ", ".join(f"{source.name} ({dimensions(source.shape)})" for source in result.inputs)
+    rows = [
+        (layer.name, layer.kind, layer.activation or "", _count(layer.weights), _count(layer.fixed_weights))
+        for layer in result.layers
+    ]
+    table = Table(("Layer", "Kind", "Activation", "Weights", "Fixed"), rows, text_columns=(0, 1, 2))
+    return Section("Layers", [Facts([("Inputs", inputs), ("Outputs", ", ".join(result.outputs))]), table])
+
+
+def _count(weights: int) -> str:
+    return f"{weights:,}" if weights else MISSING
+
+
+def _weight_order(result: InfoResult) -> Section:
+    rows = [
+        (tensor.label, dimensions(tensor.shape), f"{tensor.size:,}", f"{tensor.start}:{tensor.span.stop}")
+        for tensor in result.layout.tensors
+    ]
+    caption = "Each tensor is flattened in C order, and kernels are (in, out)."
+    table = Table(("Tensor", "Shape", "Size", "Positions"), rows, caption, text_columns=(0, 1))
+    if result.labels is None:
+        return Section(
+            "Weight order", [table._replace(caption=f"{caption} --weight-order lists every weight.")]
+        )
+    digits = len(str(len(result.labels) - 1))
+    lines = [f"{position:>{digits}}  {label}" for position, label in enumerate(result.labels)]
+    return Section("Weight order", [table, Listing(lines)])

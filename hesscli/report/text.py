@@ -1,0 +1,50 @@
+"""Numbers and names as text."""
+
+from collections.abc import Sequence
+from math import isnan
+
+MISSING = "-"
+
+
+def printable(text: str) -> str:
+    """Spell out control, direction and other invisible characters, so that a name cannot act on a screen."""
+    if text.isprintable():
+        return text
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def number(value: float | None, digits: int = 4) -> str:
+    """To significant digits: 0.1244, 1234, 3.2e-7."""
+    if value is None or isnan(value):
+        return MISSING
+    mantissa, _, exponent = f"{value + 0.0:.{digits}g}".partition("e")  # adding 0 turns -0 into 0
+    return f"{mantissa}e{int(exponent)}" if exponent else mantissa
+
+
+def estimate(value: float, error: float) -> str:
+    """A value with its error bar, unless it is exact."""
+    return f"{number(value)} +/- {number(error, 2)} (estimate)" if error else number(value)
+
+
+def percent(share: float) -> str:
+    return f"{share:.1%}"
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds * 1e3:.1f} ms" if seconds < 1 else f"{seconds:.2f} s"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def dimensions(shape: Sequence[int | None]) -> str:
+    return " x ".join("any" if size is None else str(size) for size in shape) or "scalar"
+
+
+def shortened(name: str, width: int) -> str:
+    """Cut out the middle, since names differ most at their ends."""
+    if len(name) <= width:
+        return name
+    head = (width - 2) // 2
+    return f"{name[:head]}..{name[len(name) - (width - 2 - head) :]}"
