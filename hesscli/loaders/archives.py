@@ -1,0 +1,98 @@
+"""The one way to open a user's zip, .npz or .npy file. Sizes are checked first, and nothing is unpickled."""
+
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from math import prod
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from hesscli.arrays import Array
+from hesscli.errors import InputError, UnsupportedError
+from hesscli.loaders import limits
+from hesscli.loaders.signatures import PICKLE_ADVICE, container_of
+
+
+@contextmanager
+def open_zip(path: Path) -> Iterator[zipfile.ZipFile]:
+    if container_of(path) != "zip":
+        raise InputError(f"{path} is not a zip archive")
+    with _decoding(path, "zip archive"):
+        archive = zipfile.ZipFile(path)
+    with archive:
+        members = archive.infolist()
+        limits.check_count(len(members), limits.MAX_ENTRIES, f"members in {path}")
+        limits.check_unpacked_size(path, sum(member.file_size for member in members))
+        for member in members:
+            if member.filename.rpartition("/")[2] == "data.pkl":
+                raise UnsupportedError(f"{path} is a PyTorch file, which is a pickle: {PICKLE_ADVICE}")
+            if member.flag_bits & 1:
+                raise UnsupportedError(f"{path} is an encrypted zip archive")
+            # zipfile bounds what one read unpacks only for these two methods.
+            if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                raise UnsupportedError(f"{path} is compressed by a method other than deflate; zip it again")
+        yield archive
+
+
+def read_member(archive: zipfile.ZipFile, name: str) -> bytes:
+    size = archive.getinfo(name).file_size
+    limits.check_fits_in_memory(f"{name} in {archive.filename}", size)
+    with _decoding(archive.filename, "zip archive"), archive.open(name) as member:
+        return member.read(size + 1)  # the extra byte reaches the end, where the checksum is tested
+
+
+def read_npz(path: Path) -> dict[str, Array]:
+    """Every array, by name, in the order saved: real numbers in their stored type, or text as `str`."""
+    arrays = {}
+    with open_zip(path) as archive, _decoding(path, ".npz file"):
+        for member in archive.infolist():
+            if not member.filename.endswith(".npy"):
+                raise InputError(
+                    f"{path} is a zip archive but not an .npz file: it holds {member.filename!r}"
+                )
+            name = member.filename.removesuffix(".npy")
+            with archive.open(member) as stream:
+                arrays[name] = _read_array(stream, member.file_size, f"{name!r} in {path}")
+    return arrays
+
+
+def read_npy(path: Path) -> Array:
+    if container_of(path) != "npy":
+        raise InputError(f"{path} is not an .npy file")
+    limits.check_unpacked_size(path, size := path.stat().st_size)
+    with _decoding(path, ".npy file"), path.open("rb") as stream:
+        return _read_array(stream, size, str(path))
+
+
+def _read_array(stream: IO[bytes], size: int, name: str) -> Array:
+    npy = np.lib.format
+    read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
+    shape, _, dtype = read_header(stream)
+    if dtype.hasobject:
+        raise UnsupportedError(
+            f"{name} is a pickled array: hesscli never unpickles, since that can run code;"
+            " save it with a numeric or str dtype"
+        )
+    if dtype.kind not in "biufSU" or not dtype.itemsize:
+        raise UnsupportedError(f"{name} holds {dtype}, not real numbers")
+    declared = prod(shape) * dtype.itemsize
+    if not 0 <= declared <= size - stream.tell():
+        raise InputError(f"{name} is truncated: it is too short for its shape {shape}")
+    limits.check_fits_in_memory(name, declared)
+    stream.seek(0)
+    array = npy.read_array(stream, allow_pickle=False)
+    return np.char.decode(array, "utf-8") if dtype.kind == "S" else array
+
+
+@contextmanager
+def _decoding(path: object, what: str) -> Iterator[None]:
+    """zipfile, zlib and NumPy's header parser raise a dozen kinds of exception on damaged bytes."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        reason = " ".join(str(error).split())[:200] or type(error).__name__
+        raise InputError(f"{path} is a damaged or truncated {what}: {reason}") from None

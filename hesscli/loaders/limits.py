@@ -1,0 +1,46 @@
+"""What a file may declare. Each limit is checked before the memory or time that it guards is spent."""
+
+from pathlib import Path
+
+from hesscli.errors import LimitError
+
+MEBIBYTE = 2**20
+
+MAX_UNPACKED_BYTES = 64 * 2**30  # all the arrays or zip members of one file
+MAX_EXPANSION = 1100  # unpacked bytes for each byte on disk; deflate cannot pass 1032
+ALWAYS_ALLOWED_BYTES = 64 * MEBIBYTE  # whatever the expansion
+MAX_JSON_BYTES = 32 * MEBIBYTE
+MAX_ENTRIES = 200_000  # groups and arrays in HDF5, members in a zip
+MAX_DEPTH = 200  # of HDF5 groups, and of JSON lists and objects
+MAX_NESTING = 20  # models and wrappers within one another
+MAX_LAYERS = 10_000  # layers, and calls of them once nested models are inlined
+MAX_RANK = 8  # axes of an input, without the sample
+MAX_INPUT_VALUES = 2**28  # in one sample of one input
+
+
+def check_unpacked_size(path: Path, declared_bytes: int) -> None:
+    """Refuse a file whose contents are too large, or far larger than the file could honestly hold."""
+    if declared_bytes <= ALWAYS_ALLOWED_BYTES:
+        return
+    declared = f"{path} declares {declared_bytes // MEBIBYTE:,} MiB of contents"
+    if declared_bytes > MAX_UNPACKED_BYTES:
+        raise LimitError(f"{declared}; the limit is {MAX_UNPACKED_BYTES // MEBIBYTE:,} MiB")
+    if declared_bytes > MAX_EXPANSION * (size := path.stat().st_size):
+        raise LimitError(f"{declared} in {size:,} bytes; the limit is {MAX_EXPANSION:,} times a file's size")
+
+
+def check_fits_in_memory(name: str, size_bytes: int) -> None:
+    if size_bytes <= ALWAYS_ALLOWED_BYTES:
+        return
+    import psutil
+
+    if size_bytes > (free := psutil.virtual_memory().available):
+        raise LimitError(
+            f"{name} needs {size_bytes // MEBIBYTE:,} MiB, and {free // MEBIBYTE:,} MiB are free"
+        )
+
+
+def check_count(count: int, limit: int, what: str) -> None:
+    """`what` completes "more than 10,000 ...", and should name the file where the caller knows it."""
+    if count > limit:
+        raise LimitError(f"more than {limit:,} {what}, which is the limit")

@@ -1,0 +1,68 @@
+"""What the reader and the writer agree on: the reserved attributes, and how tensors and arguments are spelt."""
+
+import inspect
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from hesscli.loaders.json_values import constant_array, typed
+from hesscli.network.layers import kind_of
+from hesscli.network.records import Layer, Ref
+
+FORMAT = 1
+OPEN_SIZE = -1  # in a shape: the data decide
+
+CALL_ATTRIBUTES = frozenset({"name", "inputs", "arguments", "keywords"})
+LAYER_ATTRIBUTES = CALL_ATTRIBUTES | {"kind", "shares", "trainable", "options", "activity_reduction"}
+_REMARKS = frozenset(
+    {"author", "comment", "created", "created_by", "date", "description", "license", "origin"}
+)
+
+
+def is_remark(attribute: str) -> bool:
+    """Whether an attribute is only for people to read."""
+    return attribute in _REMARKS or attribute.startswith(("note", "_"))
+
+
+def spell_tensor(ref: Ref) -> str:
+    return f"{ref.source}:{ref.output}" if ref.output else ref.source
+
+
+def read_tensor(text: Any, names: Collection[str]) -> Ref:
+    """`lstm:1` is the second output of `lstm`, unless something has that very name."""
+    source, _, output = typed(text, str, "a tensor's name").rpartition(":")
+    if text not in names and source and output.isdecimal() and len(output) < 10:
+        return Ref(source, int(output))
+    return Ref(text)
+
+
+def arguments_from_inputs(layer: Layer, inputs: Sequence[Ref]) -> list[Any]:
+    """Several inputs are one list, as for Add, unless the layer needs them apart, as attention does."""
+    operands = list(inspect.signature(kind_of(layer).lower).parameters.values())[2:]
+    required = [p for p in operands if p.kind != p.VAR_KEYWORD and p.default is p.empty]
+    return list(inputs) if len(inputs) == 1 or len(required) > 1 else [list(inputs)]
+
+
+def spell_argument(argument: Any) -> Any:
+    if isinstance(argument, Ref):
+        return {"tensor": spell_tensor(argument)}
+    if isinstance(argument, np.ndarray | np.generic):
+        return {"array": argument.tolist()}
+    if isinstance(argument, list | tuple):
+        return [spell_argument(item) for item in argument]
+    if isinstance(argument, Mapping):
+        return {key: spell_argument(item) for key, item in argument.items()}
+    return argument
+
+
+def read_argument(value: Any, names: Collection[str]) -> Any:
+    if isinstance(value, list):
+        return [read_argument(item, names) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if value.keys() == {"tensor"}:
+        return read_tensor(value["tensor"], names)
+    if value.keys() == {"array"}:
+        return constant_array(value["array"], "a constant argument")
+    return {key: read_argument(item, names) for key, item in value.items()}

@@ -1,0 +1,120 @@
+"""From a model's records, and its data, to a native file."""
+
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from hesscli.arrays import Array
+from hesscli.errors import InputError
+from hesscli.files import atomic_output
+from hesscli.loaders.assembly import refs_in
+from hesscli.loaders.native import spelling
+from hesscli.network.records import Call, Dataset, Layer, LossSpec, Model
+
+_LONGEST_LIST = 1000  # HDF5 limits a numeric attribute to 64 KiB, and text not at all
+
+
+def write_native(
+    path: Path,
+    model: Model,
+    data: Dataset | None = None,
+    extras: Mapping[str, Array] | None = None,
+    data_attributes: Mapping[str, Any] | None = None,
+) -> None:
+    """Write the whole file or nothing. `extras` are further arrays by path, such as "posterior/mean"."""
+    with atomic_output(path) as temporary, h5py.File(temporary, "w") as file:
+        file.attrs["hesscli_format"] = spelling.FORMAT
+        file.attrs["origin"] = model.origin
+        if model.loss_refusal is not None:
+            file.attrs["loss_refusal"] = model.loss_refusal
+        _write_graph(file, model)
+        if data is not None:
+            _write_data(file.create_group("data"), model, data, data_attributes or {})
+        for name, array in (extras or {}).items():
+            file[name] = array
+
+
+def _write_graph(file: h5py.File, model: Model) -> None:
+    for index, x in enumerate(model.inputs):
+        shape = np.array([spelling.OPEN_SIZE if size is None else size for size in x.shape], np.int64)
+        file.create_group(f"inputs/{index}").attrs.update(name=x.name, shape=shape)
+    for index, (attributes, weights) in enumerate(_entries(model)):
+        group = file.create_group(f"layers/{index}")
+        group.attrs.update(attributes)
+        group.update(weights)
+    for index, output in enumerate(model.outputs):
+        group = file.create_group(f"outputs/{index}")
+        group.attrs.update(name=output.name, source=spelling.spell_tensor(output.tensor))
+        if output.loss is not None:
+            group.attrs.update(_loss_attributes(output.loss))
+
+
+def _entries(model: Model) -> Iterator[tuple[dict[str, Any], Mapping[str, Array]]]:
+    """Each layer with its first call, in the order of the weights; then the calls that share a layer."""
+    layers = {layer.name: layer for layer in model.layers}
+    calls = {call.name: call for call in model.calls}
+    for layer in model.layers:
+        yield _layer_attributes(layer) | _call_attributes(calls[layer.name], layer), layer.weights
+    for call in model.calls:
+        if call.name != call.layer:
+            yield {"shares": call.layer} | _call_attributes(call, layers[call.layer]), {}
+
+
+def _layer_attributes(layer: Layer) -> dict[str, Any]:
+    attributes = {
+        key: value
+        for key, value in layer.options.items()
+        if _suits_an_attribute(value) and key not in spelling.LAYER_ATTRIBUTES and not spelling.is_remark(key)
+    }
+    if rest := {key: value for key, value in layer.options.items() if key not in attributes}:
+        attributes["options"] = json.dumps(rest)
+    penalties = dict(layer.penalties)
+    if layer.activity_penalty is not None:
+        penalties["activity"] = layer.activity_penalty
+        attributes["activity_reduction"] = layer.activity_reduction
+    for name, penalty in penalties.items():
+        attributes |= {f"{name}_l1": penalty.l1, f"{name}_l2": penalty.l2}
+    return attributes | {"kind": layer.kind, "trainable": layer.trainable}
+
+
+def _suits_an_attribute(value: Any) -> bool:
+    """Whether HDF5 gives the value back as it was."""
+    if isinstance(value, list | tuple):
+        return len(value) <= _LONGEST_LIST and {type(item) for item in value} in ({int}, {float})
+    return value.isprintable() if isinstance(value, str) else isinstance(value, int | float)
+
+
+def _call_attributes(call: Call, layer: Layer) -> dict[str, Any]:
+    attributes: dict[str, Any] = {"name": call.name}
+    inputs = refs_in(call.arguments)
+    arguments = spelling.spell_argument(call.arguments)
+    if inputs and arguments == spelling.spell_argument(spelling.arguments_from_inputs(layer, inputs)):
+        attributes["inputs"] = [spelling.spell_tensor(ref) for ref in inputs]
+    else:
+        attributes["arguments"] = json.dumps(arguments)
+    if call.keywords:
+        attributes["keywords"] = json.dumps(spelling.spell_argument(call.keywords))
+    return attributes
+
+
+def _loss_attributes(loss: LossSpec) -> dict[str, Any]:
+    settings = {"loss": loss.name, "loss_weight": loss.weight, "reduction": loss.reduction, **loss.options}
+    return {key: value for key, value in settings.items() if value is not None}
+
+
+def _write_data(group: h5py.Group, model: Model, data: Dataset, attributes: Mapping[str, Any]) -> None:
+    names = ["x"] if len(model.inputs) == 1 else [x.name for x in model.inputs]
+    names += ["y"] if len(model.outputs) == 1 else [output.name for output in model.outputs]
+    for name, rows in zip(names, (*data.inputs, *data.targets), strict=True):
+        if rows is None:
+            continue
+        if name in group:
+            raise InputError(f"an input and a target would both be stored as /data/{name}; rename a layer")
+        group[name] = rows
+    if data.notes:
+        group.attrs["notes"] = list(data.notes)
+    group.attrs.update(attributes)
