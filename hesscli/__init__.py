@@ -1,6 +1,6 @@
 """Hessian diagnostics of saved neural networks.
 
-`__init__.pyi` lists the public names. Each is imported on first use, so that a command loads only what it needs.
+`__init__.pyi` lists the public names. Each is imported on first use, which keeps start-up short.
 """
 
 import lazy_loader

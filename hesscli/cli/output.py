@@ -34,7 +34,7 @@ def present(
     as_json: bool,
     html: Path | None = None,
 ) -> Result:
-    """Do the work, unless an output would overwrite one of `inputs` or another output, and show its result."""
+    """Do the work and show its result, unless an output would overwrite an input or another output."""
     context = click.get_current_context()
     _require_separate_outputs(context, list(inputs))
     result = work()

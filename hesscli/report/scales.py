@@ -46,7 +46,7 @@ class Scale(NamedTuple):
         return positions
 
     def step(self, low: float, high: float, most: int) -> float:
-        """A round distance that parts low to high into at most `most` pieces; whole decades on the log scales."""
+        """A round distance that cuts the range into at most `most` pieces: whole decades on a log scale."""
         finest = (high - low) / most
         if self.kind != "linear":
             return np.ceil(finest)

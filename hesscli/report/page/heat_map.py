@@ -38,7 +38,7 @@ def draw_heat_map(axes: Axes, heat_map: HeatMap) -> None:
 
 
 def pooled(matrix: Array, most: int) -> Array:
-    """At most (most, most): the entry of largest size in each tile, with its sign. One strip is read at a time."""
+    """At most (most, most): each tile's entry of largest size, with its sign. Reads a strip at a time."""
     edges = np.linspace(0, len(matrix), min(most, len(matrix)) + 1).round().astype(int)
     rows = []
     for top, bottom in pairwise(edges):

@@ -26,6 +26,8 @@ _NAME_WIDTH = 13  # of a fact, so that values line up from section to section
 def render_for(stream: TextIO, document: Document) -> str:
     """The text to write to `stream`, in the colours and characters that it can show."""
     console = Console(file=stream)
+    if console.no_color:
+        console = Console(file=stream, color_system=None)  # no bold or dim either
     console.width = max(_NARROWEST, min(console.width, WIDTH)) if console.is_terminal else WIDTH
     pen = Pen(console.width - _INDENT, console.encoding)
     with console.capture() as captured:

@@ -1,0 +1,52 @@
+"""The size of each block of the Hessian, tensor against tensor."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from hesscli.arrays import Array
+from hesscli.engine.objective import Objective
+from hesscli.engine.products import hessian_product
+from hesscli.network.layout import Layout
+from hesscli.progress import task
+
+_PRODUCTS = 64  # shared among the tensors
+_PROBES = (2, 8)  # the fewest and the most for one tensor
+
+
+class BlockNorms(NamedTuple):
+    norms: Array  # (tensors, tensors), Frobenius
+    relative_error: float  # a bound on each norm's standard error; 0 when they are exact
+
+
+def block_norms(matrix: Array, layout: Layout) -> BlockNorms:
+    """`einsum` sums the squares as it goes, and so makes no second matrix."""
+    strips = (matrix[tensor.span] for tensor in layout.tensors)
+    squares = [_sum_by_tensor(np.einsum("ij,ij->j", strip, strip), layout) for strip in strips]
+    return BlockNorms(_symmetric_root(np.array(squares)), 0.0)
+
+
+def estimated_block_norms(objective: Objective, seed: int) -> BlockNorms:
+    """From products. For v of random signs on tensor t, the mean of |(H v)_s|^2 is |H_st|^2.
+
+    Its variance is at most 2 |H_st|^4, so k probes give the norm to about 1 / sqrt(2 k) of itself or better.
+    """
+    layout, rng = objective.network.layout, np.random.default_rng(seed)
+    probes = int(np.clip(_PRODUCTS // len(layout.tensors), *_PROBES))
+    squares = np.zeros((len(layout.tensors),) * 2)
+    with task("Block norms", probes * len(squares)) as advance:
+        for row, tensor in zip(squares, layout.tensors, strict=True):
+            direction = np.zeros(layout.size)
+            for _ in range(probes):
+                direction[tensor.span] = rng.choice([-1.0, 1.0], tensor.size)
+                row += _sum_by_tensor(hessian_product(objective, direction) ** 2, layout) / probes
+                advance(1)
+    return BlockNorms(_symmetric_root(squares), (2 * probes) ** -0.5)
+
+
+def _sum_by_tensor(values: Array, layout: Layout) -> Array:
+    return np.array([values[tensor.span].sum() for tensor in layout.tensors])
+
+
+def _symmetric_root(squares: Array) -> Array:
+    return np.sqrt((squares + squares.T) / 2)
