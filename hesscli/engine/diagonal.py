@@ -1,12 +1,103 @@
-"""The exact diagonal, without the matrix."""
+"""The exact diagonal of dense layers at any size (Bishop 5.79): H[(i, j), (i, j)] = sum_n z_i^2 D_j.
+
+D_j = d2E/da_j^2 is a quadratic form in the tangents due to unit j, so it needs no backward pass:
+
+    D_j = R_j(a)^T M R_j(a)  +  sum over curved ops of  R_j(x)^T (their curvature) R_j(x)
+
+Where the loss reads few values, its term comes for all the units at once from two backward passes for each.
+"""
 
 import numpy as np
 
 from hesscli.arrays import Array
-from hesscli.engine.exact import exact_hessian
-from hesscli.engine.objective import Objective
+from hesscli.engine.chunks import CHUNK_VALUES, Chunk, Shard
+from hesscli.engine.exact.unit_seeds import used_once
+from hesscli.engine.lead_in import LeadIn, lead_in
+from hesscli.engine.objective import Objective, require_finite
+from hesscli.engine.passes import pull_back, push_forward
 
 
 def exact_diagonal(objective: Objective, gauss_newton: bool = False) -> tuple[Array, Array]:
-    """The diagonal (W,), and a mask of the entries that are known: those of weights used once a sample."""
-    return np.diag(exact_hessian(objective, gauss_newton)).copy(), np.ones(objective.size, bool)
+    """The diagonal (W,), and a mask of the entries that are known: those of weights used once a sample.
+
+    The other entries hold only the weight penalty's share.
+    """
+    graph = objective.shard.graph
+    known = np.ones(objective.size, bool)
+    for matrix in graph.uses.keys() - set(used_once(graph)):
+        known[graph.matrices[matrix].positions] = False
+    diagonal = objective.total(_diagonal, gauss_newton) + objective.network.penalty.curvature
+    require_finite(diagonal, "Hessian")
+    return diagonal, known
+
+
+def _diagonal(shard: Shard, gauss_newton: bool) -> Array:
+    graph = shard.graph
+    lead_ins = [lead_in(shard, graph.uses[matrix][0]) for matrix in used_once(graph)]
+    outputs = sum(graph.size(term.node) for term in shard.terms)
+    scored = {term.node for term in shard.terms}
+    wide = frozenset(lead.use for lead in lead_ins if lead.units > 2 * outputs and lead.mixer not in scored)
+
+    def of_chunk(chunk: Chunk) -> Array:
+        diagonal = np.zeros(shard.weights.size)
+        from_outputs = _loss_terms_backward(chunk, wide)
+        for lead in lead_ins:
+            use = graph.use(lead.use)
+            second = _forward_terms(chunk, lead, lead.use not in wide, not gauss_newton)
+            second += from_outputs.get(lead.use, 0)
+            squares = [np.square(z) for z in chunk.trace.sites[lead.use].inputs]
+            graph.matrices[use.matrix].add_into(diagonal, use.weight_gradient(squares, use.unflat(second)))
+        return diagonal
+
+    return shard.sum(of_chunk, "Diagonal", keep=True)
+
+
+def _loss_terms_backward(chunk: Chunk, uses: frozenset[int]) -> dict[int, Array]:
+    """By use, diag(J^T M J) = sum over outputs c of (J^T e_c)(J^T M e_c), as (units, N)."""
+    found: dict[int, Array] = {}
+    for site in chunk.terms if uses else ():
+        if site.times_curvature is None:
+            continue
+        shape = site.prediction.shape
+        for unit_vector in np.eye(site.prediction.size // len(chunk)):
+            picked = np.broadcast_to(unit_vector.reshape(*shape[:-1], 1), shape)
+            both = np.stack([picked, site.times_curvature(picked)])
+            for step, cotangent in pull_back(chunk.trace, [(site.term.node, both)], uses):
+                if step in uses:
+                    found[step] = found.get(step, 0) + (cotangent[0] * cotangent[1]).reshape(-1, len(chunk))
+    return found
+
+
+def _forward_terms(chunk: Chunk, lead: LeadIn, with_loss: bool, with_ops: bool) -> Array:
+    """D as (units, N), from the loss, the curved ops, or both."""
+    trace = chunk.differentiated if with_ops else chunk.trace
+    graph, second = trace.graph, np.zeros((lead.units, len(chunk)))
+    joint = push_forward(trace, {lead.use: np.ones((1, *trace.value(lead.use).shape))}, lead.steps)
+    if with_ops and (bend := lead.curvature(trace, joint)) is not None:
+        second += bend.reshape(second.shape)
+
+    start = lead.end if lead.mixer is None else lead.mixer
+    after = sorted(graph.downstream(frozenset([start])) - {start})
+    curved = [step for step in after if with_ops and graph.op(step).curved]
+    if not with_loss:
+        if not curved:
+            return second
+        after = [step for step in after if step < curved[-1]]
+    count = max(1, CHUNK_VALUES // (len(chunk) * sum(map(graph.size, [start, *after]))))
+    for first in range(0, lead.units, count):
+        units = slice(first, first + count)
+        tangents = push_forward(trace, lead.seeds(trace, joint[lead.end], units), after)
+        terms: list[tuple[int, Array | None]] = [*chunk.loss_curvature(tangents)] if with_loss else []
+        for step in curved:
+            sources = graph.nodes[step].inputs
+            incoming = [tangents.get(source) for source in sources]
+            terms += [
+                (source, graph.op(step).curvature(trace.sites[step], incoming, towards))
+                for towards, source in enumerate(sources)
+                if source in tangents
+            ]
+        for node, term in terms:
+            if term is not None:
+                flat = (len(term), -1, len(chunk))
+                second[units] += np.einsum("tvn,tvn->tn", tangents[node].reshape(flat), term.reshape(flat))
+    return second
