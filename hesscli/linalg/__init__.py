@@ -1,1 +1,1 @@
-"""Eigenvalues, traces and densities of symmetric operators. Knows callables and arrays, not networks."""
+"""Eigenvalues, traces and densities of symmetric matrices. It knows callables and arrays, not networks."""

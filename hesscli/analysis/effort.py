@@ -1,0 +1,71 @@
+"""What each route to the curvature costs, counted from the graph and never from the clock.
+
+The unit is one operation of a large matrix product. Other work is weighted by how much slower it runs.
+"""
+
+from contextlib import suppress
+from math import prod
+from pathlib import Path
+
+import psutil
+
+from hesscli.engine.objective import Objective
+
+# Work that nobody notices (a few tenths of a second), and work that is worth a wait (about a minute).
+SLIGHT = 1e10
+PATIENT = 3e12
+
+_PER_VALUE = 200  # the elementwise passes over one value of one sample
+_PER_STEP = 2e6  # Python's share of an op
+_PER_WEIGHT = 1000  # sums and orthogonalisation of vectors as long as the weights
+
+_WORKSPACE_BYTES = 500 << 20
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+def product_cost(objective: Objective) -> float:
+    """Of one Hessian product within an iteration."""
+    steps = len(objective.shard.graph.steps)
+    return _pass_cost(objective) + _PER_STEP * steps + _PER_WEIGHT * objective.size
+
+
+def matrix_cost(objective: Objective) -> float:
+    """Of the exact matrix: N W^2, and a fraction of a pass for each unit and each weight that is reused."""
+    graph = objective.shard.graph
+    tangents = 0
+    for first, *others in graph.uses.values():
+        use = graph.use(first)
+        reused = bool(others) or prod(use.positions) > 1
+        tangents += use.groups * use.units * (use.rows if reused else 1)
+    return (len(objective.data) + 100) * objective.size**2 + tangents * _pass_cost(objective) / 4
+
+
+def eigenvalue_cost(size: int, vectors: bool = False) -> float:
+    return (4.0 if vectors else 2.0) * size**3
+
+
+def affordable_products(objective: Objective, effort: float, least: int, most: int) -> int:
+    return int(min(max(effort / product_cost(objective), least), most))
+
+
+def memory_bytes() -> int:
+    """The machine's memory, or the container's. What is free just now would vary from run to run."""
+    total = int(psutil.virtual_memory().total)
+    with suppress(OSError, ValueError):  # the file is absent, or holds "max"
+        return min(total, int(_CONTAINER_LIMIT.read_text()))
+    return total
+
+
+def fits_in_memory(values: float) -> bool:
+    """Whether so many float64 values and the workspace leave a quarter of the memory free."""
+    return 8 * values + _WORKSPACE_BYTES <= 0.75 * memory_bytes()
+
+
+def matrix_fits(size: int, copies: float = 1.5) -> bool:
+    """Whether a matrix over `size` weights fits, with the half again that making it may take."""
+    return fits_in_memory(copies * size**2)
+
+
+def _pass_cost(objective: Objective) -> float:
+    graph = objective.shard.graph
+    return len(objective.data) * (8 * graph.products_per_sample + _PER_VALUE * graph.values_per_sample)

@@ -1,0 +1,124 @@
+"""What kind of point the weights are at. No rule here changes when the loss is multiplied by a constant."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from hesscli.arrays import Array
+from hesscli.engine.evaluation import Evaluation
+from hesscli.engine.lead_in import lead_in
+from hesscli.engine.objective import Objective
+from hesscli.engine.products import hessian_product
+from hesscli.linalg.eigenpairs import Bounds
+from hesscli.linalg.quadrature import gauss_rule
+from hesscli.network.losses import SoftmaxCrossEntropy
+from hesscli.network.ops.softmax import LogSoftmax, Softmax
+from hesscli.network.ops.weights import Affine
+
+Kind = Literal["minimum", "saddle", "flat", "not stationary", "undecided"]
+
+_NEGLIGIBLE_FALL = 1e-3  # of the loss
+_WEIGHT_PRECISION = 1e-5  # relative: about what training in float32 can settle a weight to
+_REACH = 0.05  # of the weights' norm: how far a step may go where nothing curves
+_QUADRATURE_STEPS = 30
+
+
+@dataclass(frozen=True)
+class Verdict:
+    kind: Kind  # "undecided" only from products, at a stationary point whose lowest eigenvalue is not known
+    sentence: str
+
+
+@dataclass(frozen=True)
+class Signs:
+    """How many eigenvalues have each sign: at least so many, unless `exact`."""
+
+    negative: int
+    zero: int
+    positive: int
+    exact: bool
+
+
+def judge(
+    objective: Objective, evaluation: Evaluation, diagonal: Array, norm: float, smallest: Bounds, signs: Signs
+) -> Verdict:
+    """`norm` is the largest magnitude of an eigenvalue."""
+    downward = f"{'' if signs.exact else 'at least '}{_directions(signs.negative)}"
+    if not is_stationary(objective, evaluation, diagonal, norm):
+        if signs.negative:
+            shape = f"it {'is saddle-shaped, curving' if signs.positive else 'curves'} down in {downward}"
+        else:
+            shape = "it curves down in no direction" if signs.exact else "no downward curvature was found"
+        return Verdict("not stationary", f"Not at a stationary point: the loss still slopes, and {shape}.")
+
+    # Along a valley of equal loss, a gradient g leaves a curvature of about |g| / |w| of either sign.
+    slack = evaluation.gradient_norm * np.sqrt(objective.size) / _length(objective)
+    if signs.negative and smallest.high < -slack:
+        top = "" if signs.positive or not signs.exact else ", and up in none"
+        return Verdict("saddle", f"A saddle: the loss is stationary, and curves down in {downward}{top}.")
+    if not signs.exact:
+        if smallest.low < -max(slack, 1e-7 * norm):
+            return Verdict("undecided", "Stationary, but a saddle is neither found nor ruled out.")
+        return Verdict("flat", "Flat, or a minimum: stationary, with a lowest curvature of about zero.")
+    level = signs.zero + signs.negative
+    if level == 0:
+        return Verdict("minimum", "A minimum: the loss is stationary, and curves up in every direction.")
+    if signs.positive and level <= count_symmetries(objective):
+        return Verdict("minimum", f"A minimum, level only in {_directions(level)} of the model's symmetry.")
+    return Verdict("flat", f"Flat: stationary, but in {_directions(level)} too level to tell up from down.")
+
+
+def is_stationary(objective: Objective, evaluation: Evaluation, diagonal: Array, norm: float) -> bool:
+    """Whether a damped Newton step promises a negligible fall,  g^T (|H| + damping)^-1 g / 2.
+
+    A small gradient alone would say nothing, since it scales with the loss and with the inputs.
+    """
+    # A perfect fit has no loss to take a share of. There the weights' own precision sets the floor.
+    floor = np.abs(diagonal) @ np.square(_WEIGHT_PRECISION * objective.network.weights) / 2
+    negligible = max(_NEGLIGIBLE_FALL * abs(evaluation.loss), floor)
+    damping = 2 * negligible / (_REACH * _length(objective)) ** 2
+    slope = evaluation.gradient_norm**2 / 2
+    if slope <= negligible * damping:
+        return True
+    if slope > negligible * (norm + damping):
+        return False
+    nodes, weights = gauss_rule(
+        lambda v: hessian_product(objective, v), evaluation.gradient, _QUADRATURE_STEPS
+    )
+    return bool(slope * weights @ (1 / (np.abs(nodes) + damping)) <= negligible)
+
+
+def count_symmetries(objective: Objective) -> int:
+    """Directions in which the graph leaves the loss level, whatever the data and the weights.
+
+    Each row of the weights under a softmax can be shifted, and a piecewise-linear unit can be scaled up
+    on its way in and down on its way out. A weight penalty breaks both.
+    """
+    shard = objective.shard
+    graph, penalised = shard.graph, objective.network.penalty.curvature > 0
+    logits = {term.node for term in shard.terms if isinstance(term.formula, SoftmaxCrossEntropy)}
+    logits |= {graph.nodes[s].inputs[0] for s in graph.steps if isinstance(graph.op(s), Softmax | LogSoftmax)}
+
+    def free_rows(step: int) -> Array:
+        return ~penalised[graph.matrices[graph.use(step).matrix].positions].any(axis=(1, 2))
+
+    count = 0
+    for first, *others in graph.uses.values():
+        if others or not isinstance(graph.use(first), Affine):
+            continue
+        lead = lead_in(shard, first)
+        if first in logits:
+            count += int(free_rows(first).sum())
+        elif lead.mixer in graph.use_steps and not any(graph.op(step).curved for step in lead.steps):
+            count += lead.units * bool(free_rows(first).all() and free_rows(lead.mixer).all())
+    return count
+
+
+def _length(objective: Objective) -> float:
+    """The weights' norm, with a floor for a network that is all but zero."""
+    return max(float(np.linalg.norm(objective.network.weights)), 1.0)
+
+
+def _directions(count: int) -> str:
+    return f"{count:,} direction{'s' * (count != 1)}"

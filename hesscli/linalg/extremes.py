@@ -1,0 +1,179 @@
+"""Both ends of a spectrum from products, with repeated eigenvalues listed as often as they occur.
+
+One Lanczos run serves both ends. It sees a repeated eigenvalue only once, so a short run from a second start
+then asks whether a copy is hidden, and while one is, further runs fetch it.
+"""
+
+from dataclasses import dataclass, replace
+from itertools import islice
+
+import numpy as np
+
+from hesscli import progress, threads
+from hesscli.arrays import Array, Indices
+from hesscli.linalg.eigenpairs import Bounds, Eigenpairs, Extremes
+from hesscli.linalg.lanczos import Lanczos, Ritz
+from hesscli.linalg.quadrature import Product, ceiling, coefficients, reaches
+
+# The residual of a converged pair, as a share of the matrix's norm. A zero has no scale of its own.
+TOLERANCE = 1e-8
+
+_BASIS_BYTES = 400 << 20
+_LONGEST_BASIS = 120
+_SPARE = 8  # Ritz pairs kept beyond those asked for, at each end
+
+
+def basis_length(size: int, count: int) -> int:
+    """The vectors that are stored while `count` eigenvalues are sought."""
+    return min(size, max(min(_BASIS_BYTES // (8 * size), _LONGEST_BASIS + 2 * count), 2 * count + 8))
+
+
+def extreme_eigenpairs(
+    product: Product, size: int, top: int, bottom: int, most_products: int, seed: int = 0
+) -> Extremes:
+    """The search takes at most `most_products`, and each end may take as many again for its copies."""
+    search = _Search(size, np.random.default_rng(seed), TOLERANCE)
+    with progress.task("Eigenvalues", most_products) as advance, threads.single_threaded_blas():
+
+        def announced(vector: Array) -> Array:
+            advance(1)
+            return product(vector)
+
+        run = search.run(announced, top, bottom, max(most_products, top, bottom))
+        highest = search.with_copies(announced, run.highest, top, most_products)
+        lowest = -search.with_copies(lambda v: -announced(v), -run.lowest, bottom, most_products)
+    mirrored = [(-alpha, beta) for alpha, beta in run.coefficients]
+    return Extremes(
+        highest,
+        lowest,
+        search.bounds(run.highest, run.coefficients),
+        -search.bounds(-run.lowest, mirrored),
+        run.ritz.values,
+        run.ritz.residuals,
+        run.highest,
+    )
+
+
+def largest_eigenpair(product: Product, guess: Array, tolerance: float, most_products: int) -> Eigenpairs:
+    """A quick, rough one from a good guess. Its value is never above the largest eigenvalue."""
+    search = _Search(guess.size, np.random.default_rng(0), tolerance)
+    with threads.single_threaded_blas():
+        return search.run(product, 1, 0, most_products, guess=guess).highest[:1]
+
+
+@dataclass(frozen=True, eq=False)
+class _Run:
+    highest: Eigenpairs  # both with spare pairs
+    lowest: Eigenpairs
+    ritz: Ritz
+    coefficients: list[tuple[float, float]]
+
+
+@dataclass
+class _Search:
+    size: int
+    rng: np.random.Generator
+    tolerance: float
+    scale: float = 0.0
+    products: int = 0
+
+    def run(
+        self,
+        product: Product,
+        top: int,
+        bottom: int,
+        most_products: int,
+        avoided: Array | None = None,
+        guess: Array | None = None,
+    ) -> _Run:
+        start = self.rng.standard_normal(self.size) if guess is None else guess
+        avoided = np.empty((0, self.size)) if avoided is None else avoided
+        capacity = min(basis_length(self.size, top + bottom), most_products)
+        lanczos = Lanczos(product, start, capacity, self.rng, avoided)
+        for step in range(1, most_products + 1):
+            lanczos.step()
+            self.products += 1
+            last, full = lanczos.complete or step == most_products, lanczos.length == lanczos.capacity
+            # In a long basis the projected problem costs as much as a product, so it is solved less often.
+            if not (last or full) and (step < max(top, bottom) or step % (1 + lanczos.length // 32)):
+                continue
+            ritz = lanczos.ritz()
+            self.scale = max(self.scale, lanczos.scale)
+            converged = self._converged(ritz, random_start=guess is None) | lanczos.complete
+            if last or (converged[::-1][:top].all() and converged[:bottom].all()):
+                break
+            if full:
+                lanczos.restart(ritz, _worth_keeping(converged, top, bottom))
+
+        def end(inwards: Indices, count: int) -> Eigenpairs:
+            chosen = inwards[: count + min(_SPARE, capacity // 6) if count else 1]
+            vectors = lanczos.vectors(ritz.coordinates[chosen])
+            return Eigenpairs(ritz.values[chosen], vectors, ritz.residuals[chosen], converged[chosen])
+
+        order = np.arange(lanczos.length)
+        return _Run(end(order[::-1], top), end(order, bottom), ritz, lanczos.coefficients)
+
+    def with_copies(self, product: Product, pairs: Eigenpairs, count: int, most_products: int) -> Eigenpairs:
+        """The top `count`, with the copies that the run which found `pairs` could not see."""
+        limit = self.products + most_products
+        while pairs.converged[:count].all():
+            hidden = self._hides_copy(product, pairs, count, limit - self.products)
+            if hidden is False:
+                break
+            known = pairs[pairs.converged]
+            more = None
+            if self.products < limit:
+                more = self.run(product, 1, 0, limit - self.products, known.vectors).highest
+            if more is None or not more.converged[0]:
+                # Each value is an eigenvalue, but only the first is sure of its place.
+                return replace(pairs[:count], converged=np.arange(count) == 0)
+            pairs = known.merged(more[more.converged])
+        return pairs[:count]
+
+    def bounds(self, pairs: Eigenpairs, from_start: list[tuple[float, float]]) -> Bounds:
+        """Of the largest eigenvalue. No Ritz value is above it."""
+        seen = float(pairs.values[0])
+        if pairs.converged[0]:
+            return Bounds(seen, seen + float(pairs.residuals[0]))
+        return Bounds(seen, ceiling(from_start, seen, self.scale, self.size))
+
+    def _converged(self, ritz: Ritz, random_start: bool) -> Array:
+        """A vector that blends n close eigenvectors shows each one's distance only 1 / sqrt(n) as large.
+
+        Its overlap with a random start is about sqrt(n / W), which tells how much stricter to be.
+        """
+        blend = np.maximum(1, ritz.overlaps * np.sqrt(self.size) / 3) if random_start else 1
+        return ritz.residuals * blend <= self.tolerance * self.scale
+
+    def _hides_copy(self, product: Product, pairs: Eigenpairs, count: int, most_products: int) -> bool | None:
+        """Whether H, with the pairs taken out, still has a value that belongs above the last one wanted."""
+        values = pairs.values
+        above = values[:count][values[:count] > values[count - 1] + 2 * self.tolerance * self.scale]
+        if not above.size or np.count_nonzero(pairs.converged) == self.size:
+            return False
+        margin = float(above[-1] - values[count - 1]) / 2
+        # Taking out a rough pair lowers a copy by at most residual^2 / distance, and shortens the run.
+        lowering = np.square(pairs.residuals[count:]) / (above[-1] - values[count:])
+        known = pairs.vectors[: min(count + np.count_nonzero(np.cumsum(lowering) < margin), self.size - 1)]
+        level, shift = float(above[-1]) - margin, 2 * self.scale  # the shift leaves the known ones lowest
+
+        def without_known(vector: Array) -> Array:
+            return vector - (known @ vector) @ known
+
+        def deflated(vector: Array) -> Array:
+            self.products += 1
+            vector = without_known(vector)
+            return without_known(product(vector)) + shift * vector
+
+        steps = coefficients(deflated, without_known(self.rng.standard_normal(self.size)))
+        return reaches(islice(steps, max(most_products, 0)), level + shift, self.size)
+
+
+def _worth_keeping(converged: Array, top: int, bottom: int) -> Indices:
+    """The pairs wanted and their neighbours, and those converged at the ends, which speed up the rest."""
+    length = len(converged)
+    room = (length - top - bottom) // 4
+    settled_low, settled_high = (min(int(np.argmin(flags)), room) for flags in (converged, converged[::-1]))
+    low = bottom + room if settled_low < bottom else max(bottom, settled_low)
+    high = top + room if settled_high < top else max(top, settled_high)
+    return np.r_[:low, length - high : length]

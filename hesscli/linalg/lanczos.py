@@ -1,0 +1,98 @@
+"""Lanczos with a stored, orthogonal basis, and Wu and Simon's thick restart to keep it small.
+
+After m steps,  H V^T = V^T T + q b^T,  with the rows of V (m, W) and the next vector q orthonormal.
+An eigenpair (theta, s) of T gives the Ritz pair (theta, V^T s), whose residual is |b . s|.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from hesscli.arrays import Array, Indices
+from hesscli.linalg.quadrature import EXHAUSTED, Product
+
+_COLUMNS_AT_ONCE = 1 << 14
+
+
+@dataclass(frozen=True)
+class Ritz:
+    values: Array  # (m,), ascending
+    coordinates: Array  # (m, m): a row for each vector, in the basis
+    residuals: Array  # (m,): |H x - theta x|
+    overlaps: Array  # (m,): |x . start|
+
+
+class Lanczos:
+    def __init__(
+        self, product: Product, start: Array, capacity: int, rng: np.random.Generator, avoided: Array
+    ) -> None:
+        """Work in the space orthogonal to the rows of `avoided`, which are eigenvectors."""
+        self._product, self._rng, self._avoided = product, rng, avoided
+        self._dimension = start.size - len(avoided)
+        self.capacity = min(capacity, self._dimension)
+        self.length = 0
+        self.scale = 0.0  # the largest curvature met, which is at most the norm of H
+        self.coefficients: list[tuple[float, float]] = []  # (alpha, beta) until the first restart
+        self._restarted = False
+        self._basis = np.empty((self.capacity + 1, start.size))  # V, then q
+        self._projected = np.zeros((self.capacity + 1, self.capacity))  # the lower triangle of T, then b
+        self._start = np.eye(1, self.capacity)[0]  # in the basis
+        self._set_vector(0, start.copy())
+
+    @property
+    def complete(self) -> bool:
+        return self.length == self._dimension
+
+    def step(self) -> None:
+        m, basis = self.length, self._basis
+        following = self._product(basis[m])
+        alpha = self._projected[m, m] = following @ basis[m]
+        self.scale = max(self.scale, float(np.linalg.norm(following)))
+        self.length += 1
+        recent = slice(max(m - 1, 0), m + 1)
+        following -= self._projected[m, recent] @ basis[recent]
+        beta = 0.0 if self.complete else self._set_vector(m + 1, following)
+        if beta <= EXHAUSTED * self.scale and not self.complete:
+            # The basis spans an invariant subspace, so what else there is needs a new start.
+            beta = 0.0
+            self._set_vector(m + 1, self._rng.standard_normal(following.size))
+        self._projected[m + 1, m] = beta
+        if not self._restarted:
+            self.coefficients.append((float(alpha), beta))
+
+    def ritz(self) -> Ritz:
+        m = self.length
+        values, columns = np.linalg.eigh(self._projected[:m, :m])
+        self.scale = max(self.scale, float(np.abs(values).max()))
+        residuals = np.maximum(np.abs(self._projected[m, :m] @ columns), np.finfo(float).eps * self.scale)
+        return Ritz(values, columns.T, residuals, np.abs(self._start[:m] @ columns))
+
+    def vectors(self, coordinates: Array) -> Array:
+        return coordinates @ self._basis[: self.length]
+
+    def restart(self, ritz: Ritz, kept: Indices) -> None:
+        """Shrink the basis to some Ritz vectors, in place. T becomes diagonal, and q stays."""
+        m, count, rotation = self.length, len(kept), ritz.coordinates[kept]
+        for start in range(0, self._basis.shape[1], _COLUMNS_AT_ONCE):
+            columns = self._basis[:, start : start + _COLUMNS_AT_ONCE]
+            columns[:count] = rotation @ columns[:m]
+        self._basis[count] = self._basis[m]
+        couplings = rotation @ self._projected[m, :m]
+        self._projected[:] = 0
+        self._projected[:count, :count] = np.diag(ritz.values[kept])
+        self._projected[count, :count] = couplings
+        self._start = np.pad(rotation @ self._start[:m], (0, self.capacity - count))
+        self.length, self._restarted = count, True
+
+    def _set_vector(self, place: int, vector: Array) -> float:
+        """Store it orthonormal to those before, and return the norm that was left of it."""
+        norm = float(np.linalg.norm(vector))
+        for _ in range(3):  # Gram-Schmidt is repeated when it cancels most of the vector
+            for known in (self._avoided, self._basis[:place]):
+                if len(known):
+                    vector -= (known @ vector) @ known
+            before, norm = norm, float(np.linalg.norm(vector))
+            if norm >= before / 2:
+                break
+        np.divide(vector, norm or 1.0, out=self._basis[place])
+        return norm

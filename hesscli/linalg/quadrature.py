@@ -1,0 +1,72 @@
+"""What the Lanczos coefficients alone say of a spectrum (Golub and Meurant's Gauss quadrature).
+
+A unit vector v puts the mass (u_i . v)^2 on each eigenvalue. The coefficients from v define that measure's
+orthonormal polynomials:  beta_j p_{j+1}(x) = (x - alpha_j) p_j(x) - beta_{j-1} p_{j-1}(x).
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+
+import numpy as np
+
+from hesscli.arrays import Array
+
+Product = Callable[[Array], Array]  # H v, in a new array, for (W,) or (T, W)
+Coefficients = Iterable[tuple[float, float]]
+
+# What is left of a product counts as round-off below this share of the matrix's norm.
+EXHAUSTED = 1e-14
+# The chance that a random start is so nearly orthogonal to an eigenvector that `reaches` overlooks it.
+OVERSIGHT = 1e-4
+
+
+def coefficients(product: Product, start: Array) -> Iterator[tuple[float, float]]:
+    """(alpha_j, beta_j), one product each. It holds three vectors, and ends with beta = 0 if it ends."""
+    previous, current = np.zeros_like(start), start / np.linalg.norm(start)
+    beta = scale = 0.0
+    while True:
+        following = product(current) - beta * previous
+        alpha = float(following @ current)
+        following -= alpha * current
+        beta = float(np.linalg.norm(following))
+        scale = max(scale, abs(alpha), beta)
+        if beta <= EXHAUSTED * scale:
+            yield alpha, 0.0
+            return
+        yield alpha, beta
+        previous, current = current, following / beta
+
+
+def gauss_rule(product: Product, start: Array, steps: int) -> tuple[Array, Array]:
+    """Nodes and weights with sum_i weight_i f(node_i) ~ v^T f(H) v, for v the normalised start."""
+    alphas, betas = np.array(list(islice(coefficients(product, start), steps))).T
+    nodes, vectors = np.linalg.eigh(np.diag(alphas) + np.diag(betas[:-1], -1))
+    return nodes, np.square(vectors[0])
+
+
+def reaches(from_random_start: Coefficients, level: float, size: int) -> bool | None:
+    """Whether some eigenvalue is at least `level`; None if the coefficients run out before they tell.
+
+    A p_j that is not positive at the level has a root, a Ritz value, beyond it. Otherwise the mass beyond is
+    at most 1 / sum p_j^2, while a random start puts more than OVERSIGHT^2 / size on any eigenvector.
+    """
+    previous, current, coupling, squares = 0.0, 1.0, 0.0, 1.0
+    for alpha, beta in from_random_start:
+        following = (level - alpha) * current - coupling * previous
+        if following <= 0:
+            return True
+        if beta == 0:
+            return False
+        previous, current, coupling = current, following / beta, beta
+        squares += current * current
+        if squares > size / OVERSIGHT**2:
+            return False
+    return None
+
+
+def ceiling(
+    from_random_start: list[tuple[float, float]], highest_seen: float, scale: float, size: int
+) -> float:
+    """A level that no eigenvalue reaches, near the lowest that the coefficients can vouch for."""
+    levels = (highest_seen + scale * np.geomspace(1e-12, 1e3, 100)).tolist()
+    return next((level for level in levels if reaches(from_random_start, level, size) is False), np.inf)
