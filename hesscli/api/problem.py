@@ -1,0 +1,154 @@
+"""A loaded model with its data and loss: what every analysis starts from."""
+
+import shlex
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from hesscli.api.load_options import Data, checked
+from hesscli.api.setting import LossSetting, LossSource, Setting
+from hesscli.arrays import Array
+from hesscli.engine.evaluation import Evaluation
+from hesscli.engine.objective import Objective
+from hesscli.errors import InputError
+from hesscli.loaders.data.new_rows import read_new_inputs
+from hesscli.loaders.data.preparation import Preparation, PreparedData
+from hesscli.loaders.data.rows import listed, shape_text
+from hesscli.loaders.data.targets import Head, suited_loss
+from hesscli.network.graph import Network
+from hesscli.network.layout import Layout
+from hesscli.network.loss_choice import canonical_name, choose_loss
+from hesscli.network.lowering import weight_layout
+from hesscli.network.records import LossSpec, Model, Penalty
+from hesscli.typed_command import typed_command
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    path: Path | None  # None for a model made in memory
+    model: Model  # with the loss and reduction that were asked for
+    selected: tuple[str, ...] | None  # the layers that are differentiated; None: all
+    data: PreparedData | None
+    network: Network | None  # None only if there are no data and the model leaves sizes open
+    loss_source: LossSource | None
+    seed: int
+    files: tuple[Path, ...]  # every input, none of which an output may replace
+    data_path: Path | None
+    notes: tuple[str, ...]  # on how the model was read
+    load_seconds: float
+
+    @cached_property
+    def layout(self) -> Layout:
+        return weight_layout(self.model, self.selected)
+
+    @property
+    def has_objective(self) -> bool:
+        return self.missing is None
+
+    @property
+    def missing(self) -> str | None:
+        """What must be added before there is a loss to differentiate, and the command that adds it."""
+        lacks, flags = [], []
+        if self.data is None:
+            lacks.append(f"no data (it takes {self._expected_arrays()}; --synthetic 200 makes up rows)")
+            flags += ["--data", "DATA.npz"]
+        elif self._outputs_without_targets():
+            lacks.append(
+                f"no targets (it takes {self._expected_arrays()}; an autoencoder takes --target input)"
+            )
+            flags += ["--target", "COLUMN_OR_FILE"]
+        if self.loss_source is None:
+            refusal = self.model.loss_refusal
+            lacks.append(
+                f"no usable loss ({refusal})" if refusal else "no loss (name the one it was trained with)"
+            )
+            flags += ["--loss", self._likely_loss()]
+        if not lacks:
+            return None
+        name = str(self.path or "the model")
+        return f"{name} has {' and '.join(lacks)}. Run:\n  {typed_command(name)} {shlex.join(flags)}"
+
+    def objective(self) -> Objective:
+        if self.missing is not None:
+            raise InputError(self.missing)
+        return self._objective
+
+    def setting(self, evaluation: Evaluation | None = None) -> Setting:
+        model, data = self.model, self.data
+        classes = {} if data is None else data.preparation.classes
+        return Setting(
+            path=None if self.path is None else str(self.path),
+            origin=model.origin,
+            weights=self.layout.size,
+            trainable_weights=weight_layout(model).size,
+            layers=self.selected,
+            losses=tuple(self._loss_setting(i, y.loss) for i, y in enumerate(model.outputs) if y.loss),
+            loss_source=self.loss_source,
+            penalties=any(
+                penalty not in (None, Penalty())
+                for layer in model.layers
+                for penalty in (layer.activity_penalty, *layer.penalties.values())
+            ),
+            data_source=None if data is None else data.source,
+            data_path=None if self.data_path is None else str(self.data_path),
+            samples=None if data is None else len(data),
+            classes={model.outputs[index].name: names for index, names in classes.items()},
+            notes=(*self.notes, *(() if data is None else data.notes)),
+            seed=self.seed,
+            loss=None if evaluation is None else evaluation.loss,
+            weight_penalty=None if evaluation is None else evaluation.weight_penalty,
+            gradient_norm=None if evaluation is None else evaluation.gradient_norm,
+            accuracy={} if evaluation is None else evaluation.accuracy,
+        )
+
+    def read_inputs(self, rows: Data) -> tuple[Array, ...]:
+        """New inputs, from a file or memory, with the columns, shape and scaling of this problem's own."""
+        done = Preparation() if self.data is None else self.data.preparation
+        return read_new_inputs(checked({"data": rows}).data, self.model, done)
+
+    @cached_property
+    def _objective(self) -> Objective:
+        assert self.network is not None and self.data is not None
+        return Objective(self.network, self.data, tuple(output.loss for output in self.model.outputs))
+
+    def _outputs_without_targets(self) -> bool:
+        assert self.data is not None
+        return any(
+            target is None and (output.loss is not None or self.loss_source is None)
+            for output, target in zip(self.model.outputs, self.data.targets, strict=True)
+        )
+
+    def _expected_arrays(self) -> str:
+        model = self.model
+        arrays = [
+            f"{'x' if len(model.inputs) == 1 else x.name} of shape {shape_text(x.shape)}"
+            for x in model.inputs
+        ]
+        for index, output in enumerate(model.outputs):
+            name = "y" if len(model.outputs) == 1 else output.name
+            if self.network is None:
+                arrays.append(name)
+                continue
+            head = Head.of(self.network, index, output.loss)
+            labels = f" or labels {shape_text(head.shape[:-1])}" * (head.classifies and head.units > 1)
+            arrays.append(f"{name} of shape {shape_text(head.shape)}{labels}")
+        return listed(arrays)
+
+    def _likely_loss(self) -> str:
+        if self.network is None:
+            return "NAME"
+        return suited_loss(
+            Head.of(self.network, 0, None), None if self.data is None else self.data.targets[0]
+        )
+
+    def _loss_setting(self, index: int, spec: LossSpec) -> LossSetting:
+        name, network = canonical_name(spec.name), self.network
+        chosen = None if network is None else choose_loss(spec, network.graph, network.outputs[index])
+        return LossSetting(
+            self.model.outputs[index].name,
+            name,
+            spec.reduction or ("sum" if name == "sse" else "mean"),
+            spec.weight,
+            chosen is not None and chosen.from_logits,
+            {key: spec.options[key] for key in ("delta", "label_smoothing") if spec.options.get(key)},
+        )

@@ -1,0 +1,1 @@
+"""Rows from arrays, tables, a model's own file or a seed, checked against the model that will read them."""

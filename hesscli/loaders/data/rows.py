@@ -1,0 +1,121 @@
+"""Arrays that know where they came from, so that a fault is named by its row and column."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from math import prod
+
+import numpy as np
+
+from hesscli.arrays import Array, Shape
+from hesscli.errors import InputError
+
+BLOCK_VALUES = (
+    1 << 16
+)  # whatever looks at every value works in blocks, so its memory does not grow with the rows
+TRUTH_VALUES = {"false": 0.0, "true": 1.0}
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    values: Array  # (N, ...)
+    origin: str  # such as "'y' in data.npz"
+    names: tuple[str, ...] | None = None  # for text, of which `values` then holds the positions here
+    locate: Callable[[int, int], str] | None = None  # words for (row, flat position in the row)
+
+    @classmethod
+    def of(cls, array: Array, origin: str) -> "Rows":
+        if array.ndim == 0 or array.size == 0:
+            raise InputError(f"{origin} holds no rows: its shape is {array.shape}")
+        if array.dtype.kind != "U":
+            return cls(array, origin)
+        words = np.unique(np.concatenate([np.unique(array[block]) for block in blocks(array)]))
+        codes = mapped(array, lambda part: np.searchsorted(words, part), np.min_scalar_type(len(words)))
+        return cls(codes, origin).spelling([word.strip() for word in words.tolist()])
+
+    @property
+    def shape(self) -> Shape:
+        """Of one row."""
+        return self.values.shape[1:]
+
+    def holding(self, values: Array) -> "Rows":
+        return replace(self, values=values, names=None)
+
+    def reshaped(self, shape: Shape) -> "Rows":
+        return replace(self, values=self.values.reshape(len(self.values), *shape))
+
+    def spelling(self, words: list[str]) -> "Rows":
+        """These values as positions among `words`: numbers if every word is one, else text."""
+        numbers = [number_in(word) for word in words]
+        if None in numbers:
+            return replace(self, names=tuple(words))
+        return self.holding(np.array(numbers)[self.values])
+
+    def find(self, faulty: Callable[[Array], Array]) -> tuple[int, int] | None:
+        """The first (row, position) that `faulty` marks, given blocks of rows."""
+        for block in blocks(self.values):
+            marks = faulty(self.values[block])
+            if marks.any():
+                row, position = divmod(int(marks.argmax()), marks[0].size)
+                return block.start + row, position
+        return None
+
+    def require(self, sound: Callable[[Array], Array], complaint: str) -> None:
+        """Refuse the first value that is not `sound`. The complaint follows "... holds 7, "."""
+        if found := self.find(lambda part: ~sound(part)):
+            value = self.values[found[0]].flat[found[1]]
+            shown = f"{value:.12g}" if self.names is None else quoted(self.names[value])
+            raise InputError(f"{self.place(*found)} holds {shown}, {complaint}")
+
+    def require_numbers(self) -> None:
+        if self.names is not None:
+            numeric = np.array([number_in(name) is not None for name in self.names])
+            self.require(lambda codes: numeric[codes], "which is not a number")
+        if self.values.dtype.kind == "f":
+            self.require(np.isfinite, "which is not a finite number; fill it in or remove the row")
+
+    def place(self, row: int, position: int) -> str:
+        if self.locate is not None:
+            return self.locate(row, position)
+        index = (row, *np.unravel_index(position, self.shape))
+        return f"entry [{', '.join(map(str, index))}] of {self.origin}"
+
+
+def blocks(array: Array) -> Iterator[slice]:
+    step = max(1, BLOCK_VALUES // max(1, prod(array.shape[1:])))
+    return (slice(start, start + step) for start in range(0, len(array), step))
+
+
+def mapped(array: Array, function: Callable[[Array], Array], dtype: np.dtype | type) -> Array:
+    """An elementwise function of a large array, without its temporaries."""
+    result = np.empty(array.shape, dtype)
+    for block in blocks(array):
+        result[block] = function(array[block])
+    return result
+
+
+def is_index(values: Array, count: int) -> Array:
+    """Which values are whole numbers from 0 to count - 1."""
+    exact = values.astype(np.float64)  # half precision would round the count
+    return (exact >= 0) & (exact < count) & (exact == np.floor(exact))
+
+
+def number_in(word: str) -> float | None:
+    try:
+        return None if "_" in word else float(word)  # Python alone reads 1_2 as twelve
+    except ValueError:
+        return TRUTH_VALUES.get(word.lower())
+
+
+def quoted(word: str) -> str:
+    return repr(word if len(word) <= 40 else f"{word[:37]}...")
+
+
+def listed(words: Iterable[str], most: int = 12) -> str:
+    words = list(words)
+    if len(words) > most:
+        return f"{', '.join(words[: most - 2])}, ..., {words[-1]} ({len(words):,} in all)"
+    return ", ".join(words) or "none"
+
+
+def shape_text(shape: tuple[int | None, ...], rows: object = "rows") -> str:
+    return f"({', '.join([str(rows), *('any' if size is None else str(size) for size in shape)])}{'' if shape else ','})"

@@ -1,0 +1,74 @@
+"""The /data group of a model's file: the rows, and beneath /data/preparation what was done to them."""
+
+from collections.abc import Iterable, Mapping
+
+import h5py
+import numpy as np
+
+from hesscli.errors import InputError
+from hesscli.loaders.data.preparation import Preparation, PreparedData
+from hesscli.loaders.data.scaling import Scaling
+from hesscli.loaders.hdf5 import arrays_in, read_array
+from hesscli.network.records import Dataset, Model
+
+GROUP = "data"
+_RECORD = "preparation/"
+
+
+def write_data(file: h5py.File, model: Model, data: Dataset) -> None:
+    group = file.create_group(GROUP)
+    for ends, arrays, generic in ((model.inputs, data.inputs, "x"), (model.outputs, data.targets, "y")):
+        for end, array in zip(ends, arrays, strict=True):
+            if array is not None:
+                group[generic if len(model.inputs) == len(model.outputs) == 1 else end.name] = array
+    done = data.preparation if isinstance(data, PreparedData) else Preparation()
+    texts = {"notes": data.notes, "features": done.features, "target": done.target}
+    texts |= {f"classes/{index}": names for index, names in done.classes.items()}
+    for name, words in texts.items():
+        if words:
+            group[_RECORD + name] = np.array(_storable(words), h5py.string_dtype())
+    if done.reshape:
+        group[f"{_RECORD}reshape"] = done.reshape
+    for index, scaling in done.scalings.items():
+        group[f"{_RECORD}scaling/{index}"] = np.stack([scaling.offset, scaling.divisor])
+
+
+def stored_arrays(file: h5py.File) -> dict[str, h5py.Dataset]:
+    """Everything under /data, unread."""
+    group = file.get(GROUP)
+    return arrays_in(group) if isinstance(group, h5py.Group) else {}
+
+
+def rows_among(arrays: Mapping[str, h5py.Dataset]) -> dict[str, h5py.Dataset]:
+    return {name: array for name, array in arrays.items() if not name.startswith(_RECORD)}
+
+
+def read_preparation(
+    arrays: Mapping[str, h5py.Dataset], inputs: int, outputs: int
+) -> tuple[Preparation, tuple[str, ...]]:
+    """The record among `stored_arrays`, and its notes, for a model with so many inputs and outputs."""
+
+    def words(name: str) -> tuple[str, ...]:
+        stored = arrays.get(_RECORD + name)
+        return () if stored is None else tuple(map(str, read_array(stored).ravel().tolist()))
+
+    reshape = tuple(int(size) for size in words("reshape") if size.isdecimal())
+    classes = {index: names for index in range(outputs) if (names := words(f"classes/{index}"))}
+    scalings = {
+        index: _scaling(arrays[name])
+        for index in range(inputs)
+        if (name := f"{_RECORD}scaling/{index}") in arrays
+    }
+    return Preparation(words("features"), words("target"), reshape, classes, scalings), words("notes")
+
+
+def _scaling(stored: h5py.Dataset) -> Scaling:
+    pair = read_array(stored)
+    if pair.dtype.kind != "f" or pair.shape[:1] != (2,):
+        raise InputError(f"{stored.name} is not an offset and a divisor")
+    return Scaling(np.asarray(pair[0]), np.asarray(pair[1]))
+
+
+def _storable(words: Iterable[str]) -> list[bytes]:
+    """HDF5's strings end at a NUL, and a file's name need not be UTF-8."""
+    return [word.replace("\0", " ").encode(errors="replace") for word in words]

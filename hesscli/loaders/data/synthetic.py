@@ -1,0 +1,89 @@
+"""Seeded rows that are valid for every input, and targets that are valid for every loss."""
+
+from collections.abc import Collection
+from math import prod
+
+import numpy as np
+
+from hesscli.arrays import Array, Shape
+from hesscli.errors import InputError
+from hesscli.loaders import limits
+from hesscli.loaders.data.preparation import PreparedData
+from hesscli.loaders.data.rows import Rows
+from hesscli.loaders.data.targets import Head, require_suited
+from hesscli.network.builder import ShapeError
+from hesscli.network.graph import Network, NetworkInput
+from hesscli.network.loss_choice import BINARY, CATEGORICAL, SPARSE
+from hesscli.network.lowering import lower
+from hesscli.network.records import Model
+
+OPEN_SIZES = (8, 16, 32, 64, 128, 256, 512)  # the first that the model accepts is used
+WIDTHS_TRIED = 16
+
+
+def synthetic_data(
+    model: Model, count: int, seed: int, selected: Collection[str] | None
+) -> tuple[PreparedData, Network]:
+    network = _lowered_at_some_size(model, selected)
+    shapes = [x.shape for x in network.inputs] + [y.shape for y in network.outputs]
+    limits.check_fits_in_memory(f"--synthetic {count}", 8 * count * sum(map(prod, shapes)))
+    rng = np.random.default_rng(seed)
+    inputs = tuple(_inputs(rng, count, x) for x in network.inputs)
+    heads = [Head.of(network, index, output.loss) for index, output in enumerate(model.outputs)]
+    notes = [f"The rows are made up, from seed {seed}: results say nothing about the fit to real data."]
+    notes += [
+        f"The model leaves the size of {x.name} open; it is taken as {' x '.join(map(str, x.shape))}."
+        for x, declared in zip(network.inputs, model.inputs, strict=True)
+        if None in declared.shape
+    ]
+    targets = tuple(_targets(rng, count, head) for head in heads)
+    return PreparedData(inputs, targets, "synthetic", tuple(notes)), network
+
+
+def _lowered_at_some_size(model: Model, selected: Collection[str] | None) -> Network:
+    """An open axis may have to match a kernel, so the kernels' widths are tried too."""
+    widths = [w.shape[-2] for layer in model.layers for w in layer.weights.values() if w.ndim > 1]
+    sizes = dict.fromkeys([*OPEN_SIZES, *widths[:WIDTHS_TRIED]])
+    faults: list[ShapeError] = []
+    for shapes in dict.fromkeys(tuple(_closed(x.shape, size) for x in model.inputs) for size in sizes):
+        if faults and max(map(prod, shapes)) > limits.MAX_INPUT_VALUES:
+            continue
+        try:
+            return lower(model, shapes, selected)
+        except ShapeError as fault:
+            faults.append(fault)
+    if len(faults) == 1:
+        raise faults[0]
+    raise InputError(
+        f"no size tried for the model's open axes fits it ({faults[0]}); give real rows with --data"
+    )
+
+
+def _closed(shape: tuple[int | None, ...], open_size: int) -> Shape:
+    return tuple(open_size if size is None else size for size in shape)
+
+
+def _inputs(rng: np.random.Generator, count: int, x: NetworkInput) -> Array:
+    if x.vocabulary is None:
+        return rng.standard_normal((count, *x.shape))
+    ids = rng.integers(x.vocabulary, size=(count, *x.shape))
+    first = ids.reshape(count, -1)[:, 0]
+    first[first == 0] = x.vocabulary - 1  # 0 may be padding, and no row should be all padding
+    return ids
+
+
+def _targets(rng: np.random.Generator, count: int, head: Head) -> Array:
+    """Without a loss, they suit the one that `suited_loss` would choose."""
+    shape = (count, *head.shape)
+    if head.units > 1 and (head.loss in (CATEGORICAL, SPARSE) or head.final == "softmax"):
+        return rng.integers(head.units, size=shape[:-1])
+    if head.loss in (BINARY, "kl_divergence") or head.final == "sigmoid":
+        targets = rng.integers(2, size=shape, dtype=np.uint8)
+    elif head.loss in ("poisson", "msle"):
+        targets = rng.poisson(2.0, shape)
+    else:
+        targets = rng.standard_normal(shape)
+    if head.loss == "mape":  # it divides by the target
+        return rng.uniform(0.5, 1.0, shape)
+    require_suited(Rows(targets, head.name), head)
+    return targets
