@@ -4,12 +4,20 @@ No derivative subtracts nearly equal numbers (1 - tanh^2, s(1 - s)), so a satura
 At a kink the derivative is the one that Keras gives on TensorFlow.
 """
 
+from collections.abc import Callable
+from dataclasses import replace
+from math import pi, sqrt
+from typing import NamedTuple
+
 import numpy as np
 
 from hesscli.arrays import Array
 from hesscli.network.ops.elementwise import Elementwise
 
-_LARGEST_EXPONENT = 709.0  # exp overflows just above
+Function = Callable[[Array], Array]
+
+_LARGEST_EXPONENT = 700.0  # exp overflows a little above
+_FLAT_BEYOND = 40.0  # the normal density has underflowed there
 
 
 def sigmoid(x: Array) -> Array:
@@ -29,20 +37,198 @@ def tanh_slope(x: Array) -> Array:
     return 4 * sigmoid_slope(2 * x)
 
 
-TANH = Elementwise(
-    "tanh",
-    lambda x, _: np.tanh(x),
-    lambda x, _: tanh_slope(x),
-    lambda x, _: -2 * np.tanh(x) * tanh_slope(x),
-)
-SIGMOID = Elementwise(
-    "sigmoid",
-    lambda x, _: sigmoid(x),
-    lambda x, _: sigmoid_slope(x),
-    lambda x, _: -np.tanh(x / 2) * sigmoid_slope(x),
+def _sigmoid_bend(x: Array) -> Array:
+    return -np.tanh(x / 2) * sigmoid_slope(x)
+
+
+def _tanh_bend(x: Array) -> Array:
+    return -2 * np.tanh(x) * tanh_slope(x)
+
+
+def smooth(name: str, value: Function, slope: Function, bend: Function) -> Elementwise:
+    return Elementwise(name, lambda x, _: value(x), lambda x, _: slope(x), lambda x, _: bend(x))
+
+
+class Line(NamedTuple):
+    """slope * x + offset, for x above `start`; if `closed`, at `start` too."""
+
+    start: float
+    slope: float
+    offset: float = 0.0
+    closed: bool = False
+
+
+def piecewise_linear(name: str, slope: float, offset: float, *lines: Line) -> Elementwise:
+    """The leftmost line, then the others in order of their starts."""
+    slopes = np.array([slope, *(line.slope for line in lines)], np.float64)
+    offsets = np.array([offset, *(line.offset for line in lines)], np.float64)
+
+    def find_piece(x: Array) -> Array:
+        piece = np.zeros(x.shape, np.int8)
+        for line in lines:
+            piece += x >= line.start if line.closed else x > line.start
+        return piece
+
+    return Elementwise(
+        name,
+        lambda x, piece: x * slopes[piece] + offsets[piece],
+        lambda _, piece: slopes[piece],
+        find_piece=find_piece,
+    )
+
+
+def leaky_relu(slope: float) -> Elementwise:
+    return piecewise_linear("leaky_relu", slope, 0, Line(0, 1))
+
+
+def elu(alpha: float) -> Elementwise:
+    return _exponential_linear("elu", alpha, at_zero=alpha, above=1.0)
+
+
+def _exponential_linear(name: str, below: float, at_zero: float, above: float) -> Elementwise:
+    """below * (e^x - 1) for x < 0, and otherwise a line through the origin with one of two slopes."""
+    slopes = np.array([at_zero, above, 0.0])  # by the sign of x
+
+    def bend(x: Array, sign: Array) -> Array:
+        return np.exp(np.minimum(x, _LARGEST_EXPONENT)) * (below * (sign < 0))
+
+    return Elementwise(
+        name,
+        lambda x, sign: np.expm1(np.minimum(x, _LARGEST_EXPONENT)) * (below * (sign < 0)) + x * slopes[sign],
+        lambda x, sign: bend(x, sign) + slopes[sign],
+        bend,
+        lambda x: (x > 0).astype(np.int8) - (x < 0),
+    )
+
+
+def _times_x(name: str, gate: Elementwise) -> Elementwise:
+    """f = x g, so f' = g + x g' and f'' = 2 g' + x g''."""
+
+    def bend(x: Array, piece: Array) -> Array:
+        return 2 * gate.slope(x, piece) + (0 if gate.bend is None else x * gate.bend(x, piece))
+
+    return Elementwise(
+        name,
+        lambda x, piece: x * gate.value(x, piece),
+        lambda x, piece: gate.value(x, piece) + x * gate.slope(x, piece),
+        bend,
+        gate.find_piece,
+    )
+
+
+def _normal_cdf(x: Array) -> Array:
+    from scipy.special import ndtr  # slow to import, and only gelu needs it
+
+    return ndtr(x)
+
+
+def _normal_density(x: Array) -> Array:
+    return np.exp(-np.square(np.minimum(np.abs(x), _FLAT_BEYOND)) / 2) / sqrt(2 * pi)
+
+
+def _sigmoid_of_cubic(linear: float, cubic: float) -> Elementwise:
+    """sigmoid(u), with u = linear * x + cubic * x^3."""
+
+    def inner(x: Array) -> tuple[Array, Array, Array]:
+        x = np.clip(x, -_FLAT_BEYOND, _FLAT_BEYOND)
+        return x * (linear + cubic * x * x), linear + 3 * cubic * x * x, 6 * cubic * x
+
+    def slope(x: Array) -> Array:
+        u, u_slope, _ = inner(x)
+        return sigmoid_slope(u) * u_slope
+
+    def bend(x: Array) -> Array:
+        u, u_slope, u_bend = inner(x)
+        return _sigmoid_bend(u) * np.square(u_slope) + sigmoid_slope(u) * u_bend
+
+    return smooth("sigmoid of a cubic", lambda x: sigmoid(inner(x)[0]), slope, bend)
+
+
+def _mish_gate_bend(x: Array) -> Array:
+    soft = softplus(x)
+    return tanh_slope(soft) * (sigmoid_slope(x) - 2 * np.tanh(soft) * np.square(sigmoid(x)))
+
+
+def _squareplus(x: Array) -> Array:
+    """(x + sqrt(x^2 + 4)) / 2. Its value at -x is the reciprocal, which cancels nothing."""
+    positive = (np.abs(x) + np.hypot(x, 2)) / 2
+    return np.where(x > 0, positive, 1 / positive)
+
+
+def _exp(x: Array) -> Array:
+    with np.errstate(over="ignore"):  # an infinite result is refused where it would be reported
+        return np.exp(x)
+
+
+TANH = smooth("tanh", np.tanh, tanh_slope, _tanh_bend)
+SIGMOID = smooth("sigmoid", sigmoid, sigmoid_slope, _sigmoid_bend)
+ONE_MINUS_SIGMOID = smooth(
+    "1 - sigmoid", lambda x: sigmoid(-x), lambda x: -sigmoid_slope(x), lambda x: -_sigmoid_bend(x)
 )
 RELU = Elementwise(
     "relu", lambda x, on: x * on, lambda _, on: on.astype(np.float64), find_piece=lambda x: x > 0
 )
+HARD_SIGMOID = piecewise_linear("hard_sigmoid", 0, 0, Line(-3, 1 / 6, 0.5), Line(3, 0, 1, closed=True))
+KERAS_2_HARD_SIGMOID = piecewise_linear(
+    "hard_sigmoid", 0, 0, Line(-2.5, 0.2, 0.5, closed=True), Line(2.5, 0, 1)
+)
+APPROXIMATE_GELU = _times_x("gelu", _sigmoid_of_cubic(sqrt(8 / pi), sqrt(8 / pi) * 0.044715))
 
-ACTIVATIONS: dict[str, Elementwise] = {function.name: function for function in (TANH, SIGMOID, RELU)}
+_SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
+_NORMAL_CDF = smooth("normal cdf", _normal_cdf, _normal_density, lambda x: -x * _normal_density(x))
+_MISH_GATE = smooth(
+    "tanh of softplus",
+    lambda x: np.tanh(softplus(x)),
+    lambda x: tanh_slope(softplus(x)) * sigmoid(x),
+    _mish_gate_bend,
+)
+
+# By Keras's name. An entry here is all that a new activation needs.
+ACTIVATIONS: dict[str, Elementwise] = {
+    function.name: function
+    for function in (
+        TANH,
+        SIGMOID,
+        RELU,
+        HARD_SIGMOID,
+        leaky_relu(0.2),
+        elu(1.0),
+        replace(elu(1.0), name="celu"),
+        _exponential_linear("selu", _SELU_SCALE * _SELU_ALPHA, at_zero=_SELU_SCALE, above=_SELU_SCALE),
+        _times_x("gelu", _NORMAL_CDF),
+        _times_x("mish", _MISH_GATE),
+        _times_x("silu", SIGMOID),
+        _times_x("swish", SIGMOID),
+        _times_x("hard_silu", HARD_SIGMOID),
+        _times_x("hard_swish", HARD_SIGMOID),
+        smooth("exponential", _exp, _exp, _exp),
+        smooth("softplus", softplus, sigmoid, sigmoid_slope),
+        smooth("log_sigmoid", lambda x: -softplus(-x), lambda x: sigmoid(-x), lambda x: -sigmoid_slope(x)),
+        smooth("tanh_shrink", lambda x: x - np.tanh(x), lambda x: np.tanh(x) ** 2, lambda x: -_tanh_bend(x)),
+        smooth(
+            "squareplus",
+            _squareplus,
+            lambda x: _squareplus(x) / np.hypot(x, 2),
+            lambda x: 2 * np.hypot(x, 2) ** -3,
+        ),
+        piecewise_linear("relu6", 0, 0, Line(0, 1), Line(6, 0, 6, closed=True)),
+        piecewise_linear("hard_tanh", 0, -1, Line(-1, 1, closed=True), Line(1, 0, 1)),
+        piecewise_linear("hard_shrink", 1, 0, Line(-0.5, 0, closed=True), Line(0.5, 1)),
+        piecewise_linear("soft_shrink", 1, 0.5, Line(-0.5, 0, closed=True), Line(0.5, 1, -0.5)),
+        piecewise_linear("sparse_sigmoid", 0, 0, Line(-1, 0.5, 0.5), Line(1, 0, 1, closed=True)),
+        Elementwise(
+            "softsign",
+            lambda x, sign: x / (1 + sign * x),
+            lambda x, sign: (1 + sign * x) ** -2,
+            lambda x, sign: -2 * sign * (1 + sign * x) ** -3,
+            np.sign,
+        ),
+        Elementwise(
+            "sparse_plus",
+            lambda x, piece: np.square((x + 1) * (piece == 1)) / 4 + x * (piece == 2),
+            lambda x, piece: (x + 1) * (piece == 1) / 2 + (piece == 2),
+            lambda _, piece: (piece == 1) / 2,
+            lambda x: (x > -1).astype(np.int8) + (x >= 1),
+        ),
+    )
+}

@@ -1,27 +1,99 @@
-"""Dense layers and activations."""
+"""Dense layers, and the layers that change nothing at inference."""
+
+import re
+from math import prod
+from string import ascii_letters
 
 from hesscli.errors import UnsupportedError
-from hesscli.network.activations import ACTIVATIONS
-from hesscli.network.builder import Builder, Tensor
-from hesscli.network.layers.registry import BoundLayer, layer_kind
+from hesscli.network.builder import Builder, ShapeError, Tensor
+from hesscli.network.layers.activation import activate
+from hesscli.network.layers.options import REQUIRED, SIZE, activation, flag, number, text
+from hesscli.network.layers.registry import BoundLayer, layer_kind, with_bias
+from hesscli.network.layers.tensors import gather_last, in_dimensions, scale_and_shift
 
-
-def activate(graph: Builder, name: str, x: Tensor) -> Tensor:
-    if name == "linear":
-        return x
-    if name in ("softmax", "log_softmax"):
-        return graph.softmax(x, log=name == "log_softmax")
-    if name not in ACTIVATIONS:
-        raise UnsupportedError(f"the activation {name!r} is not one that hesscli knows")
-    return graph.apply(ACTIVATIONS[name], x)
+_NOISE = ("Dropout", "AlphaDropout", "GaussianDropout", "GaussianNoise", *in_dimensions("SpatialDropout{}D"))
 
 
 @layer_kind(
     "Dense",
-    weights=lambda options: ["kernel", "bias"] if options["use_bias"] else ["kernel"],
-    activation="linear",
-    use_bias=True,
+    weights=with_bias("kernel"),
+    positionwise=True,
+    options={"units": SIZE, "activation": activation(), "use_bias": flag(True)},
 )
 def dense(graph: Builder, layer: BoundLayer, x: Tensor) -> Tensor:
-    weights = graph.weights(layer.positions["kernel"], bias=layer.positions.get("bias"))
-    return activate(graph, layer.options["activation"], graph.affine(weights, x)).masked_by(x.mask)
+    kernel = layer.weight("kernel", None, layer["units"])
+    weights = graph.weights(kernel, bias=layer.bias(kernel.shape[1]))
+    return activate(graph, layer, graph.affine(weights, x)).masked_by(x.mask)
+
+
+@layer_kind(
+    "EinsumDense",
+    weights=lambda options: ["kernel", "bias"] if options["bias_axes"] else ["kernel"],
+    ignored=("output_shape",),
+    options={"equation": text(REQUIRED), "bias_axes": text(""), "activation": activation()},
+)
+def einsum_dense(graph: Builder, layer: BoundLayer, x: Tensor) -> Tensor:
+    """The kernel's axes are summed (rows), shared by input and output (groups), or new (units)."""
+    given, own, result = _kernel_equation(layer["equation"], x)
+    size = dict(zip(given, x.shape, strict=True))
+    kernel = layer.weight("kernel", *(size.get(axis) for axis in own))
+    size.update(zip(own, kernel.shape, strict=True))
+    summed = [axis for axis in own if axis not in result]
+    shared = [axis for axis in own if axis in result and axis in given]
+    kept = [axis for axis in given if axis not in own]
+    made = shared + [axis for axis in own if axis not in given]
+
+    matrix = kernel.transpose([own.index(axis) for axis in summed + made])
+    weights = graph.weights(
+        matrix.reshape(prod(size[axis] for axis in summed), -1), groups=prod(size[axis] for axis in shared)
+    )
+    y = graph.affine(weights, gather_last(graph, x, [given.index(axis) for axis in summed + shared]))
+    y = graph.reshape(y, tuple(size[axis] for axis in kept + made))
+    y = graph.transpose(y, [(kept + made).index(axis) for axis in result])
+    if "bias" in layer.positions:
+        axes = [index for index, axis in enumerate(result) if axis in layer["bias_axes"]]
+        if layer.positions["bias"].size != prod(y.shape[axis] for axis in axes):
+            raise ShapeError(f"its bias does not suit the axes {layer['bias_axes']!r} of shape {y.shape}")
+        y = scale_and_shift(graph, y, axes, None, layer.positions["bias"])
+    return activate(graph, layer, y)
+
+
+def _kernel_equation(equation: str, x: Tensor) -> tuple[str, str, str]:
+    given, own, result = einsum_terms(equation, [len(x.shape) + 1, None])
+    if not given or given[0] in own or not result.startswith(given[0]):
+        raise UnsupportedError(f"the equation {equation!r} does not keep the samples as its first axis")
+    return given[1:], own, result[1:]
+
+
+def einsum_terms(equation: str, ranks: list[int | None]) -> list[str]:
+    """The letters of two operands and of their product, with any ellipsis spelled out.
+
+    Only a plain product is read: every letter appears in at least two of the terms, once in each.
+    """
+    refusal = UnsupportedError(f"hesscli cannot apply the equation {equation!r} to these operands")
+    if not (match := re.fullmatch(r"([a-zA-Z.]+),([a-zA-Z.]+)->([a-zA-Z.]+)", equation.replace(" ", ""))):
+        raise refusal
+    terms = list(match.groups())
+    unused = "".join(letter for letter in ascii_letters if letter not in equation)
+    hidden = [
+        rank - len(term) + 3 for term, rank in zip(terms, ranks, strict=False) if rank and "..." in term
+    ]
+    terms = [term.replace("...", unused[: max([0, *hidden])]) for term in terms]
+    letters = "".join(terms)
+    if (
+        "." in letters
+        or any(len(set(term)) < len(term) for term in terms)
+        or any(letters.count(letter) < 2 for letter in letters)
+        or any(rank not in (None, len(term)) for term, rank in zip(terms, ranks, strict=False))
+    ):
+        raise refusal
+    return terms
+
+
+@layer_kind(*_NOISE, ignored="all", differs_in_training=True, positionwise=True)
+@layer_kind("Identity", positionwise=True)
+@layer_kind(  # lowering turns these two options into the layer's activity penalty
+    "ActivityRegularization", positionwise=True, options={"l1": number(0.0, 0), "l2": number(0.0, 0)}
+)
+def identity(graph: Builder, layer: BoundLayer, x: Tensor) -> Tensor:
+    return x

@@ -1,12 +1,15 @@
 """The table of layer kinds, which loaders and lowering both read."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from functools import cached_property
+from typing import Any, Literal, TypeVar
 
-from hesscli.arrays import Array, Indices
-from hesscli.errors import UnsupportedError
-from hesscli.network.builder import Tensor
+from hesscli.arrays import Array, Indices, Shape
+from hesscli.errors import InputError, UnsupportedError
+from hesscli.network.builder import ShapeError, Tensor
+from hesscli.network.layers.options import KERAS_VERSION, Option, listed
 from hesscli.network.records import Layer
 
 Options = Mapping[str, Any]
@@ -15,21 +18,28 @@ LoweringT = TypeVar("LoweringT", bound=Lowering)
 
 
 @dataclass(frozen=True)
-class BoundLayer:
-    """A layer as its lowering sees it."""
-
-    name: str
-    options: Options  # with the kind's defaults filled in
-    positions: Mapping[str, Indices]  # of each weight array, in its own shape, for `Builder.weights`
-    values: Mapping[str, Array]  # for arrays that are constants, such as moving statistics
-
-
-@dataclass(frozen=True)
 class Kind:
-    lower: Lowering  # (builder, layer, *arguments, **keywords)
-    defaults: Options  # every option that changes the numbers
+    lower: Lowering  # (builder, layer, *arguments, **keywords), whose annotations are enforced
+    options: Mapping[str, Option]  # every option that changes the numbers
     weight_names: Callable[[Options], Sequence[str]]  # in the order of Keras's `layer.weights`
     statistics: frozenset[str]  # the last parts of those names that are never trained
+    ignored: Collection[str] | Literal["all"]  # keys of Keras's config that change nothing at inference
+    differs_in_training: bool
+    positionwise: bool  # it treats every position alike, provided that any `axis` is -1
+
+    @cached_property
+    def defaults(self) -> Options:
+        return {name: option.default for name, option in self.options.items()}
+
+    def ignores(self, key: str) -> bool:
+        return key not in self.options and (self.ignored == "all" or key in self.ignored)
+
+    def checked(self, given: Options) -> Options:
+        """These options over the defaults. One that is not understood is refused, never ignored."""
+        for name in given:
+            if name not in self.options and not self.ignores(name):
+                raise UnsupportedError(f"the option {name!r} is not one that hesscli knows")
+        return {name: option.checked(name, given) for name, option in self.options.items()}
 
 
 KINDS: dict[str, Kind] = {}
@@ -39,35 +49,111 @@ def layer_kind(
     *names: str,
     weights: Callable[[Options], Sequence[str]] = lambda _: (),
     statistics: Sequence[str] = (),
-    **defaults: Any,
+    ignored: Collection[str] | Literal["all"] = (),
+    differs_in_training: bool = False,
+    positionwise: bool = False,
+    options: Mapping[str, Option] | None = None,
 ) -> Callable[[LoweringT], LoweringT]:
     """Register a lowering under Keras's class names."""
+    every_option = {**(options or {}), "keras_version": KERAS_VERSION}
 
     def register(lower: LoweringT) -> LoweringT:
-        KINDS.update(dict.fromkeys(names, Kind(lower, defaults, weights, frozenset(statistics))))
+        kind = Kind(
+            lower, every_option, weights, frozenset(statistics), ignored, differs_in_training, positionwise
+        )
+        KINDS.update(dict.fromkeys(names, kind))
         return lower
 
     return register
 
 
+def with_bias(*names: str) -> Callable[[Options], Sequence[str]]:
+    return lambda options: [*names, "bias"] if options["use_bias"] else names
+
+
+@dataclass(frozen=True)
+class BoundLayer:
+    """A layer as its lowering sees it."""
+
+    kind: str
+    options: Options  # checked, with the kind's defaults filled in
+    positions: Mapping[str, Indices]  # of each weight array, in its own shape, for `Builder.weights`
+    values: Mapping[str, Array]  # for arrays that are constants, such as moving statistics
+
+    def __getitem__(self, option: str) -> Any:
+        return self.options[option]
+
+    def since(self, major: int, minor: int = 0) -> bool:
+        """Whether the layer was saved by this version of Keras or a later one."""
+        return tuple(self["keras_version"]) >= (major, minor)
+
+    def weight(self, name: str, *shape: int | None) -> Indices:
+        """The positions of an array that must have this shape. None stands for any size."""
+        found = self.positions[name].shape
+        if len(found) != len(shape) or any(
+            n not in (None, size) for n, size in zip(shape, found, strict=True)
+        ):
+            expected = ", ".join("any" if size is None else str(size) for size in shape)
+            raise ShapeError(f"its {name} has shape {found}, but its input and options need ({expected})")
+        return self.positions[name]
+
+    def bias(self, *shape: int) -> Indices | None:
+        return self.weight("bias", *shape) if "bias" in self.positions else None
+
+    def per_axis(self, option: str, rank: int) -> Shape:
+        """An option that holds one number for each of `rank` axes, or one for them all."""
+        values = listed(self[option])
+        if len(values) not in (1, rank):
+            raise InputError(f"the option {option!r} must hold {rank} numbers, not {len(values)}")
+        return tuple(values * (rank // len(values)))
+
+    def within(self, prefix: str) -> "BoundLayer":
+        """The same layer, seeing only the arrays named prefix/..., by the rest of their names."""
+        names = {name.removeprefix(f"{prefix}/"): name for name in self.values if name.startswith(prefix)}
+        return BoundLayer(
+            self.kind,
+            self.options,
+            {short: self.positions[name] for short, name in names.items()},
+            {short: self.values[name] for short, name in names.items()},
+        )
+
+    def as_kind(self, kind: str, options: Options) -> "BoundLayer":
+        """Another layer with these arrays, saved by the same version."""
+        checked = named_kind(kind).checked({**options, "keras_version": self["keras_version"]})
+        return BoundLayer(kind, checked, self.positions, self.values)
+
+
+@contextmanager
+def naming(layer: str) -> Iterator[None]:
+    """Say in any refusal which layer it concerns."""
+    try:
+        yield
+    except InputError as error:
+        raise type(error)(f"layer {layer!r}: {error}") from None
+
+
+def named_kind(name: str) -> Kind:
+    if name not in KINDS:
+        raise UnsupportedError(f"hesscli does not read layers of the kind {name!r}")
+    return KINDS[name]
+
+
 def kind_of(layer: Layer) -> Kind:
-    if layer.kind not in KINDS:
-        raise UnsupportedError(f"layer {layer.name!r} is a {layer.kind}, which hesscli does not read")
-    return KINDS[layer.kind]
+    with naming(layer.name):
+        return named_kind(layer.kind)
 
 
 def options_of(layer: Layer) -> Options:
-    """The layer's options over its kind's defaults. One that is not understood is refused, never ignored."""
-    defaults = kind_of(layer).defaults
-    for option in layer.options.keys() - defaults.keys():
-        raise UnsupportedError(f"layer {layer.name!r} has the option {option!r}, which hesscli does not know")
-    return {**defaults, **layer.options}
+    with naming(layer.name):
+        return named_kind(layer.kind).checked(layer.options)
 
 
 def weight_names(layer: Layer) -> Sequence[str]:
     """The arrays that the layer must hold. Its `weights` need not be filled in yet."""
-    return kind_of(layer).weight_names(options_of(layer))
+    options = options_of(layer)
+    with naming(layer.name):
+        return KINDS[layer.kind].weight_names(options)
 
 
 def is_trained(layer: Layer, weight: str) -> bool:
-    return layer.trainable and weight.rpartition("/")[2] not in kind_of(layer).statistics
+    return layer.trainable and weight.rpartition("/")[2] not in KINDS[layer.kind].statistics
