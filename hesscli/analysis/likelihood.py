@@ -1,0 +1,85 @@
+"""A loss read as a likelihood: summed over every sample and output, and without penalties.
+
+    -ln p(targets | w) = beta E(w) + constant
+
+For squared error E is half the sum of squares, however the model reduces it, and beta is the noise
+precision. For any other loss E is its plain sum, and beta is 1 unless it is given.
+"""
+
+from dataclasses import dataclass, replace
+from math import log, pi
+
+import numpy as np
+
+from hesscli.engine.evaluation import evaluate
+from hesscli.engine.objective import Objective
+from hesscli.network.loss_choice import BINARY, CATEGORICAL, SPARSE, canonical_name
+from hesscli.network.losses import Pointwise
+from hesscli.network.records import LossSpec
+
+SQUARED_ERRORS = ("mse", "sse")
+_PROBABILITIES = (BINARY, CATEGORICAL, SPARSE)
+
+
+@dataclass(frozen=True, eq=False)
+class Likelihood:
+    objective: Objective  # E
+    beta: float | None  # None where it is to be learned
+    observations: float  # the count of values whose noise precision is beta
+    constant: float  # the rest of -ln p
+    # By output with Gaussian noise: its noise precision over beta.
+    relative_precisions: dict[int, float]
+    unnormalised: tuple[str, ...]  # losses that are not minus the log of a probability
+
+    def log_probability(self, error: float, beta: float) -> float:
+        """Of the targets, where E = `error`."""
+        return -beta * error + self.observations * log(beta / (2 * pi)) / 2 - self.constant
+
+
+def likelihood_of(objective: Objective, beta: float | None = None) -> Likelihood:
+    """With several outputs no one beta suits all, so E holds each squared error's own precision.
+
+    That is `beta` if it is given, and otherwise one over the output's mean squared error.
+    """
+    objective = objective.without_penalties()
+    scored = {index: spec for index, spec in enumerate(objective.losses) if spec and spec.weight}
+    names = {index: canonical_name(spec.name) for index, spec in scored.items()}
+    summed = {index: _summed(objective, index, spec) for index, spec in scored.items()}
+    counts = {index: _count(objective, index) for index, name in names.items() if name in SQUARED_ERRORS}
+    unnormalised = tuple(sorted({*names.values()} - {*SQUARED_ERRORS, *_PROBABILITIES}))
+    if not counts:
+        return Likelihood(_with_losses(objective, summed), beta or 1.0, 0, 0.0, {}, unnormalised)
+    if len(scored) == 1:
+        precisions = dict.fromkeys(counts, 1.0)
+        return Likelihood(_with_losses(objective, summed), beta, sum(counts.values()), 0.0, precisions, ())
+
+    precisions = {}
+    for index, count in counts.items():
+        error = evaluate(_with_losses(objective, {index: summed[index]})).loss
+        precisions[index] = beta or count / max(2 * error, np.finfo(np.float64).eps ** 2)
+        summed[index] = replace(summed[index], weight=precisions[index])
+    constant = -sum(counts[index] * log(precision / (2 * pi)) for index, precision in precisions.items()) / 2
+    return Likelihood(_with_losses(objective, summed), 1.0, 0, constant, precisions, unnormalised)
+
+
+def _summed(objective: Objective, index: int, spec: LossSpec) -> LossSpec:
+    if canonical_name(spec.name) in SQUARED_ERRORS:
+        return LossSpec("sse")
+    formula = objective.chosen_losses[index].formula
+    is_averaged = isinstance(formula, Pointwise) and not formula.summed  # over the last axis
+    return replace(spec, weight=_channels(objective, index) if is_averaged else 1.0, reduction="sum")
+
+
+def _count(objective: Objective, index: int) -> float:
+    """An output's values in all the rows, less any that are masked: what a mean divides by."""
+    (term,) = _with_losses(objective, {index: LossSpec("mse")}).shard.terms
+    return round(_channels(objective, index) / term.scale)
+
+
+def _channels(objective: Objective, index: int) -> int:
+    network = objective.network
+    return network.graph.nodes[network.outputs[index].node].shape[0]
+
+
+def _with_losses(objective: Objective, losses: dict[int, LossSpec]) -> Objective:
+    return replace(objective, losses=tuple(losses.get(index) for index in range(len(objective.losses))))

@@ -1,0 +1,170 @@
+"""The cost C = C_q + C_p of a posterior, and its gradient.
+
+C_q is minus the posterior's entropy and C_p is minus the expected log probability of data and unknowns.
+With exact moments, -C is a lower bound on the log evidence.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from hesscli import threads
+from hesscli.arrays import Array, Indices
+from hesscli.engine.passes import forward
+from hesscli.ensemble.moments import Gaussians, Propagation
+from hesscli.ensemble.priors import Prior, entropy
+from hesscli.ensemble.rules import Rule
+from hesscli.network.graph import Graph
+
+Result = TypeVar("Result")
+
+# Values in one plain forward pass over a chunk of rows. A pass with moments holds about ten times as many.
+_CHUNK_VALUES = 1 << 16
+_FEWEST_CHUNK_ROWS = 64
+_SAMPLED_PAIRS = 128
+
+
+@dataclass(frozen=True, eq=False)
+class Observations:
+    """Targets, and the stack that explains them. The unknowns are its weights, then any sources as (K, N)."""
+
+    stack: Graph
+    rule: Rule
+    weight_count: int
+    targets: Array  # (outputs, N)
+    inputs: Array | None = None  # (features, N); None where they are unknown sources
+
+    @property
+    def rows(self) -> int:
+        return self.targets.shape[1]
+
+    def weights_of(self, unknowns: Gaussians) -> Gaussians:
+        return unknowns.take(slice(self.weight_count))
+
+    def sources_of(self, unknowns: Gaussians) -> Gaussians:
+        """A view, of shape (0, N) if the inputs are known."""
+        return Gaussians(*(part[self.weight_count :].reshape(-1, self.rows) for part in unknowns))
+
+    def map(self, unknowns: Gaussians, work: Callable[[Propagation, slice], Result]) -> Iterator[Result]:
+        """`work` on the forward pass of each chunk of rows, in order."""
+        weights, sources = self.weights_of(unknowns), self.sources_of(unknowns)
+
+        def of_chunk(rows: slice) -> Result:
+            inputs = sources.take((slice(None), rows)) if self.inputs is None else (self.inputs[:, rows],)
+            return work(Propagation(self.stack, self.rule, weights, *inputs), rows)
+
+        return threads.in_order(of_chunk, self._chunks)
+
+    def misfit(self, unknowns: Gaussians) -> Array:
+        """For each output, the sum over rows of (t - m(f))^2 + v(f)."""
+        return sum(self.map(unknowns, self._misfit), self._round_off)
+
+    def misfit_and_gradient(self, unknowns: Gaussians, precision: Array) -> tuple[Array, Gaussians]:
+        """The gradient is that of `precision @ misfit / 2`, the observations' share of C_p."""
+        gradient = Gaussians(*np.zeros((2, len(unknowns.mean))))
+        to_weights, to_sources = self.weights_of(gradient), self.sources_of(gradient)
+
+        def of_chunk(passed: Propagation, rows: slice) -> tuple[Array, Gaussians]:
+            errors = passed.output.mean - self.targets[:, rows]
+            to_variance = np.repeat(precision[:, None] / 2, errors.shape[1], 1)
+            weights, sources = passed.gradient(Gaussians(errors * precision[:, None], to_variance))
+            if self.inputs is None:
+                to_sources.mean[:, rows], to_sources.variance[:, rows] = sources.mean, sources.variance[:, 0]
+            return self._misfit(passed, rows), weights
+
+        misfit = self._round_off
+        for part, weights in self.map(unknowns, of_chunk):
+            misfit = misfit + part
+            to_weights.mean[:] += weights.mean
+            to_weights.variance[:] += weights.variance
+        return misfit, gradient
+
+    def squared_errors(self, values: Array) -> Array:
+        """For each output, the sum of (t - f)^2 when the unknowns take exactly these values."""
+        matrices = [matrix.values(values) for matrix in self.stack.matrices]
+        inputs = values[self.weight_count :].reshape(-1, self.rows) if self.inputs is None else self.inputs
+
+        def of_chunk(rows: slice) -> Array:
+            outputs = forward(self.stack, [inputs[:, rows]], matrices).value(self.stack.steps[-1])
+            return np.square(outputs - self.targets[:, rows]).sum(1)
+
+        return sum(threads.in_order(of_chunk, self._chunks), self._round_off)
+
+    def _misfit(self, passed: Propagation, rows: slice) -> Array:
+        errors = passed.output.mean - self.targets[:, rows]
+        return (errors * errors + passed.output.variance).sum(1)
+
+    @cached_property
+    def _round_off(self) -> Array:
+        """The misfit that float64 cannot resolve. Without it an exact fit would drive the noise to zero."""
+        unit = float(np.abs(self.targets).max()) or 1.0
+        return np.full(len(self.targets), self.rows * (np.finfo(np.float64).eps * unit) ** 2)
+
+    @cached_property
+    def _chunks(self) -> list[slice]:
+        sources = self.stack.size(self.stack.inputs[0]) if self.inputs is None else 0
+        most = max(_CHUNK_VALUES // (self.stack.values_per_sample * (1 + sources // 4)), _FEWEST_CHUNK_ROWS)
+        count = -(-self.rows // most)
+        return [slice(self.rows * k // count, self.rows * (k + 1) // count) for k in range(count)]
+
+
+class Group(NamedTuple):
+    """Unknowns that share a prior."""
+
+    positions: Indices  # (P, n), as the prior wants its children
+    prior: Prior
+
+
+@dataclass(frozen=True, eq=False)
+class Ensemble:
+    """A posterior over every unknown, with the misfit that it leaves."""
+
+    observations: Observations
+    unknowns: Gaussians
+    groups: tuple[Group, ...]  # each unknown is in one
+    noise: Prior  # of the errors t - f, with a row for each output
+    misfit: Array
+
+    @cached_property
+    def cost(self) -> float:
+        priors = sum(prior.cost(self.unknowns.take(positions)) for positions, prior in self.groups)
+        return (
+            self.noise.cost_of(self.misfit, self.observations.rows) + priors - entropy(self.unknowns.variance)
+        )
+
+    @property
+    def noise_std(self) -> Array:
+        return np.exp(self.noise.log_std.mean)
+
+    def at(self, unknowns: Gaussians) -> "Ensemble":
+        return replace(self, unknowns=unknowns, misfit=self.observations.misfit(unknowns))
+
+    def at_with_gradient(self, unknowns: Gaussians) -> tuple["Ensemble", Gaussians]:
+        """Also dC_p/dm and dC_p/dv."""
+        misfit, (to_mean, to_variance) = self.observations.misfit_and_gradient(unknowns, self.noise.precision)
+        centre, precision = self.prior_moments()
+        gradient = Gaussians(to_mean + precision * (unknowns.mean - centre), to_variance + precision / 2)
+        return replace(self, unknowns=unknowns, misfit=misfit), gradient
+
+    def prior_moments(self) -> tuple[Array, Array]:
+        """Each unknown's expected prior mean and prior precision."""
+        centre, precision = np.empty((2, len(self.unknowns.mean)))
+        for positions, prior in self.groups:
+            centre[positions], precision[positions] = prior.location.mean, prior.precision[:, None]
+        return centre, precision
+
+    def sampled_cost(self, rng: np.random.Generator) -> tuple[float, float]:
+        """A Monte Carlo estimate of C that uses no propagated moments, and its standard error.
+
+        The other terms are exact, so only the misfit is sampled. Draws come in mirrored pairs, which
+        cancels the part of the error that is linear in the unknowns.
+        """
+        mean, std = self.unknowns.mean, np.sqrt(self.unknowns.variance)
+        errors = self.observations.squared_errors
+        shifts = (std * rng.standard_normal(len(std)) for _ in range(_SAMPLED_PAIRS))
+        misfits = np.array([errors(mean + shift) + errors(mean - shift) for shift in shifts]) / 2
+        gaps = (misfits - self.misfit) @ self.noise.precision / 2
+        return self.cost + float(gaps.mean()), float(gaps.std(ddof=1) / np.sqrt(len(gaps)))

@@ -1,0 +1,42 @@
+"""What both kinds of learning report about a finished run."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from hesscli.arrays import Array, Indices
+from hesscli.ensemble.start import root_mean_square
+from hesscli.ensemble.updates import Learned
+from hesscli.ensemble.usage import switched_off
+from hesscli.network.layout import Layout
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    rule: str
+    costs: Array  # in nats, after each sweep
+    converged: bool
+    sampled_cost: float  # the last cost again, estimated from draws of the posterior
+    sampled_cost_error: float  # its standard error
+    noise_stds: Array  # for each output
+    switched_off: dict[str, Indices]  # units, by hidden layer
+
+    @property
+    def noise_std(self) -> float:
+        return root_mean_square(self.noise_stds)
+
+
+def summarise(learned: Learned, layout: Layout, rule: str, seed: int, unit: float = 1.0) -> Run:
+    """In the data's own units, where learning saw them divided by `unit`."""
+    ensemble = learned.ensemble
+    change_of_units = ensemble.observations.targets.size * float(np.log(unit))
+    sampled, error = ensemble.sampled_cost(np.random.default_rng(seed))
+    return Run(
+        rule=rule,
+        costs=learned.costs + change_of_units,
+        converged=learned.converged,
+        sampled_cost=sampled + change_of_units,
+        sampled_cost_error=error,
+        noise_stds=ensemble.noise_std * unit,
+        switched_off=switched_off(ensemble, layout),
+    )

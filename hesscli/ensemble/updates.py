@@ -1,0 +1,126 @@
+"""Sweeps that lower the cost: the variances, then the means, then the hyperparameters.
+
+Equations 27 to 29 of Lappalainen and Honkela each assume that nothing else moves. Taken together and
+undamped they diverge, so every step here is tried first, and kept only if the cost does not rise.
+"""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from hesscli.arrays import Array
+from hesscli.ensemble.cost import Ensemble, Group
+from hesscli.ensemble.moments import Gaussians
+from hesscli.progress import Advance
+
+PATIENCE = 50  # Learning stops when this many sweeps
+LEAST_GAIN = 0.01  # gain less than this many nats.
+
+_VARIANCE_STEPS = (1.0, 0.5, 0.25, 0.125)
+_LINE_SEARCH_TRIES = 8
+_WIDEST_STEP_CHANGE = 10.0
+
+
+@dataclass(frozen=True)
+class Schedule:
+    sweeps: int  # at most
+    move_means: bool = True
+    hold_hyperparameters: int = 0  # sweeps before they first move
+    hold_sources: int = 0
+
+
+class Learned(NamedTuple):
+    ensemble: Ensemble
+    costs: Array  # after each sweep
+    converged: bool
+
+
+class _Search(NamedTuple):
+    """What conjugate gradients remember of the last step."""
+
+    gradient: Array
+    newton: Array
+    direction: Array
+    length: float
+
+
+@np.errstate(all="ignore")  # a trial that overflows has no finite cost, and is rejected like any other rise
+def learn(ensemble: Ensemble, schedule: Schedule, advance: Advance) -> Learned:
+    """Sweep until the cost settles. `advance` receives `schedule.sweeps` in all."""
+    costs: list[float] = []
+    search = None
+    is_weight = np.arange(len(ensemble.unknowns.mean)) < ensemble.observations.weight_count
+    settled = False
+    while len(costs) < schedule.sweeps and not settled:
+        free = is_weight | (len(costs) >= schedule.hold_sources)
+        ensemble, gradient = _update_variances(ensemble, free, schedule.move_means)
+        if schedule.move_means:
+            ensemble, search = _update_means(ensemble, gradient * free, search)
+        if len(costs) >= schedule.hold_hyperparameters:
+            ensemble = _update_hyperparameters(ensemble)
+        costs.append(ensemble.cost)
+        advance(1)
+        settled = len(costs) > schedule.hold_hyperparameters + PATIENCE
+        settled = settled and costs[-PATIENCE - 1] - costs[-1] < LEAST_GAIN
+    advance(schedule.sweeps - len(costs))
+    return Learned(ensemble, np.array(costs), settled)
+
+
+def _update_variances(ensemble: Ensemble, free: Array, with_gradient: bool) -> tuple[Ensemble, Array]:
+    """Equation 27, v <- 1 / (2 dC_p/dv), as a step in ln v. Also dC/dm, at the new variances if asked.
+
+    dC_p/dv can be negative, so no variance aims above its prior's. None more than doubles.
+    """
+    mean, variance = ensemble.unknowns
+    _, gradient = ensemble.at_with_gradient(ensemble.unknowns)
+    precision = np.maximum(2 * gradient.variance, ensemble.prior_moments()[1])
+    factor = np.where(free, np.minimum(1 / (precision * variance), 2), 1)
+    for step in _VARIANCE_STEPS:
+        unknowns = Gaussians(mean, variance * factor**step)
+        trial, there = (
+            ensemble.at_with_gradient(unknowns) if with_gradient else (ensemble.at(unknowns), gradient)
+        )
+        if trial.cost <= ensemble.cost:
+            return trial, there.mean
+    return ensemble, gradient.mean
+
+
+def _update_means(
+    ensemble: Ensemble, gradient: Array, last: _Search | None
+) -> tuple[Ensemble, _Search | None]:
+    """Polak-Ribiere conjugate gradients, preconditioned by the Newton step of equations 28 and 29: -v dC/dm."""
+    direction = newton = -ensemble.unknowns.variance * gradient
+    if last is not None:
+        conjugate = newton + last.direction * max(
+            newton @ (gradient - last.gradient) / (last.newton @ last.gradient), 0
+        )
+        direction = conjugate if conjugate @ gradient < 0 else newton
+    moved, length = _line_search(ensemble, direction, direction @ gradient, last.length if last else 1.0)
+    return moved, _Search(gradient, newton, direction, length) if length else None
+
+
+def _line_search(start: Ensemble, direction: Array, slope: float, length: float) -> tuple[Ensemble, float]:
+    """Try `length`, then the lowest point of the parabola through the last trial, until the cost falls."""
+    mean, variance = start.unknowns
+    best, best_length = start, 0.0
+    for attempt in range(_LINE_SEARCH_TRIES):
+        if start.cost + slope * length == start.cost:  # any gain would be lost in round-off
+            break
+        trial = start.at(Gaussians(mean + length * direction, variance))
+        if trial.cost < best.cost:
+            best, best_length = trial, length
+        if attempt and best_length:
+            break
+        bend = np.nan_to_num(trial.cost - start.cost - slope * length, nan=np.inf)
+        change = -slope * length / (2 * bend) if bend > 0 else np.inf
+        length *= min(max(change, 1 / _WIDEST_STEP_CHANGE), _WIDEST_STEP_CHANGE)
+    return best, best_length
+
+
+def _update_hyperparameters(ensemble: Ensemble) -> Ensemble:
+    """They change no moment of the network, so this needs no pass over the rows."""
+    groups = tuple(Group(at, prior.updated(ensemble.unknowns.take(at))) for at, prior in ensemble.groups)
+    noise = ensemble.noise.rescaled(ensemble.misfit, ensemble.observations.rows)
+    trial = replace(ensemble, groups=groups, noise=noise)
+    return trial if trial.cost <= ensemble.cost else ensemble
