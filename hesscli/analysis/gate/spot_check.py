@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hesscli.analysis.gate.ladder import GRADIENT_STEPS, LIKELY, changes_to_neighbours, probe
+from hesscli.analysis.gate.ladder import GRADIENT_STEPS, LIKELY, changes_to_neighbours, nan_as_inf, probe
 from hesscli.arrays import Array
 from hesscli.engine.differences.directions import gradient_differences
 from hesscli.engine.objective import Objective
@@ -36,7 +36,7 @@ def _steadiest_difference(objective: Objective, direction: Array) -> Array:
     for steps in (GRADIENT_STEPS[LIKELY, None], GRADIENT_STEPS[:, None]):
         values = gradient_differences(objective, steps * direction) / steps
         changes, sizes = changes_to_neighbours(values).max(1), np.abs(values).max(1)
-        unsteadiness = np.nan_to_num(changes / sizes, nan=np.inf, posinf=np.inf)
+        unsteadiness = nan_as_inf(changes / sizes)
         if unsteadiness.min() <= _SETTLED:
             break
     return values[unsteadiness.argmin()]

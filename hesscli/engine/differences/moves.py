@@ -109,7 +109,7 @@ class UnitMoves(Moves):
         return use.unflat((steps * z[:, :, None]).reshape(-1, self.units, z.shape[-1]))
 
     def along_lead_in(self, base: Trace, shifts: Array) -> tuple[Array, list[Site]]:
-        """The change that shifts of the pre-activations make at the lead-in's end, and the sites on the way."""
+        """The change that shifted pre-activations make at the end, and the sites on the way there."""
         value, sites = base.value(self.lead.use) + shifts, []
         for step in self.lead.steps:
             sites.append(site := Site([value], base.sites[step].piece))

@@ -80,10 +80,10 @@ def _gradients(shard: Shard, chunk: Chunk, trace: Trace, count: int) -> Array:
 def _crossings(shard: Shard, shifts: Array) -> Array:
     def of_chunk(chunk: Chunk) -> Array:
         crossed: dict[int, Array] = {}
-        sites = (*chunk.trace.sites.values(), *chunk.terms)
-        for some in _batches(chunk, shifts) if any(site.piece is not None for site in sites) else ():
+        pieces = [site.piece for site in chunk.trace.sites.values()] + [site.piece for site in chunk.terms]
+        for some in _batches(chunk, shifts) if any(piece is not None for piece in pieces) else ():
             for place, off_piece in _off_their_pieces(chunk, _shifted_trace(shard, chunk, some)):
-                crossed[place] = off_piece.any(0) | crossed.get(place, False)
+                crossed[place] = np.logical_or(off_piece.any(0), crossed.get(place, False))
         return np.array(sum(map(np.count_nonzero, crossed.values())))
 
     return shard.sum(of_chunk, "Kinks", keep=True)

@@ -1,0 +1,39 @@
+"""How often `check` cries wolf on right Hessians, and how often it catches a planted error.
+
+python -m benchmarks.gate_survey [COUNT] [FIRST_SEED]
+"""
+
+from collections import Counter
+
+import click
+
+from hesscli.engine.exact import exact_hessian
+from tests.gate.hard_networks import findings_for, hard_objective, planted_errors
+
+
+def verdict(findings):
+    return "passed" if findings.failure is None else findings.failure.cause
+
+
+@click.command()
+@click.argument("count", default=200)
+@click.argument("first_seed", default=0)
+def main(count, first_seed):
+    """Survey COUNT seeded networks: every activation and loss, unscaled inputs, saturated and dead units."""
+    tallies = {"Default check": Counter(), "Float32 copy": Counter(), "0.1% in one block": Counter()}
+    for seed in range(first_seed, first_seed + count):
+        objective = hard_objective(seed)
+        default = verdict(findings_for(objective))
+        if default != "passed":
+            print(f"seed {seed}: {default}")
+        tallies["Default check"][default] += 1
+        narrow = exact_hessian(objective).astype("float32")
+        tallies["Float32 copy"][verdict(findings_for(objective, narrow))] += 1
+        tallies["0.1% in one block"].update(planted_errors(objective))
+    for name, tally in tallies.items():
+        shares = (f"{result} {n:,} ({n / tally.total():.1%})" for result, n in tally.most_common())
+        print(f"{name}: {', '.join(shares)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,146 @@
+"""The user's own Hessian or gradient against ours, which differences have verified in turn."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from hesscli.analysis.gate.causes import diagnose, reordered
+from hesscli.analysis.gate.entrywise import Standard
+from hesscli.analysis.gate.estimates import Discrepancy, Entry, relative
+from hesscli.analysis.gate.ladder import BARS_TO_BE_WRONG, Status, nan_as_inf
+from hesscli.analysis.gate.orders import Order
+from hesscli.analysis.gate.outcomes import Outcome, block_labels, entry_labels
+from hesscli.analysis.gate.readings import Block, Blocks
+from hesscli.analysis.gate.settings import Settings
+from hesscli.arrays import Array
+from hesscli.engine.differences.directions import measure_round_off
+from hesscli.engine.evaluation import evaluate
+from hesscli.engine.objective import Objective
+from hesscli.loaders.matrices import Supplied
+from hesscli.network.layout import Layout
+
+
+@dataclass(frozen=True)
+class Comparison:
+    supplied: Supplied
+    misses: Array  # |theirs - ours|, in our order
+    discrepancy: Discrepancy
+    asymmetry: Discrepancy | None  # of a matrix, as it was supplied
+    blocks: Blocks
+    outcome: Outcome
+
+
+def compare_matrix(
+    supplied: Supplied,
+    exact: Array,
+    objective: Objective,
+    orders: Sequence[Order],
+    settings: Settings,
+    ours: Blocks,
+    doubts: Array,
+) -> Comparison:
+    """`ours` and `doubts` are what differences showed of the exact matrix. It can confirm no more."""
+    verified = ours.statuses != Status.UNRESOLVED
+    round_off = np.array(supplied.precision.epsilon * max(exact.max(), -exact.min()))
+    standard = Standard(
+        _starts(objective), settings.tol, supplied.precision, np.where(verified, 0, doubts), round_off
+    )
+    return _compare(supplied, exact, objective, orders, standard, verified)
+
+
+def compare_gradient(
+    supplied: Supplied, objective: Objective, orders: Sequence[Order], settings: Settings
+) -> Comparison:
+    """Near a minimum a gradient is what is left of cancelling terms, so its round-off is measured."""
+    starts, precision = _starts(objective), supplied.precision
+    noise = np.maximum.reduceat(
+        measure_round_off(objective, np.random.default_rng(settings.seed)).gradient, starts
+    )
+    round_off = BARS_TO_BE_WRONG * noise * precision.epsilon / np.finfo(float).eps
+    standard = Standard(starts, settings.tol, precision, noise, round_off)
+    return _compare(supplied, evaluate(objective).gradient, objective, orders, standard, np.array(True))
+
+
+def _starts(objective: Objective) -> Array:
+    return np.array([tensor.start for tensor in objective.network.layout.tensors])
+
+
+@np.errstate(all="ignore")  # zero blocks divide, and the supplied numbers may be anything
+def _compare(
+    supplied: Supplied,
+    exact: Array,
+    objective: Objective,
+    orders: Sequence[Order],
+    standard: Standard,
+    verified: Array,
+) -> Comparison:
+    layout, name = objective.network.layout, f"your {supplied.kind}"
+    values, largest = reordered(supplied.values, orders[0].places), float(max(exact.max(), -exact.min()))
+    asymmetry = (
+        _discrepancy(name, "its transpose", np.abs(values - values.T), largest) if values.ndim == 2 else None
+    )
+    misses = np.abs(values - exact)
+    blocks = standard.judge(misses, exact)
+    blocks = replace(
+        blocks, statuses=np.where(verified | (blocks.statuses == Status.WRONG), blocks.statuses, 0)
+    )
+    outcome = _outcome(supplied, values, exact, blocks, standard, layout)
+    if outcome.cause == "fault":
+        found = diagnose(supplied.values, exact, objective, orders, standard)
+        if found is not None:
+            message = f"{name} is {found.explanation}"
+            outcome = replace(outcome, cause=found.cause, factor=found.factor, message=message)
+    return Comparison(
+        supplied, misses, _discrepancy("exact", name, misses, largest), asymmetry, blocks, outcome
+    )
+
+
+def _outcome(
+    supplied: Supplied, values: Array, exact: Array, blocks: Blocks, standard: Standard, layout: Layout
+) -> Outcome:
+    test, name = "against" if values.ndim == 2 else "against-gradient", f"your {supplied.kind}"
+    if blocks.is_wrong:
+        block = blocks.worst
+        entry = _worst_entry(values, exact, block, layout)
+        at = entry[: values.ndim]
+        place = " against ".join(entry_labels(layout, entry)[: values.ndim])
+        if not np.isfinite(values[at]):
+            count = np.count_nonzero(~np.isfinite(values))
+            message = f"{name} is not finite in {count:,} of its entries, such as {place}"
+            return Outcome(test, message, "not-finite", block=block, entry=entry)
+        message = (
+            f"{name} is wrong in {' against '.join(block_labels(layout, block)[: values.ndim])}:"
+            f" {place} is {values[at]:.8g}, and should be {exact[at]:.8g}"
+        )
+        return Outcome(test, message, "fault", block=block, entry=entry)
+    largest = np.abs(exact).max()
+    needed = float(standard.precision.resolution(largest) / largest) if largest else 0.0
+    if needed > standard.tolerance and (blocks.statuses == Status.UNRESOLVED).any():
+        message = (
+            f"{name} agrees as far as it can, but it is stored too coarsely ({standard.precision.name}) for"
+            f" --tol {standard.tolerance:g}; save more digits, or pass --tol {min(2 * needed, 0.9):.1g}"
+        )
+        return Outcome(test, message, "precision")
+    if blocks.is_inconclusive:
+        message = f"no part of {name} could be confirmed: round-off hides the values on these data"
+        return Outcome(test, message, "inconclusive")
+    return Outcome(test, f"{name} agrees with the exact one")
+
+
+def _worst_entry(values: Array, exact: Array, block: Block, layout: Layout) -> Entry:
+    spans = tuple(layout.tensors[index].span for index in block[: values.ndim])
+    at = _largest_at(np.abs(values[spans] - exact[spans]))
+    return spans[0].start + at[0], spans[-1].start + at[-1]
+
+
+def _discrepancy(first: str, second: str, misses: Array, largest: float) -> Discrepancy:
+    entry = _largest_at(misses)
+    miss = float(nan_as_inf(misses[entry[: misses.ndim]]))
+    return Discrepancy(first, second, miss, relative(miss, largest), entry, misses.size)
+
+
+def _largest_at(misses: Array) -> Entry:
+    """`argmax` stops at the first NaN, which is then the worst entry."""
+    at = np.unravel_index(misses.argmax(), misses.shape)
+    return int(at[0]), int(at[-1])

@@ -1,0 +1,59 @@
+"""How the exact Hessian fared against each difference method, as outcomes with their causes."""
+
+from hesscli.analysis.gate.ladder import Status
+from hesscli.analysis.gate.outcomes import Outcome, block_labels, entry_labels
+from hesscli.analysis.gate.readings import Blocks
+from hesscli.analysis.gate.rule import Rule
+from hesscli.analysis.gate.settings import METHOD_NAMES, Method
+from hesscli.analysis.gate.three_ways import Sweep, ThreeWays
+from hesscli.network.layout import Layout
+
+
+def misses_at_given_step(rule: Rule, three_ways: ThreeWays) -> bool:
+    """One method within the tolerance is enough: four-pass has too few digits at most steps."""
+    closest = min(run.discrepancy.relative for run in three_ways.runs)
+    return rule.settings.eps is not None and not closest <= rule.settings.tol
+
+
+def method_outcome(method: Method, rule: Rule, three_ways: ThreeWays | None, sweep: Sweep | None) -> Outcome:
+    own, overall = rule.readings.blocks(method), rule.readings.blocks(*rule.settings.methods)
+    if own.is_wrong:
+        return _fault(method, own, rule.objective.network.layout, three_ways)
+    if three_ways and sweep and not overall.is_wrong and misses_at_given_step(rule, three_ways):
+        return _bad_step(method, rule, three_ways, sweep, is_confirmed=not overall.is_inconclusive)
+    if overall.is_inconclusive:
+        message = "no block could be confirmed: round-off hides the curvature, as it does when units saturate"
+        return Outcome(method, message, "inconclusive")
+    confirmed = len(own.having(Status.CONFIRMED))
+    return Outcome(method, f"{METHOD_NAMES[method]} found no block wrong, and confirmed {confirmed:,}")
+
+
+def _fault(method: Method, blocks: Blocks, layout: Layout, three_ways: ThreeWays | None) -> Outcome:
+    block, entry = blocks.worst, None
+    message = (
+        f"hesscli's exact Hessian is off by {blocks.error(block):.1e} of the block"
+        f" {' against '.join(block_labels(layout, block))}, where the steps of {METHOD_NAMES[method]} agree"
+        " with one another"
+    )
+    rows, columns = (layout.tensors[index].span for index in block)
+    for run in three_ways.runs if three_ways else ():
+        if found := run.misses.largest(rows, columns) or run.misses.largest(columns, rows):
+            entry = found[1]
+    if entry is not None:
+        message += f"; the worst entry is {' against '.join(entry_labels(layout, entry))}"
+    return Outcome(method, f"{message}. Please report this", "fault", block=block, entry=entry)
+
+
+def _bad_step(method: Method, rule: Rule, three_ways: ThreeWays, sweep: Sweep, is_confirmed: bool) -> Outcome:
+    """The sweep is the test of the cause: it shows on which side of the step the discrepancy falls."""
+    run = next(run for run in three_ways.runs if run.method == method)
+    eps, better = run.steps[0], sweep.best_step(method)
+    cause = run.limited_by if better == eps else "round-off" if better > eps else "truncation"
+    message = (
+        f"{'the matrix is right, but ' if is_confirmed else ''}--eps {eps:g} is too"
+        f" {'small' if cause == 'round-off' else 'large'} for these data: {cause} leaves"
+        f" {METHOD_NAMES[method]} off by {run.discrepancy.relative:.1e}"
+    )
+    if better != eps:
+        message += f", against {sweep.errors[method].min():.1e} at --eps {better:g}"
+    return Outcome(method, message, cause, entry=run.discrepancy.entry)

@@ -1,0 +1,46 @@
+"""A supplied matrix or gradient against a reference, entry by entry, with each block at its own scale."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from hesscli.analysis.gate.ladder import BARS_TO_BE_WRONG, Status, floor_under, nan_as_inf
+from hesscli.analysis.gate.readings import Blocks
+from hesscli.arrays import Array, Indices
+from hesscli.loaders.matrices import Precision
+
+
+@dataclass(frozen=True)
+class Standard:
+    """What agreement means. The arrays have an entry for each block."""
+
+    starts: Indices
+    tolerance: float
+    precision: Precision
+    doubts: Array  # how far the reference itself may be from the truth
+    round_off: Array  # what a right computation in the supplied numbers' arithmetic may lose
+
+    def block_maxima(self, sizes: Array) -> Array:
+        for axis in reversed(range(sizes.ndim)):
+            sizes = np.maximum.reduceat(sizes, self.starts, axis)
+        return nan_as_inf(sizes)
+
+    def judge(self, misses: Array, reference: Array, factor: float = 1.0) -> Blocks:
+        """`misses` is |supplied - reference|, where the reference may be `factor` times ours."""
+        miss, scale = self.block_maxima(misses), self.block_maxima(np.abs(reference))
+        allowed = self.tolerance * scale
+        uncertain = BARS_TO_BE_WRONG * abs(factor) * self.doubts + self.precision.resolution(scale)
+        # Narrow arithmetic excuses a miss in a block that it cannot see, or that keeps half its digits.
+        round_off = abs(factor) * self.round_off
+        excused = (miss <= round_off) & ((scale <= round_off) | (miss <= self.precision.epsilon**0.5 * scale))
+        wrong = (miss > np.maximum(allowed + uncertain, floor_under(scale.max()))) & ~excused
+        conditions = [wrong | np.isinf(miss), (miss == 0) & (scale == 0), miss <= allowed]
+        statuses = np.select(conditions, [Status.WRONG, Status.ZERO, Status.CONFIRMED], Status.UNRESOLVED)
+        errors = np.where(miss == 0, 0, miss / np.where(scale > 0, scale, miss))
+        return Blocks(_from_both_sides(statuses), nan_as_inf(errors))
+
+
+def _from_both_sides(statuses: Array) -> Array:
+    """Both triangles must agree: either one makes a block wrong, or leaves it unresolved."""
+    wrong = np.maximum(statuses, statuses.T) == Status.WRONG
+    return np.where(wrong, Status.WRONG, np.minimum(statuses, statuses.T))

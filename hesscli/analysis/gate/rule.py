@@ -1,0 +1,224 @@
+"""The rule that judges a Hessian block by block. It needs only the matrix's products with directions.
+
+A block is one weight tensor against another. Each is read from both sides by gradient differences along
+seeded probes, and once more by four-pass differences, which alone would see a gradient and a matrix that
+are wrong together. A block is judged at its own scale, since one scale for all would hide the small ones.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import combinations
+from time import perf_counter
+
+import numpy as np
+
+from hesscli import progress
+from hesscli.analysis.gate.ladder import GRADIENT_STEPS, LIKELY, Ladder, Status, floor_under, probe
+from hesscli.analysis.gate.plan import FOUR_PASS_RUNGS, Plan
+from hesscli.analysis.gate.readings import Readings
+from hesscli.analysis.gate.settings import Method, Settings
+from hesscli.arrays import Array
+from hesscli.engine.differences.directions import (
+    RoundOff,
+    four_pass_differences,
+    gradient_differences,
+    measure_round_off,
+)
+from hesscli.engine.differences.moves import tiles
+from hesscli.engine.differences.shifted import count_crossings
+from hesscli.engine.objective import Objective
+from hesscli.engine.products import hessian_product
+
+# Where a tensor has no curvature to choose a step by.
+_USUAL_STEP: dict[Method, float] = {"gradient": 1e-5, "four-pass": 1e-4}
+# A relative error that is not worth a larger step.
+_GOOD_ENOUGH: dict[Method, float] = {"gradient": 1e-9, "four-pass": 1e-7}
+_RUNGS_WITHOUT_GRADIENT = 10
+
+
+@dataclass(frozen=True)
+class Probe:
+    group: int
+    direction: Array  # within its group's weights
+    product: Array  # (W,)
+
+
+class Rule:
+    """One matrix under test: `matrix`, or else the engine's products."""
+
+    def __init__(self, objective: Objective, matrix: Array | None, plan: Plan, settings: Settings) -> None:
+        self.objective, self.matrix, self.plan, self.settings = objective, matrix, plan, settings
+        self.rng = np.random.default_rng(settings.seed)
+        self.readings = Readings(objective.network.layout)
+        self.seconds = {"exact": 0.0}
+        tensors = objective.network.layout.tensors
+        self.groups = tiles(0, len(tensors), -(-len(tensors) // plan.groups))
+        self.spans = [slice(tensors[g.start].start, tensors[g.stop - 1].span.stop) for g in self.groups]
+        # What a finer step is chosen for is a whole matrix, and then the model is small.
+        self.thorough = bool(plan.whole)
+        self.group_steps = {method: np.full(len(self.groups), step) for method, step in _USUAL_STEP.items()}
+
+    @np.errstate(all="ignore")  # large steps overflow and zero blocks divide; both are then judged as such
+    def run(self) -> None:
+        _ = self.probes, self.round_off
+        for method, read in (("gradient", self._read_gradients), ("four-pass", self._read_losses)):
+            if method in self.settings.methods:
+                start = perf_counter()
+                read()
+                self.seconds[method] = perf_counter() - start
+
+    @cached_property
+    def round_off(self) -> RoundOff:
+        return measure_round_off(self.objective, self.rng, self.plan.nudges)
+
+    @cached_property
+    def probes(self) -> list[Probe]:
+        start = perf_counter()
+        drawn = [
+            (group, probe(self.rng, span.stop - span.start))
+            for group, span in enumerate(self.spans)
+            for _ in range(self.plan.probes)
+        ]
+        with progress.task("Hessian products", len(drawn)) as advance:
+            probes = []
+            for group, direction in drawn:
+                probes.append(Probe(group, direction, self.times(self._placed(group, direction))))
+                advance(1)
+        self.seconds["exact"] = perf_counter() - start
+        return probes
+
+    def times(self, directions: Array) -> Array:
+        if self.matrix is None:
+            return hessian_product(self.objective, directions)
+        return directions @ self.matrix
+
+    def steps(self, method: Method) -> Array:
+        """(W,): the user's step, or the one that suited each weight's tensor."""
+        if self.settings.eps is not None:
+            return np.full(self.objective.size, self.settings.eps)
+        return np.repeat(self.group_steps[method], [span.stop - span.start for span in self.spans])
+
+    def crossings(self) -> int:
+        """Along one probe of each group, by twice the larger step, as four-pass moves on the diagonal."""
+        steps = 2 * np.max([self.steps(method) for method in self.settings.methods], axis=0)
+        shifts = [steps * self._placed(p.group, p.direction) for p in self.probes[:: self.plan.probes]]
+        return count_crossings(self.objective, np.array([sign * s for s in shifts for sign in (1, -1)]))
+
+    def examine_column(self, weight: int, block_scales: Array) -> None:
+        """A second look at a column in which whole matrices disagreed. One column can only object."""
+        direction = np.eye(1, self.objective.size, weight)[0]
+        ladder = self._gradient_ladder(direction, self.times(direction), lambda _: False)
+        floor = np.maximum(self.settings.tol * block_scales, floor_under(block_scales.max()))
+        wrong = ladder.statuses(self.settings.tol, floor) == Status.WRONG
+        tensor = int(np.searchsorted(self.readings.starts, weight, "right")) - 1
+        self.readings.add_column("gradient", ladder, wrong * Status.WRONG, slice(tensor, tensor + 1), wrong)
+
+    def _read_gradients(self) -> None:
+        tolerance = self.settings.tol
+        floor = floor_under(max(np.abs(p.product).max() for p in self.probes))
+
+        def is_settled(ladder: Ladder) -> bool:
+            statuses = ladder.statuses(tolerance, floor)
+            negligible = (ladder.scales <= floor) & (ladder.misses <= ladder.bars).all(0)
+            return bool(((statuses == Status.CONFIRMED) | (statuses == Status.ZERO) | negligible).all())
+
+        with progress.task("Gradient differences", len(self.probes)) as advance:
+            for p in self.probes:
+                ladder = self._gradient_ladder(self._placed(p.group, p.direction), p.product, is_settled)
+                statuses = ladder.statuses(tolerance, floor)
+                self.readings.add_column("gradient", ladder, statuses, self.groups[p.group])
+                self._note_step("gradient", p.group, ladder)
+                advance(1)
+
+    def _gradient_ladder(
+        self, direction: Array, product: Array, is_settled: Callable[[Ladder], bool]
+    ) -> Ladder:
+        def ladder_of(rungs: slice, values: Array) -> Ladder:
+            steps = GRADIENT_STEPS[rungs]
+            return Ladder(
+                steps, values, self.round_off.gradient / steps[:, None], product, self.readings.starts
+            )
+
+        def measure(rungs: Sequence[int]) -> Array:
+            steps = GRADIENT_STEPS[rungs, None]
+            return gradient_differences(self.objective, steps * direction) / steps
+
+        return self._climb(len(GRADIENT_STEPS), LIKELY, measure, ladder_of, is_settled)
+
+    def _read_losses(self) -> None:
+        pairs = list(self._four_pass_pairs())
+        floor = floor_under(max(np.abs(p.product).sum() for p in self.probes))
+        with progress.task("Four-pass differences", len(pairs)) as advance:
+            for first, second in pairs:
+                ladder = self._four_pass_ladder(first, self.probes[second * self.plan.probes])
+                status = ladder.statuses(self.settings.tol, floor)[0]
+                self.readings.add_block("four-pass", ladder, status, self.groups[first], self.groups[second])
+                if first == second:
+                    self._note_step("four-pass", first, ladder)
+                advance(1)
+
+    def _four_pass_pairs(self) -> Iterator[tuple[int, int]]:
+        """The diagonal, then as many other blocks as the plan allows."""
+        count = len(self.groups)
+        yield from ((group, group) for group in range(count))
+        others = list(combinations(range(count), 2))
+        for index in self.rng.permutation(len(others))[: max(0, self.plan.four_pass_blocks - count)]:
+            yield others[index]
+
+    def _four_pass_ladder(self, group: int, along: Probe) -> Ladder:
+        """u^T H v, where u takes the signs of H v: every row takes part, and nothing cancels."""
+        product = along.product[self.spans[group]]
+        sizes = self.probes[group * self.plan.probes].direction
+        across = np.where(product == 0, sizes, np.copysign(sizes, product))
+        u, v = self._placed(group, across), self._placed(along.group, along.direction)
+        # A second difference loses twice the digits, so it needs larger steps than the gradient did.
+        guided = "gradient" in self.settings.methods
+        tops = (
+            np.minimum(1, 1e4 * self.group_steps["gradient"][[group, along.group]]) if guided else np.ones(2)
+        )
+        count = FOUR_PASS_RUNGS if guided else _RUNGS_WITHOUT_GRADIENT
+        first, second = (top * GRADIENT_STEPS[:count, None] for top in tops)
+
+        def ladder_of(rungs: slice, values: Array) -> Ladder:
+            round_off = self.round_off.loss / (first * second)[rungs]
+            return Ladder(
+                first[rungs, 0], values, round_off, np.array([across @ product]), np.zeros(1, np.intp)
+            )
+
+        def measure(rungs: Sequence[int]) -> Array:
+            differences = four_pass_differences(self.objective, first[rungs] * u, second[rungs] * v)
+            return differences[:, None] / (first * second)[rungs]
+
+        return self._climb(
+            count,
+            slice(3, 5),
+            measure,
+            ladder_of,
+            lambda ladder: guided and ladder.agrees(self.settings.tol)[0],
+        )
+
+    def _climb(
+        self,
+        count: int,
+        likely: slice,
+        measure: Callable[[Sequence[int]], Array],
+        ladder_of: Callable[[slice, Array], Ladder],
+        is_settled: Callable[[Ladder], bool],
+    ) -> Ladder:
+        """Try the likely steps, and the others only if those leave a doubt."""
+        if self.thorough:
+            return ladder_of(slice(count), measure(range(count)))
+        ladder = ladder_of(likely, measure(range(count)[likely]))
+        if is_settled(ladder):
+            return ladder
+        others = measure([*range(likely.start), *range(likely.stop, count)])
+        return ladder_of(slice(count), np.insert(others, likely.start, ladder.values, axis=0))
+
+    def _note_step(self, method: Method, group: int, ladder: Ladder) -> None:
+        self.group_steps[method][group] = ladder.suited_step(_GOOD_ENOUGH[method]) or _USUAL_STEP[method]
+
+    def _placed(self, group: int, values: Array) -> Array:
+        whole = np.zeros(self.objective.size)
+        whole[self.spans[group]] = values
+        return whole

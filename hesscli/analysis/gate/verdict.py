@@ -1,0 +1,172 @@
+"""All that `check` does to one model, in order."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from time import perf_counter
+
+import numpy as np
+
+from hesscli.analysis import effort
+from hesscli.analysis.curvature import Curvature
+from hesscli.analysis.gate.against import Comparison, compare_gradient, compare_matrix
+from hesscli.analysis.gate.differencing import method_outcome, misses_at_given_step
+from hesscli.analysis.gate.estimates import Discrepancy, Entry
+from hesscli.analysis.gate.limits import judge_curvature, limit_outcome
+from hesscli.analysis.gate.orders import Order
+from hesscli.analysis.gate.outcomes import Outcome, block_of
+from hesscli.analysis.gate.plan import Plan, plan_check
+from hesscli.analysis.gate.readings import Block, Blocks
+from hesscli.analysis.gate.rule import Rule
+from hesscli.analysis.gate.settings import Settings
+from hesscli.analysis.gate.three_ways import (
+    MethodRun,
+    Sweep,
+    compare_three_ways,
+    examine_worst_columns,
+    sweep_steps,
+)
+from hesscli.arrays import Array
+from hesscli.engine.evaluation import Evaluation
+from hesscli.engine.exact import exact_hessian
+from hesscli.engine.objective import Objective
+from hesscli.errors import LimitError
+from hesscli.linalg.eigenpairs import Bounds
+from hesscli.loaders.matrices import Supplied
+from hesscli.network.layout import Layout
+
+_MATRICES_HELD = 8  # at the peak of a comparison or a diagnosis
+
+
+@dataclass(frozen=True)
+class Findings:
+    layout: Layout
+    plan: Plan
+    outcomes: tuple[Outcome, ...]  # the user's own matrix and gradient come first
+    blocks: Blocks  # of the supplied matrix, or else of the exact one
+    discrepancies: tuple[Discrepancy, ...]
+    comparisons: tuple[Comparison, ...]
+    asymmetries: tuple[Discrepancy, ...]
+    runs: tuple[MethodRun, ...]  # none if differences only served to verify the exact matrix
+    sweep: Sweep | None
+    curvature: Curvature | None
+    crossings: int
+    seconds: dict[str, float]  # of the exact matrix or products, and all that each method did
+
+    @property
+    def failure(self) -> Outcome | None:
+        """The one to name. A bad step is named by the method that came closest, which is the last."""
+        failures = [outcome for outcome in self.outcomes if not outcome.passed]
+        if not failures:
+            return None
+        return [outcome for outcome in failures if _kind(outcome) == _kind(failures[0])][-1]
+
+    @property
+    def worst_entry(self) -> Entry:
+        worst = max(self.discrepancies, key=lambda discrepancy: discrepancy.absolute)
+        return (self.failure and self.failure.entry) or worst.entry
+
+    @property
+    def worst_block(self) -> Block:
+        return (self.failure and self.failure.block) or block_of(self.layout, self.worst_entry)
+
+
+def _kind(outcome: Outcome) -> str:
+    return "method" if outcome.test in ("four-pass", "gradient") else outcome.test
+
+
+def require_room(size: int, option: str) -> None:
+    if not effort.matrix_fits(size, _MATRICES_HELD):
+        raise LimitError(
+            f"{option} holds several matrices over {size:,} weights, which need"
+            f" {8 * _MATRICES_HELD * size**2 / 1e9:,.1f} GB; leave it out, or choose some --layers"
+        )
+
+
+@np.errstate(all="ignore")
+def judge(
+    objective: Objective,
+    evaluation: Evaluation,
+    settings: Settings,
+    supplied: Sequence[Supplied] = (),
+    orders: Sequence[Order] = (),
+) -> Findings:
+    """`orders` are those in which the supplied numbers may lie, the one that the user named first."""
+    plan = _plan(objective, settings, supplied)
+    sampled = _on_rows(objective, plan.rows, settings.seed)
+    start = perf_counter()
+    matrix = exact_hessian(sampled) if plan.forms_exact else None
+    exact_seconds = perf_counter() - start
+    rule = Rule(sampled, matrix, plan, settings)
+    rule.run()
+
+    three_ways = sweep = None
+    if _shows_methods(settings, supplied):
+        three_ways = compare_three_ways(rule)
+        examine_worst_columns(rule, three_ways)
+        if settings.sweep or misses_at_given_step(rule, three_ways):
+            sweep = sweep_steps(rule, three_ways)
+
+    comparisons = [_compare(each, objective, rule, orders) for each in supplied]
+    discrepancies = (*(c.discrepancy for c in comparisons), *(three_ways.discrepancies if three_ways else ()))
+    outcomes = [comparison.outcome for comparison in comparisons]
+    outcomes += [method_outcome(method, rule, three_ways, sweep) for method in settings.methods]
+    if settings.max_discrepancy is not None:
+        worst = max(discrepancy.absolute for discrepancy in discrepancies)
+        found = Bounds(worst, worst)
+        outcomes.append(
+            limit_outcome("max-discrepancy", "largest discrepancy", found, settings.max_discrepancy)
+        )
+    limits, curvature = judge_curvature(objective, evaluation, settings)
+
+    exact_blocks = rule.readings.blocks(*settings.methods)
+    seconds = {**rule.seconds, "exact": exact_seconds + rule.seconds["exact"]}
+    for run in three_ways.runs if three_ways else ():
+        seconds[run.method] += run.seconds
+    return Findings(
+        layout=objective.network.layout,
+        plan=plan,
+        outcomes=(*outcomes, *limits),
+        blocks=next((c.blocks for c in comparisons if c.supplied.kind == "matrix"), exact_blocks),
+        discrepancies=discrepancies,
+        comparisons=tuple(comparisons),
+        asymmetries=tuple(each.asymmetry for each in (*comparisons, three_ways) if each and each.asymmetry),
+        runs=three_ways.runs if three_ways else (),
+        sweep=sweep,
+        curvature=curvature,
+        crossings=rule.crossings(),
+        seconds=seconds,
+    )
+
+
+def _shows_methods(settings: Settings, supplied: Sequence[Supplied]) -> bool:
+    """Beside the user's own numbers, differences only verify ours, unless their own figures are asked for."""
+    return not supplied or settings.eps is not None or settings.full or settings.sweep
+
+
+def _plan(objective: Objective, settings: Settings, supplied: Sequence[Supplied]) -> Plan:
+    if settings.full:
+        require_room(objective.size, "--full")
+    plan = plan_check(objective, settings)
+    if plan.forms_exact and not effort.matrix_fits(objective.size, _MATRICES_HELD):
+        return replace(plan, forms_exact=False, whole=frozenset())
+    if plan.rows == len(objective.data) and any(each.kind == "matrix" for each in supplied):
+        return replace(plan, forms_exact=True)
+    return plan
+
+
+def _on_rows(objective: Objective, count: int, seed: int) -> Objective:
+    if count == len(objective.data):
+        return objective
+    rows = np.sort(np.random.default_rng(seed).choice(len(objective.data), count, replace=False))
+    return replace(objective, data=objective.data.take(rows))
+
+
+def _compare(supplied: Supplied, objective: Objective, rule: Rule, orders: Sequence[Order]) -> Comparison:
+    settings = rule.settings
+    if supplied.kind == "gradient":
+        return compare_gradient(supplied, objective, orders, settings)
+    exact: Array = (
+        exact_hessian(objective) if rule.matrix is None or rule.objective is not objective else rule.matrix
+    )
+    ours = rule.readings.blocks(*settings.methods)
+    return compare_matrix(supplied, exact, objective, orders, settings, ours, rule.readings.doubts)

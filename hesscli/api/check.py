@@ -1,0 +1,235 @@
+"""The gate: the exact Hessian against differences and the user's own, and limits on curvature."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, TypeVar, Unpack
+
+from hesscli.analysis.gate.ladder import Status
+from hesscli.analysis.gate.orders import ORDER_NAMES, OrderName, known_orders, named_order
+from hesscli.analysis.gate.outcomes import block_labels, entry_labels
+from hesscli.analysis.gate.self_test import built_in_models, planted_fault_outcome
+from hesscli.analysis.gate.settings import BUDGET, METHODS, TOLERANCE, Method, Settings
+from hesscli.analysis.gate.verdict import Findings, judge, require_room
+from hesscli.api.load import LoadOptions, ModelSource, Problem, Setting, as_problem
+from hesscli.api.load_options import checked, given_options
+from hesscli.engine.evaluation import evaluate
+from hesscli.errors import InputError
+from hesscli.loaders.matrices import Kind, Source, read_supplied
+
+Named = TypeVar("Named", bound=ModelSource)
+
+MODEL_SUFFIXES = (".h5", ".hdf5", ".keras")
+
+
+@dataclass(frozen=True)
+class ModelCheck:
+    path: str
+    setting: Setting
+    findings: Findings
+
+    @property
+    def passed(self) -> bool:
+        return self.findings.failure is None
+
+    @property
+    def cause(self) -> str | None:
+        return self.findings.failure.cause if self.findings.failure else None
+
+    @property
+    def factor(self) -> float | None:
+        """The supplied numbers over the right ones, where a named cause has explained them."""
+        return self.findings.failure.factor if self.findings.failure else None
+
+    @property
+    def message(self) -> str:
+        if self.findings.failure is not None:
+            return self.findings.failure.message
+        blocks = self.findings.blocks
+        counts = (
+            (len(blocks.having(status)), status.name.lower()) for status in sorted(Status, reverse=True)
+        )
+        return "no block is wrong: " + ", ".join(f"{count:,} {name}" for count, name in counts if count)
+
+    @property
+    def max_discrepancy(self) -> float:
+        return max(discrepancy.absolute for discrepancy in self.findings.discrepancies)
+
+    @property
+    def max_relative_discrepancy(self) -> float:
+        return max(discrepancy.relative for discrepancy in self.findings.discrepancies)
+
+    @property
+    def worst_block(self) -> tuple[str, str]:
+        return block_labels(self.findings.layout, self.findings.worst_block)
+
+    @property
+    def worst_entry(self) -> tuple[str, str]:
+        return entry_labels(self.findings.layout, self.findings.worst_entry)
+
+    @property
+    def unresolved_blocks(self) -> int:
+        return len(self.findings.blocks.having(Status.UNRESOLVED))
+
+
+@dataclass(frozen=True)
+class UnusableModel:
+    """One of several models, which could not be checked."""
+
+    path: str
+    message: str
+    passed = False
+    cause = "unusable"
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    models: tuple[ModelCheck | UnusableModel, ...]
+    settings: Settings
+
+    def __bool__(self) -> bool:
+        """So that `assert hesscli.check(...)` cannot pass on a failure."""
+        return self.passed
+
+    @property
+    def passed(self) -> bool:
+        return all(model.passed for model in self.models)
+
+    @property
+    def checked(self) -> list[ModelCheck]:
+        return [model for model in self.models if isinstance(model, ModelCheck)]
+
+    @property
+    def max_discrepancy(self) -> float | None:
+        return max((model.max_discrepancy for model in self.checked), default=None)
+
+    @property
+    def max_relative_discrepancy(self) -> float | None:
+        return max((model.max_relative_discrepancy for model in self.checked), default=None)
+
+    @property
+    def summary(self) -> str:
+        """A line for each model, as an assertion's message."""
+        return "\n".join(f"{model.path}: {model.message}" for model in self.models)
+
+
+def check(
+    *models: ModelSource,
+    against: Source | None = None,
+    against_gradient: Source | None = None,
+    against_order: OrderName = "keras",
+    eps: float | Literal["auto"] = "auto",
+    tol: float = TOLERANCE,
+    max_discrepancy: float | None = None,
+    method: Method | Sequence[Method] = METHODS,
+    full: bool = False,
+    sweep: bool = False,
+    budget: float = BUDGET,
+    max_eigenvalue: float | None = None,
+    min_eigenvalue: float | None = None,
+    max_condition: float | None = None,
+    max_gradient_norm: float | None = None,
+    self_test: bool = False,
+    **options: Unpack[LoadOptions],
+) -> CheckResult:
+    """Verify each model's Hessian, and `against` (a file or an array) if it is given.
+
+    A failure is a result, not an exception. A model that cannot be used raises `InputError` if it is the
+    only one, and is otherwise listed as an `UnusableModel`, which does not pass.
+    """
+    seed = checked(options).seed or 0
+    step = None if isinstance(eps, str) and eps == "auto" else eps
+    limits = (max_discrepancy, max_eigenvalue, min_eigenvalue, max_condition, max_gradient_norm)
+    settings = Settings(step, tol, _methods(method), bool(full), bool(sweep), budget, seed, *limits)
+    sources: dict[Kind, Source | None] = {"matrix": against, "gradient": against_gradient}
+    given = {kind: source for kind, source in sources.items() if source is not None}
+    if against_order not in ORDER_NAMES:
+        raise InputError(f"--against-order takes {' or '.join(ORDER_NAMES)}, not {against_order!r}")
+    if against_order != "keras" and not given:
+        raise InputError("--against-order needs --against or --against-gradient")
+    if self_test:
+        if models or given or settings.limits_curvature or given_options(options).keys() - {"seed"}:
+            raise InputError(
+                "--self-test has networks and rows of its own; it takes no MODEL, data or limits"
+            )
+        return CheckResult(
+            tuple(_self_test(*named, settings) for named in built_in_models(seed).items()), settings
+        )
+    chosen = models_to_check(models)
+    check_one = partial(_check_one, options=options, settings=settings, given=given, order=against_order)
+    if len(chosen) == 1:
+        return CheckResult((check_one(chosen[0]),), settings)
+    return CheckResult(tuple(_or_unusable(check_one, model) for model in chosen), settings)
+
+
+def models_to_check(models: Sequence[Named]) -> list[Named | Path]:
+    """Those named, with a folder standing for its models. Never none, which would be a pass."""
+    if models:
+        chosen: list[Named | Path] = []
+        for model in models:
+            chosen += inside if (inside := _models_in(model)) else [model]
+        return chosen
+    found = [Path("model.h5")] if os.path.lexists("model.h5") else _models_in("sample_models")
+    if not found:
+        raise InputError(
+            "no MODEL was named, and there is neither ./model.h5 nor a model in ./sample_models/;"
+            " name one, or test hesscli itself with --self-test"
+        )
+    return list(found)
+
+
+def _models_in(folder: ModelSource) -> list[Path]:
+    """A folder with a config.json is one unzipped Keras model."""
+    if not isinstance(folder, str | Path) or not folder or os.path.lexists(Path(folder, "config.json")):
+        return []
+    return sorted(path for path in Path(folder).glob("[!.]*") if path.suffix.lower() in MODEL_SUFFIXES)
+
+
+def _methods(method: Method | Sequence[Method]) -> tuple[Method, ...]:
+    named = list(method) if isinstance(method, list | tuple) else [method]
+    if not named or not all(isinstance(name, str) and name in METHODS for name in named):
+        raise InputError(f"--method takes {' or '.join(METHODS)}, not {method!r}")
+    return tuple(name for name in METHODS if name in named)
+
+
+def _check_one(
+    model: ModelSource,
+    options: Mapping[str, Any],
+    settings: Settings,
+    given: Mapping[Kind, Source],
+    order: OrderName = "keras",
+) -> ModelCheck:
+    # Made-up rows test derivatives as well as real ones do, but say nothing of a user's matrix or a limit.
+    problem = as_problem(model, options, fall_back=not given and not settings.limits_curvature)
+    objective, layout = problem.objective(), problem.layout
+    if "matrix" in given:
+        require_room(layout.size, "--against")
+    supplied = [read_supplied(source, kind, layout.size) for kind, source in given.items()]
+    kinds = {layer.name: layer.kind for layer in problem.model.layers}
+    orders = [named_order(order, layout, kinds), *known_orders(layout, kinds)] if given else []
+    evaluation = evaluate(objective)
+    findings = judge(objective, evaluation, replace(settings, seed=problem.seed), supplied, orders)
+    return ModelCheck(_name(model), problem.setting(evaluation), findings)
+
+
+def _or_unusable(
+    check_one: Callable[[ModelSource], ModelCheck], model: ModelSource
+) -> ModelCheck | UnusableModel:
+    try:
+        return check_one(model)
+    except InputError as error:
+        return UnusableModel(_name(model), str(error))
+
+
+def _self_test(name: str, model: ModelSource, settings: Settings) -> ModelCheck:
+    problem = as_problem(model, {"seed": settings.seed}, fall_back=True)
+    found = _check_one(problem, {}, settings, {})
+    outcomes = (*found.findings.outcomes, planted_fault_outcome(problem.objective(), settings.seed))
+    return replace(found, path=name, findings=replace(found.findings, outcomes=outcomes))
+
+
+def _name(model: ModelSource) -> str:
+    path = model.path if isinstance(model, Problem) else model
+    return str(path) if isinstance(path, str | os.PathLike) else "(a model in memory)"

@@ -1,0 +1,81 @@
+"""`check --json`."""
+
+from typing import Any
+
+from hesscli.analysis.gate.estimates import Discrepancy
+from hesscli.analysis.gate.ladder import Status
+from hesscli.analysis.gate.outcomes import block_labels, entry_labels
+from hesscli.analysis.gate.verdict import Findings
+from hesscli.api.check import CheckResult, ModelCheck, UnusableModel
+from hesscli.network.layout import Layout
+from hesscli.report.curvature import curvature_keys
+from hesscli.report.opening import setting_keys
+
+_FROM_THE_RESULT = (
+    "worst_block",
+    "worst_entry",
+    "unresolved_blocks",
+    "factor",
+    "max_discrepancy",
+    "max_relative_discrepancy",
+)
+
+
+def json_keys(result: CheckResult) -> dict[str, Any]:
+    return {
+        "passed": result.passed,
+        "max_discrepancy": result.max_discrepancy,
+        "max_relative_discrepancy": result.max_relative_discrepancy,
+        "tol": result.settings.tol,
+        "eps": result.settings.eps,
+        "models": [_model_keys(model) for model in result.models],
+    }
+
+
+def _model_keys(model: ModelCheck | UnusableModel) -> dict[str, Any]:
+    verdict = {"path": model.path, "passed": model.passed, "cause": model.cause, "message": model.message}
+    if isinstance(model, UnusableModel):
+        return verdict | dict.fromkeys(("data_source", *_FROM_THE_RESULT))
+    figures = {name: getattr(model, name) for name in _FROM_THE_RESULT}
+    return setting_keys(model.setting) | verdict | figures | _findings_keys(model.findings)
+
+
+def _findings_keys(findings: Findings) -> dict[str, Any]:
+    layout, plan, sweep = findings.layout, findings.plan, findings.sweep
+    return {
+        "tests": [
+            {"name": each.test, "passed": each.passed, "cause": each.cause, "message": each.message}
+            for each in findings.outcomes
+        ],
+        "blocks": {
+            status.name.lower(): [block_labels(layout, block) for block in findings.blocks.having(status)]
+            for status in Status
+        },
+        "discrepancies": [_discrepancy_keys(each, layout) for each in findings.discrepancies],
+        "asymmetries": [_discrepancy_keys(each, layout) for each in findings.asymmetries],
+        "methods": [
+            {"name": run.method, "whole": run.whole, "steps": run.steps, "limited_by": run.limited_by}
+            for run in findings.runs
+        ],
+        "crossings": findings.crossings,
+        "coverage": {
+            "rows": plan.rows,
+            "tensors": len(layout.tensors),
+            "directions": plan.groups * plan.probes,
+            "tensor_groups": plan.groups,
+            "exact_matrix": plan.forms_exact,
+        },
+        "sweep": sweep and {"steps": sweep.steps, **sweep.errors},
+        "curvature": findings.curvature and curvature_keys(findings.curvature),
+        "timings": findings.seconds,
+    }
+
+
+def _discrepancy_keys(discrepancy: Discrepancy, layout: Layout) -> dict[str, Any]:
+    return {
+        "between": (discrepancy.first, discrepancy.second),
+        "absolute": discrepancy.absolute,
+        "relative": discrepancy.relative,
+        "entry": entry_labels(layout, discrepancy.entry),
+        "entries": discrepancy.entries,
+    }

@@ -1,0 +1,161 @@
+"""The tables and the verdict of `check`."""
+
+from collections.abc import Iterator
+
+from hesscli.analysis.gate.estimates import Discrepancy
+from hesscli.analysis.gate.ladder import Status
+from hesscli.analysis.gate.outcomes import block_labels, entry_labels
+from hesscli.analysis.gate.settings import METHOD_NAMES, Settings
+from hesscli.analysis.gate.three_ways import MethodRun
+from hesscli.analysis.gate.verdict import Findings
+from hesscli.api.check import CheckResult, ModelCheck, UnusableModel
+from hesscli.report.check.figures import discrepancy_map, sweep_parts
+from hesscli.report.curvature import eigenvalue_section
+from hesscli.report.document import Cell, Document, Facts, Listing, Note, Part, Section, Table, Verdict
+from hesscli.report.opening import opening
+from hesscli.report.text import counted, duration, number
+
+_MOST_LISTED = 12  # blocks of one status
+
+
+def document(result: CheckResult) -> Document:
+    (first, *others), settings = result.models, result.settings
+    if not others:
+        return Document("check", first.path, list(_sections(first, settings)), _verdict(first))
+    sections = [
+        section._replace(title=f"{model.path}: {section.title.lower()}")
+        for model in result.models
+        for section in _sections(model, settings)
+    ]
+    subject = counted(len(result.models), "model")
+    return Document("check", subject, [*sections, _summary(result)], _overall_verdict(result))
+
+
+def _sections(model: ModelCheck | UnusableModel, settings: Settings) -> Iterator[Section]:
+    if isinstance(model, UnusableModel):
+        sentence, *command = model.message.split("\n  ")
+        yield Section("Unusable", [Note(sentence, "bad"), *([Listing(command)] if command else [])])
+        return
+    findings = model.findings
+    yield opening(model.setting)
+    if findings.runs:
+        yield Section("Methods", [_methods(findings, settings)])
+    yield Section("Discrepancy", list(_discrepancies(model)))
+    if findings.sweep is not None:
+        yield Section("Discrepancy by step", sweep_parts(findings.sweep, settings))
+    yield Section("Blocks", [Facts(list(_blocks(model, settings)))])
+    if findings.curvature is not None:
+        yield eigenvalue_section(findings.curvature)
+    rows = [(each.test, _result(each.cause), each.message) for each in findings.outcomes]
+    yield Section("Tests", [Table(("Test", "Result", "Finding"), rows, text_columns=(0, 1, 2))])
+
+
+def _methods(findings: Findings, settings: Settings) -> Table:
+    def row(run: MethodRun) -> tuple[Cell, ...]:
+        steps = " to ".join(dict.fromkeys(map(number, run.steps)))
+        entries = "all" if run.whole else f"{run.discrepancy.entries:,}"
+        return METHOD_NAMES[run.method], entries, steps, run.limited_by, duration(run.seconds)
+
+    exact = (
+        "exact",
+        "all" if findings.plan.forms_exact else "products",
+        "",
+        "",
+        duration(findings.seconds["exact"]),
+    )
+    notes = ["Steps were chosen for each tensor."] * (settings.eps is None)
+    if not all(run.whole for run in findings.runs):
+        notes.append("A count is a sample of the entries; --full takes them all.")
+    headings = ("Method", "Entries", "Step", "Limited by", "Time")
+    return Table(headings, [exact, *map(row, findings.runs)], " ".join(notes), text_columns=(0, 3))
+
+
+def _discrepancies(model: ModelCheck) -> Iterator[Part]:
+    findings = model.findings
+
+    def row(each: Discrepancy) -> tuple[str, ...]:
+        return f"{each.first} against {each.second}", number(each.absolute, 3), number(each.relative, 3)
+
+    rows = [row(each) for each in (*findings.asymmetries, *findings.discrepancies)]
+    yield Table(
+        ("Between", "Max absolute", "Relative"), rows, "Relative is to the exact one's largest entry."
+    )
+    worst = " against ".join(entry_labels(findings.layout, findings.worst_entry))
+    figures = (
+        f"{number(model.max_discrepancy, 3)} absolute, {number(model.max_relative_discrepancy, 3)} relative"
+    )
+    yield Facts([("Maximum", figures), ("Worst entry", worst)])
+    yield discrepancy_map(findings)
+
+
+def _blocks(model: ModelCheck, settings: Settings) -> Iterator[tuple[str, Cell]]:
+    findings, layout = model.findings, model.findings.layout
+    total, confirmed = (
+        len(layout.tensors) * (len(layout.tensors) + 1) // 2,
+        findings.blocks.having(Status.CONFIRMED),
+    )
+    yield "Confirmed", f"{len(confirmed):,} of {total:,}, each to {number(settings.tol)} of its largest value"
+    if zero := findings.blocks.having(Status.ZERO):
+        yield "Zero", f"{len(zero):,}"
+    for status, name in ((Status.WRONG, "Wrong"), (Status.UNRESOLVED, "Unresolved")):
+        blocks = sorted(
+            findings.blocks.having(status), key=findings.blocks.error, reverse=status == Status.WRONG
+        )
+        for index, block in enumerate(blocks[:_MOST_LISTED]):
+            text = " against ".join(block_labels(layout, block))
+            if status == Status.WRONG:
+                text += f", off by {number(findings.blocks.error(block), 2)}"
+            yield "" if index else name, Note(text, "bad" if status == Status.WRONG else "warn")
+        if len(blocks) > _MOST_LISTED:
+            yield "", f"and {len(blocks) - _MOST_LISTED:,} more, which --json lists"
+    yield "Covered", _coverage(model)
+    yield "Kinks", f"{counted(findings.crossings, 'crossing')} held" if findings.crossings else "none crossed"
+
+
+def _coverage(model: ModelCheck) -> Cell:
+    plan, tensors, rows = model.findings.plan, len(model.findings.layout.tensors), model.setting.samples
+    text = f"every weight, along {counted(plan.groups * plan.probes, 'direction')}"
+    if plan.groups < tensors:
+        text += f" of up to {-(-tensors // plan.groups)} tensors each"
+    text += f", on {'all' if plan.rows == rows else f'{plan.rows:,} of'} {counted(rows or 0, 'row')}"
+    return (
+        text if (plan.groups, plan.rows) == (tensors, rows) else Note(f"{text}; --budget buys more", "warn")
+    )
+
+
+def _summary(result: CheckResult) -> Section:
+    rows = [
+        (
+            model.path,
+            _result(model.cause),
+            number(model.max_discrepancy if isinstance(model, ModelCheck) else None, 3),
+        )
+        for model in result.models
+    ]
+    return Section("Models", [Table(("Model", "Result", "Max discrepancy"), rows, text_columns=(0, 1))])
+
+
+def _result(cause: str | None) -> Note:
+    return Note("passed", "good") if cause is None else Note(f"FAILED ({cause})", "bad")
+
+
+def _verdict(model: ModelCheck | UnusableModel) -> Verdict:
+    sentence = (
+        f"{model.message[0].upper()}{model.message[1:]}."
+        if model.message[:7] != "hesscli"
+        else f"{model.message}."
+    )
+    if model.passed:
+        return Verdict("Passed", sentence, "good")
+    return Verdict(
+        "Inconclusive" if model.cause == "inconclusive" else f"Failed: {model.cause}", sentence, "bad"
+    )
+
+
+def _overall_verdict(result: CheckResult) -> Verdict:
+    failed = [model.path for model in result.models if not model.passed]
+    if not failed:
+        return Verdict("Passed", f"All {len(result.models):,} models passed.", "good")
+    return Verdict(
+        "Failed", f"{len(failed):,} of {len(result.models):,} did not pass: {', '.join(failed)}.", "bad"
+    )

@@ -1,0 +1,130 @@
+"""Seeded dense networks that are hard to difference, and what the gate makes of them.
+
+The tests run a few, and benchmarks/gate_survey.py runs hundreds.
+"""
+
+from itertools import combinations_with_replacement, pairwise
+
+import numpy as np
+
+from hesscli.analysis.gate.against import compare_matrix
+from hesscli.analysis.gate.ladder import Status
+from hesscli.analysis.gate.orders import known_orders
+from hesscli.analysis.gate.plan import plan_check
+from hesscli.analysis.gate.rule import Rule
+from hesscli.analysis.gate.settings import METHODS, Settings
+from hesscli.analysis.gate.verdict import judge
+from hesscli.engine.evaluation import evaluate, predict
+from hesscli.engine.exact import exact_hessian
+from hesscli.errors import InputError
+from hesscli.loaders.matrices import read_supplied
+from hesscli.network.activations import ACTIVATIONS
+from hesscli.network.loss_choice import NAMES as LOSSES
+from hesscli.network.lowering import lower
+from hesscli.network.records import LossSpec
+from hesscli.network.stacks import dense_stack
+from tests.networks import objective_of
+
+HIDDEN = sorted({*ACTIVATIONS, "linear", "softmax", "log_softmax"})
+FINAL = {
+    "binary_crossentropy": "sigmoid",
+    "categorical_crossentropy": "softmax",
+    "sparse_categorical_crossentropy": "softmax",
+    "kl_divergence": "softmax",
+    "poisson": "softplus",
+    "msle": "softplus",
+}
+
+
+def hard_objective(seed):
+    """Successive seeds go through every loss and activation. A draw whose loss overflows is drawn again."""
+    rng = np.random.default_rng(seed)
+    while True:
+        objective = _draw(rng, LOSSES[seed % len(LOSSES)], HIDDEN[seed // 2 % len(HIDDEN)])
+        try:
+            evaluate(objective)
+            exact_hessian(objective)
+        except InputError:
+            continue
+        return objective
+
+
+def _draw(rng, loss, first_activation):
+    sizes = [*rng.integers(1, 7, rng.integers(1, 5)), rng.integers(1 + (FINAL.get(loss) == "softmax"), 4)]
+    scales = 10 ** rng.uniform(-3, 4, sizes[0]) if rng.random() < 0.6 else np.ones(sizes[0])
+    x = rng.normal(size=(rng.integers(5, 40), sizes[0])) * scales
+    activations = [*[first_activation, *rng.choice(HIDDEN, 3)][: len(sizes) - 2], FINAL.get(loss, "linear")]
+    layers = [
+        (rng.normal(size=(fan_in, units)) / np.sqrt(fan_in), rng.normal(size=units) / 2, str(activation))
+        for (fan_in, units), activation in zip(pairwise(sizes), activations, strict=True)
+    ]
+    if rng.random() < 0.6:  # as training on unscaled columns would leave it; otherwise the layer saturates
+        layers[0][0][...] /= scales[:, None]
+    for _, bias, _ in layers[:-1]:
+        if len(bias) > 1 and rng.random() < 0.4:
+            bias[0] = rng.choice([-30, -8, 8, 30])  # a dead or saturated unit
+    model = dense_stack(layers, LossSpec(loss))
+    with np.errstate(all="ignore"):
+        return objective_of(model, [x], [_targets(rng, loss, predict(lower(model, [x.shape[1:]]), [x])[0])])
+
+
+def _targets(rng, loss, outputs):
+    fitted = rng.random() < 1 / 3
+    if "categorical" in loss:
+        labels = outputs.argmax(1) if fitted else rng.integers(outputs.shape[1], size=len(outputs))
+        return labels if "sparse" in loss else np.eye(outputs.shape[1])[labels]
+    if loss == "binary_crossentropy":
+        return outputs > 0.5 if fitted else rng.integers(2, size=outputs.shape)
+    if fitted:
+        return outputs * (1 + 1e-5 * rng.normal(size=outputs.shape))
+    if loss == "kl_divergence":
+        return rng.dirichlet(np.ones(outputs.shape[1]), len(outputs))
+    targets = rng.normal(size=outputs.shape) * 10.0 ** rng.choice([0, 0, 3, 6])
+    return np.abs(targets) if loss in FINAL else targets
+
+
+def findings_for(objective, matrix=None, gradient=None, **settings):
+    """What `check` finds, without any file."""
+    supplied = [
+        read_supplied(values, kind, objective.size)
+        for kind, values in (("matrix", matrix), ("gradient", gradient))
+        if values is not None
+    ]
+    return judge(objective, evaluate(objective), Settings(**settings), supplied, _orders(objective))
+
+
+def with_block_scaled(matrix, layout, block, factor=1.001):
+    rows, columns = (layout.tensors[index].span for index in block)
+    planted = matrix.copy()
+    planted[rows, columns] = matrix[rows, columns] * factor
+    planted[columns, rows] = planted[rows, columns].T
+    return planted
+
+
+def planted_errors(objective):
+    """For each block that is not zero, what becomes of a 0.1% error in a user's matrix."""
+    layout, exact, settings, orders = (
+        objective.network.layout,
+        exact_hessian(objective),
+        Settings(),
+        _orders(objective),
+    )
+    rule = Rule(objective, exact, plan_check(objective, settings), settings)
+    rule.run()
+    ours = rule.readings.blocks(*METHODS)
+    for block in combinations_with_replacement(range(len(layout.tensors)), 2):
+        planted = with_block_scaled(exact, layout, block)
+        if (planted != exact).any():
+            supplied = read_supplied(planted, "matrix", objective.size)
+            found = compare_matrix(
+                supplied, exact, objective, orders[:1], settings, ours, rule.readings.doubts
+            )
+            if found.outcome.block is not None:
+                yield "located" if sorted(found.outcome.block) == list(block) else "misplaced"
+            else:
+                yield "unresolved" if block in found.blocks.having(Status.UNRESOLVED) else "silent"
+
+
+def _orders(objective):
+    layout = objective.network.layout
+    return list(known_orders(layout, dict.fromkeys(layout.layer_spans(), "Dense")))
