@@ -1,0 +1,90 @@
+"""Each sample's own Jacobian with respect to the weights: the vectors b of the outer product."""
+
+from collections.abc import Iterator, Sequence
+from math import prod
+
+import numpy as np
+
+from hesscli.arrays import Array
+from hesscli.engine.chunks import Chunk, Shard
+from hesscli.engine.passes import Trace, pull_back
+from hesscli.engine.terms import TermSite
+from hesscli.network.graph import Graph, Network, to_stored
+from hesscli.network.records import Dataset
+
+
+def output_jacobians(network: Network, inputs: Sequence[Array], node: int) -> Iterator[tuple[Array, Array]]:
+    """For chunks of the rows in order: a node's values (n, K) and their Jacobians (n, K, W).
+
+    The node is an output's, or the logits' beneath it. Its K values are flattened in Keras's order.
+    """
+    graph = network.graph.pruned([node])
+    shard = Shard(graph, network.weights, Dataset(tuple(inputs), ()), ())
+    channels, *positions = graph.nodes[node].shape
+    count = graph.size(node)
+    units = np.moveaxis(to_stored(np.eye(count).reshape(count, *positions, channels)), -1, 0)[..., None]
+
+    def of_chunk(chunk: Chunk) -> tuple[Array, Array]:
+        values = chunk.trace.value(node)
+        seeds = np.broadcast_to(units, (count, *values.shape))
+        flat = values.swapaxes(0, -1).reshape(len(chunk), count)
+        return flat, _pulled_to_weights(chunk.trace, node, seeds, network.weights.size)
+
+    return shard.map(of_chunk, "Jacobians", _copies(graph, count, network.weights.size))
+
+
+def outer_product_factors(shard: Shard) -> Iterator[tuple[Array, Array]]:
+    """Chunks of vectors b (n, W) and signs s (n,), such that the Gauss-Newton matrix is sum s b b^T.
+
+    With M = L diag(s) L^T for each sample and term, the b are the columns of J^T L. A loss that is convex in
+    the network's output has no negative sign.
+    """
+    size = shard.weights.size
+    count = sum(shard.graph.size(term.node) for term in shard.terms)
+
+    def of_chunk(chunk: Chunk) -> tuple[Array, Array]:
+        vectors, signs = [np.empty((0, size))], [np.empty(0)]
+        for site in chunk.terms:
+            if site.times_curvature is not None:
+                roots, sign = _curvature_roots(site)
+                vectors.append(_pulled_to_weights(chunk.trace, site.term.node, roots, size)[sign != 0])
+                signs.append(sign[sign != 0])
+        return np.concatenate(vectors), np.concatenate(signs)
+
+    return shard.map(of_chunk, "Outer products", _copies(shard.graph, count, size))
+
+
+def _curvature_roots(site: TermSite) -> tuple[Array, Array]:
+    """The columns of L as seeds (K * P, K, *positions, N), and s (N, K * P). M never couples positions."""
+    assert site.times_curvature is not None
+    classes, *positions, rows = shape = site.prediction.shape
+    places = prod(positions)
+    units = np.broadcast_to(
+        np.eye(classes).reshape(classes, classes, *(1,) * (len(shape) - 1)), (classes, *shape)
+    )
+    values, vectors = np.linalg.eigh(site.times_curvature(units).reshape(classes, classes, places, rows).T)
+    values[np.abs(values) <= classes * np.finfo(float).eps * np.abs(values).max(-1, keepdims=True)] = 0
+    roots = np.einsum("npkc,npc,pq->pckqn", vectors, np.sqrt(np.abs(values)), np.eye(places))
+    return roots.reshape(-1, *shape), np.sign(values).reshape(rows, -1)
+
+
+def _pulled_to_weights(trace: Trace, node: int, seeds: Array, size: int) -> Array:
+    """J^T seed for each sample apart: (T, *node's shape, N) to (N, T, W)."""
+    graph, count, rows = trace.graph, len(seeds), seeds.shape[-1]
+    jacobians = np.zeros((rows, count, size))
+    for step, cotangent in pull_back(trace, [(node, seeds)], graph.use_steps):
+        if step not in graph.use_steps:
+            continue
+        use = graph.use(step)
+        z = use.design(trace.sites[step].inputs, slice(None)).reshape(use.rows, use.groups, -1, rows)
+        d = cotangent.reshape(count, use.groups, use.units, -1, rows)
+        terms = np.einsum("igpn,tgjpn->ntigj", z, d, optimize=z.shape[2] > 1)
+        graph.matrices[use.matrix].add_into(jacobians, terms)
+    return jacobians
+
+
+def _copies(graph: Graph, count: int, size: int) -> int:
+    """The values that `count` Jacobians of one sample take, in forward passes, for sizing the chunks."""
+    uses = map(graph.use, graph.use_steps)
+    design = max((use.rows * use.groups * prod(use.positions) for use in uses), default=0)
+    return count + 2 * (count * size + design) // graph.values_per_sample
