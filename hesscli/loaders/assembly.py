@@ -1,32 +1,32 @@
-"""The last step of every model loader: put the calls in order, and refuse records that do not hold together."""
+"""Every model loader's last step: put the calls in order, and refuse records that do not hold together."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
 from math import prod
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+from hesscli.arrays import Array
 from hesscli.errors import InputError, UnsupportedError
 from hesscli.loaders import limits
 from hesscli.loaders.json_values import flag, malformed, number, typed
-from hesscli.network.layers import weight_names
 from hesscli.network.loss_choice import OPTIONS, canonical_name
-from hesscli.network.records import Call, Input, Layer, LossSpec, Model, Reduction, Ref
+from hesscli.network.lowering import check_model
+from hesscli.network.records import Call, Input, LossSpec, Model, Reduction, Ref
+
+T = TypeVar("T")
 
 
 def assembled(model: Model) -> Model:
     """The model with each call after those that it reads."""
     limits.check_count(max(len(model.layers), len(model.calls)), limits.MAX_LAYERS, "layers in one model")
-    if not (model.inputs and model.outputs):
-        raise InputError("the model has no inputs or no outputs")
-    _check_names("layers", [layer.name for layer in model.layers])
-    _check_names("inputs or layers", [x.name for x in model.inputs] + [call.name for call in model.calls])
-    _check_names("outputs", [output.name for output in model.outputs])
+    _check_names(model)
     for layer in model.layers:
-        _check_weights(layer)
+        for name, array in layer.weights.items():
+            _check_finite(f"{layer.name}/{name}", array)
+    check_model(model)
     return replace(model, calls=_in_order(model))
 
 
@@ -61,35 +61,37 @@ def checked_reduction(value: Any, what: str) -> Reduction:
     return value
 
 
-def map_refs(argument: Any, change: Callable[[Ref], Any]) -> Any:
-    """A call's argument with each tensor in it replaced."""
-    if isinstance(argument, Ref):
+def map_all(argument: Any, kind: type[T], change: Callable[[T], Any]) -> Any:
+    """A call's argument, with each tensor of this kind in it replaced."""
+    if isinstance(argument, kind):
         return change(argument)
     if isinstance(argument, list | tuple):
-        return [map_refs(item, change) for item in argument]
-    if isinstance(argument, Mapping):
-        return {key: map_refs(item, change) for key, item in argument.items()}
+        return [map_all(item, kind, change) for item in argument]
+    if isinstance(argument, dict):
+        return {key: map_all(item, kind, change) for key, item in argument.items()}
     return argument
 
 
-def refs_in(argument: Any) -> list[Ref]:
-    found: list[Ref] = []
-    map_refs(argument, found.append)
+def find_all(argument: Any, kind: type[T]) -> list[T]:
+    found: list[T] = []
+    map_all(argument, kind, found.append)
     return found
 
 
-def sorted_by_dependence(reads: Mapping[str, Iterable[str]]) -> Iterator[str]:
-    """Each name after those that it reads."""
+def sorted_by_dependence(reads: Mapping[T, Iterable[T]], name_of: Callable[[T], str] = str) -> list[T]:
+    """Each key after those that it reads."""
     try:
-        return iter(list(TopologicalSorter(reads).static_order()))
+        return list(TopologicalSorter(reads).static_order())
     except CycleError as error:
-        raise InputError(f"the graph has a cycle: {' -> '.join(map(repr, error.args[1][:8]))}") from None
+        cycle = " -> ".join(repr(name_of(key)) for key in error.args[1][:8])
+        raise InputError(f"the graph has a cycle: {cycle}") from None
 
 
 def _in_order(model: Model) -> tuple[Call, ...]:
     calls = {call.name: call for call in model.calls}
     reads = {
-        call.name: [ref.source for ref in refs_in([call.arguments, call.keywords])] for call in model.calls
+        call.name: [ref.source for ref in find_all([call.arguments, call.keywords], Ref)]
+        for call in model.calls
     }
     known = calls.keys() | {x.name for x in model.inputs}
     readers = [*reads.items(), *((output.name, [output.tensor.source]) for output in model.outputs)]
@@ -100,27 +102,20 @@ def _in_order(model: Model) -> tuple[Call, ...]:
     return tuple(calls[name] for name in sorted_by_dependence(reads) if name in calls)
 
 
-def _check_names(what: str, names: Sequence[str]) -> None:
-    for name, count in Counter(names).items():
-        if count > 1:
-            raise InputError(f"two {what} are named {name!r}")
+def _check_names(model: Model) -> None:
+    outputs = [output.name for output in model.outputs]
+    if len(set(outputs)) < len(outputs):
+        raise InputError("two outputs have the same name")
+    for name in (*outputs, *(x.name for x in model.inputs), *(call.name for call in model.calls)):
         if not name or not name.isprintable():
             raise InputError(f"the name {name!r} is empty or not printable")
 
 
-def _check_weights(layer: Layer) -> None:
-    expected = list(weight_names(layer))
-    if set(expected) != layer.weights.keys():
+def _check_finite(label: str, array: Array) -> None:
+    if array.dtype.kind == "f" and not (finite := np.isfinite(array)).all():
+        index = np.unravel_index(np.argmin(finite), array.shape)
+        value = "NaN" if np.isnan(array[index]) else "infinite"
         raise InputError(
-            f"layer {layer.name!r} ({layer.kind}) needs the arrays {expected}, but holds {list(layer.weights)}"
+            f"the weight {label}[{','.join(map(str, index))}] is {value} ({np.count_nonzero(~finite):,} of"
+            f" {array.size:,} there are not finite); did training diverge?"
         )
-    for name, array in layer.weights.items():
-        label = f"{layer.name}/{name}"
-        if array.dtype.kind not in "iuf" or not array.size:
-            raise InputError(f"the weights {label} are empty or not numbers")
-        if not (finite := np.isfinite(array)).all():
-            index = ",".join(map(str, np.unravel_index(np.argmin(finite), array.shape)))
-            raise InputError(
-                f"the weight {label}[{index}] is {'NaN' if np.isnan(array[~finite][0]) else 'infinite'}"
-                f" ({np.count_nonzero(~finite):,} of {array.size:,} are not finite); did training diverge?"
-            )

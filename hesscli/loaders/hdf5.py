@@ -32,7 +32,7 @@ _BUILT_IN_FILTERS = {
 
 @contextmanager
 def open_hdf5(path: Path, member: bytes | None = None) -> Iterator[h5py.File]:
-    """Open `path`, or a `member` unpacked from it. What h5py raises within the block becomes an InputError."""
+    """Open `path`, or a `member` unpacked from it. What h5py raises in the block is an InputError."""
     if member is None and container_of(path) != "hdf5":
         raise InputError(f"{path} is not an HDF5 file")
     try:
@@ -146,7 +146,7 @@ def _declared_bytes(dataset: h5py.h5d.DatasetID, path: Path, name: bytes) -> int
 
 def _indirect(path: Path, name: bytes, problem: str) -> UnsupportedError:
     return UnsupportedError(
-        f"{path}: {_plain(name)!r} {problem}, which hesscli does not follow; store the array itself in the file"
+        f"{path}: {_plain(name)!r} {problem}, which hesscli does not follow; store the array itself"
     )
 
 

@@ -3,6 +3,7 @@
 import json
 import reprlib
 from math import isfinite
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from hesscli.arrays import Array
 from hesscli.errors import InputError, LimitError
 from hesscli.loaders import limits
+from hesscli.loaders.signatures import read_file
 
 T = TypeVar("T")
 
@@ -20,6 +22,10 @@ _TYPE_WORDS: dict[type, str] = {
     list: "a list",
     dict: "an object",
 }
+
+
+def read_json(path: Path) -> Any:
+    return parse_json(read_file(path, limits.MAX_JSON_BYTES + 1), str(path))
 
 
 def parse_json(text: str | bytes, what: str) -> Any:
@@ -33,15 +39,13 @@ def parse_json(text: str | bytes, what: str) -> Any:
         raise InputError(f"{what} is not valid JSON: {error}") from None
     level = [parsed]
     for _ in range(limits.MAX_DEPTH):
-        children = (node.values() if isinstance(node, dict) else node for node in level)
-        level = [child for group in children if _is_iterable(group) for child in group]
+        containers = [node for node in level if isinstance(node, dict | list)]
+        level = [
+            child for node in containers for child in (node.values() if isinstance(node, dict) else node)
+        ]
         if not level:
             return parsed
     raise too_deep
-
-
-def _is_iterable(value: Any) -> bool:
-    return not isinstance(value, str | int | float | None)
 
 
 def typed(value: Any, expected: type[T], what: str) -> T:

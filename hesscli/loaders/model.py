@@ -1,12 +1,16 @@
 """Read a model from any container that we know."""
 
+import os
+import shlex
 from pathlib import Path
 
-from hesscli.errors import InputError
+from hesscli.errors import InputError, UnsupportedError
+from hesscli.loaders.archives import open_zip, read_member
 from hesscli.loaders.assembly import assembled
 from hesscli.loaders.hdf5 import open_hdf5
+from hesscli.loaders.keras import containers, keras_model
 from hesscli.loaders.native import is_native, read_native
-from hesscli.loaders.signatures import container_of
+from hesscli.loaders.signatures import container_of, read_file
 from hesscli.network.records import Model
 
 
@@ -19,8 +23,64 @@ class NoArchitectureError(InputError):
 
 
 def read_model(path: Path, architecture: Path | None = None) -> Model:
-    if container_of(path) == "hdf5":
-        with open_hdf5(path) as file:
-            if is_native(file):
-                return assembled(read_native(file))
-    raise NoArchitectureError(f"{path} holds arrays but no architecture")
+    """A native or Keras model. `architecture` is the JSON for Keras weights, and overrides a stored one."""
+    try:
+        return _read(path, architecture)
+    except InputError as error:
+        if not any(str(error).startswith(str(named)) for named in (path, architecture) if named):
+            error.args = (f"{path}: {error}",)
+        raise
+
+
+def _read(path: Path, architecture: Path | None) -> Model:
+    contents = _folder_contents(path) if os.path.isdir(path) else _file_contents(path)  # noqa: PTH112
+    if not isinstance(contents, containers.Saved):
+        if architecture is not None:
+            raise InputError(f"{path} was not written by Keras, so --architecture does not apply to it")
+        if contents is None:
+            raise NoArchitectureError(f"{path} holds arrays but no architecture")
+        return assembled(contents)
+    if architecture is not None:
+        contents = containers.with_architecture(contents, architecture)
+    if contents.config is None:
+        raise NoArchitectureError(
+            f"{path} holds Keras weights without an architecture; add --architecture FILE.json, with the text"
+            " of `model.to_json()`, or save the whole model with `model.save`",
+            keras_weights=True,
+        )
+    return keras_model(contents)
+
+
+def _file_contents(path: Path) -> Model | containers.Saved | None:
+    """None for arrays that are neither Keras's nor ours."""
+    match container_of(path):
+        case "hdf5":
+            with open_hdf5(path) as file:
+                return read_native(file) if is_native(file) else containers.from_hdf5(file)
+        case "zip":
+            with open_zip(path) as archive:
+                names = archive.namelist()
+                saved = containers.from_archive(path, set(names), lambda name: read_member(archive, name))
+            if saved is None and not all(name.endswith(".npy") for name in names):
+                raise InputError(f"{path} is a zip archive, but neither a .keras model nor an .npz file")
+            return saved
+        case "json":
+            if (saved := containers.from_shards(path)) is None:
+                raise InputError(
+                    f"{path} is JSON, with no weights; if it is an architecture, name the weights as the"
+                    f" model and add --architecture {shlex.quote(str(path))}"
+                )
+            return saved
+        case "safetensors":
+            return None
+    raise UnsupportedError(f"{path} is not a model file: hesscli reads HDF5, .keras, .npz and safetensors")
+
+
+def _folder_contents(path: Path) -> containers.Saved:
+    try:
+        names = {entry.name for entry in path.iterdir()}
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}") from None
+    if (saved := containers.from_archive(path, names, lambda name: read_file(path / name))) is None:
+        raise InputError(f"{path} is a folder, and not an unzipped .keras model; name a model file")
+    return saved

@@ -6,6 +6,7 @@ from typing import Literal
 import h5py
 
 from hesscli.errors import InputError, UnsupportedError
+from hesscli.loaders import limits
 
 Container = Literal["hdf5", "zip", "npy", "safetensors", "json", "other"]
 
@@ -16,11 +17,7 @@ PICKLE_ADVICE = (
 
 def container_of(path: Path) -> Container:
     """Raises for what nothing of ours reads: a missing or empty file, a Git LFS pointer, a pickle."""
-    head = _leading_bytes(path)
-    if not head:
-        raise InputError(f"{path} is empty")
-    if head.startswith(b"version http") and b"oid sha256:" in head:
-        raise InputError(f"{path} is a Git LFS pointer, not the file itself; fetch it with `git lfs pull`")
+    head = read_file(path, 256)
     if head.startswith(b"PK"):
         return "zip" if head[2:4] in (b"\x03\x04", b"\x05\x06") else "other"
     if head.startswith(b"\x93NUMPY"):
@@ -31,24 +28,21 @@ def container_of(path: Path) -> Container:
         raise UnsupportedError(f"{path} is a pickle: {PICKLE_ADVICE}")
     if h5py.is_hdf5(path):  # its signature may follow a user block
         return "hdf5"
-    return "json" if head.lstrip().startswith(b"{") else "other"
+    return "json" if head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{") else "other"
 
 
-def require_file(path: Path) -> None:
-    """Opening a pipe or a device could wait for ever, and they cannot be read twice."""
+def read_file(path: Path, at_most: int = -1) -> bytes:
     try:
-        if path.is_file():
-            return
-        problem = "is not a regular file" if path.exists() else "does not exist"
-    except OSError as error:
-        problem = f"cannot be read: {error.strerror}"
-    raise InputError(f"{path} {problem}")
-
-
-def _leading_bytes(path: Path) -> bytes:
-    require_file(path)
-    try:
+        if not path.is_file():  # opening a pipe or a device could wait for ever
+            raise InputError(f"{path} {'is not a regular file' if path.exists() else 'does not exist'}")
+        if at_most < 0:
+            limits.check_fits_in_memory(str(path), path.stat().st_size)
         with path.open("rb") as file:
-            return file.read(256)
+            content = file.read(at_most)
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}") from None
+    if not content:
+        raise InputError(f"{path} is empty")
+    if content.startswith(b"version http") and b"oid sha256:" in content[:256]:
+        raise InputError(f"{path} is a Git LFS pointer, not the file itself; fetch it with `git lfs pull`")
+    return content

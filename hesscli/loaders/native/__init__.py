@@ -1,4 +1,4 @@
-"""hesscli's own HDF5 file, which anyone can write with h5py alone. docs/native-format.md is its definition."""
+"""hesscli's own HDF5 file, which anyone can write with h5py alone. See docs/native-format.md."""
 
 from hesscli.loaders.native.reading import is_native, read_native
 from hesscli.loaders.native.writing import write_native

@@ -53,7 +53,7 @@ def _check_format(version: Any) -> None:
         return
     if number(version, "hesscli_format") > spelling.FORMAT:
         raise UnsupportedError(
-            f"it is in native format {version}, and this hesscli reads format {spelling.FORMAT}; upgrade hesscli"
+            f"it is in native format {version}, and this hesscli reads {spelling.FORMAT}; upgrade hesscli"
         )
     raise malformed(version, str(spelling.FORMAT), "hesscli_format")
 

@@ -1,4 +1,4 @@
-"""What the reader and the writer agree on: the reserved attributes, and how tensors and arguments are spelt."""
+"""What reader and writer agree on: the reserved attributes, and how tensors and arguments are spelt."""
 
 import inspect
 from collections.abc import Collection, Mapping, Sequence

@@ -9,11 +9,11 @@ import h5py
 import numpy as np
 
 from hesscli.arrays import Array
-from hesscli.errors import InputError
 from hesscli.files import atomic_output
-from hesscli.loaders.assembly import refs_in
+from hesscli.loaders.assembly import find_all
+from hesscli.loaders.data.stored import write_data
 from hesscli.loaders.native import spelling
-from hesscli.network.records import Call, Dataset, Layer, LossSpec, Model
+from hesscli.network.records import Call, Dataset, Layer, LossSpec, Model, Ref
 
 _LONGEST_LIST = 1000  # HDF5 limits a numeric attribute to 64 KiB, and text not at all
 
@@ -23,7 +23,6 @@ def write_native(
     model: Model,
     data: Dataset | None = None,
     extras: Mapping[str, Array] | None = None,
-    data_attributes: Mapping[str, Any] | None = None,
 ) -> None:
     """Write the whole file or nothing. `extras` are further arrays by path, such as "posterior/mean"."""
     with atomic_output(path) as temporary, h5py.File(temporary, "w") as file:
@@ -33,7 +32,7 @@ def write_native(
             file.attrs["loss_refusal"] = model.loss_refusal
         _write_graph(file, model)
         if data is not None:
-            _write_data(file.create_group("data"), model, data, data_attributes or {})
+            write_data(file, model, data)
         for name, array in (extras or {}).items():
             file[name] = array
 
@@ -90,7 +89,7 @@ def _suits_an_attribute(value: Any) -> bool:
 
 def _call_attributes(call: Call, layer: Layer) -> dict[str, Any]:
     attributes: dict[str, Any] = {"name": call.name}
-    inputs = refs_in(call.arguments)
+    inputs = find_all(call.arguments, Ref)
     arguments = spelling.spell_argument(call.arguments)
     if inputs and arguments == spelling.spell_argument(spelling.arguments_from_inputs(layer, inputs)):
         attributes["inputs"] = [spelling.spell_tensor(ref) for ref in inputs]
@@ -104,17 +103,3 @@ def _call_attributes(call: Call, layer: Layer) -> dict[str, Any]:
 def _loss_attributes(loss: LossSpec) -> dict[str, Any]:
     settings = {"loss": loss.name, "loss_weight": loss.weight, "reduction": loss.reduction, **loss.options}
     return {key: value for key, value in settings.items() if value is not None}
-
-
-def _write_data(group: h5py.Group, model: Model, data: Dataset, attributes: Mapping[str, Any]) -> None:
-    names = ["x"] if len(model.inputs) == 1 else [x.name for x in model.inputs]
-    names += ["y"] if len(model.outputs) == 1 else [output.name for output in model.outputs]
-    for name, rows in zip(names, (*data.inputs, *data.targets), strict=True):
-        if rows is None:
-            continue
-        if name in group:
-            raise InputError(f"an input and a target would both be stored as /data/{name}; rename a layer")
-        group[name] = rows
-    if data.notes:
-        group.attrs["notes"] = list(data.notes)
-    group.attrs.update(attributes)

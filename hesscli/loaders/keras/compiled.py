@@ -1,0 +1,96 @@
+"""The losses that a model was compiled with."""
+
+from dataclasses import replace
+from typing import Any
+
+from hesscli.errors import InputError, UnsupportedError
+from hesscli.loaders.assembly import checked_loss
+from hesscli.loaders.json_values import typed
+from hesscli.loaders.keras.serialized import Config, decoded, flatten, function_name, is_built_in
+from hesscli.loaders.keras.tree import Path
+from hesscli.loaders.keras.writer import Writer
+from hesscli.network.loss_choice import BINARY, CATEGORICAL, OPTIONS, canonical_name
+from hesscli.network.lowering import lower
+from hesscli.network.records import LossSpec, Model
+
+_MEANS = ("auto", "sum_over_batch_size", "mean", "mean_with_sample_weight")
+_DEFAULTS = {"axis": -1, "ignore_class": None}  # of options that we reproduce only at these values
+_REMARKS = ("name", "dtype", "fn", "reduction")
+
+
+def with_losses(model: Model, paths: list[Path], compiled: Any, writer: Writer) -> Model:
+    """A loss that cannot be used spoils nothing until it is needed, since `--loss` may replace it."""
+    try:
+        config = typed(decoded(compiled or {}), dict, "the compile config")
+        losses = _by_output(config.get("loss"), model, paths, "loss")
+        weights = _by_output(config.get("loss_weights"), model, paths, "loss_weights")
+        outputs = tuple(
+            output if loss is None else replace(output, loss=_loss(loss, weight, model, index, writer))
+            for index, (output, loss, weight) in enumerate(zip(model.outputs, losses, weights, strict=True))
+        )
+    except InputError as error:
+        return replace(model, loss_refusal=str(error))
+    return replace(model, outputs=outputs)
+
+
+def _by_output(setting: Any, model: Model, paths: list[Path], what: str) -> list[Any]:
+    """One for all, or a structure like that of the outputs, or a map of their names, or a list."""
+    given = flatten(setting)
+    if given.keys() <= {()}:
+        return [given.get(())] * len(model.outputs)
+    names: list[Path] = [(output.name,) for output in model.outputs]
+    for keys in (names,) if len(paths) != len(names) or isinstance(setting, list) else (paths, names):
+        if given.keys() <= set(keys):
+            return [given.get(key) for key in keys]
+    if isinstance(setting, list) and len(given) == len(names):
+        return list(given.values())
+    raise UnsupportedError(f"the stored {what} does not pair up with the outputs {[n for (n,) in names]}")
+
+
+def _loss(entry: Any, weight: Any, model: Model, index: int, writer: Writer) -> LossSpec:
+    config: Config = {}
+    if (name := function_name(entry, "the stored loss")) is None:
+        name = typed(entry["class_name"], str, "the stored loss's class")
+        config = typed(entry.get("config"), dict, "the stored loss's config")
+        if not is_built_in(entry):
+            raise UnsupportedError(f"the stored loss is the user class {name!r}")
+    if name in ("crossentropy", "ce"):
+        name = BINARY if _output_width(model, index) == 1 else CATEGORICAL
+    name = _built_in(name, writer)
+    reduction = config.get("reduction", "auto")
+    if reduction != "sum" and reduction not in _MEANS:
+        raise UnsupportedError(f"the stored loss has the reduction {reduction!r}, so it is not one number")
+    options = {
+        key: value
+        for key, value in config.items()
+        if key not in _REMARKS and not (key in _DEFAULTS and value == _DEFAULTS[key])
+    }
+    if "from_logits" in OPTIONS.get(name, {}):
+        options = {"from_logits": False} | options | _cross_entropy_habits(name, writer)
+    return checked_loss(name, options, 1 if weight is None else weight, "sum" if reduction == "sum" else None)
+
+
+def _built_in(name: str, writer: Writer) -> str:
+    """A user's function leaves only its name, so a name that this Keras did not have is not ours to guess."""
+    canonical = canonical_name(name)
+    had_it = writer.version >= (2, 3) or not writer.standalone
+    if (
+        canonical == "sse"
+        or (canonical == "huber" and not had_it)
+        or (name == "huber_loss" and writer.keras_3)
+    ):
+        raise UnsupportedError(
+            f"the stored loss {name!r} is a user function, not one of Keras {writer.label}"
+        )
+    return canonical
+
+
+def _cross_entropy_habits(name: str, writer: Writer) -> Config:
+    from_tensorflow = writer.backend == "tensorflow" and not (writer.standalone and writer.version < (2, 3))
+    habits = {"shortcut": from_tensorflow}
+    return habits | {"second_epsilon": from_tensorflow and not writer.keras_3} if name == BINARY else habits
+
+
+def _output_width(model: Model, index: int) -> int:
+    shapes = [tuple(size or 32 for size in x.shape) for x in model.inputs]  # any length gives the same width
+    return (1, *lower(model, shapes).outputs[index].shape)[-1]

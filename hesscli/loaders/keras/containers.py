@@ -1,0 +1,157 @@
+"""What each of Keras's containers holds, taken out as plain values."""
+
+import re
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from itertools import count, takewhile
+from pathlib import Path
+from typing import Any
+
+import h5py
+
+from hesscli.arrays import Array
+from hesscli.errors import InputError, UnsupportedError
+from hesscli.loaders import limits
+from hesscli.loaders.hdf5 import arrays_in, open_hdf5, read_array, read_attribute
+from hesscli.loaders.json_values import parse_json, read_json, typed
+from hesscli.loaders.keras.weights import ListedWeights, NamedArrays, WalkedWeights
+from hesscli.loaders.keras.writer import KERAS_1_ADVICE
+
+SAVED_MODEL_ADVICE = "load it in Keras and save it with `model.save('model.keras')`"
+_KERAS_1_WEIGHT = re.compile(r".*(_[WUb](_[a-z])?|param_\d+)(:0)?")
+_NOT_WEIGHTS = {"optimizer", "metrics"}
+
+
+@dataclass(frozen=True)
+class Saved:
+    container: str  # for reports
+    weights: ListedWeights | WalkedWeights
+    config: Any = None  # None for weights alone
+    compiled: Any = None
+    version: Any = None
+    backend: Any = None
+
+
+def from_hdf5(file: h5py.File) -> Saved | None:
+    """None if Keras did not write the file."""
+    group = file.get("model_weights", file)
+    if not isinstance(group, h5py.Group):
+        return None
+    layer_names = _name_list(group, "layer_names")
+    if layer_names is None:
+        if "model_config" in file.attrs:
+            raise InputError("it holds an architecture, but no list of its weights (layer_names)")
+        arrays = _walked_arrays(file)
+        return Saved("weights", WalkedWeights(arrays)) if arrays else None
+    groups = {name: _listed_arrays(group, name) for name in layer_names}
+    if "top_level_model_weights" in group and _listed_arrays(group, "top_level_model_weights"):
+        raise UnsupportedError("the model has weights of its own, outside any layer, so it needs its code")
+    version, backend = (
+        read_attribute(file, a) or read_attribute(group, a) for a in ("keras_version", "backend")
+    )
+    names = [name for arrays in groups.values() for name, _ in arrays]
+    if version is None and names and any(map(_KERAS_1_WEIGHT.fullmatch, names)):
+        raise UnsupportedError(f"its weights were written by Keras 1, which is not read; {KERAS_1_ADVICE}")
+    config, compiled = (_json_attribute(file, name) for name in ("model_config", "training_config"))
+    return Saved("HDF5" if config else "weights", ListedWeights(groups), config, compiled, version, backend)
+
+
+def from_archive(path: Path, names: Collection[str], read: Callable[[str], bytes]) -> Saved | None:
+    """A `.keras` zip or its unzipped folder, given the names of its members. None if it is neither."""
+    if any(Path(name).name in ("saved_model.pb", "saved_model.pbtxt") for name in names):
+        raise UnsupportedError(f"it is a TensorFlow SavedModel, which is not read; {SAVED_MODEL_ADVICE}")
+    configs = [name for name in names if name.rpartition("/")[2] == "config.json"]
+    if not configs:
+        return None
+    folder = min(configs, key=len).removesuffix("config.json")  # someone may have zipped the folder itself
+    if f"{folder}model.weights.npz" in names:
+        raise UnsupportedError("its weights are in npz form, which Keras pickles; save it with the defaults")
+    if f"{folder}model.weights.h5" not in names:
+        raise InputError("it holds config.json but not Keras's model.weights.h5")
+    config = parse_json(read(f"{folder}config.json"), "config.json")
+    metadata = (
+        parse_json(read(f"{folder}metadata.json"), "metadata.json")
+        if f"{folder}metadata.json" in names
+        else {}
+    )
+    with open_hdf5(path, read(f"{folder}model.weights.h5")) as file:
+        weights = WalkedWeights(_walked_arrays(file))
+    compiled = typed(config, dict, "config.json").get("compile_config")
+    return Saved(
+        ".keras", weights, config, compiled, typed(metadata, dict, "metadata.json").get("keras_version")
+    )
+
+
+def from_shards(path: Path) -> Saved | None:
+    """The index of Keras 3's sharded weights, `model.weights.json`. None for any other JSON."""
+    index = read_json(path)
+    if not isinstance(index, dict) or "weight_map" not in index:
+        return None
+    arrays: dict[str, Array] = {}
+    listed = typed(index["weight_map"], dict, "the weight_map").values()
+    shards = {
+        typed(name, str, "a shard")
+        for item in listed
+        for name in (item if isinstance(item, list) else [item])
+    }
+    limits.check_count(len(shards), limits.MAX_LAYERS, "shards")
+    for shard in sorted(shards):
+        if Path(shard).name != shard or not shard.isprintable():
+            raise InputError(f"the shard {shard!r} is not a file beside the index")
+        with open_hdf5(path.parent / shard) as file:
+            arrays |= _walked_arrays(file)
+    return Saved("sharded weights", WalkedWeights(arrays))
+
+
+def with_architecture(saved: Saved, path: Path) -> Saved:
+    """Use the config in a JSON file, in place of any that was saved with the weights."""
+    config = read_json(path)
+    if isinstance(config, str):  # `json.dump(model.to_json(), file)` encodes it twice
+        config = parse_json(config, str(path))
+    config = typed(config, dict, f"the architecture in {path}")
+    return replace(
+        saved,
+        container=f"{saved.container} with {path.name}",
+        config=config,
+        compiled=saved.compiled or config.get("compile_config"),
+        version=config.get("keras_version") or saved.version,
+        backend=saved.backend or config.get("backend"),
+    )
+
+
+def _json_attribute(file: h5py.File, name: str) -> Any:
+    text = read_attribute(file, name)
+    return None if text is None else parse_json(typed(text, str, name), name)
+
+
+def _name_list(group: h5py.Group, attribute: str) -> list[str] | None:
+    """A list that outgrows an attribute is split into `layer_names0`, `layer_names1`, ..."""
+    numbered = takewhile(group.attrs.__contains__, (f"{attribute}{index}" for index in count()))
+    parts = [attribute] if attribute in group.attrs else list(numbered)
+    if not parts:
+        return None
+    lists = [typed(read_attribute(group, part) or [], list, f"{part} of {group.name}") for part in parts]
+    return [typed(name, str, f"a name in {attribute}") for names in lists for name in names]
+
+
+def _listed_arrays(parent: h5py.Group, layer: str) -> NamedArrays:
+    group = parent.get(layer) if layer.isprintable() and layer else None
+    if not isinstance(group, h5py.Group):
+        raise InputError(f"the weights of layer {layer!r} are listed but not stored")
+    names = _name_list(group, "weight_names") or []
+    if len(set(names)) < len(names):
+        raise InputError(f"layer {layer!r} lists one weight array twice")
+    for name in names:
+        if not name or name.startswith("/") or not name.isprintable() or name not in group:
+            raise InputError(f"the array {name!r} of layer {layer!r} is listed but not stored")
+    return [(name, read_array(group[name])) for name in names]
+
+
+def _walked_arrays(file: h5py.File) -> dict[str, Array]:
+    arrays = {}
+    for path, dataset in arrays_in(file).items():
+        # Keras 2 joins paths with the system's separator, and 2.14 has another name for `layers`.
+        parts = path.replace("\\", "/").replace("_layer_checkpoint_dependencies", "layers").split("/")
+        if parts[-2:-1] == ["vars"] and _NOT_WEIGHTS.isdisjoint(parts):
+            arrays["/".join(parts)] = read_array(dataset)
+    return arrays
