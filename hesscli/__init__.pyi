@@ -1,4 +1,5 @@
 from .api.approx import approx as approx
+from .api.check import CheckResult as CheckResult
 from .api.check import check as check
 from .api.exact import ExactResult as ExactResult
 from .api.exact import exact as exact

@@ -1,0 +1,126 @@
+"""A `Curvature` as text, figures and JSON keys. A number that is only bounded is shown as its bounds."""
+
+from math import isfinite
+from typing import Any
+
+import numpy as np
+
+from hesscli.analysis.curvature import Curvature
+from hesscli.analysis.verdict import Kind
+from hesscli.linalg.eigenpairs import Bounds
+from hesscli.report.document import Cell, Facts, Note, Part, Section, Tone, Verdict
+from hesscli.report.figures import Axis, Plot, Series
+from hesscli.report.text import MISSING, estimate, number
+
+_AT_EACH_END = 5
+_TONES: dict[Kind, Tone] = {
+    "minimum": "good",
+    "flat": "warn",
+    "not stationary": "warn",
+    "undecided": "warn",
+    "saddle": "bad",
+}
+
+
+def bounded(bounds: Bounds | None, digits: int = 4) -> str:
+    if bounds is None:
+        return MISSING
+    if not isfinite(bounds.high):
+        return f">= {number(bounds.low, digits)}"
+    if not isfinite(bounds.low):
+        return f"<= {number(bounds.high, digits)}"
+    if bounds.high - bounds.low <= abs(bounds.high) / 10**digits:
+        return number(bounds.low, digits)
+    return f"{number(bounds.low, 2)} to {number(bounds.high, 2)}"
+
+
+def eigenvalue_section(curvature: Curvature) -> Section:
+    parts: list[Part] = [Facts([*_ends(curvature), *curvature_facts(curvature)])]
+    if not curvature.converged:
+        parts.append(Note("The search did not converge: a true end may lie beyond the value shown.", "warn"))
+    return Section("Eigenvalues", [*parts, _plot(curvature)])
+
+
+def curvature_facts(curvature: Curvature) -> list[tuple[str, Cell]]:
+    """The signs, trace, condition number and stable step."""
+    signs, step = curvature.signs, stable_step(curvature)
+    if signs.exact:
+        counts = f"{signs.negative:,} negative, {signs.zero:,} zero, {signs.positive:,} positive"
+        counts += f" (zero: within {number(curvature.zero_tolerance, 1)})" if signs.zero else ""
+    else:
+        counts = (
+            f"at least {signs.negative:,} negative and {signs.positive:,} positive, of {curvature.size:,}"
+        )
+    condition = bounded(curvature.condition) if curvature.condition else "none: every eigenvalue is zero"
+    if curvature.condition and signs.zero:
+        condition += f" over the non-zero eigenvalues (rank {curvature.size - signs.zero:,})"
+    rows: list[tuple[str, Cell]] = [
+        ("Signs", counts),
+        ("Trace", estimate(curvature.trace, curvature.trace_error)),
+        ("Condition", condition),
+    ]
+    if step:
+        rows.append(("Stable step", f"gradient descent needs a rate below {number(step)}"))
+    return rows
+
+
+def stable_step(curvature: Curvature) -> float | None:
+    """2 over the largest eigenvalue."""
+    return 2 / curvature.largest.high if curvature.largest.low > curvature.zero_tolerance else None
+
+
+def curvature_verdict(curvature: Curvature) -> Verdict | None:
+    if curvature.verdict is None:
+        return None
+    headline, _, detail = curvature.verdict.sentence.partition(": ")
+    return Verdict(headline, detail, _TONES[curvature.verdict.kind])
+
+
+def curvature_keys(curvature: Curvature) -> dict[str, Any]:
+    return {
+        "verdict": curvature.verdict and curvature.verdict.kind,
+        "verdict_sentence": curvature.verdict and curvature.verdict.sentence,
+        "converged": curvature.converged,
+        "trace": curvature.trace,
+        "trace_error": curvature.trace_error,
+        "smallest": curvature.smallest,
+        "largest": curvature.largest,
+        "condition": curvature.condition,
+        "signs": curvature.signs,
+        "zero_tolerance": curvature.zero_tolerance,
+        "stable_step": stable_step(curvature),
+    }
+
+
+def _ends(curvature: Curvature) -> list[tuple[str, Cell]]:
+    values, split = curvature.eigenvalues, curvature.bottom_count
+    bottom, top = (values, values) if curvature.complete else (values[:split], values[split:])
+    rows: list[tuple[str, Cell]] = []
+    for name, end, bounds in (
+        ("Largest", top[::-1], curvature.largest),
+        ("Smallest", bottom, curvature.smallest),
+    ):
+        shown = np.where(np.abs(end) > curvature.zero_tolerance, end, 0)[:_AT_EACH_END]
+        rows.append((name, ", ".join(map(number, shown))))
+        if not curvature.converged and (text := bounded(bounds)) != number(bounds.low):
+            rows.append(("", Note(f"an estimate; the true one is {text}", "warn")))
+    return rows
+
+
+def _plot(curvature: Curvature) -> Plot:
+    """Every eigenvalue against its rank. Where only the ends are known, they stand side by side."""
+    values = curvature.eigenvalues[::-1]
+    signs = np.sign(values) * (np.abs(values) > curvature.zero_tolerance)
+    ranks = np.arange(1, len(values) + 1)
+    series = [
+        Series(name, ranks[signs == sign], values[signs == sign], "points")
+        for name, sign in (("positive", 1), ("negative", -1), ("zero", 0))
+    ]
+    nearest = np.abs(values[signs != 0]).min(initial=np.inf)
+    up = Axis("eigenvalue", "signed-log", nearest if signs.any() else None)
+    if curvature.complete:
+        return Plot("Spectrum", Axis("rank, from the largest"), up, series, in_terminal=True)
+    across = Axis(
+        f"the {len(values) - curvature.bottom_count} largest, then the {curvature.bottom_count} smallest"
+    )
+    return Plot("Ends of the spectrum", across, up, series)
