@@ -12,6 +12,7 @@ from .api.load import Setting as Setting
 from .api.load import load as load
 from .api.operators import gauss_newton_operator as gauss_newton_operator
 from .api.operators import hessian_operator as hessian_operator
+from .api.pack import PackResult as PackResult
 from .api.pack import pack as pack
 from .api.posterior import posterior as posterior
 from .api.spectrum import spectrum as spectrum
