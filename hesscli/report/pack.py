@@ -1,0 +1,21 @@
+"""The report of `pack`."""
+
+import shlex
+from typing import Any
+
+from hesscli.api.pack import PackResult
+from hesscli.report.document import Document, Facts, Listing, Note, Section
+from hesscli.report.opening import opening, setting_keys, subject
+
+
+def document(result: PackResult) -> Document:
+    parts = [
+        Facts([("File", str(result.output)), ("Size", f"{result.size_bytes:,} bytes")]),
+        Note("It holds the model, the loss and the prepared rows, so it needs no flags:"),
+        Listing([f"hesscli exact {shlex.quote(str(result.output))}"]),
+    ]
+    return Document("pack", subject(result.setting), [opening(result.setting), Section("Written", parts)])
+
+
+def json_keys(result: PackResult) -> dict[str, Any]:
+    return {**setting_keys(result.setting), "output": result.output, "size_bytes": result.size_bytes}
