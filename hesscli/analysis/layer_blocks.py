@@ -1,44 +1,62 @@
-"""Each layer's own curvature: the eigenvalues of its diagonal block, which hold the other layers still."""
+"""Which layer is ill-conditioned: the eigenvalues of each layer's diagonal block, where they are cheap."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from hesscli.analysis import effort
 from hesscli.analysis.curvature import COMPLETE_UP_TO, Curvature, from_matrix
+from hesscli.analysis.layer_curvature import LayerCurvature
 from hesscli.arrays import Array
+from hesscli.engine.exact import exact_hessian
 from hesscli.engine.objective import Objective
 from hesscli.engine.restriction import restricted
 from hesscli.linalg.extremes import TOLERANCE, largest_eigenpair
 
-_ALWAYS_WORTH = 2.5 * effort.SLIGHT
-_SHARE_OF_THE_WHOLE = 1 / 3  # of what all the matrix's eigenvalues cost
+# The blocks may together cost as much as one of 2,300 weights, or a third of what the whole spectrum does.
+_ALWAYS_SOLVED = 2300
+_SHARE_OF_THE_WHOLE = 1 / 3
+_WORTH_FORMING = 5 * effort.SLIGHT
 _MOST_PRODUCTS = 200
 
 
 class LayerBlock(NamedTuple):
-    name: str
-    weights: int
-    trace: float
-    trace_error: float
-    largest: float | None
+    summary: LayerCurvature
     curvature: Curvature | None  # with every eigenvalue of the block; None where they would cost too much
 
 
-def layer_blocks(objective: Objective, matrix: Array, complete: bool = False) -> tuple[LayerBlock, ...]:
+def blocks_of_matrix(
+    objective: Objective, matrix: Array, whole: Curvature, complete: bool = False
+) -> tuple[LayerBlock, ...]:
     """`complete` solves every block that there is room to copy, whatever it costs."""
-    spans = objective.network.layout.layer_spans()
-    blocks = {name: matrix[span, span] for name, span in spans.items()}
-    costs = {
-        name: effort.eigenvalue_cost(len(block))
+    blocks = {name: matrix[span, span] for name, span in objective.network.layout.layer_spans().items()}
+    if len(blocks) == 1 and whole.complete:
+        return tuple(_solved(name, whole) for name in blocks)
+    costs: dict[str, float] = {
+        name: len(block) ** 3
         for name, block in blocks.items()
         if len(block) <= COMPLETE_UP_TO or 2 * block.size <= matrix.size
     }
-    whole = effort.eigenvalue_cost(min(len(matrix), COMPLETE_UP_TO))
-    chosen = _cheapest(costs, np.inf if complete else max(_ALWAYS_WORTH, _SHARE_OF_THE_WHOLE * whole))
+    budget = max(_ALWAYS_SOLVED**3, _SHARE_OF_THE_WHOLE * min(len(matrix), COMPLETE_UP_TO) ** 3)
+    chosen = _cheapest(costs, np.inf if complete else budget)
     return tuple(
-        _solved(name, restricted(objective, name), block) if name in chosen else _top_only(name, block)
+        _solved(name, from_matrix(restricted(objective, name), None, block, complete=True))
+        if name in chosen
+        else _top_only(name, block)
         for name, block in blocks.items()
+    )
+
+
+def blocks_without_matrix(
+    objective: Objective, summaries: Sequence[LayerCurvature]
+) -> tuple[LayerBlock, ...]:
+    """A model too large for its matrix usually has some layers that are small enough for theirs."""
+    costs = {layer.name: effort.decomposition_cost(restricted(objective, layer.name)) for layer in summaries}
+    chosen = _cheapest(costs, _WORTH_FORMING)
+    return tuple(
+        _formed(restricted(objective, layer.name), layer) if layer.name in chosen else LayerBlock(layer, None)
+        for layer in summaries
     )
 
 
@@ -48,13 +66,18 @@ def _cheapest(costs: dict[str, float], budget: float) -> set[str]:
     return {name for name, total in zip(names, spent, strict=True) if total <= budget}
 
 
-def _solved(name: str, layer: Objective, block: Array) -> LayerBlock:
-    found = from_matrix(layer, None, block, complete=True)
-    return LayerBlock(name, len(block), found.trace, 0.0, found.largest.low, found)
+def _formed(layer: Objective, rough: LayerCurvature) -> LayerBlock:
+    return _solved(rough.name, from_matrix(layer, None, exact_hessian(layer), complete=True), rough.share)
+
+
+def _solved(name: str, block: Curvature, share: float | None = None) -> LayerBlock:
+    return LayerBlock(
+        LayerCurvature(name, block.size, block.trace, 0.0, block.largest.low, 0.0, share), block
+    )
 
 
 def _top_only(name: str, block: Array) -> LayerBlock:
     guess = np.random.default_rng(0).standard_normal(len(block))
     top = largest_eigenpair(block.__matmul__, guess, TOLERANCE, _MOST_PRODUCTS)
-    largest = float(top.values[0]) if top.converged[0] else None
-    return LayerBlock(name, len(block), float(np.trace(block)), 0.0, largest, None)
+    value, residual = float(top.values[0]), float(top.residuals[0])
+    return LayerBlock(LayerCurvature(name, len(block), float(np.trace(block)), 0.0, value, residual), None)

@@ -1,17 +1,16 @@
 """The exact Hessian, and what it says of the point that the weights are at."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from time import perf_counter
 from typing import Unpack
 
 from hesscli.analysis import effort
 from hesscli.analysis.blocks import BlockNorms, block_norms, estimated_block_norms
-from hesscli.analysis.curvature import Curvature, from_matrix, from_products
+from hesscli.analysis.curvature import Curvature, from_matrix
 from hesscli.analysis.gate.spot_check import SpotCheck, spot_check
-from hesscli.analysis.layer_blocks import LayerBlock, layer_blocks
+from hesscli.analysis.layer_blocks import LayerBlock, blocks_of_matrix, blocks_without_matrix
+from hesscli.analysis.spectrum import Wanted, spectrum_of
+from hesscli.analysis.stopwatch import Stopwatch
 from hesscli.api.hessian_file import require_savable, save_hessian
 from hesscli.api.load import LoadOptions, ModelSource, Problem, as_problem
 from hesscli.api.load_options import as_path
@@ -32,15 +31,15 @@ _PRODUCTS_INSTEAD = 1000  # about what the report takes without the matrix
 class ExactResult:
     setting: Setting
     layout: Layout
-    hessian: Array | None = field(repr=False)  # (W, W); None if the model is too large for it
-    why_no_matrix: str | None
     gradient: Array = field(repr=False)
     curvature: Curvature
     blocks: BlockNorms
     layers: tuple[LayerBlock, ...]
     discrepancy: SpotCheck
     timings: dict[str, float]  # seconds
+    hessian: Array | None = field(default=None, repr=False)  # (W, W); None if the model is too large for it
     saved: Path | None = None
+    why_no_matrix: str | None = None
 
     @property
     def eigenvalues(self) -> Array:
@@ -91,51 +90,56 @@ def _obstacle(objective: Objective, insisted: bool) -> str | None:
 
 
 def _by_matrix(problem: Problem, objective: Objective, complete: bool, path: Path | None) -> ExactResult:
-    timings, layout = {"load": problem.load_seconds}, problem.layout
-    with _timed(timings, "hessian"):  # first, so that the forward pass is part of the time
+    watch = Stopwatch()
+    with watch("hessian"):  # first, so that the forward pass is part of the time
         matrix = exact_hessian(objective)
     evaluation = evaluate(objective)
     setting = problem.setting(evaluation)
-    with _timed(timings, "eigenvalues"):
+    with watch("eigenvalues"):
         curvature = from_matrix(objective, evaluation, matrix, complete)
-    with _timed(timings, "blocks"):
-        norms, layers = block_norms(matrix, layout), layer_blocks(objective, matrix, complete)
-    with _timed(timings, "differences"):
+    with watch("blocks"):
+        norms, layers = (
+            block_norms(matrix, problem.layout),
+            blocks_of_matrix(objective, matrix, curvature, complete),
+        )
+    with watch("differences"):
         discrepancy = spot_check(objective, matrix, problem.seed)
     if path is not None:
-        with _timed(timings, "save"):
+        with watch("save"):
             save_hessian(path, matrix, objective.network, evaluation.gradient, curvature, setting)
+    timings = {"load": problem.load_seconds, **watch.seconds}
     return ExactResult(
         setting,
-        layout,
-        matrix,
-        None,
+        problem.layout,
         evaluation.gradient,
         curvature,
         norms,
         layers,
         discrepancy,
         timings,
+        matrix,
         path,
     )
 
 
 def _by_products(problem: Problem, objective: Objective, obstacle: str) -> ExactResult:
-    timings, evaluation = {"load": problem.load_seconds}, evaluate(objective)
-    with _timed(timings, "eigenvalues"):
-        curvature = from_products(objective, evaluation, problem.seed)
-    with _timed(timings, "blocks"):
-        norms, layers = estimated_block_norms(objective, problem.seed), ()
-    with _timed(timings, "differences"):
+    watch, evaluation = Stopwatch(), evaluate(objective)
+    with watch("eigenvalues"):
+        found = spectrum_of(objective, evaluation, Wanted(route="products", seed=problem.seed))
+    with watch("blocks"):
+        layers = blocks_without_matrix(objective, found.layers)
+        norms = estimated_block_norms(objective, problem.seed)
+    with watch("differences"):
         discrepancy = spot_check(objective, None, problem.seed)
-    setting, layout = problem.setting(evaluation), problem.layout
+    setting, timings = problem.setting(evaluation), {"load": problem.load_seconds, **watch.seconds}
     return ExactResult(
-        setting, layout, None, obstacle, evaluation.gradient, curvature, norms, layers, discrepancy, timings
+        setting,
+        problem.layout,
+        evaluation.gradient,
+        found.curvature,
+        norms,
+        layers,
+        discrepancy,
+        timings,
+        why_no_matrix=obstacle,
     )
-
-
-@contextmanager
-def _timed(timings: dict[str, float], name: str) -> Iterator[None]:
-    start = perf_counter()
-    yield
-    timings[name] = perf_counter() - start

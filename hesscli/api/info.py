@@ -1,10 +1,9 @@
 """What was read from a model's file, without any Hessian."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple, Unpack
 
-from hesscli.api.load import LoadOptions, Problem, as_problem
+from hesscli.api.load import LoadOptions, ModelSource, as_problem
 from hesscli.api.setting import Setting
 from hesscli.engine.evaluation import evaluate
 from hesscli.network.layout import Layout
@@ -30,9 +29,7 @@ class InfoResult:
     missing: str | None  # what must be added before a Hessian can be computed
 
 
-def info(
-    model: str | Path | Problem, *, weight_order: bool = False, **options: Unpack[LoadOptions]
-) -> InfoResult:
+def info(model: ModelSource, *, weight_order: bool = False, **options: Unpack[LoadOptions]) -> InfoResult:
     """Describe the layers, the weight order and the loss; with data, give the loss value and accuracy."""
     problem = as_problem(model, options)
     evaluation = evaluate(problem.objective()) if problem.has_objective else None
@@ -44,7 +41,7 @@ def info(
         layers=tuple(_summary(layer, spans.get(layer.name, slice(0, 0))) for layer in problem.model.layers),
         layout=problem.layout,
         labels=problem.layout.labels() if weight_order else None,
-        missing=None if problem.has_objective else problem.missing,
+        missing=problem.missing,
     )
 
 

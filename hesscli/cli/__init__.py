@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from functools import partial
 from importlib import import_module
 from typing import Any, NoReturn
 
@@ -11,6 +12,7 @@ from hesscli.cli.failures import exit_status_of_failures
 from hesscli.cli.process import owning_the_process
 from hesscli.cli.progress_bar import progress_bars
 from hesscli.cli.usage import examples
+from hesscli.typed_command import typed_words
 
 COMMANDS = {
     "info": "Show what was read: layers, weight order, loss and accuracy.",
@@ -37,6 +39,7 @@ class _Commands(click.Group):
 
     # Failures are caught inside click's `main`, which would give Ctrl-C and a closed pipe the gate's status.
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.call_on_close(partial(typed_words.reset, typed_words.set(["hesscli", *args])))
         with exit_status_of_failures():
             return super().parse_args(ctx, args)
 

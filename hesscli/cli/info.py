@@ -11,12 +11,13 @@ from hesscli.api.load import load
 from hesscli.cli.load_options import load_options
 from hesscli.cli.options import html_option, json_option, model_argument
 from hesscli.cli.output import present
-from hesscli.cli.usage import examples
+from hesscli.cli.usage import Command, examples
 from hesscli.report import info as report
 
 
 @click.command(
     "info",
+    cls=Command,
     epilog=examples(
         "hesscli info model.h5",
         "hesscli info model.keras --data iris.csv --target species --standardize",

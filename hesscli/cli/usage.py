@@ -5,7 +5,7 @@ import click
 # The options for loading are the same in every command, and would bury its own.
 _HEADINGS = {
     "Data": ("data", "target", "split", "synthetic", "rows", "standardize", "scale", "reshape", "classes"),
-    "Tables": ("features", "drop", "header", "decimal", "sheet"),
+    "Tables": ("features", "drop", "header", "decimal", "encoding", "sheet"),
     "Model and loss": ("loss", "reduction", "layers", "architecture"),
     "Plain weight files": ("activations", "weights", "layout"),
 }
@@ -15,7 +15,8 @@ class Command(click.Command):
     """Lists its own options first, and the shared ones under headings."""
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        records = {p.name: record for p in self.get_params(ctx) if (record := p.get_help_record(ctx))}
+        options = [parameter for parameter in self.get_params(ctx) if isinstance(parameter, click.Option)]
+        records = {option.name: record for option in options if (record := option.get_help_record(ctx))}
         shared = {
             heading: [records.pop(name) for name in names if name in records]
             for heading, names in _HEADINGS.items()

@@ -1,15 +1,17 @@
 """The report of `exact`."""
 
+from collections.abc import Iterator
 from itertools import product
 from typing import Any
 
-from hesscli.analysis.layer_blocks import LayerBlock
+from hesscli.analysis.gate.spot_check import SpotCheck
 from hesscli.api.exact import ExactResult
-from hesscli.report.curvature import bounded, curvature_keys, curvature_verdict, eigenvalue_section
-from hesscli.report.document import BlockGrid, Cell, Document, Facts, Note, Part, Section, Table
+from hesscli.report.curvature import curvature_keys, curvature_verdict, eigenvalue_section
+from hesscli.report.document import BlockGrid, Cell, Document, Facts, Note, Section
 from hesscli.report.figures import HeatMap
+from hesscli.report.layer_blocks import layer_keys, layer_section
 from hesscli.report.opening import opening, setting_keys, subject, tensor_keys
-from hesscli.report.text import MISSING, counted, duration, number
+from hesscli.report.text import counted, duration, number
 
 _STAGES = ("load", "hessian", "eigenvalues", "blocks", "differences", "save")
 _SUSPICIOUS = 1e-5  # relative discrepancy
@@ -21,7 +23,7 @@ def document(result: ExactResult) -> Document:
         _hessian(result),
         _blocks(result),
         _eigenvalues(result),
-        _layers(result),
+        layer_section(result.layers, has_matrix=result.hessian is not None),
     ]
     return Document("exact", subject(result.setting), sections, curvature_verdict(result.curvature))
 
@@ -40,7 +42,7 @@ def json_keys(result: ExactResult) -> dict[str, Any]:
             for (row, column), norm in zip(pairs, result.blocks.norms.flat, strict=True)
         ],
         "block_norm_error": result.blocks.relative_error,
-        "layers": [_layer_keys(layer) for layer in result.layers],
+        "layers": [layer_keys(layer) for layer in result.layers],
         "directions": result.discrepancy.directions,
         "max_discrepancy": result.discrepancy.max_discrepancy,
         "max_relative_discrepancy": result.discrepancy.max_relative_discrepancy,
@@ -50,29 +52,34 @@ def json_keys(result: ExactResult) -> dict[str, Any]:
 
 
 def _hessian(result: ExactResult) -> Section:
-    size, found = result.layout.size, result.discrepancy
+    facts = Facts([*_matrix(result), *_discrepancy(result.discrepancy), *_times(result.timings)])
     if result.hessian is None:
-        matrix = Note(
-            f"not formed, as {result.why_no_matrix}; the results come from Hessian products", "warn"
-        )
-    else:
-        matrix = Note(f"{size:,} x {size:,}, exact" + (f", saved to {result.saved}" if result.saved else ""))
-    miss = (
-        f"{number(found.max_discrepancy, 2)} at most ({number(found.max_relative_discrepancy, 2)} relative)"
-    )
-    rows: list[tuple[str, Cell]] = [
-        ("Matrix", matrix),
-        ("Discrepancy", f"{miss}, along {counted(found.directions, 'differenced direction')}"),
-    ]
+        return Section("Hessian", [facts])
+    spans = [(tensor.label, tensor.size) for tensor in result.layout.tensors]
+    caption = "Red is positive and blue negative, on a log scale. Lines part the tensors."
+    return Section("Hessian", [facts, HeatMap("The matrix", result.hessian, spans, caption=caption)])
+
+
+def _matrix(result: ExactResult) -> Iterator[tuple[str, Cell]]:
+    if result.hessian is None:
+        yield "Matrix", Note("not formed: the results come from Hessian products", "warn")
+        yield "", result.why_no_matrix or ""
+        return
+    size = len(result.hessian)
+    yield "Matrix", f"{size:,} x {size:,}, exact" + (f", saved to {result.saved}" if result.saved else "")
+
+
+def _discrepancy(found: SpotCheck) -> Iterator[tuple[str, Cell]]:
+    miss = f"max {number(found.max_discrepancy, 2)} ({number(found.max_relative_discrepancy, 2)} relative)"
+    yield "Discrepancy", f"{miss} along {counted(found.directions, 'differenced direction')}"
     if not found.max_relative_discrepancy <= _SUSPICIOUS:
-        rows.append(("", Note("larger than usual: `hesscli check` tells round-off from a fault", "warn")))
-    rows.append(("Time", ", ".join(f"{stage} {duration(time)}" for stage, time in result.timings.items())))
-    parts: list[Part] = [Facts(rows)]
-    if result.hessian is not None:
-        spans = [(tensor.label, tensor.size) for tensor in result.layout.tensors]
-        caption = "Red is positive and blue negative, on a log scale. Lines part the tensors."
-        parts.append(HeatMap("The matrix", result.hessian, spans, caption=caption))
-    return Section("Hessian", parts)
+        yield "", Note("larger than usual: `hesscli check` tells round-off from a fault", "warn")
+
+
+def _times(timings: dict[str, float]) -> Iterator[tuple[str, Cell]]:
+    texts = [f"{stage} {duration(seconds)}" for stage, seconds in timings.items()]
+    yield "Time", ", ".join(texts[:3])
+    yield "", ", ".join(texts[3:])
 
 
 def _blocks(result: ExactResult) -> Section:
@@ -90,56 +97,3 @@ def _eigenvalues(result: ExactResult) -> Section:
         return section
     hint = Note("Only the ends were computed; --all-eigenvalues gives the rest.", "muted")
     return section._replace(parts=[*section.parts, hint])
-
-
-def _layers(result: ExactResult) -> Section:
-    caption = "Each layer's diagonal block. Condition is over the non-zero eigenvalues."
-    if any(layer.curvature is None for layer in result.layers):
-        caption += f" {MISSING} marks what would cost too much"
-        caption += "." if result.hessian is None else ", unless --all-eigenvalues asks."
-    headings = ("Layer", "Weights", "Trace", "Largest", "Smallest", "Rank", "Condition")
-    table = Table(headings, [_layer_row(layer) for layer in result.layers], caption)
-    return Section("Layers", [table, *_standouts(result.layers)])
-
-
-def _layer_row(layer: LayerBlock) -> list[Cell]:
-    trace = number(layer.trace) + (f" +/- {number(layer.trace_error, 1)}" if layer.trace_error else "")
-    known: list[Cell] = [layer.name, f"{layer.weights:,}", trace, number(layer.largest)]
-    if (block := layer.curvature) is None:
-        return [*known, MISSING, MISSING, MISSING]
-    smallest = number(block.smallest.low, 3) if abs(block.smallest.low) > block.zero_tolerance else "0"
-    return [*known, smallest, f"{block.size - block.signs.zero:,}", bounded(block.condition, 3)]
-
-
-def _standouts(layers: tuple[LayerBlock, ...]) -> list[Facts]:
-    """The answers to "which layer?", where there is more than one to choose from."""
-    largest = {layer.name: layer.largest for layer in layers if layer.largest}
-    conditions = {
-        layer.name: layer.curvature.condition.low
-        for layer in layers
-        if layer.curvature and layer.curvature.condition
-    }
-    unsolved = sum(layer.curvature is None for layer in layers)
-    rows = []
-    if len(largest) > 1:
-        name = max(largest, key=largest.__getitem__)
-        rows.append(("Sharpest", f"{name}, with an eigenvalue of {number(largest[name])}"))
-    if len(conditions) > 1:
-        name = max(conditions, key=conditions.__getitem__)
-        doubt = f" ({counted(unsolved, 'layer')} not measured)" if unsolved else ""
-        rows.append(("Worst condition", f"{name}, at {number(conditions[name], 3)}{doubt}"))
-    return [Facts(rows)] if rows else []
-
-
-def _layer_keys(layer: LayerBlock) -> dict[str, Any]:
-    block = layer.curvature
-    return {
-        "name": layer.name,
-        "weights": layer.weights,
-        "trace": layer.trace,
-        "trace_error": layer.trace_error,
-        "largest": layer.largest,
-        "smallest": block and block.smallest.low,
-        "rank": block and block.size - block.signs.zero,
-        "condition": block and block.condition and block.condition.low,
-    }

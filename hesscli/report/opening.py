@@ -71,12 +71,14 @@ def _loss(setting: Setting) -> Iterator[tuple[str, Cell]]:
     if not setting.losses or setting.loss_source is None:
         yield "Loss", Note("none", "muted")
         return
+    reductions = {f"{loss.reduction} over the rows" for loss in setting.losses}
     for loss in setting.losses:
-        yield "Loss", f"{loss.output}: {loss.text}" if len(setting.losses) > 1 else loss.text
-    source = _LOSS_SOURCES[setting.loss_source] + (
-        "; the model's penalties are added" if setting.penalties else ""
-    )
-    yield "Loss", Note(source, "warn" if setting.loss_source == "fallback" else "plain")
+        text = f"{loss.output}: {loss.text}" if len(setting.losses) > 1 else loss.text
+        yield "Loss", f"{text}, {loss.reduction} over the rows" if len(reductions) > 1 else text
+    terms = [*reductions] if len(reductions) == 1 else []
+    terms += ["plus the model's penalties"] * setting.penalties
+    remarks = "; ".join(filter(None, [", ".join(terms), _LOSS_SOURCES[setting.loss_source]]))
+    yield "Loss", Note(remarks, "warn" if setting.loss_source == "fallback" else "plain")
 
 
 def _data(setting: Setting) -> Iterator[tuple[str, Cell]]:

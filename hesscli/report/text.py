@@ -1,7 +1,7 @@
 """Numbers and names as text."""
 
 from collections.abc import Sequence
-from math import isnan
+from math import isfinite, isnan
 
 MISSING = "-"
 
@@ -17,8 +17,11 @@ def number(value: float | None, digits: int = 4) -> str:
     """To significant digits: 0.1244, 1234, 3.2e-7."""
     if value is None or isnan(value):
         return MISSING
-    mantissa, _, exponent = f"{value + 0.0:.{digits}g}".partition("e")  # adding 0 turns -0 into 0
-    return f"{mantissa}e{int(exponent)}" if exponent else mantissa
+    rounded = float(f"{value:.{digits}g}") + 0.0  # adding 0 turns -0 into 0
+    if not isfinite(rounded) or rounded == 0 or 1e-4 <= abs(rounded) < 1e5:
+        return f"{rounded:.15g}"
+    mantissa, _, exponent = f"{value:.{digits - 1}e}".partition("e")
+    return f"{float(mantissa):.15g}e{int(exponent)}"
 
 
 def estimate(value: float, error: float) -> str:
@@ -31,7 +34,11 @@ def percent(share: float) -> str:
 
 
 def duration(seconds: float) -> str:
-    return f"{seconds * 1e3:.1f} ms" if seconds < 1 else f"{seconds:.2f} s"
+    return (
+        f"{number(seconds * 1e3, 3 if seconds >= 0.01 else 2)} ms"
+        if seconds < 1
+        else f"{number(seconds, 3)} s"
+    )
 
 
 def counted(count: int, noun: str) -> str:

@@ -160,5 +160,5 @@ def test_json_is_strict_and_plain():
 
 
 def test_numbers_are_short():
-    values = [0.12436, -3.2e-7, 1.5e12, -0.0, None, np.nan, np.inf]
-    assert list(map(number, values)) == ["0.1244", "-3.2e-7", "1.5e12", "0", "-", "-", "inf"]
+    values = [0.12436, 12345, 99999, -3.2e-7, 1.5e12, -0.0, None, np.nan, np.inf]
+    assert list(map(number, values)) == ["0.1244", "12340", "1e5", "-3.2e-7", "1.5e12", "0", "-", "-", "inf"]

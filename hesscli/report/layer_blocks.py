@@ -1,0 +1,84 @@
+"""The table of `exact` that says which layer is sharp, and which is ill-conditioned."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from hesscli.analysis.layer_blocks import LayerBlock
+from hesscli.report.curvature import bounded
+from hesscli.report.document import Cell, Facts, Section, Table
+from hesscli.report.text import MISSING, counted, number, percent
+
+_SETTLED = 1e-4  # a residual that is this share of an eigenvalue changes no digit that is shown
+
+
+def layer_section(layers: Sequence[LayerBlock], has_matrix: bool) -> Section:
+    headings = (
+        "Layer",
+        "Weights",
+        "Trace",
+        "Largest",
+        "Smallest",
+        "Condition",
+        "Rank" if has_matrix else "Share",
+    )
+    caption = "Each layer's diagonal block. Condition is over its non-zero eigenvalues."
+    if not has_matrix:
+        caption += " Share is of the model's sharpest direction."
+    if any(layer.summary.trace_error or _is_rough(layer) for layer in layers):
+        caption += " ~ and +/- mark estimates."
+    if any(layer.curvature is None for layer in layers):
+        caption += " A dash marks what would cost too much" + (
+            " unless --all-eigenvalues asks." if has_matrix else "."
+        )
+    table = Table(headings, [_row(layer, has_matrix) for layer in layers], caption)
+    standouts = _standouts(layers)
+    return Section("Layers", [table, Facts(standouts)] if standouts else [table])
+
+
+def layer_keys(layer: LayerBlock) -> dict[str, Any]:
+    block = layer.curvature
+    return {
+        **layer.summary._asdict(),
+        "smallest": block and block.smallest.low,
+        "rank": block and block.size - block.signs.zero,
+        "condition": block and block.condition and block.condition.low,
+    }
+
+
+def _row(layer: LayerBlock, has_matrix: bool) -> list[Cell]:
+    summary, block = layer
+    trace = number(summary.trace)
+    if summary.trace_error:
+        trace = f"{number(summary.trace, 3)} +/- {number(summary.trace_error, 1)}"
+    smallest = condition = last = MISSING
+    if block is not None:
+        smallest = number(block.smallest.low, 3) if abs(block.smallest.low) > block.zero_tolerance else "0"
+        condition, last = bounded(block.condition, 3), f"{block.size - block.signs.zero:,}"
+    if not has_matrix:
+        last = percent(summary.share or 0)
+    return [summary.name, f"{summary.weights:,}", trace, _largest(layer), smallest, condition, last]
+
+
+def _is_rough(layer: LayerBlock) -> bool:
+    return (layer.summary.largest_residual or 0) > _SETTLED * abs(layer.summary.largest or 0)
+
+
+def _largest(layer: LayerBlock) -> str:
+    return f"~{number(layer.summary.largest, 3)}" if _is_rough(layer) else number(layer.summary.largest)
+
+
+def _standouts(layers: Sequence[LayerBlock]) -> list[tuple[str, Cell]]:
+    """The answers to "which layer?", where there is more than one to choose from."""
+    rows: list[tuple[str, Cell]] = []
+    sharpest = max(layers, key=lambda layer: layer.summary.largest or 0)
+    if len(layers) > 1 and (sharpest.summary.largest or 0) > 0:
+        rows.append(("Sharpness", f"greatest in {sharpest.summary.name}, at {_largest(sharpest)}"))
+    conditions = [
+        (block.condition.low, summary.name) for summary, block in layers if block and block.condition
+    ]
+    if len(conditions) > 1:
+        condition, name = max(conditions)
+        unsolved = sum(layer.curvature is None for layer in layers)
+        doubt = f" ({counted(unsolved, 'layer')} not measured)" if unsolved else ""
+        rows.append(("Condition", f"worst in {name}, at {number(condition, 3)}{doubt}"))
+    return rows
