@@ -10,6 +10,8 @@ from hesscli.ensemble.updates import Learned
 from hesscli.ensemble.usage import switched_off
 from hesscli.network.layout import Layout
 
+_HARMLESS_GAP = 3.0  # nats
+
 
 @dataclass(frozen=True, eq=False)
 class Run:
@@ -24,6 +26,11 @@ class Run:
     @property
     def noise_std(self) -> float:
         return root_mean_square(self.noise_stds)
+
+    @property
+    def moments_hold(self) -> bool:
+        """Whether the cost agrees with its sampled value, as it would if the moments were exact."""
+        return bool(abs(self.sampled_cost - self.costs[-1]) <= _HARMLESS_GAP + 3 * self.sampled_cost_error)
 
 
 def summarise(learned: Learned, layout: Layout, rule: str, seed: int, unit: float = 1.0) -> Run:

@@ -22,6 +22,7 @@ from hesscli.network.stacks import dense_stack
 
 SWEEPS = 1000
 RESTARTS = 2
+HIDDEN = 10
 
 _HOLD_SOURCES = 50
 _HOLD_HYPERPARAMETERS = 100

@@ -89,7 +89,7 @@ def _update_variances(ensemble: Ensemble, free: Array, with_gradient: bool) -> t
 def _update_means(
     ensemble: Ensemble, gradient: Array, last: _Search | None
 ) -> tuple[Ensemble, _Search | None]:
-    """Polak-Ribiere conjugate gradients, preconditioned by the Newton step of equations 28 and 29: -v dC/dm."""
+    """Polak-Ribiere conjugate gradients, preconditioned by equation 29's Newton step, -v dC/dm."""
     direction = newton = -ensemble.unknowns.variance * gradient
     if last is not None:
         conjugate = newton + last.direction * max(

@@ -1,0 +1,117 @@
+"""Nonlinear factor analysis: a few hidden sources, and the network that makes the data from them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from time import perf_counter
+from typing import Unpack
+
+import numpy as np
+
+from hesscli.analysis import effort
+from hesscli.api import learning_options as check
+from hesscli.api.load import RowOptions, load_rows
+from hesscli.api.load_options import Data, as_path
+from hesscli.arrays import Array
+from hesscli.ensemble.rules import RuleName
+from hesscli.ensemble.unsupervised import HIDDEN, RESTARTS, SWEEPS, Factors, Settings, factor_analysis
+from hesscli.errors import InputError, LimitError
+from hesscli.files import require_writable
+from hesscli.network.records import Dataset
+
+# Learning holds a few dozen arrays as long as the unknowns, and a chunk's Jacobians for each hidden unit.
+_COPIES = 40
+_VALUES_A_UNIT_AND_SOURCE = 1500
+
+
+@dataclass(frozen=True, eq=False)
+class FactorResult:
+    path: str | None  # None for rows in memory
+    rows: Array  # (N, columns), as prepared
+    columns: tuple[str, ...]
+    notes: tuple[str, ...]  # on how the rows were read
+    settings: Settings
+    factors: Factors
+    saved: Path | None
+    timings: dict[str, float]
+
+    @property
+    def costs(self) -> Array:
+        return self.factors.run.costs
+
+    @property
+    def noise_std(self) -> float:
+        """The root mean square over the columns."""
+        return self.factors.run.noise_std
+
+    @property
+    def reconstruction_mse(self) -> float:
+        return float(self.factors.reconstruction_errors.mean())
+
+    @property
+    def pca_mse(self) -> float:
+        return float(self.factors.pca_errors.mean())
+
+
+def factor(
+    data: Data,
+    *,
+    sources: int | None = None,
+    hidden: int = HIDDEN,
+    restarts: int = RESTARTS,
+    moments: RuleName = "gauss-hermite",
+    sweeps: int = SWEEPS,
+    save: str | Path | None = None,
+    **options: Unpack[RowOptions],
+) -> FactorResult:
+    """Explain the rows of a file or an array by `sources` unknown inputs to a tanh network.
+
+    By default there are two sources, or one for fewer than three columns. Of `restarts` seeded starts, the
+    one with the lowest cost is kept.
+    """
+    start = perf_counter()
+    prepared = load_rows(data, **options)
+    rows = np.asarray(prepared.inputs[0], np.float64)
+    settings = Settings(
+        sources=(2 if rows.shape[1] > 2 else 1) if sources is None else check.count(sources, "sources"),
+        hidden=check.count(hidden, "hidden"),
+        restarts=check.count(restarts, "restarts"),
+        rule=check.rule(moments),
+        sweeps=check.count(sweeps, "sweeps"),
+        seed=int(options.get("seed") or 0),
+    )
+    columns = prepared.preparation.features or tuple(str(place + 1) for place in range(rows.shape[1]))
+    _require_learnable(rows, settings)
+    path = str(data) if isinstance(data, str | Path) else None
+    saved = None if save is None else as_path(save, "--save")
+    if saved:
+        require_writable(saved, [path] if path else [])
+
+    loaded = perf_counter()
+    factors = factor_analysis(rows, settings)
+    timings = {"load": loaded - start, "learning": perf_counter() - loaded}
+    if saved:
+        _save(saved, factors, rows)
+    return FactorResult(path, rows, columns, prepared.notes, settings, factors, saved, timings)
+
+
+def _require_learnable(rows: Array, settings: Settings) -> None:
+    (count, columns), sources, hidden = rows.shape, settings.sources, settings.hidden
+    if sources > columns:
+        raise InputError(f"--sources {sources} is more than the data have columns ({columns})")
+    if sources >= count:
+        raise InputError(f"--sources {sources} needs more than {sources} rows, and the data have {count}")
+    if not 1e-100 < np.ptp(rows, axis=0).max() < 1e100:
+        same = (rows == rows[0]).all()
+        raise InputError("every row is the same" if same else "the data are too large or small; use --scale")
+    unknowns = count * sources + hidden * (sources + columns)
+    if not effort.fits_in_memory(_COPIES * unknowns + _VALUES_A_UNIT_AND_SOURCE * hidden * sources):
+        raise LimitError(f"--sources {sources} with --hidden {hidden:,} does not fit in memory on these rows")
+
+
+def _save(path: Path, factors: Factors, rows: Array) -> None:
+    """The sources' means are the decoder's inputs, and the rows are its targets."""
+    from hesscli.api.posterior import posterior_arrays
+    from hesscli.loaders.native import write_native
+
+    extras = posterior_arrays(factors.weights) | {"posterior/source_variance": factors.sources.variance}
+    write_native(path, factors.decoder, Dataset((factors.sources.mean,), (rows,)), extras)

@@ -1,0 +1,160 @@
+"""How well the data determine each weight: ensemble learning, beside the Laplace approximation."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from time import perf_counter
+from typing import Unpack
+
+import numpy as np
+
+from hesscli.analysis.laplace import Laplace, too_large
+from hesscli.analysis.laplace import laplace as laplace_approximation
+from hesscli.analysis.likelihood import likelihood_of
+from hesscli.api import learning_options as check
+from hesscli.api.error_bars import Predictions, on_new_rows, on_own_rows
+from hesscli.api.load import LoadOptions, ModelSource, Problem, Setting, as_problem
+from hesscli.api.load_options import Data, as_path
+from hesscli.arrays import Array
+from hesscli.engine.evaluation import evaluate
+from hesscli.ensemble.moments import Gaussians
+from hesscli.ensemble.rules import RuleName
+from hesscli.ensemble.stack import NotAStackError, regression_stack
+from hesscli.ensemble.supervised import SWEEPS, Settings, WeightPosterior, weight_posterior
+from hesscli.errors import InputError, LimitError
+from hesscli.files import require_writable
+from hesscli.network.layout import Layout
+from hesscli.network.lowering import weight_layout
+
+
+@dataclass(frozen=True, eq=False)
+class PosteriorResult:
+    setting: Setting  # at the saved weights
+    layout: Layout
+    settings: Settings
+    saved_weights: Array
+    ensemble: WeightPosterior | None
+    why_no_ensemble: str | None
+    laplace: Laplace | None  # at `mean`
+    why_no_laplace: str | None
+    own_rows: Predictions  # on some of the rows that were fitted
+    new_rows: Predictions | None  # on those given as `predict`
+    saved: Path | None
+    timings: dict[str, float]
+
+    @property
+    def costs(self) -> Array:
+        return np.empty(0) if self.ensemble is None else self.ensemble.run.costs
+
+    @property
+    def mean(self) -> Array:
+        return self.saved_weights if self.ensemble is None else self.ensemble.mean
+
+    @property
+    def variance(self) -> Array | None:
+        """Ensemble learning's where it applies, and otherwise Laplace's marginal variances."""
+        if self.ensemble is not None:
+            return self.ensemble.variance
+        gaussian = self.laplace and self.laplace.gaussian
+        return gaussian.variance if gaussian else None
+
+    @property
+    def noise_std(self) -> float | None:
+        """Likewise. The root mean square over the outputs; None unless the loss is a squared error."""
+        if self.ensemble is not None:
+            return self.ensemble.run.noise_std
+        return self.laplace.noise_std if self.laplace else None
+
+
+def posterior(
+    model: ModelSource,
+    *,
+    fit: bool = False,
+    alpha: float | None = None,
+    beta: float | None = None,
+    moments: RuleName = "gauss-hermite",
+    sweeps: int = SWEEPS,
+    laplace: bool = True,
+    predict: Data | None = None,
+    save: str | Path | None = None,
+    **options: Unpack[LoadOptions],
+) -> PosteriorResult:
+    """Give every weight a Gaussian posterior, at the saved weights unless `fit` lets the means move.
+
+    `alpha` and `beta` fix the precisions of the prior and of the noise, which are otherwise learned.
+    `predict` is a file or an array of new rows, which get predictions with error bars.
+    """
+    problem = as_problem(model, options)
+    precisions = check.precision(alpha, "alpha"), check.precision(beta, "beta")
+    settings = Settings(
+        bool(fit), *precisions, check.rule(moments), check.count(sweeps, "sweeps"), problem.seed
+    )
+    objective = problem.objective()
+    new_inputs = None if predict is None else problem.read_inputs(predict)
+    saved = None if save is None else as_path(save, "--save")
+    if saved:
+        require_writable(saved, [*problem.files, *([predict] if isinstance(predict, str | Path) else [])])
+    setting = problem.setting(evaluate(objective))
+    why_no_laplace = too_large(objective.size) if laplace else "--no-laplace was given"
+
+    start = perf_counter()
+    try:
+        ensemble = weight_posterior(objective, regression_stack(problem.model, objective), settings)
+        objective, why_no_ensemble = objective.at(ensemble.mean), None
+    except NotAStackError as error:
+        ensemble, why_no_ensemble = None, str(error)
+    if why_no_ensemble and why_no_laplace:
+        raise (LimitError if laplace else InputError)(
+            f"ensemble learning does not apply ({why_no_ensemble}), and {why_no_laplace}"
+        )
+    learned = perf_counter()
+    found = (
+        None
+        if why_no_laplace
+        else laplace_approximation(likelihood_of(objective, settings.beta), settings.alpha)
+    )
+    if found and not (ensemble or found.gaussian) and (saved or new_inputs):
+        raise InputError(f"there is no posterior to save or predict from: {found.undefined}")
+
+    result = PosteriorResult(
+        setting=setting,
+        layout=problem.layout,
+        settings=settings,
+        saved_weights=problem.objective().network.weights,
+        ensemble=ensemble,
+        why_no_ensemble=why_no_ensemble,
+        laplace=found,
+        why_no_laplace=why_no_laplace,
+        own_rows=on_own_rows(objective, found, ensemble),
+        new_rows=None if new_inputs is None else on_new_rows(objective.network, new_inputs, found, ensemble),
+        saved=saved,
+        timings={
+            "load": problem.load_seconds,
+            "ensemble": learned - start,
+            "laplace": perf_counter() - learned,
+        },
+    )
+    if saved:
+        _save(saved, problem, result)
+    return result
+
+
+def posterior_arrays(weights: Gaussians) -> dict[str, Array]:
+    """Where a native file keeps a posterior, flat and in the order of its weights."""
+    return {"posterior/mean": weights.mean, "posterior/variance": weights.variance}
+
+
+def _save(path: Path, problem: Problem, result: PosteriorResult) -> None:
+    """The arrays cover every trainable weight, and those left out by `layers` have no variance."""
+    from hesscli.loaders.native import write_native
+
+    assert result.variance is not None
+    model, whole = problem.model, weight_layout(problem.model)
+    arrays = {layer.name: dict(layer.weights) for layer in model.layers}
+    spans = {(tensor.layer, tensor.name): tensor.span for tensor in whole.tensors}
+    variance = np.zeros(whole.size)
+    for tensor in result.layout.tensors:
+        variance[spans[tensor.layer, tensor.name]] = result.variance[tensor.span]
+        arrays[tensor.layer][tensor.name] = tensor.of(result.mean)
+    mean = np.concatenate([arrays[layer][name].ravel() for layer, name in spans], dtype=np.float64)
+    model = replace(model, layers=tuple(replace(layer, weights=arrays[layer.name]) for layer in model.layers))
+    write_native(path, model, problem.data, posterior_arrays(Gaussians(mean, variance)))

@@ -1,0 +1,147 @@
+"""The report of `factor`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from hesscli.api.factor import FactorResult
+from hesscli.report.document import Cell, Document, Facts, Note, Part, Section, Table, Verdict
+from hesscli.report.figures import Axis, Bars, Plot, Series
+from hesscli.report.learning import cost_facts, cost_plot, run_cautions, run_keys, units_text, verdict
+from hesscli.report.text import counted, number
+
+_MOST_COLUMNS = 20
+_MOST_CURVES = 3
+_MOST_POINTS = 3000
+_UNEVEN_SPREADS = 100
+
+
+def document(result: FactorResult) -> Document:
+    sections = [
+        Section("Setting", [Facts(list(_setting(result)))]),
+        Section("Ensemble learning", [Facts(list(_learning(result))), cost_plot(result.factors.run)]),
+        Section("Sources", [_source_table(result), *_source_plots(result)]),
+        Section("Reconstruction", _reconstruction(result)),
+    ]
+    if result.saved:
+        text = f"{result.saved}: the decoder, with the sources as inputs and the rows as targets"
+        sections.append(Section("Saved", [Facts([("File", text)])]))
+    return Document("factor", result.path or "(rows in memory)", sections, _verdict(result))
+
+
+def json_keys(result: FactorResult) -> dict[str, Any]:
+    factors, settings = result.factors, result.settings
+    return {
+        "path": result.path,
+        "samples": len(result.rows),
+        "columns": result.columns,
+        "notes": result.notes,
+        "seed": settings.seed,
+        "sources": settings.sources,
+        "hidden": settings.hidden,
+        "costs": result.costs,
+        "noise_std": result.noise_std,
+        "reconstruction_mse": result.reconstruction_mse,
+        "pca_mse": result.pca_mse,
+        "sources_in_use": factors.in_use.sum(),
+        "source_in_use": factors.in_use,
+        "restart_costs": factors.restart_costs,
+        **run_keys(factors.run),
+        "saved": result.saved,
+        "timings": result.timings,
+    }
+
+
+def _setting(result: FactorResult) -> Iterator[tuple[str, Cell]]:
+    settings, columns = result.settings, counted(len(result.columns), "column")
+    yield "Data", f"{counted(len(result.rows), 'row')} of {columns}"
+    yield from (("", note) for note in result.notes)
+    yield (
+        "Decoder",
+        f"{counted(settings.sources, 'source')}, {counted(settings.hidden, 'tanh unit')}, {columns}",
+    )
+
+
+def _learning(result: FactorResult) -> Iterator[tuple[str, Cell]]:
+    factors, run = result.factors, result.factors.run
+    yield from cost_facts(run)
+    if len(costs := factors.restart_costs) > 1:
+        yield (
+            "Starts",
+            f"the best of {len(costs):,} (seed {result.settings.seed}); the worst cost {costs.max():,.2f}",
+        )
+    yield "Noise", f"std {number(run.noise_std)}"
+    (off,) = run.switched_off.values()
+    yield "Units off", f"{len(off):,} of {result.settings.hidden:,}" + f": {units_text(off)}" * bool(len(off))
+
+
+def _source_table(result: FactorResult) -> Table:
+    (mean, variance), in_use = result.factors.sources, result.factors.in_use
+    spreads, uncertainties = mean.std(0), np.sqrt(variance.mean(0))
+    rows = [
+        (str(index), number(spread, 3), number(uncertainty, 3), "yes" if used else Note("no", "muted"))
+        for index, (spread, uncertainty, used) in enumerate(zip(spreads, uncertainties, in_use, strict=True))
+    ]
+    caption = "A source is in use if its spread over the rows exceeds its posterior standard deviation."
+    return Table(("Source", "Spread", "Uncertainty", "In use"), rows, caption)
+
+
+def _source_plots(result: FactorResult) -> Iterator[Plot]:
+    """The sources that are best determined: two against each other, and the first against some columns."""
+    mean, variance = result.factors.sources
+    first, *others = np.argsort(variance.mean(0) / (mean.var(0) + variance.mean(0)))
+    some = slice(None, None, 1 + len(mean) // _MOST_POINTS)
+    source, rows, axis = mean[some, first], result.rows[some], Axis(f"source {first}")
+    if others and result.factors.in_use[others[0]]:
+        points = Series("", source, mean[some, others[0]], "points", colour_by=rows[:, 0])
+        caption = f"The posterior mean for each row, coloured by column {result.columns[0]}."
+        yield Plot("The sources", axis, Axis(f"source {others[0]}"), [points], caption=caption)
+    curves = [
+        Series(name, source, rows[:, place], "points")
+        for place, name in enumerate(result.columns[:_MOST_CURVES])
+    ]
+    yield Plot(
+        "The data along a source", axis, Axis("value"), curves, caption="A point for each row and column."
+    )
+
+
+def _reconstruction(result: FactorResult) -> list[Part]:
+    factors = result.factors
+    errors, pca = factors.reconstruction_errors, factors.pca_errors
+    columns = np.column_stack([result.rows.std(0), factors.run.noise_stds, errors, pca])
+    shown = np.sort(np.argsort(-errors, kind="stable")[:_MOST_COLUMNS])
+    names = [result.columns[place] for place in shown]
+    overall = (
+        np.sqrt(result.rows.var(0).mean()),
+        result.noise_std,
+        result.reconstruction_mse,
+        result.pca_mse,
+    )
+    rows = [
+        (name, *(number(value) for value in values))
+        for name, values in (*zip(names, columns[shown], strict=True), ("(all)", overall))
+    ]
+    caption = (
+        "Mean squared errors on these rows: of the decoder, and of PCA with as many components as sources."
+    )
+    if len(shown) < len(errors):
+        caption += f" The {len(shown)} columns with the largest errors are shown."
+    groups = [("Decoder", errors[shown]), ("PCA", pca[shown])]
+    return [
+        Table(("Column", "Std", "Noise std", "Error", "PCA's error"), rows, caption),
+        Bars("Error beside PCA's", Axis("mean squared error"), names, groups),
+    ]
+
+
+def _verdict(result: FactorResult) -> Verdict:
+    ours, pca, spreads = result.reconstruction_mse, result.pca_mse, result.rows.std(0)
+    summary = f"Noise standard deviation {number(result.noise_std, 3)}. Mean squared error {number(ours, 3)}"
+    summary += f", {number(ours / pca, 2)} times PCA's." if pca else "; PCA leaves none."
+    cautions = list(run_cautions(result.factors.run))
+    if spreads.max() > _UNEVEN_SPREADS * spreads[spreads > 0].min():
+        cautions.append(
+            "The columns' scales differ widely, so the largest decide the start; try --standardize."
+        )
+    in_use = f"{result.factors.in_use.sum()} of {counted(result.settings.sources, 'source')} in use"
+    return verdict(in_use, summary, cautions)

@@ -1,0 +1,62 @@
+"""What `posterior` and `factor` both say about a run of ensemble learning."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from hesscli.ensemble.summary import Run
+from hesscli.report.document import Cell, Note, Verdict
+from hesscli.report.figures import Axis, Plot, Series
+from hesscli.report.text import counted, number
+
+_MOST_LISTED = 12
+
+
+def run_keys(run: Run) -> dict[str, Any]:
+    return {
+        "moments": run.rule,
+        "converged": run.converged,
+        "sampled_cost": run.sampled_cost,
+        "sampled_cost_error": run.sampled_cost_error,
+        "noise_stds": run.noise_stds,
+        "switched_off": run.switched_off,
+    }
+
+
+def cost_facts(run: Run) -> list[tuple[str, Cell]]:
+    sweeps = counted(len(run.costs), "sweep")
+    state = "settled" if run.converged else "still falling"
+    sampled = f"{run.sampled_cost:,.2f} +/- {number(run.sampled_cost_error, 2)} (estimate, from draws)"
+    return [
+        ("Cost", f"{run.costs[-1]:,.2f} nats after {sweeps}, {state}"),
+        ("Sampled cost", Note(sampled, "plain" if run.moments_hold else "warn")),
+    ]
+
+
+def cost_plot(run: Run) -> Plot:
+    """The first sweeps gain thousands of times what the last do, so it shows the gain to come on a log scale."""
+    sweeps, excess = np.arange(1, len(run.costs) + 1), run.costs - run.costs[-1]
+    return Plot(
+        "Cost by sweep",
+        Axis("sweep"),
+        Axis("nats above the last cost", "signed-log", linear_below=0.01),
+        [Series("", sweeps, excess)],
+        caption=f"From {run.costs[0]:,.2f} to {run.costs[-1]:,.2f} nats. No sweep may raise it.",
+        in_terminal=len(run.costs) > 1,
+    )
+
+
+def run_cautions(run: Run) -> Iterator[str]:
+    if not run.moments_hold:
+        gap = abs(run.sampled_cost - run.costs[-1])
+        yield f"The cost is {gap:,.1f} nats from its sampled value, so the propagated moments are rough."
+
+
+def verdict(headline: str, summary: str, cautions: Sequence[str]) -> Verdict:
+    return Verdict(headline, " ".join([summary, *cautions]).strip(), "warn" if cautions else "good")
+
+
+def units_text(units: Sequence[int] | np.ndarray) -> str:
+    """Such as "0, 3, 4", counted from 0 as in a weight's label."""
+    return ", ".join(map(str, units[:_MOST_LISTED])) + (", ..." if len(units) > _MOST_LISTED else "")

@@ -1,0 +1,61 @@
+"""The report of `posterior`."""
+
+from typing import Any
+
+from hesscli.api.posterior import PosteriorResult
+from hesscli.report.document import Document, Facts, Section, Verdict
+from hesscli.report.learning import run_cautions, verdict
+from hesscli.report.opening import opening, setting_keys, subject, tensor_keys
+from hesscli.report.posterior.ensemble import ensemble_keys, ensemble_sections
+from hesscli.report.posterior.error_bars import error_bar_sections, prediction_keys
+from hesscli.report.posterior.laplace import laplace_cautions, laplace_keys, laplace_section
+from hesscli.report.text import counted, number
+
+
+def document(result: PosteriorResult) -> Document:
+    sections = [
+        opening(result.setting),
+        *ensemble_sections(result),
+        laplace_section(result),
+        *error_bar_sections(result),
+    ]
+    if result.saved:
+        source = "ensemble learning" if result.ensemble else "the Laplace approximation"
+        text = f"{result.saved}: the model and its data, with the variances of {source}"
+        sections.append(Section("Saved", [Facts([("File", text)])]))
+    return Document("posterior", subject(result.setting), sections, _verdict(result))
+
+
+def json_keys(result: PosteriorResult) -> dict[str, Any]:
+    return {
+        **setting_keys(result.setting),
+        "costs": result.costs,
+        "noise_std": result.noise_std,
+        "fit": result.settings.fit and result.ensemble is not None,
+        "tensors": tensor_keys(result.layout),
+        "mean": result.mean,
+        "variance": result.variance,
+        "ensemble": result.ensemble and ensemble_keys(result.ensemble, result.layout),
+        "why_no_ensemble": result.why_no_ensemble,
+        "laplace": result.laplace and laplace_keys(result.laplace),
+        "why_no_laplace": result.why_no_laplace,
+        "predictions": result.new_rows and prediction_keys(result.new_rows),
+        "saved": result.saved,
+        "timings": result.timings,
+    }
+
+
+def _verdict(result: PosteriorResult) -> Verdict:
+    ensemble, laplace = result.ensemble, result.laplace
+    weights = counted(result.layout.size, "weight")
+    summary = "" if result.noise_std is None else f"Noise standard deviation {number(result.noise_std, 3)}."
+    cautions = list(laplace_cautions(laplace)) if laplace else []
+    if ensemble is not None:
+        unsettled = [] if ensemble.run.converged else ["The cost had not settled; raise --sweeps."]
+        cautions = [*unsettled, *run_cautions(ensemble.run), *cautions]
+        return verdict(f"{ensemble.well_determined.sum():,} of {weights} well determined", summary, cautions)
+    gaussian = laplace and laplace.gaussian
+    if gaussian is None:
+        return verdict("No posterior", "Ensemble learning does not apply.", cautions)
+    summary = f"From the Laplace approximation alone. {summary}".strip()
+    return verdict(f"{gaussian.effective_weights:,.1f} of {weights} effective", summary, cautions)

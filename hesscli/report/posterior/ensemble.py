@@ -1,0 +1,137 @@
+"""Ensemble learning's part of the report: the cost, the layers, and equation 28."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hesscli.api.posterior import PosteriorResult
+from hesscli.arrays import Array
+from hesscli.ensemble.supervised import WELL_DETERMINED, WeightPosterior
+from hesscli.network.layout import Layout
+from hesscli.report.document import Cell, Facts, Note, Part, Section, Table
+from hesscli.report.figures import Axis, Plot, Series
+from hesscli.report.learning import cost_facts, cost_plot, run_keys, units_text
+from hesscli.report.text import MISSING, number, percent
+
+_MOST_PLOTTED = 5000
+
+
+class _LayerSummary(NamedTuple):
+    name: str
+    weights: int
+    posterior_std: float  # the median
+    prior_std: float
+    well_determined: int
+    median_ratio: float
+
+
+def ensemble_keys(posterior: WeightPosterior, layout: Layout) -> dict[str, Any]:
+    ratios, well = posterior.ratios, posterior.well_determined
+    return {
+        **run_keys(posterior.run),
+        "layers": _layers(posterior, layout),
+        "well_determined": well.sum(),
+        "median_ratio": np.median(ratios),
+        "well_determined_ratios": [ratios[well].min(), ratios[well].max()] if well.any() else None,
+        "ratios": ratios,
+        "prior_precision": posterior.prior_precision,
+    }
+
+
+def ensemble_sections(result: PosteriorResult) -> list[Section]:
+    posterior = result.ensemble
+    if posterior is None:
+        unmoved = " So --fit moved nothing." * result.settings.fit
+        return [
+            Section(
+                "Ensemble learning", [Note(f"It does not apply: {result.why_no_ensemble}.{unmoved}", "warn")]
+            )
+        ]
+    facts = Facts([*_choices(result, posterior), *cost_facts(posterior.run)])
+    return [
+        Section("Ensemble learning", [facts, cost_plot(posterior.run)]),
+        Section("Layers", _layer_parts(posterior, result.layout)),
+        Section("Variance against curvature", _equation_28(posterior)),
+    ]
+
+
+def _choices(result: PosteriorResult, posterior: WeightPosterior) -> list[tuple[str, Cell]]:
+    settings, stds = result.settings, posterior.run.noise_stds
+    means = "held at the saved weights; --fit moves them"
+    if settings.fit:
+        moved, norm = np.linalg.norm([posterior.mean - result.saved_weights, result.saved_weights], axis=1)
+        means = f"fitted: they moved by {percent(moved / norm)} of their norm" if norm else "fitted from zero"
+    prior = (
+        "hierarchical, learned" if settings.alpha is None else f"precision {number(settings.alpha)}, given"
+    )
+    noise = f"std {number(posterior.run.noise_std)}, {'learned' if settings.beta is None else 'given'}"
+    if settings.beta is None and len(stds) > 1:
+        noise += f"; from {number(stds.min())} to {number(stds.max())} over {len(stds):,} outputs"
+    return [
+        ("Means", means),
+        ("Prior", prior + "; it replaces the model's penalties" * result.setting.penalties),
+        ("Noise", noise),
+    ]
+
+
+def _layers(posterior: WeightPosterior, layout: Layout) -> list[_LayerSummary]:
+    columns = (np.sqrt(posterior.variance), posterior.prior_precision**-0.5, posterior.ratios)
+    layers = []
+    for name, span in layout.layer_spans().items():
+        std, prior_std, ratio = (float(np.median(column[span])) for column in columns)
+        well = int(posterior.well_determined[span].sum())
+        layers.append(_LayerSummary(name, span.stop - span.start, std, prior_std, well, ratio))
+    return layers
+
+
+def _layer_parts(posterior: WeightPosterior, layout: Layout) -> list[Part]:
+    off = posterior.run.switched_off
+    units = {tensor.layer: tensor.shape[-1] for tensor in layout.tensors}
+    rows = [
+        (
+            layer.name,
+            f"{layer.weights:,}",
+            number(layer.posterior_std, 3),
+            number(layer.prior_std, 3),
+            f"{layer.well_determined:,}",
+            f"{len(off[layer.name]):,} of {units[layer.name]:,}" if layer.name in off else MISSING,
+        )
+        for layer in _layers(posterior, layout)
+    ]
+    caption = (
+        f"Medians. A weight is well determined if its curvature is over {WELL_DETERMINED} times its prior's. "
+        "A hidden unit is off if its signal is smaller than its uncertainty."
+    )
+    table = Table(("Layer", "Weights", "Std", "Prior std", "Well determined", "Units off"), rows, caption)
+    listed = [("Switched off", f"{name}: {units_text(found)}") for name, found in off.items() if len(found)]
+    return [table, Facts(listed)] if listed else [table]
+
+
+def _equation_28(posterior: WeightPosterior) -> list[Part]:
+    ratios, well = posterior.ratios, posterior.well_determined
+    groups = [(name, mask) for name, mask in (("Well determined", well), ("Others", ~well)) if mask.any()]
+    rows = [
+        (name, f"{mask.sum():,}", *(number(value) for value in np.quantile(ratios[mask], [0, 0.5, 1])))
+        for name, mask in (("All", np.ones(len(well), bool)), *groups)
+    ]
+    caption = (
+        "Each variance times the exact Hessian's diagonal. Equation 28 of Lappalainen and Honkela makes it 1 "
+        "where the curvature is steady across the posterior, as it is for well-determined weights."
+    )
+    series = [
+        Series(name, _thinned(posterior.curvature[mask]), _thinned(1 / posterior.variance[mask]), "points")
+        for name, mask in groups
+    ]
+    ends = np.array([posterior.variance.max(), posterior.variance.min()]) ** -1
+    plot = Plot(
+        "Learned precision against the exact diagonal",
+        Axis("exact curvature, prior included", "log"),
+        Axis("1 / variance", "log"),
+        [*series, Series("Equation 28", ends, ends, "dashed")],
+        caption="A point for each weight. Those whose curvature is negative are left out.",
+    )
+    return [Table(("Weights", "Count", "Least", "Median", "Most"), rows, caption), plot]
+
+
+def _thinned(values: Array) -> Array:
+    return values[:: 1 + len(values) // _MOST_PLOTTED]
