@@ -1,3 +1,4 @@
+from .api.approx import ApproxResult as ApproxResult
 from .api.approx import approx as approx
 from .api.check import CheckResult as CheckResult
 from .api.check import check as check
@@ -15,6 +16,7 @@ from .api.operators import hessian_operator as hessian_operator
 from .api.pack import PackResult as PackResult
 from .api.pack import pack as pack
 from .api.posterior import posterior as posterior
+from .api.spectrum import SpectrumResult as SpectrumResult
 from .api.spectrum import spectrum as spectrum
 from .errors import InputError as InputError
 from .errors import LimitError as LimitError

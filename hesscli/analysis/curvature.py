@@ -43,9 +43,9 @@ def curvature(
     objective: Objective, evaluation: Evaluation, need_all: bool = False, seed: int = 0
 ) -> Curvature:
     """At any size, by the cheaper route. `need_all` spends more, since a condition number needs them all."""
-    cost = effort.matrix_cost(objective) + effort.eigenvalue_cost(objective.size)
-    possible = effort.matrix_fits(objective.size) and cost <= effort.PATIENT * (3 if need_all else 1)
-    if not (possible and (need_all or cost <= max(effort.SLIGHT, 100 * effort.product_cost(objective)))):
+    cost = effort.decomposition_cost(objective)
+    possible = cost <= effort.PATIENT * (3 if need_all else 1)
+    if not (possible and (need_all or cost <= effort.search_cost(objective, TOP + BOTTOM))):
         found = from_products(objective, evaluation, seed)
         if found.converged or not possible:
             return found
@@ -53,7 +53,7 @@ def curvature(
 
 
 def from_matrix(
-    objective: Objective, evaluation: Evaluation, matrix: Array, complete: bool = False
+    objective: Objective, evaluation: Evaluation | None, matrix: Array, complete: bool = False
 ) -> Curvature:
     """Every eigenvalue if `complete` or if that is quick, and otherwise both ends."""
     diagonal = Diagonal.of_matrix(matrix)
@@ -111,15 +111,12 @@ def zero_tolerance(size: int, norm: float) -> float:
     return max(size * float(np.finfo(float).eps), 1e-12) * norm
 
 
-def search_budget(objective: Objective) -> int:
-    """The products that a search for extreme eigenvalues may take by default."""
-    return effort.affordable_products(objective, effort.PATIENT, least=60, most=2000)
-
-
 def _both_ends(objective: Objective, seed: int) -> Extremes:
     top = min(TOP, objective.size)
     product = partial(hessian_product, objective)
-    return extreme_eigenpairs(product, objective.size, top, BOTTOM, search_budget(objective), seed)
+    return extreme_eigenpairs(
+        product, objective.size, top, BOTTOM, effort.search_budget(objective, top + BOTTOM), seed
+    )
 
 
 def _summary(

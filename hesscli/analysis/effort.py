@@ -4,10 +4,8 @@ The unit is one operation of a large matrix product. Other work is weighted by h
 """
 
 from contextlib import suppress
-from math import prod
+from math import inf, prod
 from pathlib import Path
-
-import psutil
 
 from hesscli.engine.objective import Objective
 
@@ -40,16 +38,32 @@ def matrix_cost(objective: Objective) -> float:
     return (len(objective.data) + 100) * objective.size**2 + tangents * _pass_cost(objective) / 4
 
 
-def eigenvalue_cost(size: int, vectors: bool = False) -> float:
-    return (4.0 if vectors else 2.0) * size**3
-
-
 def affordable_products(objective: Objective, effort: float, least: int, most: int) -> int:
     return int(min(max(effort / product_cost(objective), least), most))
 
 
+def search_budget(objective: Objective, count: int) -> int:
+    """The products that a search for `count` extreme eigenvalues may take by default."""
+    return affordable_products(objective, PATIENT, least=60, most=2000) + 10 * count
+
+
+def decomposition_cost(objective: Objective, vectors: bool = False) -> float:
+    """Of the matrix and all its eigenvalues; infinite if they do not fit in memory."""
+    size = objective.size
+    if not matrix_fits(size, copies=5 if vectors else 1.5):
+        return inf
+    return matrix_cost(objective) + (4.0 if vectors else 2.0) * size**3
+
+
+def search_cost(objective: Objective, count: int) -> float:
+    """What such a search usually takes. Below this, the matrix is the better route."""
+    return max(SLIGHT, (60 + 6 * count) * product_cost(objective))
+
+
 def memory_bytes() -> int:
     """The machine's memory, or the container's. What is free just now would vary from run to run."""
+    import psutil
+
     total = int(psutil.virtual_memory().total)
     with suppress(OSError, ValueError):  # the file is absent, or holds "max"
         return min(total, int(_CONTAINER_LIMIT.read_text()))
@@ -58,7 +72,7 @@ def memory_bytes() -> int:
 
 def fits_in_memory(values: float) -> bool:
     """Whether so many float64 values and the workspace leave a quarter of the memory free."""
-    return 8 * values + _WORKSPACE_BYTES <= 0.75 * memory_bytes()
+    return 8 * values <= _WORKSPACE_BYTES / 2 or 8 * values + _WORKSPACE_BYTES <= 0.75 * memory_bytes()
 
 
 def matrix_fits(size: int, copies: float = 1.5) -> bool:

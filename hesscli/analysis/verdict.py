@@ -47,9 +47,9 @@ def judge(
     downward = f"{'' if signs.exact else 'at least '}{_directions(signs.negative)}"
     if not is_stationary(objective, evaluation, diagonal, norm):
         if signs.negative:
-            shape = f"it {'is saddle-shaped, curving' if signs.positive else 'curves'} down in {downward}"
+            shape = f"{'is saddle-shaped, curving' if signs.positive else 'curves'} down in {downward}"
         else:
-            shape = "it curves down in no direction" if signs.exact else "no downward curvature was found"
+            shape = "curves down in no direction" if signs.exact else "no downward curvature was found"
         return Verdict("not stationary", f"Not at a stationary point: the loss still slopes, and {shape}.")
 
     # Along a valley of equal loss, a gradient g leaves a curvature of about |g| / |w| of either sign.
@@ -59,13 +59,15 @@ def judge(
         return Verdict("saddle", f"A saddle: the loss is stationary, and curves down in {downward}{top}.")
     if not signs.exact:
         if smallest.low < -max(slack, 1e-7 * norm):
-            return Verdict("undecided", "Stationary, but a saddle is neither found nor ruled out.")
+            return Verdict("undecided", "Undecided: stationary, but a saddle is neither found nor ruled out.")
         return Verdict("flat", "Flat, or a minimum: stationary, with a lowest curvature of about zero.")
     level = signs.zero + signs.negative
     if level == 0:
         return Verdict("minimum", "A minimum: the loss is stationary, and curves up in every direction.")
     if signs.positive and level <= count_symmetries(objective):
-        return Verdict("minimum", f"A minimum, level only in {_directions(level)} of the model's symmetry.")
+        return Verdict(
+            "minimum", f"A minimum: stationary, and level only in {_directions(level)} of symmetry."
+        )
     return Verdict("flat", f"Flat: stationary, but in {_directions(level)} too level to tell up from down.")
 
 

@@ -1,14 +1,22 @@
 """Eigenvalues of a matrix that is in memory."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 import numpy as np
 
-from hesscli import progress
+from hesscli import progress, threads
 from hesscli.arrays import Array, Indices
 from hesscli.linalg.eigenpairs import Bounds, Eigenpairs, Extremes
 
 # Up to this many rows NumPy's copies fit in the working memory, and its import of LAPACK is already paid for.
 _COPIED_ROWS = 5000
 _ROWS_AT_ONCE = 256
+_THREADED_ROWS = 600
+
+
+def lapack_threads(rows: int) -> AbstractContextManager[object]:
+    """On a small matrix LAPACK's threads wait for one another longer than they work."""
+    return threads.single_threaded_blas() if rows < _THREADED_ROWS else nullcontext()
 
 
 def live_rows(matrix: Array) -> Indices:
@@ -21,7 +29,7 @@ def live_rows(matrix: Array) -> Indices:
 def all_eigenvalues(matrix: Array) -> Array:
     """Ascending. The matrix is as it was afterwards, and no more than half of a large one is copied."""
     live = live_rows(matrix)
-    with progress.task("Eigenvalues", 1):
+    with progress.task("Eigenvalues", 1), lapack_threads(len(live)):
         if len(live) <= _COPIED_ROWS:
             values = np.linalg.eigvalsh(_part(matrix, live))
         else:
@@ -33,7 +41,7 @@ def dense_extremes(matrix: Array, top: int, bottom: int) -> Extremes:
     """From the whole decomposition, so `ritz_values` are all the eigenvalues."""
     size, live = len(matrix), live_rows(matrix)
     dead = np.setdiff1d(np.arange(size), live)
-    with progress.task("Eigenvalues", 1):
+    with progress.task("Eigenvalues", 1), lapack_threads(len(live)):
         values, columns = np.linalg.eigh(_part(matrix, live))
     values = np.pad(values, (0, len(dead)))
     order = np.argsort(values, kind="stable")

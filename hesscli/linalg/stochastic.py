@@ -48,7 +48,7 @@ def estimate_diagonal(
     at_once = max(1, min(4, _VALUES_AT_ONCE // wanted.size))
     with progress.task("Trace", probes) as advance, threads.single_threaded_blas():
         for done in range(0, probes, at_once):
-            signs = _signs(rng, min(at_once, probes - done), wanted.size) * wanted
+            signs = random_signs(rng, min(at_once, probes - done), wanted.size) * wanted
             samples = known + signs * (product(signs) - (signs @ vectors.T * leading.values) @ vectors)
             total += samples.sum(0)
             sums.append(np.stack([samples[:, span].sum(1) for span in spans], axis=1))
@@ -62,11 +62,11 @@ def estimate_density(product: Product, size: int, probes: int, steps: int, seed:
     nodes, weights = np.zeros((2, probes, steps))
     with progress.task("Density", probes) as advance, threads.single_threaded_blas():
         for probe in range(probes):
-            at, mass = gauss_rule(product, _signs(rng, 1, size)[0], steps)
+            at, mass = gauss_rule(product, random_signs(rng, 1, size)[0], steps)
             nodes[probe, : len(at)], weights[probe, : len(at)] = at, mass
             advance(1)
     return Density(nodes, weights, exact=False)
 
 
-def _signs(rng: np.random.Generator, count: int, size: int) -> Array:
+def random_signs(rng: np.random.Generator, count: int, size: int) -> Array:
     return rng.integers(2, size=(count, size), dtype=np.int8) * 2.0 - 1

@@ -1,0 +1,170 @@
+"""Bishop's approximations to the Hessian (5.4.1 to 5.4.3), each with its time and its measured error."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from hesscli import progress
+from hesscli.analysis import effort
+from hesscli.analysis.pruning import Pruning, brain_damage, brain_surgeon
+from hesscli.analysis.stopwatch import Stopwatch
+from hesscli.arrays import Array
+from hesscli.engine.diagonal import exact_diagonal
+from hesscli.engine.diagonal_approximation import approximate_diagonal
+from hesscli.engine.evaluation import Evaluation
+from hesscli.engine.exact import exact_hessian
+from hesscli.engine.jacobian import outer_product_factors
+from hesscli.engine.objective import Objective
+from hesscli.engine.products import hessian_product
+from hesscli.errors import InputError
+from hesscli.linalg.dense import lapack_threads
+from hesscli.linalg.inverse import sequential_inverse
+from hesscli.linalg.stochastic import error_bar, random_signs
+
+_MATRICES_HELD = 8
+_DEFAULT_ALPHA = 1e-4  # of the outer product's mean eigenvalue
+_VALUES_OF_A_SAMPLE = 1 << 24
+
+
+class Error(NamedTuple):
+    """|approximation - truth| / |truth|, in the Frobenius norm. None where the truth is zero or singular."""
+
+    value: float | None
+    bar: float = 0.0  # half the 95% interval of an estimate; 0 when exact
+
+
+@dataclass(frozen=True, eq=False)
+class Matrices:
+    hessian: Array
+    outer_product: Array
+    alpha: float
+    inverse: Array  # of outer_product + alpha I
+    inverse_method: Literal["sequential", "direct"]
+    inverse_residual: float  # the largest entry of inverse (outer_product + alpha I) - I
+    exact_inverse: Array | None  # of hessian + alpha I
+
+
+@dataclass(frozen=True, eq=False)
+class Approximations:
+    diagonal: Array  # 5.81
+    exact_diagonal: Array  # 5.80 where `known`, and 5.81 elsewhere
+    known: Array  # (W,) of bool
+    matrices: Matrices | None  # None if they are too large, and then so is `surgeon`
+    # diagonal, exact_diagonal, outer_product and inverse as matrices; diagonal_entries against the exact ones
+    errors: dict[str, Error]
+    damage: Pruning
+    surgeon: Pruning | None
+    timings: dict[str, float]
+
+
+def approximations_of(
+    objective: Objective, evaluation: Evaluation, alpha: float | None, prune: int, seed: int = 0
+) -> Approximations:
+    watch = Stopwatch()
+    with watch("diagonal"):
+        diagonal = approximate_diagonal(objective)
+    with watch("exact_diagonal"):
+        exact, known = exact_diagonal(objective)
+    with lapack_threads(objective.size):
+        matrices = _matrices(objective, alpha, watch) if _matrices_are_affordable(objective) else None
+    if matrices is None:
+        exact = np.where(known, exact, diagonal)
+        errors = _probed_errors(objective, diagonal, exact if known.all() else None, seed)
+    else:
+        if not known.all():
+            exact, known = np.diagonal(matrices.hessian).copy(), np.ones_like(known)
+            watch.seconds["exact_diagonal"] = watch.seconds["hessian"]
+        errors = {
+            "diagonal": _error(np.diag(diagonal), matrices.hessian),
+            "exact_diagonal": _error(np.diag(exact), matrices.hessian),
+            "outer_product": _error(matrices.outer_product, matrices.hessian),
+            "inverse": _error(matrices.inverse, matrices.exact_inverse),
+        }
+    errors["diagonal_entries"] = _error(diagonal[known], exact[known])
+    with watch("pruning"):
+        damage = brain_damage(objective, evaluation, exact, prune)
+        surgeon = matrices and brain_surgeon(objective, evaluation, matrices.inverse, prune)
+    return Approximations(diagonal, exact, known, matrices, errors, damage, surgeon, watch.seconds)
+
+
+def _matrices_are_affordable(objective: Objective) -> bool:
+    cost = 2 * effort.matrix_cost(objective) + 8 * objective.size**3
+    return cost <= effort.PATIENT and effort.matrix_fits(objective.size, _MATRICES_HELD)
+
+
+def _matrices(objective: Objective, alpha: float | None, watch: Stopwatch) -> Matrices:
+    with watch("hessian"):
+        hessian = exact_hessian(objective)
+    with watch("outer_product"):
+        outer = exact_hessian(objective, gauss_newton=True)
+    alpha = alpha or _DEFAULT_ALPHA * float(np.abs(np.diagonal(outer)).mean()) or _DEFAULT_ALPHA
+    sequential = _sequence_is_affordable(objective)
+    with watch("inverse"), np.errstate(all="ignore"):
+        start = alpha + objective.network.penalty.curvature
+        try:
+            if sequential:
+                inverse = sequential_inverse(start, outer_product_factors(objective.shard))
+            else:
+                inverse = np.linalg.inv(_damped(outer, alpha))
+        except np.linalg.LinAlgError:
+            inverse = np.full(outer.shape, np.nan)
+    with np.errstate(all="ignore"):
+        residual = float(np.abs(_damped(inverse @ _damped(outer, alpha), -1)).max())
+    if not residual < 0.1:
+        raise InputError(f"with --alpha {alpha:g} the inverse is lost to round-off; use a larger one")
+    try:
+        exact_inverse = np.linalg.inv(_damped(hessian, alpha))
+    except np.linalg.LinAlgError:
+        exact_inverse = None
+    method: Literal["sequential", "direct"] = "sequential" if sequential else "direct"
+    return Matrices(hessian, outer, alpha, inverse, method, residual, exact_inverse)
+
+
+def _sequence_is_affordable(objective: Objective) -> bool:
+    """Each output of each sample is one update, and each sample's M is decomposed."""
+    shard, size = objective.shard, objective.size
+    outputs = sum(shard.graph.size(term.node) for term in shard.terms)
+    updates = outputs * len(objective.data) * (4 * size**2 + 2000 * (size + outputs))
+    fits = outputs * (size + shard.graph.values_per_sample) <= _VALUES_OF_A_SAMPLE
+    return fits and updates + outputs * effort.product_cost(objective) <= effort.PATIENT / 2
+
+
+def _damped(matrix: Array, alpha: float) -> Array:
+    damped = matrix.copy()
+    np.einsum("ii->i", damped)[...] += alpha
+    return damped
+
+
+def _error(approximation: Array, truth: Array | None) -> Error:
+    if truth is None or not truth.any():
+        return Error(None)
+    return Error(float(np.linalg.norm(approximation - truth) / np.linalg.norm(truth)))
+
+
+def _probed_errors(objective: Objective, diagonal: Array, exact: Array | None, seed: int) -> dict[str, Error]:
+    """For random signs z, the mean of |A z|^2 is the squared Frobenius norm of A."""
+    rng = np.random.default_rng(seed)
+    probes = effort.affordable_products(objective, effort.PATIENT / 20, least=10, most=40)
+    norms, gaps = [], dict[str, list[float]]()
+    with progress.task("Errors", probes) as advance:
+        for _ in range(probes):
+            signs = random_signs(rng, 1, objective.size)[0]
+            truth = hessian_product(objective, signs)
+            images = {"diagonal": diagonal * signs, "outer_product": hessian_product(objective, signs, True)}
+            if exact is not None:
+                images["exact_diagonal"] = exact * signs
+            norms.append(truth @ truth)
+            for name, image in images.items():
+                gaps.setdefault(name, []).append(np.square(image - truth).sum())
+            advance(1)
+    return {name: _root_of_ratio(np.array(squares), np.array(norms)) for name, squares in gaps.items()}
+
+
+def _root_of_ratio(above: Array, below: Array) -> Error:
+    """sqrt(mean above / mean below), with its error bar to first order."""
+    if not below.any() or not above.any():
+        return Error(0.0 if below.any() else None)
+    ratio = above.mean() / below.mean()
+    bar = error_bar(above - ratio * below) / below.mean() / (2 * np.sqrt(ratio))
+    return Error(float(np.sqrt(ratio)), float(bar))

@@ -1,0 +1,68 @@
+"""Which layer is to blame: its trace, its own largest eigenvalue, and its share of the top eigenvector."""
+
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from hesscli import progress
+from hesscli.analysis import effort
+from hesscli.analysis.traces import Diagonal
+from hesscli.arrays import Array
+from hesscli.engine.objective import Objective
+from hesscli.engine.products import hessian_product
+from hesscli.engine.restriction import restricted
+from hesscli.linalg.dense import all_eigenvalues
+from hesscli.linalg.eigenpairs import Eigenpairs, Extremes
+from hesscli.linalg.extremes import largest_eigenpair
+
+# Residuals at which a layer's search stops. The error of the value is nearer to their square.
+_ROUGH, _FINE = 3e-2, 1e-5
+_FEWEST_PRODUCTS, _MOST_PRODUCTS = 12, 40
+
+
+class LayerCurvature(NamedTuple):
+    name: str
+    weights: int
+    trace: float
+    trace_error: float  # half the 95% interval; 0 when exact
+    # The rest is None if no top eigenvalue was asked for.
+    largest: float | None = None  # eigenvalue of its diagonal block. An estimate is never too high.
+    largest_residual: float | None = None  # 0 when exact
+    share: float | None = None  # of the top eigenvector's squared norm
+
+
+def by_layer(
+    objective: Objective, extremes: Extremes, diagonal: Diagonal, matrix: Array | None, gauss_newton: bool
+) -> tuple[LayerCurvature, ...]:
+    spans, top = objective.network.layout.layer_spans(), extremes.top
+    layers = []
+    with progress.task("Layers", len(spans)) as advance:
+        for name, span in spans.items():
+            trace, error = float(diagonal.values[span].sum()), diagonal.layer_errors.get(name, 0.0)
+            layer = LayerCurvature(name, span.stop - span.start, trace, error)
+            if len(top):
+                if matrix is not None:
+                    value, residual = all_eigenvalues(matrix[span, span])[-1], 0.0
+                else:
+                    pair = (
+                        top if len(spans) == 1 else _search(objective, name, extremes.leading, gauss_newton)
+                    )
+                    value, residual = pair.values[0], pair.residuals[0]
+                share = float(np.square(top.vectors[0, span]).sum())
+                layer = layer._replace(largest=float(value), largest_residual=float(residual), share=share)
+            layers.append(layer)
+            advance(1)
+    return tuple(layers)
+
+
+def _search(objective: Objective, layer: str, leading: Eigenpairs, gauss_newton: bool) -> Eigenpairs:
+    """Start from the top eigenvector of the layer's block of  sum value x x^T,  which is nearly right."""
+    block, spans = restricted(objective, layer), objective.network.layout.layer_spans()
+    factors = np.sqrt(np.maximum(leading.values, 0))[:, None] * leading.vectors[:, spans[layer]]
+    guess = np.linalg.eigh(factors @ factors.T)[1][:, -1] @ factors
+    noise = np.random.default_rng(0).standard_normal(block.size) / np.sqrt(block.size)
+    guess += noise * (np.linalg.norm(guess) / 100 or 1.0)
+    most = effort.affordable_products(block, effort.SLIGHT / len(spans), _FEWEST_PRODUCTS, _MOST_PRODUCTS)
+    product = partial(hessian_product, block, gauss_newton=gauss_newton)
+    return largest_eigenpair(product, guess, _FINE if most > _FEWEST_PRODUCTS else _ROUGH, most)

@@ -1,0 +1,64 @@
+"""The weights that are cheapest to set to zero, with the change in loss that is predicted and that occurs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from hesscli import progress
+from hesscli.arrays import Array
+from hesscli.engine.evaluation import Evaluation
+from hesscli.engine.loss_value import loss_at
+from hesscli.engine.objective import Objective
+
+
+class Removal(NamedTuple):
+    label: str
+    position: int
+    weight: float
+    saliency: float  # the change in loss that the method predicts, taking the gradient to be zero
+    with_slope: float  # the same, plus gradient . step
+    actual: float
+
+
+@dataclass(frozen=True, eq=False)
+class Pruning:
+    saliencies: Array  # (W,)
+    cheapest: tuple[Removal, ...]
+
+
+def brain_damage(objective: Objective, evaluation: Evaluation, diagonal: Array, count: int) -> Pruning:
+    """LeCun, Denker and Solla: zero one weight and leave the others, at a cost of H_qq w_q^2 / 2."""
+    weights = objective.network.weights
+    saliencies = diagonal * weights**2 / 2
+    return _tried(objective, evaluation, saliencies, count, lambda q: np.eye(1, weights.size, q)[0])
+
+
+def brain_surgeon(objective: Objective, evaluation: Evaluation, inverse: Array, count: int) -> Pruning:
+    """Hassibi and Stork: step by -w_q P[q] / P_qq so that the others make up for it, at w_q^2 / (2 P_qq)."""
+    saliencies = objective.network.weights**2 / (2 * np.diagonal(inverse))
+    return _tried(objective, evaluation, saliencies, count, lambda q: inverse[q] / inverse[q, q])
+
+
+def _tried(
+    objective: Objective,
+    evaluation: Evaluation,
+    saliencies: Array,
+    count: int,
+    direction: Callable[[int], Array],
+) -> Pruning:
+    """Ranked by magnitude, since a large negative saliency only shows that this is no minimum."""
+    weights, layout = objective.network.weights, objective.network.layout
+    remaining = np.flatnonzero(weights)
+    chosen = remaining[np.argsort(np.abs(saliencies[remaining]), kind="stable")[:count]].tolist()
+    removals = []
+    with progress.task("Pruning", len(chosen)) as advance:
+        before = loss_at(objective, weights)  # summed as the others are, so that no change gives exactly 0
+        for q in chosen:
+            step, saliency = -weights[q] * direction(q), float(saliencies[q])
+            with_slope = saliency + float(evaluation.gradient @ step)
+            actual = loss_at(objective, weights + step) - before
+            removals.append(Removal(layout.label(q), q, float(weights[q]), saliency, with_slope, actual))
+            advance(1)
+    return Pruning(saliencies, tuple(removals))

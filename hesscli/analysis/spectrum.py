@@ -1,0 +1,173 @@
+"""Extreme eigenvalues, trace and density at any size: from products, or the matrix if that is cheaper."""
+
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from hesscli import progress
+from hesscli.analysis import effort
+from hesscli.analysis.curvature import BOTTOM, TOP, Curvature, from_extremes
+from hesscli.analysis.layer_curvature import LayerCurvature, by_layer
+from hesscli.analysis.stopwatch import Stopwatch
+from hesscli.analysis.traces import Diagonal, diagonal_from_products
+from hesscli.arrays import Array
+from hesscli.engine.evaluation import Evaluation
+from hesscli.engine.exact import exact_hessian
+from hesscli.engine.loss_value import loss_at
+from hesscli.engine.objective import Objective
+from hesscli.engine.products import hessian_product
+from hesscli.errors import LimitError
+from hesscli.linalg.dense import dense_extremes
+from hesscli.linalg.eigenpairs import Eigenpairs, Extremes
+from hesscli.linalg.extremes import basis_length, extreme_eigenpairs
+from hesscli.linalg.stochastic import Density, estimate_density
+
+Route = Literal["matrix", "products"]
+
+_DENSITY_STEPS = 60
+_PROFILE_POINTS = 21
+
+
+class Wanted(NamedTuple):
+    top: int = TOP
+    bottom: int = BOTTOM
+    gauss_newton: bool = False
+    layers: bool = True
+    density: bool = False
+    profile: bool = False
+    route: Route | None = None  # None: the cheaper one
+    products: int | None = None  # the most for the search; None: by the model's cost, as is the next
+    probes: int | None = None
+    seed: int = 0
+
+
+class Profile(NamedTuple):
+    """The loss along the top eigenvector."""
+
+    steps: Array
+    losses: Array
+    parabola: Array  # loss + slope * step + eigenvalue * step^2 / 2
+
+
+@dataclass(frozen=True, eq=False)
+class Spectrum:
+    top: Eigenpairs
+    bottom: Eigenpairs
+    curvature: Curvature
+    diagonal: Diagonal
+    layers: tuple[LayerCurvature, ...]
+    density: Density | None
+    profile: Profile | None
+    route: Route
+    products: int  # taken by the search for eigenvalues
+    timings: dict[str, float]
+
+
+def spectrum_of(objective: Objective, evaluation: Evaluation, wanted: Wanted | None = None) -> Spectrum:
+    wanted = wanted or Wanted()
+    wanted = wanted._replace(top=min(wanted.top, objective.size), bottom=min(wanted.bottom, objective.size))
+    # On a copy of the objective, so that its forward passes can be dropped before each layer keeps its own.
+    work = _Work(replace(objective), wanted)
+    extremes = work.extremes()
+    diagonal = work.diagonal(extremes)
+    summary = from_extremes(work.objective, None if wanted.gauss_newton else evaluation, extremes, diagonal)
+    density = work.density(summary) if wanted.density else None
+    work.objective = objective
+    layers: tuple[LayerCurvature, ...] = ()
+    if wanted.layers:
+        with work.watch("layers"):
+            layers = by_layer(objective, extremes, diagonal, work.matrix, wanted.gauss_newton)
+    return Spectrum(
+        top=extremes.top,
+        bottom=extremes.bottom,
+        curvature=summary,
+        diagonal=diagonal,
+        layers=layers,
+        density=density,
+        profile=_profile(objective, evaluation, extremes.top) if wanted.profile and wanted.top else None,
+        route="products" if work.matrix is None else "matrix",
+        products=work.products,
+        timings=work.watch.seconds,
+    )
+
+
+class _Work:
+    """The stages that depend on the route."""
+
+    def __init__(self, objective: Objective, wanted: Wanted) -> None:
+        self.objective, self.wanted = objective, wanted
+        self.matrix: Array | None = None
+        self.products = 0
+        self.watch = Stopwatch()
+
+    def product(self, directions: Array) -> Array:
+        return hessian_product(self.objective, directions, self.wanted.gauss_newton)
+
+    def extremes(self) -> Extremes:
+        """A search gives way to an affordable matrix once it has cost as much without converging."""
+        objective, wanted = self.objective, self.wanted
+        count = wanted.top + wanted.bottom
+        cost = effort.decomposition_cost(objective, vectors=True)
+        if wanted.route == "matrix" and cost == np.inf:
+            raise LimitError(
+                f"the matrix of {objective.size:,} weights does not fit in memory; drop --route matrix"
+            )
+        automatic = wanted.route is None and wanted.products is None
+        fall_back = automatic and cost <= effort.PATIENT
+        with self.watch("eigenvalues"):
+            if wanted.route != "matrix" and not (fall_back and cost <= effort.search_cost(objective, count)):
+                most = wanted.products or effort.search_budget(objective, count)
+                found = self._search(
+                    effort.affordable_products(objective, cost, 1, most) if fall_back else most
+                )
+                if found.converged or not fall_back:
+                    return found
+            self.matrix = exact_hessian(objective, wanted.gauss_newton)
+            return dense_extremes(self.matrix, wanted.top, wanted.bottom)
+
+    def diagonal(self, extremes: Extremes) -> Diagonal:
+        wanted = self.wanted
+        with self.watch("trace"):
+            if self.matrix is not None:
+                return Diagonal.of_matrix(self.matrix)
+            return diagonal_from_products(
+                self.objective, extremes.leading, wanted.gauss_newton, wanted.probes, wanted.seed
+            )
+
+    def density(self, summary: Curvature) -> Density:
+        size, wanted = self.objective.size, self.wanted
+        if summary.complete:
+            return Density(summary.eigenvalues[None], np.full((1, size), 1 / size), exact=True)
+        share = effort.PATIENT / 4 / _DENSITY_STEPS
+        probes = wanted.probes or effort.affordable_products(self.objective, share, least=4, most=10)
+        with self.watch("density"):
+            return estimate_density(self.product, size, probes, _DENSITY_STEPS, wanted.seed)
+
+    def _search(self, most_products: int) -> Extremes:
+        size, wanted = self.objective.size, self.wanted
+        count = wanted.top + wanted.bottom
+        if not effort.fits_in_memory((basis_length(size, count) + 3 * count) * size):
+            raise LimitError(
+                f"{count:,} eigenvectors of {size:,} weights do not fit in memory; ask for fewer"
+            )
+
+        def counted(direction: Array) -> Array:
+            self.products += 1
+            return self.product(direction)
+
+        return extreme_eigenpairs(counted, size, wanted.top, wanted.bottom, most_products, wanted.seed)
+
+
+def _profile(objective: Objective, evaluation: Evaluation, top: Eigenpairs) -> Profile:
+    """Out to where the parabola has added as much again as the loss, within a range that the weights set."""
+    weights, direction, bend = objective.network.weights, top.vectors[0], float(top.values[0])
+    length = max(float(np.linalg.norm(weights)), 1.0)
+    reach = np.clip(np.sqrt(2 * abs(evaluation.loss / bend)) if bend else length, 1e-6 * length, length)
+    steps, losses = np.linspace(-reach, reach, _PROFILE_POINTS), []
+    with progress.task("Loss along the sharpest direction", len(steps)) as advance:
+        for step in steps:
+            losses.append(loss_at(objective, weights + step * direction))
+            advance(1)
+    parabola = evaluation.loss + (evaluation.gradient @ direction) * steps + bend * steps**2 / 2
+    return Profile(steps, np.array(losses), parabola)

@@ -1,0 +1,37 @@
+"""The Hessian and the Gauss-Newton matrix as SciPy operators, for its solvers and for one's own."""
+
+from dataclasses import replace
+from typing import Unpack
+
+import numpy as np
+from scipy.sparse.linalg import LinearOperator
+
+from hesscli.api.load import LoadOptions, ModelSource, Problem, as_problem
+from hesscli.arrays import Array
+from hesscli.engine.products import hessian_product
+from hesscli.errors import InputError
+
+
+def hessian_operator(model: ModelSource, **options: Unpack[LoadOptions]) -> LinearOperator:
+    """The (W, W) Hessian in the order of `info`'s weights. It keeps the forward pass between products."""
+    return _operator(as_problem(model, options), gauss_newton=False)
+
+
+def gauss_newton_operator(model: ModelSource, **options: Unpack[LoadOptions]) -> LinearOperator:
+    """The outer product, sum of J^T M J over the rows, plus the weight penalty's curvature."""
+    return _operator(as_problem(model, options), gauss_newton=True)
+
+
+def _operator(problem: Problem, gauss_newton: bool) -> LinearOperator:
+    objective = replace(problem.objective())  # a copy, so that the kept passes go when the operator does
+
+    def times(columns: Array) -> Array:
+        if np.iscomplexobj(columns):
+            return times(columns.real) + 1j * times(columns.imag)
+        directions = np.ascontiguousarray(columns.T, np.float64)
+        if not np.isfinite(directions).all():
+            raise InputError("the operator was given a vector that is not finite")
+        return hessian_product(objective, directions, gauss_newton).T
+
+    shape = (objective.size, objective.size)
+    return LinearOperator(shape, matvec=times, rmatvec=times, matmat=times, rmatmat=times, dtype=np.float64)

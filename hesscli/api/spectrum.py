@@ -1,0 +1,121 @@
+"""Extreme eigenvalues, trace and density at any size, for one model or for checkpoints of its training."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Unpack
+
+import numpy as np
+
+from hesscli.analysis.curvature import BOTTOM, TOP, Curvature
+from hesscli.analysis.spectrum import Route, Spectrum, Wanted, spectrum_of
+from hesscli.api.array_file import savable, save_arrays
+from hesscli.api.load import LoadOptions, ModelSource, Problem, as_problem
+from hesscli.api.load_options import _choice, _whole
+from hesscli.api.setting import Setting
+from hesscli.arrays import Array
+from hesscli.engine.cluster import connected
+from hesscli.engine.evaluation import evaluate
+from hesscli.engine.objective import Cluster
+from hesscli.errors import InputError
+
+Matrix = Literal["hessian", "gauss-newton"]
+
+
+class Checkpoint(NamedTuple):
+    setting: Setting
+    top: Array
+    bottom: Array
+    curvature: Curvature
+
+
+@dataclass(frozen=True, eq=False)
+class SpectrumResult(Spectrum):
+    """The whole spectrum of the last model, and a row for every one."""
+
+    setting: Setting
+    matrix: Matrix
+    checkpoints: tuple[Checkpoint, ...]
+
+    @property
+    def converged(self) -> bool:
+        return all(checkpoint.curvature.converged for checkpoint in self.checkpoints)
+
+
+def spectrum(
+    model: ModelSource | Sequence[ModelSource],
+    *,
+    top: int | None = None,
+    bottom: int | None = None,
+    matrix: Matrix = "hessian",
+    density: bool = False,
+    profile: bool = False,
+    route: Route | None = None,
+    products: int | None = None,
+    probes: int | None = None,
+    save: str | Path | None = None,
+    scheduler: str | None = None,
+    **options: Unpack[LoadOptions],
+) -> SpectrumResult:
+    """Find the `top` largest and `bottom` smallest eigenvalues, the trace, and each layer's part in them.
+
+    With neither count, five and one are found. `profile` adds the loss along the top eigenvector.
+    """
+    *earlier, last = _models(model)
+    if earlier and save is not None:
+        raise InputError("--save keeps the eigenvectors of one model, and several were given")
+    gauss_newton = _choice({"matrix": matrix}, "matrix", "hessian", "gauss-newton") == "gauss-newton"
+    if top is None and bottom is None:
+        top, bottom = TOP, 0 if gauss_newton else BOTTOM
+    wanted = Wanted(
+        top=0 if top is None else _whole(top, "top", 0),
+        bottom=0 if bottom is None else _whole(bottom, "bottom", 0),
+        gauss_newton=gauss_newton,
+        density=bool(density),
+        profile=bool(profile),
+        route=_choice({"route": route}, "route", "matrix", "products"),
+        products=None if products is None else _whole(products, "products", 1),
+        probes=None if probes is None else _whole(probes, "probes", 4),
+    )
+    problem = as_problem(last, options)
+    vectors = sum(min(count, problem.layout.size) for count in (wanted.top, wanted.bottom))
+    path = savable(save, "the eigenvectors", (vectors + 2) * problem.layout.size, problem.files)
+    brief = wanted._replace(layers=False, density=False, profile=False)
+    with connected(scheduler) as cluster:
+        rows = [_row(*_analysed(as_problem(source, options), brief, cluster)) for source in earlier]
+        setting, found = _analysed(problem, wanted, cluster)
+    if path is not None:
+        _save(path, found, setting, matrix)
+    fields: dict[str, Any] = {**vars(found), "timings": {"load": problem.load_seconds, **found.timings}}
+    return SpectrumResult(**fields, setting=setting, matrix=matrix, checkpoints=(*rows, _row(setting, found)))
+
+
+def _models(model: ModelSource | Sequence[ModelSource]) -> Sequence[ModelSource]:
+    if isinstance(model, str) or not isinstance(model, Sequence):
+        return [model]
+    if not model:
+        raise InputError("no model was given")
+    return model
+
+
+def _analysed(problem: Problem, wanted: Wanted, cluster: Cluster | None) -> tuple[Setting, Spectrum]:
+    objective = replace(problem.objective(), cluster=cluster)
+    evaluation = evaluate(objective)
+    return problem.setting(evaluation), spectrum_of(objective, evaluation, wanted._replace(seed=problem.seed))
+
+
+def _row(setting: Setting, found: Spectrum) -> Checkpoint:
+    return Checkpoint(setting, found.top.values, found.bottom.values, found.curvature)
+
+
+def _save(path: Path, found: Spectrum, setting: Setting, matrix: Matrix) -> None:
+    ends = (found.top, found.bottom)
+    arrays = {
+        "eigenvectors": np.concatenate([end.vectors for end in ends]),
+        "eigenvalues": np.concatenate([end.values for end in ends]),
+        "residuals": np.concatenate([end.residuals for end in ends]),
+        "converged": np.concatenate([end.converged for end in ends]),
+        "diagonal": found.diagonal.values,
+        "diagonal_exact": found.diagonal.exact,
+    }
+    save_arrays(path, arrays, setting, matrix=matrix, top=len(found.top), bottom=len(found.bottom))

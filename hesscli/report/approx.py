@@ -1,0 +1,135 @@
+"""The report of `approx`."""
+
+from typing import Any
+
+import numpy as np
+
+from hesscli.analysis.approximations import Error, Matrices
+from hesscli.analysis.pruning import Pruning
+from hesscli.api.approx import ApproxResult
+from hesscli.arrays import Array
+from hesscli.report.document import Document, Facts, Note, Part, Section, Table
+from hesscli.report.figures import Axis, HeatMap, Plot, Series
+from hesscli.report.opening import opening, setting_keys, subject
+from hesscli.report.text import MISSING, duration, number
+
+_MOST_POINTS = 3000
+
+
+def document(result: ApproxResult) -> Document:
+    sections = [opening(result.setting), Section("Approximations", [*_errors(result), *_figures(result)])]
+    if result.damage.cheapest:
+        method = "One weight is set to zero."
+        if not result.known.all():
+            method += " Weights that a sample uses more than once take their curvature from 5.81."
+        sections.append(_pruning("Cheapest to prune: brain damage", result.damage, method))
+    if result.surgeon and result.surgeon.cheapest:
+        method = "One weight is set to zero, and the inverse moves the others to make up for it."
+        sections.append(_pruning("Cheapest to prune: brain surgeon", result.surgeon, method))
+    return Document("approx", subject(result.setting), sections)
+
+
+def json_keys(result: ApproxResult) -> dict[str, Any]:
+    matrices = result.matrices
+    names = ("diagonal", "diagonal_entries", "exact_diagonal", "outer_product", "inverse")
+    return {
+        **setting_keys(result.setting),
+        "errors": {name: result.errors.get(name, Error(None)) for name in names},
+        "matrices_formed": matrices is not None,
+        "alpha": matrices and matrices.alpha,
+        "inverse_method": matrices and matrices.inverse_method,
+        "inverse_residual": matrices and matrices.inverse_residual,
+        "brain_damage": result.damage.cheapest,
+        "brain_surgeon": result.surgeon and result.surgeon.cheapest,
+        "timings": result.timings,
+    }
+
+
+def _errors(result: ApproxResult) -> list[Part]:
+    matrices = result.matrices
+    inverse = (
+        "Direct inverse" if matrices and matrices.inverse_method == "direct" else "Sequential inverse (5.89)"
+    )
+    entries = "its diagonal" if result.known.all() else "dense layers' diagonal"
+    lines = [
+        ("Diagonal (5.81)", "diagonal", "diagonal", "H"),
+        ("", "diagonal_entries", "", entries),
+        ("Exact diagonal (5.80)", "exact_diagonal", "exact_diagonal", "H"),
+        ("Outer product (5.84, 5.85)", "outer_product", "outer_product", "H"),
+        (inverse, "inverse", "inverse", "(H + alpha I)^-1"),
+    ]
+    times = {stage: duration(seconds) for stage, seconds in result.timings.items()}
+    rows = [
+        (name, times.get(stage, MISSING if name else ""), _error(result.errors[key]), truth)
+        for name, key, stage, truth in lines
+        if key in result.errors
+    ]
+    caption = (
+        "An error is the Frobenius norm of the difference over that of the truth; H is the exact Hessian."
+    )
+    table = Table(("Method", "Time", "Error", "Against"), rows, caption, text_columns=(0, 3))
+    if matrices is None:
+        reason = (
+            "The matrices would take too long or not fit in memory. Errors with +/- are estimates from"
+            " products, with 95% error bars. The inverse and brain surgeon are left out; --layers gives them"
+            " for a part of the model."
+        )
+        return [table, Note(reason, "warn")]
+    residual = f"inverts the outer product + alpha I to within {number(matrices.inverse_residual, 1)}"
+    facts = [("Exact Hessian", times["hessian"]), ("Alpha", number(matrices.alpha)), ("Inverse", residual)]
+    if matrices.inverse_method == "direct":
+        facts.append(("", "found directly, since an update for each output of each row would take too long"))
+    return [table, Facts(facts)]
+
+
+def _error(error: Error) -> str:
+    return number(error.value, 3) + f" +/- {number(error.bar, 1)}" * bool(error.bar)
+
+
+def _figures(result: ApproxResult) -> list[Part]:
+    known = result.known
+    figures: list[Part] = []
+    if known.any():
+        figures.append(
+            _against("Diagonal approximation", result.diagonal[known], result.exact_diagonal[known])
+        )
+    if result.matrices is not None:
+        spans = [(name, span.stop - span.start) for name, span in result.layout.layer_spans().items()]
+        figures += _matrix_figures(result.matrices, spans)
+    return figures
+
+
+def _matrix_figures(matrices: Matrices, spans: list[tuple[str, int]]) -> list[Part]:
+    hessian, outer = matrices.hessian, matrices.outer_product
+    largest = float(max(np.abs(hessian).max(), np.abs(outer).max()))
+    figures: list[Part] = [_against("Outer product", outer, hessian)]
+    if matrices.exact_inverse is not None:
+        figures.append(_against("Inverse", matrices.inverse, matrices.exact_inverse))
+    return [
+        *figures,
+        HeatMap("Exact Hessian", hessian, spans, largest=largest),
+        HeatMap("Outer product", outer, spans, largest=largest),
+    ]
+
+
+def _against(name: str, approximation: Array, truth: Array) -> Plot:
+    """Entries as points, which lie on the line where the approximation is right."""
+    chosen = np.random.default_rng(0).choice(truth.size, min(truth.size, _MOST_POINTS), replace=False)
+    x, y = truth.flat[chosen], approximation.flat[chosen]
+    both = np.sort(np.concatenate([x, y]))
+    floor = float(np.abs(both).max()) / 1e4 or None
+    series = [Series("entries", x, y, "points"), Series("equal", both[[0, -1]], both[[0, -1]], "dashed")]
+    caption = f"{len(chosen):,} of {truth.size:,} entries, drawn at random." * (len(chosen) < truth.size)
+    across, up = (Axis(label, "signed-log", floor) for label in ("exact", "approximate"))
+    return Plot(f"{name} against the truth", across, up, series, caption=caption)
+
+
+def _pruning(title: str, pruning: Pruning, method: str) -> Section:
+    rows = [
+        (one.label, *(number(value, 3) for value in (one.weight, one.saliency, one.with_slope, one.actual)))
+        for one in pruning.cheapest
+    ]
+    caption = (
+        f"{method} The saliency predicts the change in loss at a minimum; the next column adds the gradient."
+    )
+    return Section(title, [Table(("Weight", "Value", "Saliency", "With slope", "Actual"), rows, caption)])

@@ -1,0 +1,39 @@
+"""The curvature of each layer, as a table and a figure."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from hesscli.analysis.layer_curvature import LayerCurvature
+from hesscli.report.document import Part, Section, Table
+from hesscli.report.figures import Axis, Bars
+from hesscli.report.text import number, percent
+
+
+def layer_section(layers: Sequence[LayerCurvature]) -> Section:
+    headings = ["Layer", "Weights", "Trace"]
+    rows = [[layer.name, f"{layer.weights:,}", _trace(layer)] for layer in layers]
+    traces = np.abs([layer.trace for layer in layers])
+    groups = [("trace", traces / (traces.sum() or 1.0))]
+    caption = []
+    if layers[0].share is not None:
+        headings += ["Largest", "Share"]
+        for row, layer in zip(rows, layers, strict=True):
+            row += ["~" * bool(layer.largest_residual) + number(layer.largest), percent(layer.share or 0.0)]
+        groups.append(("top eigenvector", np.array([layer.share for layer in layers])))
+        caption.append(
+            "Largest is the top eigenvalue of the layer's own block; share is of the top eigenvector."
+        )
+    if any(layer.largest_residual for layer in layers):
+        caption.append("~ marks an estimate, which is never too high.")
+    if any(layer.trace_error for layer in layers):
+        caption.append("A trace with +/- is an estimate, with its 95% error bar.")
+    parts: list[Part] = [
+        Table(headings, rows, " ".join(caption)),
+        Bars("Each layer's share", Axis("share"), [layer.name for layer in layers], groups),
+    ]
+    return Section("By layer", parts)
+
+
+def _trace(layer: LayerCurvature) -> str:
+    return number(layer.trace) + f" +/- {number(layer.trace_error, 2)}" * bool(layer.trace_error)

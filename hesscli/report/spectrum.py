@@ -1,0 +1,145 @@
+"""The report of `spectrum`."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from hesscli.analysis.spectrum import Profile
+from hesscli.api.spectrum import Checkpoint, SpectrumResult
+from hesscli.report.curvature import curvature_facts, curvature_keys, curvature_verdict
+from hesscli.report.density import density_keys, density_section
+from hesscli.report.document import Cell, Document, Facts, Note, Part, Section, Table
+from hesscli.report.figures import Axis, Plot, Series
+from hesscli.report.layer_curvature import layer_section
+from hesscli.report.opening import opening, setting_keys, subject
+from hesscli.report.text import MISSING, counted, duration, number
+
+_TITLES = {"hessian": "Eigenvalues", "gauss-newton": "Eigenvalues of the Gauss-Newton matrix"}
+
+
+def document(result: SpectrumResult) -> Document:
+    several = len(result.checkpoints) > 1
+    sections = [_checkpoints(result.checkpoints)] if several else []
+    sections.append(opening(result.setting, "The last checkpoint" if several else "Setting"))
+    sections += [_eigenvalues(result), layer_section(result.layers)]
+    if result.density is not None:
+        sections.append(density_section(result.density, result.curvature.size))
+    if result.profile is not None:
+        sections.append(_profile(result.profile))
+    return Document("spectrum", subject(result.setting), sections, curvature_verdict(result.curvature))
+
+
+def json_keys(result: SpectrumResult) -> dict[str, Any]:
+    return {
+        **setting_keys(result.setting),
+        "matrix": result.matrix,
+        "top": result.top.values,
+        "bottom": result.bottom.values,
+        "top_residuals": result.top.residuals,
+        "bottom_residuals": result.bottom.residuals,
+        "top_converged": result.top.converged,
+        "bottom_converged": result.bottom.converged,
+        **curvature_keys(result.curvature),
+        "converged": result.converged,
+        "layers": result.layers,
+        "density": result.density and density_keys(result.density),
+        "route": result.route,
+        "products": result.products,
+        "probes": result.diagonal.probes,
+        "checkpoints": [
+            {
+                **setting_keys(row.setting),
+                "top": row.top,
+                "bottom": row.bottom,
+                **curvature_keys(row.curvature),
+            }
+            for row in result.checkpoints
+        ],
+        "timings": result.timings,
+    }
+
+
+def _eigenvalues(result: SpectrumResult) -> Section:
+    parts: list[Part] = []
+    if rows := list(_pairs(result)):
+        parts.append(Table(("", "Eigenvalue", "Residual", "Converged"), rows))
+    if not result.curvature.converged:
+        advice = f"Try --products {4 * result.products}."
+        parts.append(
+            Note(f"A value that has not converged is an estimate, and lies too far in. {advice}", "warn")
+        )
+    route = (
+        "from the whole matrix" if result.route == "matrix" else f"from {counted(result.products, 'product')}"
+    )
+    times = ", ".join(f"{stage} {duration(seconds)}" for stage, seconds in result.timings.items())
+    parts.append(Facts([*curvature_facts(result.curvature), ("Found", route), ("Time", times)]))
+    return Section(_TITLES[result.matrix], parts)
+
+
+def _pairs(result: SpectrumResult) -> Iterator[Sequence[Cell]]:
+    """In descending order throughout."""
+    for name, pairs, order in (("Top", result.top, 1), ("Bottom", result.bottom, -1)):
+        for index in range(len(pairs))[::order]:
+            value = pairs.values[index] * (abs(pairs.values[index]) > result.curvature.zero_tolerance)
+            converged = "yes" if pairs.converged[index] else Note("no", "warn")
+            yield f"{name} {index + 1}", number(value, 8), number(pairs.residuals[index], 1), converged
+
+
+def _checkpoints(checkpoints: Sequence[Checkpoint]) -> Section:
+    def end(checkpoint: Checkpoint, values: Any) -> str:
+        return "~" * (not checkpoint.curvature.converged) + number(values[0]) if len(values) else MISSING
+
+    rows = [
+        (
+            str(place),
+            subject(row.setting),
+            number(row.setting.loss),
+            number(row.setting.gradient_norm, 2),
+            end(row, row.top),
+            end(row, row.bottom),
+            "~" * bool(row.curvature.trace_error) + number(row.curvature.trace),
+        )
+        for place, row in enumerate(checkpoints, start=1)
+    ]
+    caption = "~ marks an estimate." if any(cell.startswith("~") for row in rows for cell in row[2:]) else ""
+    table = Table(
+        ("", "Model", "Loss", "Gradient", "Top", "Bottom", "Trace"), rows, caption, text_columns=(1,)
+    )
+    return Section("Checkpoints", [table, *_courses(checkpoints)])
+
+
+def _courses(checkpoints: Sequence[Checkpoint]) -> list[Plot]:
+    places, across = np.arange(1, len(checkpoints) + 1), Axis("checkpoint")
+    ends = {"top": [row.top for row in checkpoints], "bottom": [row.bottom for row in checkpoints]}
+    series = [
+        Series(f"{name} eigenvalue", places, [values[0] for values in rows], "line-points")
+        for name, rows in ends.items()
+        if len(rows[0])
+    ]
+    traces, errors = np.array([(row.curvature.trace, row.curvature.trace_error) for row in checkpoints]).T
+    series.append(Series("trace", places, traces, "line-points", errors if errors.any() else None))
+    losses = Series("", places, np.array([row.setting.loss for row in checkpoints]), "line-points")
+    return [
+        Plot(
+            "Sharpness over the checkpoints", across, Axis("curvature"), series, in_terminal=len(places) > 3
+        ),
+        Plot("Loss over the checkpoints", across, Axis("loss"), [losses]),
+    ]
+
+
+def _profile(profile: Profile) -> Section:
+    series = [
+        Series("loss", profile.steps, profile.losses, "line-points"),
+        Series("parabola", profile.steps, profile.parabola, "dashed"),
+    ]
+    caption = "Where the curves part, the eigenvalue no longer describes the loss."
+    plot = Plot(
+        "Loss along the top eigenvector",
+        Axis("step"),
+        Axis("loss"),
+        series,
+        caption=caption,
+        in_terminal=True,
+    )
+    return Section("Sharpest direction", [plot])
