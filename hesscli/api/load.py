@@ -19,6 +19,7 @@ from hesscli.loaders.data.rows import listed, quoted
 from hesscli.loaders.data.synthetic import synthetic_data
 from hesscli.loaders.data.targets import Head, suited_loss
 from hesscli.loaders.model import NoArchitectureError, read_model
+from hesscli.loaders.plain_weights import read_plain_weights
 from hesscli.network.lowering import lower, weight_layout
 from hesscli.network.records import LossSpec, Model, Reduction
 
@@ -99,10 +100,13 @@ def _read(source: str | Path | Model, request: Request) -> tuple[Path | None, Mo
         path = as_path(source, "the model")
         try:
             model = read_model(path, request.architecture)
-        except NoArchitectureError:
-            from hesscli.loaders.plain_weights import read_plain_weights
-
-            return path, *read_plain_weights(path, request.activations, request.weights, request.layout)
+        except NoArchitectureError as error:
+            if error.keras_weights and not plain_flags:
+                raise
+            has_loss = request.loss is not None
+            return path, *read_plain_weights(
+                path, request.activations, request.weights, request.layout, has_loss
+            )
     for flag in plain_flags:
         raise InputError(
             f"--{flag} is for plain weight files, and {path or 'the model'} states its own layers"
@@ -136,7 +140,8 @@ def _selected_layers(model: Model, patterns: tuple[str, ...]) -> tuple[str, ...]
         matches = [name for name in names if name == pattern or fnmatchcase(name, pattern)]
         if not matches:
             raise InputError(
-                f"--layers {quoted(pattern)} matches no layer with trainable weights; those are: {listed(names, 60)}"
+                f"--layers {quoted(pattern)} matches no layer with trainable weights;"
+                f" those are: {listed(names, 60)}"
             )
         chosen.update(matches)
     return tuple(name for name in names if name in chosen)

@@ -30,6 +30,7 @@ class RowOptions(TypedDict, total=False):
     split: str | None
     header: bool | None
     decimal: Literal[".", ","] | None
+    encoding: str | None
     sheet: str | None
     standardize: bool
     scale: float | str | None
@@ -91,6 +92,7 @@ def checked(options: Mapping[str, Any], known: Iterable[str] = LoadOptions.__ann
         split=_word(given, "split"),
         header=_choice(given, "header", True, False),
         decimal=_choice(given, "decimal", ".", ","),
+        encoding=_word(given, "encoding"),
         sheet=_word(given, "sheet"),
         reshape=tuple(_whole(size, "reshape", 1) for size in split_list(_words(given, "reshape"))),
         standardize=_choice(given, "standardize", True),

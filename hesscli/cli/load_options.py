@@ -56,6 +56,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "metavar": "MARK",
         "help": "A table's decimal mark: . or ,",
     },
+    "--encoding": {"metavar": "NAME", "help": "A text table's encoding.  [default: utf-8]"},
     "--sheet": {"metavar": "NAME", "help": "The sheet of a workbook."},
     "--activations": {"metavar": "A,B,...", "help": "Each layer's activation, for a plain weight file."},
     "--weights": {
@@ -69,7 +70,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     },
 }
 _WITHOUT_A_MODEL = ("--features", "--drop", "--standardize", "--scale", "--rows", "--seed", "--split")
-_TABLE_FORMAT = ("--header/--no-header", "--decimal", "--sheet")
+_TABLE_FORMAT = ("--header/--no-header", "--decimal", "--encoding", "--sheet")
 
 
 def _declaring(*flags: str) -> Callable[[Function], Function]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from hesscli.errors import InputError
 from hesscli.loaders.data.options import DataOptions
-from hesscli.loaders.data.preparation import Preparation, PreparedData
+from hesscli.loaders.data.preparation import FoundData, Preparation, PreparedData
 from hesscli.loaders.data.prepare import prepare
 from hesscli.loaders.data.sources import find_data, stored_preparation
 from hesscli.loaders.data.stored import GROUP
@@ -35,7 +35,7 @@ def chosen_data(
     repeats = packed and packed.target and source and is_table(source) and not options.given(*_PREPARING)
     if packed and repeats:
         options = _repeating(packed, model, options)
-    found = find_data(source, model.inputs, [output.name for output in model.outputs], options)
+    found = _found(source, model, options)
     if options.data is None:
         found = replace(found, source="model")
     if found.preparation.classes:
@@ -52,6 +52,15 @@ def chosen_data(
         )
     scalings = packed.scalings if packed and repeats else None
     return *prepare(found, model, options, seed, selected, scalings), found.files
+
+
+def _found(source: Path | None, model: Model, options: DataOptions) -> FoundData:
+    """`--target` is for the outputs that have a loss, or for all if none has."""
+    names = [output.name for output in model.outputs]
+    wanted = [output.name for output in model.outputs if output.loss and options.target] or names
+    found = find_data(source, model.inputs, wanted, options)
+    targets = dict(zip(wanted, found.targets, strict=True))
+    return replace(found, targets=tuple(map(targets.get, names)))
 
 
 def _packed(path: Path | None, model: Model) -> Preparation | None:

@@ -1,5 +1,7 @@
 """From class names, or from numbers that stand for classes, to the labels 0 to K - 1."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from hesscli.errors import InputError
@@ -15,7 +17,7 @@ def numbered(
     """The labels, the classes' names if they have any, and the notes that state the mapping."""
     if rows.names is not None:
         classes = classes or _sorted_names(rows, count)
-        labels = _positions(rows, np.arange(len(rows.names)), list(rows.names), list(classes))
+        labels = _positions(rows, np.arange(len(rows.names)), rows.names, classes)
     elif classes and None not in (numbers := [number_in(name) for name in classes]):
         values = np.unique(np.array(numbers))
         labels = _positions(rows, values, values.tolist(), numbers)
@@ -56,7 +58,7 @@ def _sorted_names(rows: Rows, count: int) -> tuple[str, ...]:
     return names
 
 
-def _positions(rows: Rows, values: np.ndarray, meanings: list[object], classes: list[object]) -> Rows:
+def _positions(rows: Rows, values: np.ndarray, meanings: Sequence[object], classes: Sequence[object]) -> Rows:
     """Each of the sorted `values` has a meaning, whose place among the classes is its label."""
     place = {meaning: label for label, meaning in enumerate(classes)}
     if len(place) < len(classes):
@@ -75,5 +77,6 @@ def _advice_on_numbers(rows: Rows, count: int) -> str:
         if len(found) > count:
             return "check --target and --loss"
     if len(found) == count <= 30:
-        return f"to number the classes in rising order, add --classes={','.join(f'{y:.12g}' for y in sorted(found))}"
+        values = ",".join(f"{y:.12g}" for y in sorted(found))
+        return f"to number the classes in rising order, add --classes={values}"
     return "list every class's value, in order, with --classes"

@@ -88,7 +88,8 @@ class NamedArrays:
             {m[1] or m[2] for name in self.arrays if (m := _SPLIT_OF_X.fullmatch(name))}, reverse=True
         )
         if splits:
-            return f"{self.where} holds splits: choose one with {' or '.join(f'--split {name}' for name in splits)}"
+            flags = " or ".join(f"--split {name}" for name in splits)
+            return f"{self.where} holds splits: choose one with {flags}"
         if split:
             return f"{self.where} has no split {quoted(split)}; its arrays are: {listed(self.arrays)}"
         wanted = "x" if len(inputs) == 1 else " and ".join(inputs)

@@ -8,7 +8,7 @@ from hesscli.arrays import Array, Shape
 from hesscli.errors import InputError
 
 THE_INPUT = "input"  # the --target of an autoencoder
-TABLE_FORMAT = ("header", "decimal", "sheet")
+TABLE_FORMAT = ("header", "decimal", "encoding", "sheet")
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class DataOptions:
     split: str | None = None
     header: bool | None = None
     decimal: str | None = None
+    encoding: str | None = None
     sheet: str | None = None
     reshape: Shape = ()
     standardize: bool | None = None

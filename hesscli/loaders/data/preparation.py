@@ -29,7 +29,6 @@ class FoundData:
     notes: tuple[str, ...] = ()
     preparation: Preparation = field(default_factory=Preparation)  # what has been done so far
     training_inputs: tuple[Rows, ...] = ()  # of the training split, where another was chosen
-    shape_advice: str = ""  # for when the inputs do not fit
     files: tuple[Path, ...] = ()
 
 

@@ -46,10 +46,7 @@ def prepare(
 
 
 def fit_inputs(found: FoundData, declared: Sequence[Input], reshape: Shape) -> list[Rows]:
-    inputs = [
-        _fit_input(rows, x, reshape, found.shape_advice)
-        for rows, x in zip(found.inputs, declared, strict=True)
-    ]
+    inputs = [_fit_input(rows, x, reshape) for rows, x in zip(found.inputs, declared, strict=True)]
     if reshape and not any(
         len(squeezed(rows.shape)) == 1 and np.prod(rows.shape) == np.prod(reshape) and rows.shape != fit.shape
         for rows, fit in zip(found.inputs, inputs, strict=True)
@@ -117,13 +114,13 @@ def sampled_and_scaled(
     )
 
 
-def _fit_input(rows: Rows, declared: Input, reshape: Shape, advice: str = "") -> Rows:
+def _fit_input(rows: Rows, declared: Input, reshape: Shape) -> Rows:
     rows.require_numbers()
     fit = fitted(rows, declared.shape, reshape)
     if fit is None:
         raise InputError(
             f"the inputs, {rows.origin}, have shape {shape_text(rows.shape, len(rows.values))}, and input"
-            f" {declared.name!r} takes {shape_text(declared.shape)}{advice and '; '}{advice}"
+            f" {declared.name!r} takes {shape_text(declared.shape)}"
         )
     return fit
 

@@ -118,4 +118,5 @@ def listed(words: Iterable[str], most: int = 12) -> str:
 
 
 def shape_text(shape: tuple[int | None, ...], rows: object = "rows") -> str:
-    return f"({', '.join([str(rows), *('any' if size is None else str(size) for size in shape)])}{'' if shape else ','})"
+    sizes = ", ".join("any" if size is None else str(size) for size in shape)
+    return f"({rows}, {sizes})" if shape else f"({rows},)"

@@ -38,11 +38,17 @@ def find_data(
     else:
         options.refuse("drop", to="arrays, only to a table's columns")
         found = _find_in_arrays(source, [x.name for x in inputs], () if elsewhere else outputs, own)
+    if options.target:
+        found = replace(found, preparation=replace(found.preparation, classes={}))
     found = replace(found, files=() if source is None else (source,))
     if target_file is not None:
         targets = _targets_in(target_file, outputs, options, len(found.inputs[0].values))
         return replace(found, targets=targets, files=(*found.files, target_file))
     if elsewhere:
+        if THE_INPUT in found.preparation.features and len(found.preparation.features) > 1:
+            raise InputError(
+                f"--target input could mean all the inputs, or that column of {source}; rename it"
+            )
         preparation = replace(found.preparation, target=(THE_INPUT,))
         return replace(found, targets=(None,) * len(outputs), preparation=preparation)
     return found
@@ -91,7 +97,7 @@ def _target_file(options: DataOptions) -> Path | None:
         return None
     path = Path(word := options.target[0])
     looks_like_one = path.suffix.lower() in _TARGET_SUFFIXES
-    return path if looks_like_one or ((path.suffix or os.sep in word) and os.path.isfile(word)) else None
+    return path if looks_like_one or ((path.suffix or os.sep in word) and path.is_file()) else None
 
 
 def _targets_in(

@@ -17,10 +17,10 @@ _RECORD = "preparation/"
 
 def write_data(file: h5py.File, model: Model, data: Dataset) -> None:
     group = file.create_group(GROUP)
-    for ends, arrays, generic in ((model.inputs, data.inputs, "x"), (model.outputs, data.targets, "y")):
-        for end, array in zip(ends, arrays, strict=True):
-            if array is not None:
-                group[generic if len(model.inputs) == len(model.outputs) == 1 else end.name] = array
+    ends = [x.name for x in model.inputs] + [y.name for y in model.outputs]
+    for end, array in zip(["x", "y"] if len(ends) == 2 else ends, (*data.inputs, *data.targets), strict=True):
+        if array is not None:
+            group[end] = array
     done = data.preparation if isinstance(data, PreparedData) else Preparation()
     texts = {"notes": data.notes, "features": done.features, "target": done.target}
     texts |= {f"classes/{index}": names for index, names in done.classes.items()}

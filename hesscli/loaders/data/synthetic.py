@@ -75,6 +75,7 @@ def _inputs(rng: np.random.Generator, count: int, x: NetworkInput) -> Array:
 def _targets(rng: np.random.Generator, count: int, head: Head) -> Array:
     """Without a loss, they suit the one that `suited_loss` would choose."""
     shape = (count, *head.shape)
+    targets: Array
     if head.units > 1 and (head.loss in (CATEGORICAL, SPARSE) or head.final == "softmax"):
         return rng.integers(head.units, size=shape[:-1])
     if head.loss in (BINARY, "kl_divergence") or head.final == "sigmoid":

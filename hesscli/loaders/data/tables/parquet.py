@@ -1,0 +1,62 @@
+"""A Parquet file, read in batches."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet
+
+from hesscli.errors import InputError
+from hesscli.loaders import limits
+from hesscli.loaders.data.options import DataOptions
+from hesscli.loaders.data.rows import BLOCK_VALUES
+from hesscli.loaders.data.tables.table import SAMPLE_ROWS, Batch, Table, tidy
+
+_BUFFER_BYTES = 1 << 16  # without a buffer, Arrow reads a row group's whole column at once
+
+
+def read_parquet(path: Path, options: DataOptions) -> Table:
+    options.refuse("header", "sheet", "encoding", to=f"{path}, which is Parquet")
+    with _reading(path):
+        file = pyarrow.parquet.ParquetFile(
+            pa.OSFile(bytes(path)), buffer_size=_BUFFER_BYTES, pre_buffer=False
+        )
+        names, rows = file.schema_arrow.names, file.metadata.num_rows
+        if rows < 1 or not names:
+            raise InputError(f"{path} has no rows of data")
+        limits.check_fits_in_memory(str(path), 8 * rows * len(names))
+
+    def batches(size: int = max(BLOCK_VALUES // len(names), 1024)) -> Iterator[Batch]:
+        with _reading(path):
+            for batch in file.iter_batches(size, use_threads=False):
+                batch.validate(full=True)
+                yield list(map(_plain, batch.columns))
+
+    top = next(batches(SAMPLE_ROWS), None)
+    if top is None:
+        raise InputError(f"{path} has no rows of data")
+    sample = tuple([tidy(cell or "") for cell in column.cast(pa.string()).to_pylist()] for column in top)
+    return Table(path, tuple(map(tidy, names)), True, sample, batches, lambda row: row + 1, [])
+
+
+def _plain(column: pa.Array) -> pa.Array:
+    """Numbers as float64, and all else as text, which is at fault only if the column is used."""
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    kind = column.type
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
+        return column.cast(pa.float64(), safe=False)
+    try:
+        return column.cast(pa.string())
+    except (pa.ArrowNotImplementedError, pa.ArrowInvalid):
+        return pa.repeat(f"a value of type {kind}", len(column))
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError, UnicodeError) as error:
+        reason = " ".join(str(error).split())[:200]
+        raise InputError(f"{path} is a damaged or truncated Parquet file: {reason}") from None

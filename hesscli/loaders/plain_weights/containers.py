@@ -1,0 +1,49 @@
+"""Every array of an HDF5, .npz or safetensors file, by name."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hesscli.arrays import Array
+from hesscli.errors import InputError, UnsupportedError
+from hesscli.loaders.archives import read_npz
+from hesscli.loaders.data.stored import GROUP
+from hesscli.loaders.hdf5 import arrays_in, open_hdf5, read_array
+from hesscli.loaders.signatures import container_of, read_file
+
+_SAFETENSORS_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "I64": "<i8", "I32": "<i4", "BOOL": "?"}
+
+
+def read_arrays(path: Path) -> tuple[dict[str, Array], str]:
+    """The arrays, and the container's name. HDF5's /data is rows, not weights."""
+    match container_of(path):
+        case "hdf5":
+            with open_hdf5(path) as file:
+                stored = arrays_in(file).items()
+                return {name: read_array(a) for name, a in stored if not name.startswith(f"{GROUP}/")}, "HDF5"
+        case "safetensors":
+            return _read_safetensors(path), "safetensors"
+        case _:
+            return read_npz(path), ".npz"
+
+
+def _read_safetensors(path: Path) -> dict[str, Array]:
+    import safetensors
+
+    try:
+        tensors = dict(safetensors.deserialize(read_file(path)))
+        return {name: _tensor(name, tensors[name]) for name in sorted(tensors)}
+    except (safetensors.SafetensorError, ValueError) as error:
+        reason = " ".join(str(error).split())[:200]
+        raise InputError(f"{path} is a damaged or truncated safetensors file: {reason}") from None
+
+
+def _tensor(name: str, stored: dict[str, Any]) -> Array:
+    if stored["dtype"] == "BF16":  # the upper half of a float32
+        values = (np.frombuffer(stored["data"], "<u2").astype(np.uint32) << 16).view(np.float32)
+    elif stored["dtype"] in _SAFETENSORS_TYPES:
+        values = np.frombuffer(stored["data"], _SAFETENSORS_TYPES[stored["dtype"]])
+    else:
+        raise UnsupportedError(f"the array {name!r} is {stored['dtype']}; quantised weights are not read")
+    return values.reshape(stored["shape"])

@@ -1,0 +1,159 @@
+"""From bare arrays and the user's flags to a model. What names and shapes leave open is asked, never guessed."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from math import isfinite
+from pathlib import Path
+from typing import Any
+
+from hesscli.arrays import Array
+from hesscli.errors import InputError
+from hesscli.loaders import limits
+from hesscli.loaders.assembly import assembled
+from hesscli.loaders.data.options import split_list
+from hesscli.loaders.data.rows import listed, number_in
+from hesscli.loaders.plain_weights.chaining import LAYOUTS, Chain, KernelLayout, chains, runs_by_number
+from hesscli.loaders.plain_weights.containers import read_arrays
+from hesscli.loaders.plain_weights.pairing import Pair, described, paired_as_listed, paired_by_name
+from hesscli.network.records import Model
+from hesscli.network.stacks import dense_stack
+from hesscli.typed_command import typed_command
+
+_ROWS = ("x", "y")
+_SPELLINGS = {"identity": "linear", "none": "linear", "logistic": "sigmoid", "leakyrelu": "leaky_relu"}
+
+
+def read_plain_weights(
+    path: Path,
+    activations: Sequence[str],
+    weights: tuple[str, ...],
+    layout: KernelLayout | None,
+    has_loss: bool,
+) -> tuple[Model, tuple[str, ...]]:
+    """The model, and notes on how it was put together. The other arguments are the flags of their names."""
+    arrays, container = read_arrays(path)
+    limits.check_count(len(arrays), 2 * limits.MAX_LAYERS, f"arrays in {path}")
+    if weights:
+        runs = [paired_as_listed(split_list(weights, arrays), arrays, len(activations))]
+    else:
+        runs = runs_by_number(_every_pair(path, arrays))
+    found = _possible_chains(path, runs, arrays, layout)
+    _ask_what_is_open(path, arrays, found, activations, has_loss)
+    (chain,) = found
+    if len(activations) != len(chain.pairs):
+        kernels = listed(pair.kernel for pair in chain.pairs)
+        raise InputError(
+            f"--activations names {len(activations)}, and needs one for each of the {len(chain.pairs)} layers"
+            f" ({kernels}); `linear` means none"
+        )
+    layers = [
+        _layer(pair, arrays, chain.layout, word) for pair, word in zip(chain.pairs, activations, strict=True)
+    ]
+    if layers[-1][2] == "log_softmax":
+        raise InputError(
+            "for log_softmax and NLLLoss, end --activations with softmax and use a cross-entropy"
+        )
+    model = assembled(replace(dense_stack(layers), origin=f"plain weights, {container}"))
+    return model, _notes(model, chain, arrays)
+
+
+def _every_pair(path: Path, arrays: Mapping[str, Array]) -> list[Pair]:
+    if not arrays:
+        raise InputError(f"{path} holds no arrays")
+    pairs, left = paired_by_name(arrays)
+    if not pairs:
+        raise InputError(
+            f"{path} holds no architecture, and no kernels by name: {described(arrays)}. If these are dense"
+            " layers, list each kernel and its bias with --weights, and add --activations and --loss"
+        )
+    if left := [name for name in left if name.lower() not in _ROWS]:
+        raise InputError(
+            f"{path} holds arrays that are no dense layer's kernel or bias:"
+            f" {described({name: arrays[name] for name in left})}. Only stacks of dense layers are read from"
+            " plain weights; if the network is one, list its arrays with --weights, from: "
+            + listed(arrays, most=40)
+        )
+    return pairs
+
+
+def _possible_chains(
+    path: Path, runs: Sequence[Sequence[Pair]], arrays: Mapping[str, Array], layout: KernelLayout | None
+) -> list[Chain]:
+    found: list[Chain] = []
+    for candidate in LAYOUTS if layout is None else [layout]:
+        if (some := chains(runs, arrays, candidate)) is None:
+            raise InputError(f"the names in {path} do not order its layers; list them with --weights")
+        found += some
+    if not found:
+        used = {name: arrays[name] for run in runs for pair in run for name in pair.names}
+        raise InputError(
+            f"the shapes in {path} do not chain as {layout or 'in-out or as out-in'}: {described(used)};"
+            " see --weights and --layout"
+        )
+    return found
+
+
+def _ask_what_is_open(
+    path: Path,
+    arrays: Mapping[str, Array],
+    found: Sequence[Chain],
+    activations: Sequence[str],
+    has_loss: bool,
+) -> None:
+    """One message for everything, with the command to complete."""
+    questions, flags = [], []
+    count = len(found[0].pairs)
+    if not activations:
+        questions.append(
+            f"the activation of each of its {count} layers (such as tanh, relu, softmax or linear)"
+        )
+        flags += ["--activations", ",".join(f"ACTIVATION{layer + 1}" for layer in range(count))]
+    if len(orders := list(dict.fromkeys(chain.pairs for chain in found))) > 1:
+        words = [shlex.quote(",".join(name for pair in order for name in pair.names)) for order in orders[:2]]
+        questions.append(f"the order of its layers ({' and '.join(words)} both fit)")
+        flags += ["--weights", "KERNEL1,BIAS1,..."]
+    if len({chain.layout for chain in found}) > 1:
+        questions.append(
+            "the layout of its kernels (in-out for x @ W as in Keras, out-in for W @ x as in PyTorch)"
+        )
+        flags += ["--layout", "LAYOUT"]
+    if questions:
+        flags += [] if has_loss else ["--loss", "LOSS"]
+        raise InputError(
+            f"{path} holds only arrays: {described(arrays)}. They leave open {', and '.join(questions)}."
+            f" Fill in and run:\n  {typed_command(str(path))} {shlex.join(flags)}"
+        )
+
+
+def _layer(
+    pair: Pair, arrays: Mapping[str, Array], layout: KernelLayout, activation: str
+) -> tuple[Array, Array | None, Any]:
+    kernel = arrays[pair.kernel] if layout == "in-out" else arrays[pair.kernel].T
+    return kernel, None if pair.bias is None else arrays[pair.bias].ravel(), _activation(activation)
+
+
+def _activation(word: str) -> str | dict[str, Any]:
+    name, colon, parameter = word.lower().partition(":")
+    name = _SPELLINGS.get(name, name)
+    if name != "leaky_relu":
+        return word if colon else name
+    slope = number_in(parameter)
+    if slope is None or not isfinite(slope):
+        raise InputError(
+            "give leaky_relu its slope: leaky_relu:0.01 is PyTorch's default, leaky_relu:0.2 Keras's"
+        )
+    return {"kind": "LeakyReLU", "options": {"negative_slope": slope}}
+
+
+def _notes(model: Model, chain: Chain, arrays: Mapping[str, Array]) -> tuple[str, ...]:
+    layers = zip(model.layers, chain.pairs, strict=True)
+    notes = [f"Layers: {listed(f'{layer.name} = ' + ' and '.join(pair.names) for layer, pair in layers)}."]
+    if chain.layout == "out-in":
+        notes.append(
+            "The file's kernels are (out, in). They are transposed, so the weight order is (in, out)."
+        )
+    used = {name for pair in chain.pairs for name in pair.names}
+    if left := [name for name in arrays if name not in used]:
+        notes.append(f"Arrays that are not used as weights: {listed(left)}.")
+    return tuple(notes)
