@@ -62,7 +62,10 @@ class Ladder:
 
     @cached_property
     def bars(self) -> Array:
-        return self._largest(changes_to_neighbours(self.values) + self.round_off)
+        bars = changes_to_neighbours(self.values) + self.round_off
+        # Only the next step shows the largest one's truncation, and its round-off could mask that.
+        bars[0] += self.round_off[1]
+        return self._largest(bars)
 
     @cached_property
     def sizes(self) -> Array:
@@ -75,7 +78,17 @@ class Ladder:
     @cached_property
     def best(self) -> Indices:
         """For each run, the step whose bar is least beside its value."""
-        return nan_as_inf(self.bars / self.sizes).argmin(0)
+        return np.where(self.overruled, np.inf, nan_as_inf(self.bars / self.sizes)).argmin(0)
+
+    @cached_property
+    def overruled(self) -> Array:
+        """Steps whose miss falls at a smaller step by more than bar and round-off allow.
+
+        Far from the weights a loss may be steady with another curvature, as log cosh is along its flanks.
+        """
+        reached = self.misses + BARS_TO_BE_WRONG * self._largest(self.round_off)
+        by_smaller_steps = np.minimum.accumulate(reached[::-1])[::-1]
+        return self.misses > by_smaller_steps + BARS_TO_BE_WRONG * self.bars
 
     @property
     def doubts(self) -> Array:
@@ -98,7 +111,7 @@ class Ladder:
 
     def suited_step(self, enough: float) -> float | None:
         """The smallest step whose relative bar is within `enough`, else the best. None if all is noise."""
-        errors = nan_as_inf(self.bars.max(1) / self.sizes.max(1))
+        errors = np.where(self.overruled.any(1), np.inf, nan_as_inf(self.bars.max(1) / self.sizes.max(1)))
         return float(self.steps[errors <= max(enough, errors.min())].min()) if errors.min() < 1 else None
 
     def _largest(self, values: Array) -> Array:

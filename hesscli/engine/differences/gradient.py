@@ -7,11 +7,12 @@ import numpy as np
 
 from hesscli.arrays import Array
 from hesscli.engine.chunks import Chunk, Shard
+from hesscli.engine.differences.dense_moves import DenseMoves, is_dense_in_a_chain
 from hesscli.engine.differences.moves import moves_by_matrix
 from hesscli.engine.objective import Objective
 
 _CHUNK_ROWS = 512
-_BATCH_VALUES = 1 << 19
+_BATCH_VALUES = 1 << 21
 
 
 def gradient_difference_hessian(objective: Objective, steps: Array | float) -> Array:
@@ -29,15 +30,17 @@ def gradient_difference_hessian(objective: Objective, steps: Array | float) -> A
 
 def _differences(shard: Shard, steps: Array) -> Array:
     result = np.zeros((len(steps), len(steps)))
-    every = moves_by_matrix(shard, steps)
+    every = [
+        DenseMoves(shard, moves.matrix, steps) if is_dense_in_a_chain(moves) else moves
+        for moves in moves_by_matrix(shard, steps)
+    ]
     values = shard.graph.values_per_sample * min(_CHUNK_ROWS, len(shard.data)) + len(steps)
     count = max(1, _BATCH_VALUES * max(1, len(shard.graph.steps) // 16) // (2 * values))
 
     def add_rows(item: tuple[int, slice], chunk: Chunk) -> None:
         moves, rows = every[item[0]], item[1]
-        for units, gradients in moves.gradients(chunk, rows, count):
-            up, down = gradients.reshape(2, -1, len(steps))
-            result[moves.positions[rows, units].ravel()] += up - down
+        for units, changes in moves.gradient_changes(chunk, rows, count):
+            result[moves.positions[rows, units].ravel()] += changes
 
     items = [(index, rows) for index, moves in enumerate(every) for rows in moves.row_tiles(count)]
     for wave in shard.waves("Gradient differences", _CHUNK_ROWS):

@@ -4,7 +4,6 @@ Weights are indexed (row, unit). A batch of passes has the leading axis (sign, r
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
@@ -12,12 +11,11 @@ from hesscli.arrays import Array
 from hesscli.engine.chunks import Chunk, Shard
 from hesscli.engine.evaluation import add_gradient
 from hesscli.engine.lead_in import lead_in
-from hesscli.engine.passes import Trace, cotangent_terms, forward_held, pull_back
+from hesscli.engine.passes import Trace, forward_held
 from hesscli.network.ops.base import Site
-from hesscli.network.ops.elementwise import Elementwise
 
 SIGNS = np.array([1.0, -1.0])
-_BATCH_VALUES = 1 << 17
+_BATCH_VALUES = 1 << 18
 
 
 class Moves:
@@ -49,14 +47,14 @@ class Moves:
                 store_losses(losses[:, rows, units], chunk, trace)
         return losses[:, first_row:]
 
-    def gradients(self, chunk: Chunk, rows: slice, count: int) -> Iterator[tuple[slice, Array]]:
-        """Yield some units, and their gradients as (sign * rows * units, W)."""
+    def gradient_changes(self, chunk: Chunk, rows: slice, count: int) -> Iterator[tuple[slice, Array]]:
+        """Yield some units, and g(up) - g(down) for their weights in these rows: (rows * units, W)."""
         for units in self.unit_tiles(count):
             matrices = self._matrices(chunk.trace, rows, units)
             trace = forward_held(chunk.trace, {self.matrix: matrices})
             gradients = np.zeros((len(matrices), self.size))
             add_gradient(gradients, trace, chunk.loss_gradients(trace))
-            yield units, gradients
+            yield units, up_minus_down(gradients)
 
     def batch_size(self, chunk: Chunk, passes_each: int) -> int:
         """How many weights to take at once. Only a few of a deep graph's values are in use at a time."""
@@ -98,7 +96,7 @@ class UnitMoves(Moves):
             shifts = self.shifts(base, rows)
             change, _ = self.along_lead_in(base, shifts if offset is None else shifts + offset)
             for units in self.unit_tiles(count):
-                store_losses(losses[:, rows, units], chunk, self._trace_after(base, change, units))
+                store_losses(losses[:, rows, units], chunk, self.trace_after(base, change, units))
         return losses[:, first_row:]
 
     def shifts(self, base: Trace, rows: slice) -> Array:
@@ -119,64 +117,20 @@ class UnitMoves(Moves):
     def entry_changes(self, base: Trace, change: Array, units: slice) -> Array:
         return self.lead.seeds(base, change, units)[self.entry]
 
-    def _trace_after(self, base: Trace, change: Array, units: slice) -> Trace:
+    def trace_after(self, base: Trace, change: Array, units: slice) -> Trace:
         values = self.entry_changes(base, change, units)
         values += base.value(self.entry)
         return forward_held(base, {}, {self.entry: values})
 
 
-class DenseMoves(UnitMoves):
-    """For a dense layer whose activation feeds another: its gradients too can skip the lead-in.
-
-    The pass back runs on the unmoved lead-in. That is right for all but the moved unit, whose output in
-    the next layer's gradient, and whose slope, are then put right.
-    """
-
-    def gradients(self, chunk: Chunk, rows: slice, count: int) -> Iterator[tuple[slice, Array]]:
-        base = chunk.trace
-        change, sites = self.along_lead_in(base, self.shifts(base, rows))
-        slope = np.ones(change.shape)
-        for step, site in zip(self.lead.steps, sites, strict=True):
-            slope = self.graph.op(step).transpose(site, slope, 0)
-        for units in self.unit_tiles(count):
-            trace = self._trace_after(base, change, units)
-            matrices = self._matrices(base, rows, units)
-            trace.sites[self.lead.use] = replace(base.sites[self.lead.use], matrix=matrices)
-            gradients = np.zeros((len(matrices), self.size))
-            backward = self._pull_back(chunk, trace, units, change, slope, gradients)
-            for matrix, term in cotangent_terms(trace, backward, self.graph.use_steps):
-                self.graph.matrices[matrix].add_into(gradients, term)
-            yield units, gradients
-
-    def _pull_back(
-        self, chunk: Chunk, trace: Trace, units: slice, change: Array, slope: Array, gradients: Array
-    ) -> Iterator[tuple[int, Array]]:
-        passes = np.arange(len(gradients))
-        moved = np.tile(np.arange(self.units)[units], len(change))
-        change, slope = (x[:, units].reshape(len(passes), -1) for x in (change, slope))
-        next_layer = self.graph.matrices[self.graph.use(self.entry).matrix].positions
-        for step, cotangent in pull_back(trace, chunk.loss_gradients(trace), self.graph.use_steps):
-            if step == self.entry and next_layer is not None:
-                gradients[passes[:, None], next_layer[moved, 0]] += (cotangent @ change[..., None])[..., 0]
-            if step == self.lead.end:
-                slope = slope * cotangent[passes, moved]
-            if step == self.lead.use:
-                cotangent[passes, moved] = slope  # a fresh array, since each op on the way has one reader
-            yield step, cotangent
-
-
 def moves_by_matrix(shard: Shard, steps: Array) -> list[Moves]:
-    """The quickest kind of moves for each trainable matrix, in order of first use."""
-    return [_kind(shard, uses)(shard, matrix, steps) for matrix, uses in shard.graph.uses.items()]
+    """For each trainable matrix, in order of first use."""
+    uses = shard.graph.uses
+    return [(UnitMoves if len(uses[matrix]) == 1 else Moves)(shard, matrix, steps) for matrix in uses]
 
 
-def _kind(shard: Shard, uses: list[int]) -> type[Moves]:
-    if len(uses) > 1:
-        return Moves
-    graph, lead = shard.graph, lead_in(shard, uses[0])
-    elementwise = all(isinstance(graph.op(step), Elementwise) for step in lead.steps)
-    dense = elementwise and lead.mixer is not None and not graph.use(lead.use).positions
-    return DenseMoves if dense else UnitMoves
+def up_minus_down(batch: Array) -> Array:
+    return batch[: len(batch) // 2] - batch[len(batch) // 2 :]
 
 
 def store_losses(place: Array, chunk: Chunk, trace: Trace) -> None:
