@@ -9,7 +9,6 @@ from hesscli.analysis.blocks import BlockNorms, block_norms, estimated_block_nor
 from hesscli.analysis.curvature import Curvature, from_matrix
 from hesscli.analysis.gate.spot_check import SpotCheck, spot_check
 from hesscli.analysis.layer_blocks import LayerBlock, blocks_of_matrix, blocks_without_matrix
-from hesscli.analysis.spectrum import Wanted, spectrum_of
 from hesscli.analysis.stopwatch import Stopwatch
 from hesscli.api.hessian_file import require_savable, save_hessian
 from hesscli.api.load import LoadOptions, ModelSource, Problem, as_problem
@@ -123,6 +122,8 @@ def _by_matrix(problem: Problem, objective: Objective, complete: bool, path: Pat
 
 
 def _by_products(problem: Problem, objective: Objective, obstacle: str) -> ExactResult:
+    from hesscli.analysis.spectrum import Wanted, spectrum_of
+
     watch, evaluation = Stopwatch(), evaluate(objective)
     with watch("eigenvalues"):
         found = spectrum_of(objective, evaluation, Wanted(route="products", seed=problem.seed))

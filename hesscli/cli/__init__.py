@@ -3,13 +3,12 @@
 import sys
 from collections.abc import Sequence
 from functools import partial
-from importlib import import_module
 from typing import Any, NoReturn
 
 import click
 
 from hesscli.cli.failures import exit_status_of_failures
-from hesscli.cli.process import owning_the_process
+from hesscli.cli.process import import_quickly, owning_the_process
 from hesscli.cli.progress_bar import progress_bars
 from hesscli.cli.usage import examples
 from hesscli.typed_command import typed_words
@@ -31,7 +30,7 @@ class _Commands(click.Group):
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return import_module(f"hesscli.cli.{cmd_name}").command if cmd_name in COMMANDS else None
+        return import_quickly(f"hesscli.cli.{cmd_name}").command if cmd_name in COMMANDS else None
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
