@@ -16,6 +16,7 @@ from threadpoolctl import ThreadpoolController
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+_HEAP_BYTES = 31 << 20
 _blas = ThreadpoolController().select(user_api="blas")
 _thread = threading.local()
 
@@ -88,3 +89,18 @@ def _pool(process: int) -> ThreadPoolExecutor:
 def _start_worker() -> None:
     _thread.is_worker = True
     np.seterr(all="ignore")
+    _reserve_heap()
+
+
+def _reserve_heap() -> None:
+    """Make this thread's temporaries reuse huge pages. A page fault costs more than the arithmetic on the page.
+
+    glibc maps every large array afresh until it has seen a larger one freed, and then keeps twice that
+    size (at most 64 MiB) in its heap. NumPy asks for huge pages under any large array, and the request
+    outlives it. These arrays are never touched, so under any other allocator they cost nothing.
+    """
+    np.empty(_HEAP_BYTES, np.uint8)
+    _ = [np.empty(_HEAP_BYTES - (1 << 20), np.uint8) for _ in range(2)]
+
+
+_reserve_heap()

@@ -35,7 +35,7 @@ class LeadIn:
 
     def curvature(self, trace: Trace, joint: ByNode) -> Array | None:
         """The share of R(d) at the use that is due to the lead-in's own ops. It too stays in its channel."""
-        backward = pull_back(trace, [], frozenset([self.use]), joint, steps=(self.use, *self.steps))
+        backward = pull_back(trace, [], frozenset([self.use]), joint, steps=self.steps)
         return dict(backward).get(self.use)
 
     def by_unit(self, values: Array, rank: int) -> Array:

@@ -80,6 +80,7 @@ def pull_back(
 
     With `tangents` (and the tangents of matrices that caused them) each op adds its second-order term,
     so that the pass yields R(d), Pearlmutter's tangent of the cotangent. Zero cotangents are left out.
+    A pass over only some `steps` ends with what has arrived at the nodes outside them.
     """
     graph, moved = trace.graph, weight_tangents or {}
     needed = graph.downstream(wanted)
@@ -105,6 +106,8 @@ def pull_back(
                 totals.add_slice(source, op, cotangent)
             else:
                 totals.add(source, op.transpose(site, cotangent, towards))
+    if steps is not None:
+        yield from totals.sums.items()
 
 
 def cotangent_terms(

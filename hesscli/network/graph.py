@@ -10,7 +10,7 @@ import numpy as np
 from hesscli.arrays import Array, Indices, Shape
 from hesscli.network.layout import Layout
 from hesscli.network.ops.base import Op
-from hesscli.network.ops.weights import WeightUse
+from hesscli.network.ops.weights import Affine, WeightUse
 from hesscli.network.records import Penalty, Reduction
 
 
@@ -126,6 +126,11 @@ class Graph:
         ops = (self.nodes[step].op for step in self.steps)
         uses = (op for op in ops if isinstance(op, WeightUse))
         return sum(use.multiplications for use in uses)
+
+    def is_dense(self, step: int) -> bool:
+        """Whether a use is a plain dense layer: one group, at one position of each sample."""
+        use = self.use(step)
+        return isinstance(use, Affine) and use.groups == 1 and self.size(step) == use.units
 
     def size(self, node: int) -> int:
         return prod(self.nodes[node].shape)

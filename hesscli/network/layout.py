@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import product
 from math import prod
 
 import numpy as np
@@ -31,7 +32,7 @@ class WeightTensor:
 
     def of(self, flat: Array) -> Array:
         """This tensor's part of (..., W), in its own shape."""
-        return flat[..., self.span].reshape(*flat.shape[:-1], *self.shape)
+        return flat[..., self.span].reshape((*flat.shape[:-1], *self.shape))
 
 
 @dataclass(frozen=True)
@@ -68,4 +69,8 @@ class Layout:
         return f"{tensor.label}[{','.join(map(str, index))}]"
 
     def labels(self) -> list[str]:
-        return [self.label(position) for position in range(self.size)]
+        return [
+            f"{tensor.label}[{','.join(index)}]"
+            for tensor in self.tensors
+            for index in product(*([*map(str, range(size))] for size in tensor.shape))
+        ]

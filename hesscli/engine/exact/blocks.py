@@ -1,5 +1,6 @@
 """The matrix while it is being filled: one block for each pair of weight matrices."""
 
+from collections.abc import Iterable
 from itertools import accumulate
 
 import numpy as np
@@ -7,6 +8,8 @@ import numpy as np
 from hesscli import threads
 from hesscli.arrays import Array, Indices
 from hesscli.network.graph import Graph
+
+Seeds = tuple[slice, slice]  # some rows and channels of a weight matrix
 
 _TILE = 128  # a square of this side is transposed within the cache
 _BAND_VALUES = 1 << 18
@@ -20,16 +23,14 @@ class Blocks:
     """
 
     def __init__(self, graph: Graph, size: int, ranking: list[int]) -> None:
-        self.ranking = ranking
+        self.graph, self.ranking = graph, ranking
         positions = {index: p for index in ranking if (p := graph.matrices[index].positions) is not None}
         stored = sorted(ranking, key=lambda index: positions[index].flat[0])
         stops = accumulate(positions[index].size for index in stored)
         self.spans = {m: slice(stop - positions[m].size, stop) for m, stop in zip(stored, stops, strict=True)}
         self.shapes = {m: (len(positions[m]), positions[m][0].size) for m in ranking}
         self._weight_of_row = np.concatenate([np.empty(0, np.intp), *(positions[m].ravel() for m in stored)])
-        self.values = np.empty((size, size))
-        # The first touch of memory is dear, so the threads share it.
-        threads.for_each(lambda rows: self.values[rows].fill(0), _bands(size, 4 * _BAND_VALUES))
+        self.values = shared_zeros(size, size)
 
     def flat(self, first: int, second: int) -> Array:
         return self.values[self.spans[first], self.spans[second]]
@@ -41,6 +42,15 @@ class Blocks:
     def later(self, matrix: int) -> list[int]:
         """The matrix itself, and those whose block with it lies in its rows."""
         return self.ranking[self.ranking.index(matrix) :]
+
+    def later_uses(self, matrix: int) -> frozenset[int]:
+        return frozenset(step for other in self.later(matrix) for step in self.graph.uses[other])
+
+    def add_rows(self, matrix: int, seeds: Seeds, terms: Iterable[tuple[int, Array]]) -> None:
+        """Add terms (other matrix, (T, I, G, J)) to the rows of the T seeded weights."""
+        for other, term in terms:
+            part = self.block(matrix, other)[seeds]
+            part += term.reshape(part.shape)
 
     def finish(self, symmetric: list[int]) -> Array:
         """Mirror the blocks. A diagonal one needs only its upper triangle, unless listed as `symmetric`."""
@@ -62,6 +72,14 @@ class Blocks:
             target[:, column : column + _TILE] = source[column : column + _TILE].T
         if first == second:
             target[:, rows] = np.triu(source[rows]) + np.triu(source[rows], 1).T
+
+
+def shared_zeros(rows: int, columns: int) -> Array:
+    """Zeros whose pages the threads have already touched between them, since a first touch is dear."""
+    values = np.zeros(rows * columns)
+    starts = range(0, values.size, _BAND_VALUES)
+    threads.for_each(lambda start: values[start : start + _BAND_VALUES : 256].fill(0), starts)
+    return values.reshape(rows, columns)
 
 
 def _move_to_places(matrix: Array, weight_of_row: Indices) -> None:

@@ -6,6 +6,8 @@ from hesscli import threads
 from hesscli.arrays import Array
 from hesscli.engine.chunks import Shard
 from hesscli.engine.exact.blocks import Blocks
+from hesscli.engine.exact.recurrence import find_stages
+from hesscli.engine.exact.stage_seeds import add_stage_rows
 from hesscli.engine.exact.unit_seeds import add_unit_blocks, used_once
 from hesscli.engine.exact.weight_seeds import add_weight_rows
 from hesscli.engine.objective import Objective, require_finite
@@ -23,11 +25,17 @@ def _matrix(shard: Shard, gauss_newton: bool) -> Array:
     shared = [matrix for matrix in shard.graph.uses if matrix not in dense]
     with threads.single_threaded_blas():
         blocks = Blocks(shard.graph, shard.weights.size, ranking=shared + dense)
-        if shared:
-            add_weight_rows(shard, blocks, shared, gauss_newton)
+        seeded = []
+        for matrix in shared:
+            others = blocks.later_uses(matrix).difference(shard.graph.uses[matrix])
+            if stages := find_stages(shard, matrix, others):
+                add_stage_rows(shard, blocks, matrix, stages, gauss_newton)
+            else:
+                seeded.append(matrix)
+        if seeded:
+            add_weight_rows(shard, blocks, seeded, gauss_newton)
         if dense:
             add_unit_blocks(shard, blocks, dense, gauss_newton)
-        matrix = blocks.finish(symmetric=dense)
-    with np.errstate(all="ignore"):
-        require_finite(matrix @ np.ones(len(matrix)), "Hessian")
-    return matrix
+        values = blocks.finish(symmetric=dense)
+        threads.for_each(lambda band: require_finite(band, "Hessian"), np.array_split(values, threads.COUNT))
+    return values

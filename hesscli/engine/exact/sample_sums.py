@@ -1,4 +1,4 @@
-"""Sums over samples of three factors, as large matrix products. Nearly all the time of a dense Hessian is here.
+"""Sums over samples of three factors, as large matrix products. A dense Hessian spends its time here.
 
 Two of the factors are multiplied out, a tile at a time, and BLAS takes the third. Writing a value costs
 as much as some thirty of BLAS's operations, so the two smallest are the ones multiplied out.
@@ -10,6 +10,7 @@ import numpy as np
 
 from hesscli import threads
 from hesscli.arrays import Array
+from hesscli.engine.exact.blocks import shared_zeros
 
 _TILE_ROWS = 384
 
@@ -55,7 +56,7 @@ class PackedBlock:
                 self.column_of[j, j:] = self.column_of[j:, j] = np.arange(stop, stop + units - j)
                 stop += units - j
             self.columns[group] = slice(start, stop)
-        self.values = np.full((self.row_starts[-1], stop), 0.0)
+        self.values = shared_zeros(self.row_starts[-1], stop)
 
     def add(self, z: Array, pairs: Array, group: range, share: slice) -> None:
         """Add a chunk, for z (I, N) and one group's B (pairs, N), on a share of the row tiles."""

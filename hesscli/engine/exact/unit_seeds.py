@@ -28,14 +28,7 @@ _TANGENT_VALUES = 1 << 20
 
 def used_once(graph: Graph) -> list[int]:
     """The dense matrices that each sample meets once, in the order that it meets them."""
-    return [
-        matrix
-        for matrix, (step, *others) in graph.uses.items()
-        if not others
-        and isinstance(use := graph.use(step), Affine)
-        and use.groups == 1
-        and graph.size(step) == use.units
-    ]
+    return [matrix for matrix, uses in graph.uses.items() if len(uses) == 1 and graph.is_dense(uses[0])]
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,16 @@ backward pass then carries only the ops' own curvature, and in a ReLU network ha
 """
 
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, product
 
 import numpy as np
 
-from hesscli import threads
 from hesscli.arrays import Array
-from hesscli.engine.chunks import Chunk, Shard, Wave
+from hesscli.engine.chunks import Chunk, Shard
 from hesscli.engine.exact.blocks import Blocks
+from hesscli.engine.exact.gram import Gram
+from hesscli.engine.exact.unit_seeds import used_once
 from hesscli.engine.lead_in import LeadIn, lead_in
 from hesscli.engine.passes import ByNode, cotangent_terms, pull_back, push_forward
 from hesscli.engine.products import cross_terms
@@ -24,8 +26,7 @@ from hesscli.network.ops.weights import Affine
 _TANGENT_VALUES = 1 << 17  # in the widest value's tangents: these should stay in the cache
 _PASS_VALUES = 1 << 23  # in all of one pass's tangents
 _LEAST_TANGENTS = 8
-_OUTPUT_VALUES = 1 << 23
-_STRIP = 192
+_GRAM_VALUES = 1 << 23
 
 
 @dataclass(frozen=True)
@@ -36,75 +37,34 @@ class _Task:
     channels: slice
 
 
-class _LossTerm:
-    """Collects R(a) and M R(a) for every seed over one wave: (rows, channels, values of the wave)."""
-
-    def __init__(self, wave: Wave, blocks: Blocks, matrices: list[int]) -> None:
-        self.blocks, self.matrices = blocks, matrices
-        self.columns: dict[tuple[int, int], slice] = {}
-        stop = 0
-        for chunk in wave.chunks:
-            for index, site in enumerate(chunk.terms):
-                self.columns[chunk.rows.start, index] = slice(stop, stop := stop + site.prediction.size)
-        self.tangents = {matrix: np.zeros((*blocks.shapes[matrix], stop)) for matrix in matrices}
-        self.weighted = {matrix: np.zeros((*blocks.shapes[matrix], stop)) for matrix in matrices}
-
-    def record(self, task: _Task, chunk: Chunk, tangents: ByNode) -> list[tuple[int, Array]]:
-        """Store the task's part, and return what `Chunk.loss_curvature` would."""
-        seeds = []
-        for index, site in enumerate(chunk.terms):
-            if site.term.node in tangents and site.times_curvature is not None:
-                tangent = tangents[site.term.node]
-                seeds.append((site.term.node, site.times_curvature(tangent)))
-                for store, value in ((self.tangents, tangent), (self.weighted, seeds[-1][1])):
-                    part = store[task.matrix][task.rows, task.channels, self.columns[chunk.rows.start, index]]
-                    part[...] = value.reshape(part.shape)
-        return seeds
-
-    def add(self) -> None:
-        def add_strip(strip: tuple[int, int, int]) -> None:
-            first, second, start = strip
-            rows, columns = slice(start, start + _STRIP), slice(start if first == second else 0, None)
-            left, right = (x.reshape(-1, x.shape[-1]) for x in (self.tangents[first], self.weighted[second]))
-            self.blocks.flat(first, second)[rows, columns] += left[rows] @ right[columns].T
-
-        strips = [
-            (first, second, start)
-            for index, first in enumerate(self.matrices)
-            for second in self.matrices[index:]
-            for start in range(0, len(self.blocks.flat(first, second)), _STRIP)
-        ]
-        threads.for_each(add_strip, strips)
-
-
 def add_weight_rows(shard: Shard, blocks: Blocks, matrices: list[int], gauss_newton: bool) -> None:
     graph = shard.graph
     seeded = frozenset(step for matrix in matrices for step in graph.uses[matrix])
     head = graph.use_steps - seeded
-    seed_count = sum(len(blocks.flat(matrix, matrix)) for matrix in matrices)
-    outputs = sum(graph.size(term.node) for term in shard.terms)
-    backward_cost = 4 * graph.products_per_sample + 20 * graph.values_per_sample
-    apart = outputs * seed_count < backward_cost / 2 and seeded.isdisjoint(graph.downstream(head))
+    scored = [term.node for term in shard.terms]
+    gram_cost = sum(map(graph.size, scored)) * sum(len(blocks.flat(matrix, matrix)) for matrix in matrices)
+    apart = (
+        gram_cost < 2 * graph.products_per_sample + 10 * graph.values_per_sample  # half a backward pass
+        and seeded.isdisjoint(graph.downstream(head))
+        and head == {graph.uses[matrix][0] for matrix in used_once(graph)}
+    )
 
     widest = max(map(graph.size, graph.downstream(seeded)))
     values = min(_TANGENT_VALUES // widest, _PASS_VALUES // graph.values_per_sample)  # tangents times rows
     rows = min(len(shard.data), max(1, values // _LEAST_TANGENTS, min(values, 32)))
     tasks = [task for matrix in matrices for task in _tasks(shard, blocks, matrix, max(1, values // rows))]
-    wave_rows = max(1, _OUTPUT_VALUES // (outputs * seed_count)) if apart else None
-    for wave in shard.waves("Hessian", rows, wave_rows):
-        loss_term = _LossTerm(wave, blocks, matrices) if apart else None
-        wave.run(
-            lambda task, chunk, term=loss_term: _add(task, chunk, blocks, head, term, gauss_newton), tasks
-        )
-        if loss_term is not None:
-            loss_term.add()
+    for wave in shard.waves("Hessian", rows, max(1, _GRAM_VALUES // gram_cost) if apart else None):
+        gram = Gram(wave, blocks, matrices, scored) if apart else None
+        wave.run(partial(_add, blocks=blocks, head=head, gram=gram, gauss_newton=gauss_newton), tasks)
+        if gram is not None:
+            gram.add()
 
 
 def _tasks(shard: Shard, blocks: Blocks, matrix: int, tangents: int) -> list[_Task]:
     graph = shard.graph
     rows, channels = blocks.shapes[matrix]
     uses = graph.uses[matrix]
-    wanted = frozenset(step for other in blocks.later(matrix) for step in graph.uses[other])
+    wanted = blocks.later_uses(matrix)
     if len(uses) == 1 and graph.downstream(wanted).isdisjoint(graph.nodes[uses[0]].inputs):
         lead_ins = [lead_in(shard, uses[0])]
     else:
@@ -127,12 +87,12 @@ def _add(
     chunk: Chunk,
     blocks: Blocks,
     head: frozenset[int],
-    loss_term: _LossTerm | None,
+    gram: Gram | None,
     gauss_newton: bool,
 ) -> None:
     trace = chunk.trace
     graph = trace.graph
-    wanted = frozenset(step for matrix in blocks.later(task.matrix) for step in graph.uses[matrix])
+    wanted = blocks.later_uses(task.matrix)
 
     seeds: dict[int, Array] = {}
     for lead in task.lead_ins:
@@ -148,18 +108,18 @@ def _add(
     tangents = push_forward(trace, seeds)
 
     curved, moved = (None, None) if gauss_newton else (tangents, _weight_tangents(task, chunk, wanted))
-    if loss_term is None:
-        passes = [(chunk.loss_curvature(tangents), wanted)]
-    else:
-        passes = [(loss_term.record(task, chunk, tangents), head), ([], wanted - head)]
+    from_loss = chunk.loss_curvature(tangents)
+    passes = [(from_loss, wanted)]
+    if gram is not None:
+        passes = [(from_loss, head), ([], wanted - head)]
+        for node, cotangent in from_loss:
+            gram.record(task.matrix, (task.rows, task.channels), chunk, node, tangents[node], cotangent)
     terms = [
         cotangent_terms(trace, pull_back(trace, start, uses, curved, moved), uses) for start, uses in passes
     ]
     if not gauss_newton:
         terms.append(cross_terms(trace, tangents, wanted))
-    for matrix, term in chain(*terms):
-        part = blocks.block(task.matrix, matrix)[task.rows, task.channels]
-        part += term.reshape(part.shape)
+    blocks.add_rows(task.matrix, (task.rows, task.channels), chain(*terms))
 
 
 def _weight_tangents(task: _Task, chunk: Chunk, wanted: frozenset[int]) -> dict[int, Array] | None:

@@ -1,0 +1,205 @@
+"""The rows of a recurrent matrix, with per-sample matrix products in place of passes over every time step.
+
+Unit seeds on stage t's state s and pre-activations a give, for each sample, its Jacobians F_s and F_a and,
+carrying the state's curvature backwards in time, the second derivatives Q = d2E/da ds and B = d2E/da2.
+One sweep forwards then carries S = ds/dw, for weights w = (i, j):
+
+    S_{t+1} = F_s S_t + z_i F_a[:, j]
+    C[w, (h, k)] += z_h (Q S_t)_k + R_w(z_h) d_k       the terms with w used earlier than (h, k)
+    H = C + C^T + sum_t z_i z_h B_jk + R(exits)^T R(d at the exits)
+
+The exits' tangents, taken from S, seed an ordinary pass over the rest of the graph.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+
+from hesscli import threads
+from hesscli.arrays import Array
+from hesscli.engine.chunks import Chunk, Shard, Wave
+from hesscli.engine.exact.blocks import Blocks
+from hesscli.engine.exact.gram import Gram
+from hesscli.engine.exact.recurrence import Stage
+from hesscli.engine.exact.sample_sums import PackedBlock
+from hesscli.engine.passes import Trace, cotangent_terms, pull_back, push_forward
+from hesscli.engine.products import cross_terms
+from hesscli.network.graph import Graph
+from hesscli.network.ops.weights import Affine
+
+_CHUNK_ROWS = 64
+_CHUNK_VALUES = 1 << 23  # in the stages' derivatives, and again in the exits' tangents
+_SWEEP_COLUMNS = 64
+
+
+@dataclass(frozen=True)
+class _Derivatives:
+    """Of one stage, with the sample axis first."""
+
+    z: Array  # (N, I)
+    by_state: Array  # Q above F_s: (N, J + outputs, state)
+    by_units: Array  # F_a: (N, outputs, J)
+    unit_pairs: Array  # B's upper triangle: (pairs, N)
+
+
+def add_stage_rows(
+    shard: Shard, blocks: Blocks, matrix: int, stages: list[Stage], gauss_newton: bool
+) -> None:
+    graph = shard.graph
+    inputs, units = blocks.shapes[matrix]
+    exits = [node for stage in stages for node in stage.exits]
+    per_row = max(2 * len(stages) * units**2, inputs * units * sum(map(graph.size, exits)))
+    rows = max(1, min(_CHUNK_ROWS, _CHUNK_VALUES // per_row, -(-len(shard.data) // threads.COUNT)))
+    height = max(1, _SWEEP_COLUMNS // units)
+    tasks = [slice(row, min(inputs, row + height)) for row in range(0, inputs, height)]
+    same_stage = PackedBlock(inputs, units, [range(units)])
+    earlier = np.zeros((inputs, units, inputs, units))  # C
+
+    def add_wave(wave: Wave) -> None:
+        derivatives: dict[Chunk, list[_Derivatives]] = {}
+        threads.for_each(
+            lambda chunk: derivatives.update({chunk: _derivatives(chunk.trace, stages)}), wave.chunks
+        )
+        gram = Gram(wave, blocks, [matrix], exits)
+
+        def add_rows(task: slice, chunk: Chunk) -> None:
+            seeds = _sweep(chunk.trace, stages, derivatives[chunk], task, earlier[task])
+            cotangents = _add_rest(chunk, blocks, matrix, task, stages, seeds, gauss_newton)
+            for node in exits:
+                if node in cotangents:
+                    gram.record(matrix, (task, slice(None)), chunk, node, seeds[node], cotangents[node])
+
+        wave.run(add_rows, tasks)
+        gram.add()
+        every = list(chain.from_iterable(derivatives[chunk] for chunk in wave.chunks))
+        z = np.concatenate([stage.z.T for stage in every], axis=1)
+        pairs = np.concatenate([stage.unit_pairs for stage in every], axis=1)
+        shares = [slice(k, None, threads.COUNT) for k in range(threads.COUNT)]
+        threads.for_each(lambda share: same_stage.add(z, pairs, range(units), share), shares)
+
+    for wave in shard.waves("Hessian", rows, rows * threads.COUNT):
+        add_wave(wave)
+    if not gauss_newton:
+        own, square = blocks.flat(matrix, matrix), earlier.reshape(inputs * units, -1)
+        own += square
+        own += square.T
+        same_stage.unpack(earlier)
+        own += square
+
+
+def _derivatives(trace: Trace, stages: list[Stage]) -> list[_Derivatives]:
+    graph, found = trace.graph, []
+    wanted = frozenset(stage.use for stage in stages)
+    future = np.empty(0)  # the curvature of the next stage's state: (N, carried, carried)
+    for stage in reversed(stages):
+        use, site = graph.use(stage.use), trace.sites[stage.use]
+        seeded, samples = (*stage.state, stage.use), site.output.shape[-1]
+        count = sum(map(graph.size, seeded))
+        state = count - use.units
+        identity = np.broadcast_to(np.eye(count), (samples, count, count))
+        tangents = push_forward(trace, _by_node(graph, identity, seeded), stage.steps)
+        jacobian = _by_sample(graph, tangents, stage.outputs, count, samples)
+        curved = (
+            _by_node(graph, future @ jacobian[:, : future.shape[-1]], stage.carried) if stage.carried else {}
+        )
+        cotangents = dict(pull_back(trace, curved.items(), wanted, tangents, steps=stage.steps))
+        second = _by_sample(graph, cotangents, seeded, count, samples)
+        future = second[:, :state, :state]
+        found.append(
+            _Derivatives(
+                use.design(site.inputs, slice(None))[:, 0].T,
+                np.concatenate([second[:, state:, :state], jacobian[..., :state]], axis=1),
+                np.ascontiguousarray(jacobian[..., state:]),
+                second[:, state:, state:].transpose(1, 2, 0)[np.triu_indices(use.units)],
+            )
+        )
+    return found[::-1]
+
+
+def _sweep(
+    trace: Trace, stages: list[Stage], derivatives: list[_Derivatives], rows: slice, earlier: Array
+) -> dict[int, Array]:
+    """Add to C for the weights in some rows i, and return their tangents at the exits."""
+    graph = trace.graph
+    exits: dict[int, Array] = {}
+    height, units, inputs, _ = earlier.shape
+    samples = len(derivatives[0].z)
+    carried = np.empty((samples, 0, height * units))  # S
+    by_cotangent = np.zeros((inputs, units * height * units))  # (h, k, w)
+    by_input = np.zeros((units, inputs, height * units))  # (k, h, w)
+    for stage, known in zip(stages, derivatives, strict=True):
+        use, d = graph.use(stage.use), trace.sites[stage.use].cotangent
+        assert isinstance(use, Affine)
+        moved = known.by_state @ carried
+        by_cotangent += known.z.T @ moved[:, :units].reshape(samples, -1)
+        state = _spans(graph, stage.state)
+        for span, source in zip(use.spans, graph.nodes[stage.use].inputs, strict=True):
+            if source in state and d is not None:
+                part = by_input[:, span]
+                part += (use.flat(d) @ carried[:, state[source]].reshape(samples, -1)).reshape(part.shape)
+        outputs = moved[:, units:]
+        outputs += (known.z[:, None, rows, None] * known.by_units[:, :, None]).reshape(outputs.shape)
+        exits |= _by_node(graph, outputs, stage.outputs, only=stage.exits)
+        carried = outputs[:, : sum(map(graph.size, stage.carried))]
+    total = by_cotangent.reshape(inputs, units, -1) + by_input.swapaxes(0, 1)
+    earlier += total.transpose(2, 0, 1).reshape(earlier.shape)
+    return exits
+
+
+def _add_rest(
+    chunk: Chunk,
+    blocks: Blocks,
+    matrix: int,
+    rows: slice,
+    stages: list[Stage],
+    seeds: dict[int, Array],
+    gauss_newton: bool,
+) -> dict[int, Array]:
+    """Add the blocks with the other matrices, and return R(d) at the exits."""
+    trace, graph = chunk.trace, chunk.trace.graph
+    wanted = blocks.later_uses(matrix)
+    others = wanted.difference(graph.uses[matrix])
+    rest = sorted(graph.downstream(wanted).difference(*(stage.steps for stage in stages)))
+    tangents = push_forward(trace, seeds, rest)
+    backward = pull_back(
+        trace, chunk.loss_curvature(tangents), wanted, None if gauss_newton else tangents, steps=rest
+    )
+    cotangents = {node: cotangent for node, cotangent in backward if node in others or node in seeds}
+    terms = cotangent_terms(trace, cotangents.items(), others)
+    blocks.add_rows(
+        matrix,
+        (rows, slice(None)),
+        terms if gauss_newton else chain(terms, cross_terms(trace, tangents, others)),
+    )
+    return cotangents
+
+
+def _spans(graph: Graph, nodes: Iterable[int]) -> dict[int, slice]:
+    stop = 0
+    return {node: slice(stop, stop := stop + graph.size(node)) for node in nodes}
+
+
+def _by_node(
+    graph: Graph, matrices: Array, nodes: Iterable[int], only: Iterable[int] | None = None
+) -> dict[int, Array]:
+    """(N, the nodes' values end to end, T) to each node's tangents (T, *shape, N)."""
+    spans = _spans(graph, nodes)
+    return {
+        node: np.ascontiguousarray(matrices[:, spans[node]].T).reshape(
+            -1, *graph.nodes[node].shape, len(matrices)
+        )
+        for node in (spans if only is None else only)
+    }
+
+
+def _by_sample(
+    graph: Graph, tangents: dict[int, Array], nodes: tuple[int, ...], count: int, samples: int
+) -> Array:
+    """The inverse of `_by_node`, with zeros for the nodes that are absent."""
+    matrices = np.zeros((samples, sum(map(graph.size, nodes)), count))
+    for node, span in _spans(graph, nodes).items():
+        if node in tangents:
+            matrices[:, span] = tangents[node].reshape(count, -1, samples).T
+    return matrices
