@@ -9,7 +9,7 @@ from typing import Any, Unpack
 from hesscli.analysis.approximations import Approximations, approximations_of
 from hesscli.api.array_file import savable, save_arrays
 from hesscli.api.load import LoadOptions, ModelSource, as_problem
-from hesscli.api.load_options import _whole
+from hesscli.api.load_options import whole_number
 from hesscli.api.setting import Setting
 from hesscli.engine.cluster import connected
 from hesscli.engine.evaluation import evaluate
@@ -38,7 +38,7 @@ def approx(
     """
     if alpha is not None and not (isinstance(alpha, Real) and 0 < alpha < inf):
         raise InputError(f"--alpha takes a number above 0, not {alpha!r}")
-    prune = _whole(prune, "prune", 0)
+    prune = whole_number(prune, "prune", 0)
     problem = as_problem(model, options)
     path = savable(save, "the diagonal approximation", 4 * problem.layout.size, problem.files)
     objective = problem.objective()

@@ -90,27 +90,27 @@ def checked(options: Mapping[str, Any], known: Iterable[str] = LoadOptions.__ann
         drop=_words(given, "drop"),
         classes=_classes(given.get("classes")),
         split=_word(given, "split"),
-        header=_choice(given, "header", True, False),
-        decimal=_choice(given, "decimal", ".", ","),
+        header=choice(given, "header", True, False),
+        decimal=choice(given, "decimal", ".", ","),
         encoding=_word(given, "encoding"),
         sheet=_word(given, "sheet"),
-        reshape=tuple(_whole(size, "reshape", 1) for size in split_list(_words(given, "reshape"))),
-        standardize=_choice(given, "standardize", True),
+        reshape=tuple(whole_number(size, "reshape", 1) for size in split_list(_words(given, "reshape"))),
+        standardize=choice(given, "standardize", True),
         scale=_scale(given["scale"]) if "scale" in given else None,
-        rows=_whole(given["rows"], "rows", 1) if "rows" in given else None,
-        synthetic=_whole(given["synthetic"], "synthetic", 1) if "synthetic" in given else None,
+        rows=whole_number(given["rows"], "rows", 1) if "rows" in given else None,
+        synthetic=whole_number(given["synthetic"], "synthetic", 1) if "synthetic" in given else None,
     )
     loss = _word(given, "loss")
     return Request(
         data,
-        seed=_whole(given["seed"], "seed", 0) if "seed" in given else None,
+        seed=whole_number(given["seed"], "seed", 0) if "seed" in given else None,
         loss=None if loss is None else canonical_name(loss),
-        reduction=_choice(given, "reduction", "mean", "sum"),
+        reduction=choice(given, "reduction", "mean", "sum"),
         architecture=as_path(given["architecture"], "--architecture") if "architecture" in given else None,
         layers=_words(given, "layers"),
         activations=tuple(split_list(_words(given, "activations"))),
         weights=_words(given, "weights"),
-        layout=_choice(given, "layout", "in-out", "out-in"),
+        layout=choice(given, "layout", "in-out", "out-in"),
     )
 
 
@@ -138,14 +138,14 @@ def _word(given: Mapping[str, Any], name: str) -> str | None:
     return words[0] if words else None
 
 
-def _choice(given: Mapping[str, Any], name: str, *choices: Any) -> Any:
+def choice(given: Mapping[str, Any], name: str, *choices: Any) -> Any:
     value = given.get(name)
     if value is not None and not (isinstance(value, str | bool) and value in choices):
         raise InputError(f"--{name} takes {' or '.join(map(repr, choices))}, not {quoted(str(value))}")
     return value
 
 
-def _whole(value: Any, name: str, least: int) -> int:
+def whole_number(value: Any, name: str, least: int) -> int:
     whole = isinstance(value, Integral | str) and str(value).isdecimal() and len(str(value)) < 40
     if not whole or int(value) < least:
         raise InputError(f"--{name} takes whole numbers from {least}, not {quoted(str(value))}")

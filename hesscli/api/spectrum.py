@@ -11,7 +11,7 @@ from hesscli.analysis.curvature import BOTTOM, TOP, Curvature
 from hesscli.analysis.spectrum import Route, Spectrum, Wanted, spectrum_of
 from hesscli.api.array_file import savable, save_arrays
 from hesscli.api.load import LoadOptions, ModelSource, Problem, as_problem
-from hesscli.api.load_options import _choice, _whole
+from hesscli.api.load_options import choice, whole_number
 from hesscli.api.setting import Setting
 from hesscli.arrays import Array
 from hesscli.engine.cluster import connected
@@ -64,18 +64,18 @@ def spectrum(
     *earlier, last = _models(model)
     if earlier and save is not None:
         raise InputError("--save keeps the eigenvectors of one model, and several were given")
-    gauss_newton = _choice({"matrix": matrix}, "matrix", "hessian", "gauss-newton") == "gauss-newton"
+    gauss_newton = choice({"matrix": matrix}, "matrix", "hessian", "gauss-newton") == "gauss-newton"
     if top is None and bottom is None:
         top, bottom = TOP, 0 if gauss_newton else BOTTOM
     wanted = Wanted(
-        top=0 if top is None else _whole(top, "top", 0),
-        bottom=0 if bottom is None else _whole(bottom, "bottom", 0),
+        top=0 if top is None else whole_number(top, "top", 0),
+        bottom=0 if bottom is None else whole_number(bottom, "bottom", 0),
         gauss_newton=gauss_newton,
         density=bool(density),
         profile=bool(profile),
-        route=_choice({"route": route}, "route", "matrix", "products"),
-        products=None if products is None else _whole(products, "products", 1),
-        probes=None if probes is None else _whole(probes, "probes", 4),
+        route=choice({"route": route}, "route", "matrix", "products"),
+        products=None if products is None else whole_number(products, "products", 1),
+        probes=None if probes is None else whole_number(probes, "probes", 4),
     )
     problem = as_problem(last, options)
     vectors = sum(min(count, problem.layout.size) for count in (wanted.top, wanted.bottom))
