@@ -8,7 +8,7 @@ from hesscli.errors import InputError, UnsupportedError
 from hesscli.loaders.archives import open_zip, read_member
 from hesscli.loaders.assembly import assembled
 from hesscli.loaders.hdf5 import open_hdf5
-from hesscli.loaders.keras import containers, keras_model
+from hesscli.loaders.keras import containers
 from hesscli.loaders.native import is_native, read_native
 from hesscli.loaders.signatures import container_of, read_file
 from hesscli.network.records import Model
@@ -48,6 +48,8 @@ def _read(path: Path, architecture: Path | None) -> Model:
             " of `model.to_json()`, or save the whole model with `model.save`",
             keras_weights=True,
         )
+    from hesscli.loaders.keras.model import keras_model  # a native file starts sooner without it
+
     return keras_model(contents)
 
 

@@ -98,13 +98,11 @@ def _member(entry: Any, position: str, writer: Writer, depth: int) -> Member:
     what = f"layer {name!r}"
     if operation := read_operation(name, entry, writer):
         return Member(name, class_name, Leaf(operation.layer, name), operation.nodes)
-    member = Member(name, class_name, Placeholder(None), marked_shared="shared_object_id" in entry)
     if class_name == "InputLayer":
-        member.body = Placeholder(_batch_shape(class_and_config(entry, what)[1]))
-    else:
-        member.body, member.wrappers = _body(name, entry, writer, depth)
-        member.nodes = read_nodes(entry.get("inbound_nodes", []), what, is_operation=False)
-    return member
+        return Member(name, class_name, Placeholder(_batch_shape(class_and_config(entry, what)[1])))
+    body, wrappers = _body(name, entry, writer, depth)
+    nodes = read_nodes(entry.get("inbound_nodes", []), what, is_operation=False)
+    return Member(name, class_name, body, nodes, wrappers)
 
 
 def _body(name: str, entry: Any, writer: Writer, depth: int) -> tuple[Leaf | Tree, int]:
@@ -129,7 +127,7 @@ def _body(name: str, entry: Any, writer: Writer, depth: int) -> tuple[Leaf | Tre
 
 
 def _note_twins(found: list[Leaf]) -> None:
-    """A shared layer's config is written out at each mention, and the first carries no mark."""
+    """A shared layer's config is written out at each mention, and `shared_object_id` marks only some."""
     first: dict[str, Leaf] = {}
     for leaf in found:
         earlier = first.setdefault(repr(replace(leaf.layer, name=leaf.own_name)), leaf)

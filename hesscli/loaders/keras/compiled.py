@@ -8,9 +8,9 @@ from hesscli.loaders.assembly import checked_loss
 from hesscli.loaders.json_values import typed
 from hesscli.loaders.keras.serialized import Config, decoded, flatten, function_name, is_built_in
 from hesscli.loaders.keras.tree import Path
+from hesscli.loaders.keras.trials import lowered_at_any_length
 from hesscli.loaders.keras.writer import Writer
 from hesscli.network.loss_choice import BINARY, CATEGORICAL, OPTIONS, canonical_name
-from hesscli.network.lowering import lower
 from hesscli.network.records import LossSpec, Model
 
 _MEANS = ("auto", "sum_over_batch_size", "mean", "mean_with_sample_weight")
@@ -55,7 +55,7 @@ def _loss(entry: Any, weight: Any, model: Model, index: int, writer: Writer) -> 
         if not is_built_in(entry):
             raise UnsupportedError(f"the stored loss is the user class {name!r}")
     if name in ("crossentropy", "ce"):
-        name = BINARY if _output_width(model, index) == 1 else CATEGORICAL
+        name = BINARY if lowered_at_any_length(model).outputs[index].shape[-1:] == (1,) else CATEGORICAL
     name = _built_in(name, writer)
     reduction = config.get("reduction", "auto")
     if reduction != "sum" and reduction not in _MEANS:
@@ -89,8 +89,3 @@ def _cross_entropy_habits(name: str, writer: Writer) -> Config:
     from_tensorflow = writer.backend == "tensorflow" and not (writer.standalone and writer.version < (2, 3))
     habits = {"shortcut": from_tensorflow}
     return habits | {"second_epsilon": from_tensorflow and not writer.keras_3} if name == BINARY else habits
-
-
-def _output_width(model: Model, index: int) -> int:
-    shapes = [tuple(size or 32 for size in x.shape) for x in model.inputs]  # any length gives the same width
-    return (1, *lower(model, shapes).outputs[index].shape)[-1]

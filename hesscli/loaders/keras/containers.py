@@ -2,10 +2,9 @@
 
 import re
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
 from itertools import count, takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import h5py
 
@@ -14,7 +13,6 @@ from hesscli.errors import InputError, UnsupportedError
 from hesscli.loaders import limits
 from hesscli.loaders.hdf5 import arrays_in, open_hdf5, read_array, read_attribute
 from hesscli.loaders.json_values import parse_json, read_json, typed
-from hesscli.loaders.keras.weights import ListedWeights, NamedArrays, WalkedWeights
 from hesscli.loaders.keras.writer import KERAS_1_ADVICE
 
 SAVED_MODEL_ADVICE = "load it in Keras and save it with `model.save('model.keras')`"
@@ -22,8 +20,18 @@ _KERAS_1_WEIGHT = re.compile(r".*(_[WUb](_[a-z])?|param_\d+)(:0)?")
 _NOT_WEIGHTS = {"optimizer", "metrics"}
 
 
-@dataclass(frozen=True)
-class Saved:
+NamedArrays = list[tuple[str, Array]]
+
+
+class ListedWeights(NamedTuple):
+    groups: dict[str, NamedArrays]  # by the names of the outermost model's layers, in their order
+
+
+class WalkedWeights(NamedTuple):
+    arrays: dict[str, Array]  # by path
+
+
+class Saved(NamedTuple):
     container: str  # for reports
     weights: ListedWeights | WalkedWeights
     config: Any = None  # None for weights alone
@@ -109,8 +117,7 @@ def with_architecture(saved: Saved, path: Path) -> Saved:
     if isinstance(config, str):  # `json.dump(model.to_json(), file)` encodes it twice
         config = parse_json(config, str(path))
     config = typed(config, dict, f"the architecture in {path}")
-    return replace(
-        saved,
+    return saved._replace(
         container=f"{saved.container} with {path.name}",
         config=config,
         compiled=saved.compiled or config.get("compile_config"),

@@ -15,7 +15,7 @@ from hesscli.loaders.keras.serialized import (
 )
 from hesscli.loaders.keras.writer import Writer
 from hesscli.network.layers import KINDS, weight_names
-from hesscli.network.records import Layer, Penalty
+from hesscli.network.records import Layer, Penalty, Reduction
 
 # Keys that any layer may have, and that leave its function alone. Constraints act only after a training step.
 _COMMON_KEYS = {"name", "trainable", "dtype", "autocast", "dynamic", "input_dtype", "lora_alpha"}
@@ -60,7 +60,10 @@ def read_layer(name: str, class_name: str, config: Config, writer: Writer, depth
         for weight in weight_names(layer)
         if (penalty := _penalty(config.get(_regularizer_key(weight)), what))
     }
-    layer = _with_activity_penalty(replace(layer, penalties=penalties), config, writer)
+    layer = replace(layer, penalties=penalties)
+    if activity := _penalty(config.get("activity_regularizer"), what):
+        reduction: Reduction = "sum" if writer.sums_activity_penalties else "mean"
+        layer = replace(layer, activity_penalty=activity, activity_reduction=reduction)
     return _with_directions(layer, wrapped) if wrapped else layer
 
 
@@ -70,19 +73,6 @@ def _is_common(key: str) -> bool:
 
 def is_trainable(config: Config, what: str) -> bool:
     return flag(config.get("trainable", True), f"trainable of {what}")
-
-
-def _with_activity_penalty(layer: Layer, config: Config, writer: Writer) -> Layer:
-    what = f"layer {layer.name!r}"
-    if (penalty := _penalty(config.get("activity_regularizer"), what)) is None:
-        return layer
-    if not writer.recorded and writer.version >= (3, 12):
-        raise UnsupportedError(
-            f"{what} has an activity penalty, which Keras divides by the batch size only from 3.14 on;"
-            ' add the version that trained it to the top of the architecture, as "keras_version": "3.14.0"'
-        )
-    summed = writer.standalone or (3, 0) <= writer.version < (3, 14)
-    return replace(layer, activity_penalty=penalty, activity_reduction="sum" if summed else "mean")
 
 
 def activity_refusal(what: str) -> UnsupportedError:

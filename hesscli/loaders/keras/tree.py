@@ -1,10 +1,13 @@
 """A model as Keras nests it, before it is flattened into layers and calls."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
+from hesscli.arrays import Array
+from hesscli.errors import InputError
 from hesscli.loaders.keras.nodes import Node
 from hesscli.loaders.keras.serialized import Port
+from hesscli.network.layers import weight_names
 from hesscli.network.records import Layer
 
 Path = tuple[str | int, ...]  # of a tensor within a model's list or map of inputs or outputs
@@ -18,6 +21,9 @@ class Leaf:
     own_name: str  # within any TimeDistributed, whose name `layer` has
     twin: "Leaf | None" = None  # an earlier mention that may be the same layer
     tied: bool = False  # whether the stored weights show that it is
+
+    def fill(self, arrays: Sequence[Array]) -> None:
+        self.layer = replace(self.layer, weights=dict(zip(weight_names(self.layer), arrays, strict=True)))
 
 
 @dataclass(frozen=True)
@@ -34,7 +40,10 @@ class Member:
     body: "Leaf | Tree | Placeholder"
     nodes: list[Node] = field(default_factory=list)
     wrappers: int = 0  # TimeDistributed, around the body
-    marked_shared: bool = False  # Keras noted that it had met this object before
+
+    @property
+    def has_weights(self) -> bool:
+        return any(weight_names(leaf.layer) for leaf in leaves(self.body))
 
 
 @dataclass
@@ -52,3 +61,10 @@ def leaves(body: Leaf | Tree | Placeholder) -> Iterator[Leaf]:
     elif isinstance(body, Tree):
         for member in body.members:
             yield from leaves(member.body)
+
+
+def wrong_array_count(what: str, expected: int, found: int) -> InputError:
+    return InputError(
+        f"{what} needs {expected} weight arrays, but {found} are stored for it:"
+        " the weights belong to another architecture, or it is a user class with a built-in name"
+    )

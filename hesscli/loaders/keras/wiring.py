@@ -11,7 +11,7 @@ from hesscli.loaders.assembly import checked_input, find_all, map_all, sorted_by
 from hesscli.loaders.json_values import typed
 from hesscli.loaders.keras.nodes import Node
 from hesscli.loaders.keras.serialized import Config, Port, flatten
-from hesscli.loaders.keras.tree import Leaf, Member, Placeholder, Tree
+from hesscli.loaders.keras.tree import Leaf, Member, Placeholder, Tree, leaves
 from hesscli.loaders.keras.writer import Writer
 from hesscli.loaders.naming import Namer
 from hesscli.network.records import Call, Input, Layer, Model, Output, Ref
@@ -149,6 +149,7 @@ class _CallNumbering:
     def __init__(self, tree: Tree, writer: Writer) -> None:
         self._members = {member.name: member for member in tree.members}
         self._keras_3 = writer.keras_3
+        self._miswritten = not writer.keras_3 and any(leaf.twin for leaf in leaves(tree))
         used: defaultdict[str, set[int]] = defaultdict(set)
         ends = [self._as_inner(port) for port in tree.outputs.values()]
         for port in [*find_all([member.nodes for member in tree.members], Port), *ends]:
@@ -157,7 +158,8 @@ class _CallNumbering:
 
     def call(self, port: Port) -> CallId:
         if port.layer not in self._members:
-            raise InputError(f"the model reads {port.layer!r}, which is not one of its layers")
+            known_fault = "; Keras 2 miswrites a layer that two Functional models share" * self._miswritten
+            raise InputError(f"the model reads {port.layer!r}, which is not one of its layers{known_fault}")
         stored, index = len(self._members[port.layer].nodes), self._index[port.layer]
         if stored > 1 and len(index) != stored:
             raise InputError(f"layer {port.layer!r} has {stored} calls, but the model reads {len(index)}")

@@ -16,11 +16,16 @@ class Writer:
     label: str
     version: tuple[int, int]
     backend: str = "tensorflow"  # Keras's default: a .keras archive does not record it
-    recorded: bool = True  # False: the minor version is inferred from the config's keys
+    oldest: tuple[int, int] | None = None  # where no version is recorded: any from this one to `version`
 
     @property
     def keras_3(self) -> bool:
         return self.version >= (3, 0)
+
+    @property
+    def sums_activity_penalties(self) -> bool:
+        """Over the samples of a batch, where the others take the mean."""
+        return self.standalone or (3, 0) <= self.version < (3, 14)
 
     @property
     def standalone(self) -> bool:
@@ -30,7 +35,7 @@ class Writer:
 
 def identify_writer(config: Any, version: Any, backend: Any) -> Writer:
     if version is None:
-        return _inferred_writer(json.dumps(config))
+        return _inferred_writer(config)
     if not (numbers := re.fullmatch(r"([0-9]{1,3})\.([0-9]{1,3})[\w.+-]{0,40}", str(version), re.ASCII)):
         raise malformed(version, "a version such as 3.5.0", "keras_version")
     major, minor = map(int, numbers.groups())
@@ -41,10 +46,18 @@ def identify_writer(config: Any, version: Any, backend: Any) -> Writer:
     return Writer(str(version), (major, minor), backend if isinstance(backend, str) else "tensorflow")
 
 
-def _inferred_writer(config: str) -> Writer:
-    """Keras 3's `to_json` records no version, so take the newest that writes these keys."""
-    if re.search(r'"(W_regularizer|nb_filter|inner_activation)":', config):
+def _inferred_writer(config: Any) -> Writer:
+    """Keras 3's `to_json` records no version, but the keys that it writes narrow it down."""
+    text = json.dumps(config)
+    if re.search(r'"(W_regularizer|nb_filter|inner_activation)":', text):
         raise UnsupportedError(f"it was written by Keras 1, which is not read; {KERAS_1_ADVICE}")
-    if not re.search(r'"(batch_shape|keras_history)":|DTypePolicy"', config):
-        return Writer("2", (2, 15), recorded=False)
-    return Writer("3", (3, 16) if '"optional":' in config else (3, 11), recorded=False)
+    if not re.search(r'"(batch_shape|keras_history)":|DTypePolicy"', text):
+        return Writer("2", (2, 15))
+    if '"optional":' not in text:
+        oldest, newest = 0, 12
+    elif '"input_axes":' not in text:
+        oldest, newest = 13, 14 if '"GlorotUniform"' in text else 16
+    else:
+        is_sequential = isinstance(config, dict) and config.get("class_name") == "Sequential"
+        oldest, newest = 16 if is_sequential and '"build_input_shape":' not in text else 15, 16
+    return Writer("3", (3, newest), oldest=(3, oldest))
