@@ -36,7 +36,7 @@ class _Commands(click.Group):
         with formatter.section("Commands"):
             formatter.write_dl(list(COMMANDS.items()))
 
-    # Failures are caught inside click's `main`, which would give Ctrl-C and a closed pipe the gate's status.
+    # Failures are caught inside click's `main`, which would give Ctrl-C the status of a failed gate.
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         ctx.call_on_close(partial(typed_words.reset, typed_words.set(["hesscli", *args])))
         with exit_status_of_failures():

@@ -1,6 +1,5 @@
 """Runs a command's work between the checks on its output files and the printing of its result."""
 
-import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -39,13 +38,13 @@ def present(
     _require_separate_outputs(context, list(inputs))
     result = work()
     if as_json:
-        _print(strict_json.render(context.info_name or "", report.json_keys(result)))
+        print(strict_json.render(context.info_name or "", report.json_keys(result)), flush=True)
     if html or not as_json:
         document = report.document(result)
         if not as_json:
             from hesscli.report.terminal import render_for
 
-            _print(render_for(sys.stdout, document))
+            print(render_for(sys.stdout, document), end="", flush=True)
         if html:
             from hesscli.report.page import render_page
 
@@ -63,13 +62,3 @@ def _require_separate_outputs(context: click.Context, inputs: list[str | Path]) 
             other = taken.setdefault(path.resolve(), option.opts[0])
             if other != option.opts[0]:
                 raise InputError(f"{other} and {option.opts[0]} both name {path}")
-
-
-def _print(text: str) -> None:
-    """A reader that has gone, as `head` does, changes neither the files written nor the exit status."""
-    try:
-        print(text, end="", flush=True)
-    except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails again
-        if not isinstance(error, BrokenPipeError):
-            raise

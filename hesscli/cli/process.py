@@ -12,11 +12,12 @@ from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from types import ModuleType
+from typing import Any, TextIO
 
 
 @contextmanager
 def owning_the_process() -> Iterator[None]:
-    _write_what_the_locale_can_show()
+    sys.stdout, sys.stderr = _prepared(sys.stdout), _prepared(sys.stderr)
     # OpenBLAS's threads spin for 2^26 cycles or more after loading and after each call, on our cores.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
     # By default SIGTERM skips `finally` blocks, and would leave a temporary file behind.
@@ -38,9 +39,25 @@ def import_quickly(name: str) -> ModuleType:
         gc.enable()
 
 
-def _write_what_the_locale_can_show() -> None:
-    """Python writes UTF-8 even in the C locale, and otherwise fails on a name that it cannot encode."""
-    is_ascii = codecs.lookup(locale.getencoding()).name == "ascii"
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(encoding="ascii" if is_ascii else None, errors="backslashreplace")
+def _prepared(stream: TextIO) -> TextIO:
+    """Python writes UTF-8 even in the C locale, and by default fails on a name that it cannot encode."""
+    if not isinstance(stream, io.TextIOWrapper):
+        return stream
+    encoding = "ascii" if codecs.lookup(locale.getencoding()).name == "ascii" else stream.encoding
+    buffer = (
+        stream.buffer if stream.isatty() else io.BufferedWriter(_Outlet(stream.fileno(), "w", closefd=False))
+    )
+    return io.TextIOWrapper(buffer, encoding, "backslashreplace", line_buffering=True)
+
+
+class _Outlet(io.FileIO):
+    """A reader that has gone, as `head` does, changes neither the files written nor the exit status."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self.fileno())  # or the flush at exit would fail too
+            if isinstance(error, BrokenPipeError):
+                return len(data)
+            raise

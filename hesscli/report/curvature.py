@@ -7,6 +7,7 @@ import numpy as np
 
 from hesscli.analysis.curvature import Curvature
 from hesscli.analysis.verdict import Kind
+from hesscli.arrays import Array
 from hesscli.linalg.eigenpairs import Bounds
 from hesscli.report.document import Cell, Facts, Note, Part, Section, Tone, Verdict
 from hesscli.report.figures import Axis, Plot, Series
@@ -92,16 +93,19 @@ def curvature_keys(curvature: Curvature) -> dict[str, Any]:
     }
 
 
+def _without_round_off(curvature: Curvature) -> Array:
+    return np.where(np.abs(curvature.eigenvalues) > curvature.zero_tolerance, curvature.eigenvalues, 0)
+
+
 def _ends(curvature: Curvature) -> list[tuple[str, Cell]]:
-    values, split = curvature.eigenvalues, curvature.bottom_count
+    values, split = _without_round_off(curvature), curvature.bottom_count
     bottom, top = (values, values) if curvature.complete else (values[:split], values[split:])
     rows: list[tuple[str, Cell]] = []
     for name, end, bounds in (
         ("Largest", top[::-1], curvature.largest),
         ("Smallest", bottom, curvature.smallest),
     ):
-        shown = np.where(np.abs(end) > curvature.zero_tolerance, end, 0)[:_AT_EACH_END]
-        rows.append((name, ", ".join(map(number, shown))))
+        rows.append((name, ", ".join(map(number, end[:_AT_EACH_END]))))
         if not curvature.converged and (text := bounded(bounds)) != number(bounds.low):
             rows.append(("", Note(f"an estimate; the true one is {text}", "warn")))
     return rows
@@ -109,8 +113,8 @@ def _ends(curvature: Curvature) -> list[tuple[str, Cell]]:
 
 def _plot(curvature: Curvature) -> Plot:
     """Every eigenvalue against its rank. Where only the ends are known, they stand side by side."""
-    values = curvature.eigenvalues[::-1]
-    signs = np.sign(values) * (np.abs(values) > curvature.zero_tolerance)
+    values = _without_round_off(curvature)[::-1]
+    signs = np.sign(values)
     ranks = np.arange(1, len(values) + 1)
     series = [
         Series(name, ranks[signs == sign], values[signs == sign], "points")

@@ -56,7 +56,7 @@ def _hessian(result: ExactResult) -> Section:
     if result.hessian is None:
         return Section("Hessian", [facts])
     spans = [(tensor.label, tensor.size) for tensor in result.layout.tensors]
-    caption = "Red is positive and blue negative, on a log scale. Lines part the tensors."
+    caption = "Blue is positive and red negative, on a log scale. Lines part the tensors."
     return Section("Hessian", [facts, HeatMap("The matrix", result.hessian, spans, caption=caption)])
 
 

@@ -13,7 +13,7 @@ SCHEMA = 1
 
 
 def render(command: str, keys: Mapping[str, Any]) -> str:
-    return json.dumps({"schema": SCHEMA, "command": command, **_plain(keys)}, allow_nan=False) + "\n"
+    return json.dumps({"schema": SCHEMA, "command": command, **_plain(keys)}, allow_nan=False)
 
 
 def _plain(value: Any) -> Any:

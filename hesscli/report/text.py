@@ -18,7 +18,7 @@ def number(value: float | None, digits: int = 4) -> str:
     if value is None or isnan(value):
         return MISSING
     rounded = float(f"{value:.{digits}g}") + 0.0  # adding 0 turns -0 into 0
-    if not isfinite(rounded) or rounded == 0 or 1e-4 <= abs(rounded) < 1e5:
+    if not isfinite(rounded) or rounded == 0 or 1e-3 <= abs(rounded) < 1e5:
         return f"{rounded:.15g}"
     mantissa, _, exponent = f"{value:.{digits - 1}e}".partition("e")
     return f"{float(mantissa):.15g}e{int(exponent)}"

@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis as DrawnAxis
 from matplotlib.figure import Figure as Sheet
-from matplotlib.ticker import MaxNLocator, NullFormatter
+from matplotlib.ticker import FixedLocator, MaxNLocator, NullFormatter
 from numpy.typing import ArrayLike
 
 from hesscli.arrays import Array
@@ -62,9 +62,10 @@ def as_data_url(figure: Figure) -> str:
 def _draw_plot(axes: Axes, plot: Plot) -> None:
     _set_scale(axes, axes.xaxis, plot.x, [series.x for series in plot.series])
     _set_scale(axes, axes.yaxis, plot.y, [series.y for series in plot.series])
+    points = sum(np.size(series.x) for series in plot.series if series.style == "points")
     for series, colour in zip(plot.series, cycle(_COLOURS)):
         if np.size(series.x):
-            _draw_series(axes, series, colour)
+            _draw_series(axes, series, colour, points)
     for guide, dashes in zip(plot.guides, cycle(("--", ":", "-."))):
         look = {"color": _GREY, "linestyle": dashes, "linewidth": 1, "label": _legend_entry(guide.label)}
         if guide.x is not None:
@@ -75,14 +76,14 @@ def _draw_plot(axes: Axes, plot: Plot) -> None:
     _add_legend(axes)
 
 
-def _draw_series(axes: Axes, series: Series, colour: str) -> None:
+def _draw_series(axes: Axes, series: Series, colour: str, points: int) -> None:
     x, y = _showable(series.x, axes.get_xscale()), _showable(series.y, axes.get_yscale())
-    label, as_pixels = _legend_entry(series.label), x.size > _MOST_AS_VECTORS
+    label, as_pixels = _legend_entry(series.label), points > _MOST_AS_VECTORS
     if series.style == "points":
         if series.error is not None:
             axes.errorbar(x, y, series.error, fmt="none", ecolor=colour, alpha=0.45, rasterized=as_pixels)
         shade = colour if series.colour_by is None else series.colour_by
-        size = np.clip(300 / np.sqrt(x.size), 5, 34)
+        size = np.clip(300 / np.sqrt(points), 8, 34)
         axes.scatter(x, y, size, shade, linewidths=0, label=label, rasterized=as_pixels, zorder=3)
         return
     dashes, marker = "--" if series.style == "dashed" else "-", "o" if series.style == "line-points" else ""
@@ -115,6 +116,7 @@ def _set_scale(axes: Axes, drawn: DrawnAxis, axis: Axis, values: list[ArrayLike]
         set_scale("log")
     elif axis.scale == "signed-log":
         set_scale("symlog", linthresh=scale.linear_below)
+        drawn.set_major_locator(FixedLocator(_signed_ticks(scale, shown).tolist()))
     elif np.array_equal(shown, shown.round()):
         drawn.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
     if axis.scale != "linear" and shown.size and np.ptp(shown) < 1.5:  # too few powers of ten to read by
@@ -122,6 +124,13 @@ def _set_scale(axes: Axes, drawn: DrawnAxis, axis: Axis, values: list[ArrayLike]
     drawn.set_major_formatter(lambda value, place: number(value, 6))
     drawn.set_minor_formatter(NullFormatter())
     drawn.set_label_text(printable(axis.label))
+
+
+def _signed_ticks(scale: Scale, shown: Array) -> Array:
+    """Evenly spaced through zero, where Matplotlib's own would collide."""
+    low, high = shown.min(initial=0) - 1, shown.max(initial=0) + 1
+    step = scale.step(low, high, 11)
+    return scale.value(np.arange(low // step, high // step + 1) * step)
 
 
 def _showable(values: ArrayLike, scale: str) -> Array:

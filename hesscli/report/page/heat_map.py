@@ -11,7 +11,7 @@ from hesscli.arrays import Array
 from hesscli.report.figures import HeatMap
 from hesscli.report.text import number, printable, shortened
 
-_PIXELS = 600
+_PIXELS = 320
 _DECADES = 4
 _MOST_LABELS = 36  # along a side
 
@@ -23,7 +23,7 @@ def draw_heat_map(axes: Axes, heat_map: HeatMap) -> None:
     norm, ticks = _colour_scale(
         heat_map.largest or np.abs(pixels[np.isfinite(pixels)]).max(initial=0), is_signed
     )
-    colours = "RdBu_r" if is_signed else "Reds"
+    colours = "RdBu" if is_signed else "Reds"
     image = axes.imshow(pixels, colours, norm, extent=(0, size, size, 0), interpolation="none")
     bar = axes.figure.colorbar(
         image, shrink=0.7, aspect=28, ticks=ticks, format=lambda value, place: number(value)
@@ -58,9 +58,10 @@ def _colour_scale(largest: float, is_signed: bool) -> tuple[Normalize, Array]:
 
 def _mark_spans(axes: Axes, spans: Sequence[tuple[str, int]]) -> None:
     edges = np.cumsum([0, *(size for _, size in spans)])
-    look = {"colors": "#1c2430", "linewidths": 0.6 if len(spans) <= 16 else 0.25}
-    axes.hlines(edges[1:-1], 0, edges[-1], **look)
-    axes.vlines(edges[1:-1], 0, edges[-1], **look)
+    width = np.clip(6 / len(spans), 0.15, 1)
+    for colour, thickness in (("white", 2.6 * width), ("#1c2430", width)):  # shows on light and dark alike
+        for draw in (axes.hlines, axes.vlines):
+            draw(edges[1:-1], 0, edges[-1], colors=colour, linewidths=thickness)
     axes.spines[:].set_visible(True)
     centres = (edges[:-1] + edges[1:]) / 2
     named: list[int] = []

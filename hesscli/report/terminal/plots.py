@@ -16,7 +16,7 @@ from hesscli.report.terminal.pen import Pen
 from hesscli.report.text import number
 
 _HEIGHT = 13  # at most
-_Y_TICKS = 4
+_Y_TICKS = (3, 4, 5)
 _SLACK = 1e-9  # so that round-off neither adds nor drops a tick
 _GUTTER = 8  # for the labels of the y axis
 _TICK_SPACING = 8
@@ -66,7 +66,9 @@ def plot_lines(pen: Pen, plot: Plot) -> Iterator[Text]:
     ys += [0.0 for series in plot.series if series.style == "area"]
     columns = pen.width - _GUTTER - 4
     across = _Ruler.of(plot.x, xs + [series.x for series in plot.series], columns, columns // _TICK_SPACING)
-    up = _Ruler.of(plot.y, ys + [series.y for series in plot.series], _HEIGHT, _Y_TICKS).ending_on_ticks()
+    ys += [series.y for series in plot.series]
+    choices = [_Ruler.of(plot.y, ys, _HEIGHT, ticks).ending_on_ticks() for ticks in _Y_TICKS]
+    up = min(choices, key=lambda ruler: (ruler.high - ruler.low) / ruler.cells)
     canvas: Canvas = {}
     legend = []
     for guide in plot.guides:

@@ -1,0 +1,112 @@
+import errno
+import os
+import resource
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.cli.models import random_model
+from tests.commands import PROGRAM, run, run_process
+
+
+def fail_with(monkeypatch, error):
+    def fail(*arguments):
+        raise error
+
+    monkeypatch.delenv("HESSCLI_TRACEBACK", raising=False)
+    monkeypatch.setattr("hesscli.api.exact.exact_hessian", fail)
+
+
+def assert_one_line(result, status, *words):
+    assert (result.exit_code, result.stdout) == (status, "")
+    (line,) = result.stderr.splitlines()
+    assert all(word in line for word in words), line
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["exact"], "MODEL"),
+        (["exakt"], "exakt"),
+        (["--jsno"], "--jsno"),
+        (["exact", "m.h5", "--jsno"], "--json"),
+        (["exact", "m.h5", "--seed", "x"], "--seed"),
+        (["exact", "absent.h5"], "absent.h5"),
+        (["exact", "a\x1b[2J\nb.h5"], r"a\x1b[2J\nb.h5"),
+        (["exact", "absent.h5", "--html", "no/folder.html"], "no folder"),
+    ],
+)
+def test_wrong_usage_and_unusable_input_are_one_line_and_exit_2(words, cause):
+    assert_one_line(run(*words), 2, cause)
+
+
+@pytest.mark.parametrize(
+    ("error", "status", "word"),
+    [
+        (MemoryError(), 2, "out of memory"),
+        (OSError(errno.ENOSPC, "No space left"), 2, "No space left"),
+        (ValueError("two\n  lines"), 3, "HESSCLI_TRACEBACK=1"),
+        (EOFError(), 3, "EOFError"),
+        (KeyboardInterrupt(), 130, "interrupted"),
+    ],
+)
+def test_no_other_failure_looks_like_a_verdict(model, monkeypatch, error, status, word):
+    fail_with(monkeypatch, error)
+    assert_one_line(run("exact", model), status, word)
+
+
+def test_the_traceback_is_there_on_request(model, monkeypatch):
+    fail_with(monkeypatch, ValueError("deep"))
+    result = run("exact", model, env={"HESSCLI_TRACEBACK": "1"})
+    assert result.exit_code == 3
+    assert "in _by_matrix" in result.stderr
+
+
+def test_outputs_are_refused_before_the_work(model, monkeypatch):
+    fail_with(monkeypatch, AssertionError("the work began"))
+    assert_one_line(run("exact", model, "--html", model), 2, "is an input")
+    both = model.with_name("H.npy")
+    assert_one_line(run("exact", model, "--html", both, "--save", both), 2, "both name")
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    assert_one_line(run("exact", model, "--html", model.with_name("H.html")), 2, "hesscli[report]")
+
+
+@pytest.mark.parametrize("name", ["H.npy", "H.h5"])
+def test_a_full_disk_is_exit_2_and_leaves_no_file(model, name):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
+
+    result = run_process("exact", model, "--save", model.with_name(name), preexec_fn=limit)
+    assert (result.returncode, result.stderr.count("\n")) == (2, 1), result.stderr
+    assert list(model.parent.iterdir()) == [model]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_in_the_middle_of_saving_leaves_no_file(model, number):
+    script = f"""
+import signal, numpy, hesscli.cli
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+numpy.save = lambda stream, matrix: (stream.write(b"half"), signal.raise_signal({number}))
+hesscli.cli.main()
+"""
+    words = [sys.executable, "-c", script, "exact", model, "--save", model.with_name("H.npy")]
+    assert subprocess.run(words, capture_output=True).returncode == 128 + number
+    assert list(model.parent.iterdir()) == [model]
+
+
+@pytest.mark.parametrize(
+    ("words", "status"),
+    [(["exact", "m.h5"], 0), (["check", "m.h5", "--max-eigenvalue", "1e-9"], 1), (["--help"], 0)],
+)
+def test_a_closed_pipe_is_quiet_and_keeps_the_status(tmp_path, words, status):
+    random_model(tmp_path / "m.h5")
+    reader, writer = os.pipe()
+    os.close(reader)
+    buffered = {**os.environ, "PYTHONUNBUFFERED": ""}
+    result = subprocess.run(
+        [*PROGRAM, *words], stdout=writer, stderr=subprocess.PIPE, cwd=tmp_path, env=buffered
+    )
+    os.close(writer)
+    assert (result.returncode, result.stderr) == (status, b"")
