@@ -50,12 +50,20 @@ def _sorted_names(rows: Rows, count: int) -> tuple[str, ...]:
             lambda codes: numeric[codes], "among numbers; if these are class names, list them with --classes"
         )
     if len(names) != count:
-        advice = "list them all, in order, with --classes" if len(names) < count else "check --target"
+        advice = "list them all, in order, with --classes" if len(names) < count else _rarest(rows)
         raise InputError(
             f"{rows.origin} has {len(names)} class names ({listed(map(quoted, names), 8)}), and the model"
             f" has {count} classes; {advice}"
         )
     return names
+
+
+def _rarest(rows: Rows) -> str:
+    """One name too many is most often a misspelling."""
+    assert rows.names is not None
+    code = np.bincount(rows.values.ravel()).argmin()
+    row, position = rows.find(lambda codes: codes == code) or (0, 0)
+    return f"check --target, and the rarest, {quoted(rows.names[code])} at {rows.place(row, position)}"
 
 
 def _positions(rows: Rows, values: np.ndarray, meanings: Sequence[object], classes: Sequence[object]) -> Rows:

@@ -9,7 +9,7 @@ from hesscli.arrays import Shape
 from hesscli.errors import InputError
 from hesscli.loaders.data.options import THE_INPUT, DataOptions
 from hesscli.loaders.data.preparation import FoundData, Preparation, PreparedData
-from hesscli.loaders.data.rows import Rows, is_index, listed, shape_text
+from hesscli.loaders.data.rows import Rows, blocks, is_index, listed, shape_text
 from hesscli.loaders.data.scaling import Scaling, multiplying, standardizing
 from hesscli.loaders.data.shapes import fitted, squeezed
 from hesscli.loaders.data.targets import FittedTarget, Head, fit_target
@@ -32,14 +32,18 @@ def prepare(
     network = lowered_for(model, inputs, selected)
     heads = [Head.of(network, index, output.loss) for index, output in enumerate(model.outputs)]
     classes = _classes_by_output(options, heads)
+    reproduces = found.preparation.target == (THE_INPUT,) or _scales_a_copy(found, options)
     targets = [
-        None if rows is None else fit_target(rows, head, names, options.reshape)
+        None if rows is None or reproduces else fit_target(rows, head, names, options.reshape)
         for rows, head, names in zip(found.targets, heads, classes, strict=True)
     ]
     data = sampled_and_scaled(found, inputs, network.inputs, targets, options, seed, packed)
-    if found.preparation.target == (THE_INPUT,) and not any(targets):
+    if reproduces:
         options.refuse("classes", to="--target input")
-        data = replace(data, targets=_inputs_as_targets(data, heads))
+        notes = tuple(
+            dict.fromkeys([*data.notes, "The target is the input itself, as the model receives it."])
+        )
+        data = replace(data, targets=_inputs_as_targets(data, heads), notes=notes)
     elif any(names and not target for names, target in zip(classes, targets, strict=True)):
         options.refuse("classes", to="an output without targets")
     return data, network
@@ -135,6 +139,14 @@ def _classes_by_output(options: DataOptions, heads: Sequence[Head]) -> list[tupl
         if output not in names and (output is not None or len(heads) > 1):
             raise InputError(f"write --classes OUTPUT=NAME,NAME for one of the outputs: {listed(names)}")
     return [options.classes.get(name) or options.classes.get(None, ()) for name in names]
+
+
+def _scales_a_copy(found: FoundData, options: DataOptions) -> bool:
+    """Whether y is a copy of an x that is about to be scaled, and so must be scaled with it."""
+    if not options.given("scale", "standardize") or len(found.inputs) + len(found.targets) != 2:
+        return False
+    x, y = found.inputs[0].values, found.targets[0] and found.targets[0].values
+    return y is not None and x.shape == y.shape and all((x[block] == y[block]).all() for block in blocks(x))
 
 
 def _inputs_as_targets(data: PreparedData, heads: Sequence[Head]) -> tuple[np.ndarray, ...]:

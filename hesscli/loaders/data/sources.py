@@ -38,8 +38,8 @@ def find_data(
     else:
         options.refuse("drop", to="arrays, only to a table's columns")
         found = _find_in_arrays(source, [x.name for x in inputs], () if elsewhere else outputs, own)
-    if options.target:
-        found = replace(found, preparation=replace(found.preparation, classes={}))
+    if options.target and source not in tables:  # what was recorded is about other targets
+        found = replace(found, preparation=replace(found.preparation, target=(), classes={}))
     found = replace(found, files=() if source is None else (source,))
     if target_file is not None:
         targets = _targets_in(target_file, outputs, options, len(found.inputs[0].values))

@@ -1,4 +1,4 @@
-"""From bare arrays and the user's flags to a model. What names and shapes leave open is asked, never guessed."""
+"""From bare arrays and flags to a model. What names and shapes leave open is asked, never guessed."""
 
 import shlex
 from collections.abc import Mapping, Sequence

@@ -48,7 +48,7 @@ class Grid:
         for number, cells in islice(self.filled(), start, None):
             if len(cells) != width:
                 raise InputError(
-                    f"row {number} of {self.path} has {len(cells)} cells where the others have {width}:"
+                    f"row {number} of {self.path} is {len(cells)} wide, and the others have {width} cells:"
                     f" {quoted((self.separator or ' ').join(cells))}"
                 )
             yield cells

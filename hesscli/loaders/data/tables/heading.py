@@ -4,6 +4,7 @@ A row that holds numbers where the data do is never passed over: it is data, or 
 """
 
 import re
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,30 +33,59 @@ def find_heading(
     rows: Sequence[Cells], path: Path, stated: bool | None, mentioned: Collection[str]
 ) -> Heading:
     """`rows` are tidy, of one length and not blank. `mentioned` are the columns that flags name."""
-    body = rows[len(rows) // 2 :]
-    columns = [[row[column] for row in body] for column in range(len(rows[0]))]
-    filled = [index for index, cells in enumerate(columns) if 2 * sum(map(bool, cells)) >= len(body)]
-    numeric = [index for index in filled if 2 * sum(map(is_numeric, columns[index])) >= len(body)]
-
-    def numbers_in(row: Cells) -> int:
-        return sum(is_numeric(row[c]) or (bool(row[c]) and row[c].lower() in MISSING) for c in numeric)
-
-    if numeric:
-        first = next(
-            i for i, row in enumerate([*rows, None]) if row is None or 2 * numbers_in(row) >= len(numeric)
-        )
-    else:  # only class names, which recur where a header does not
-        first = int(len(rows) > 1 and not any(rows[0][c] == row[c] for row in rows[1:] for c in filled))
+    form = _Form.of(rows)
+    first = _first_sound_row(rows, form)
+    start = next((index for index, row in enumerate(rows[:first]) if form.resembles(row)), first)
     header = _named_row(rows[: first + 1], mentioned)
     if header is None:
-        header = _fullest_row(rows[:first], filled, numeric)
-    if header is None:
-        start = next((i for i, row in enumerate(rows[:first]) if _begins_like_data(row, numeric)), first)
-        if stated or (stated is None and start < len(rows) and _counts_columns(rows[start], numeric, path)):
-            header = start
+        header = _fullest_row(rows[:first], form)
+    if header is None and start < len(rows):
+        numbered = stated is None and _counts_columns(rows[start], form, path)
+        header = start if stated or numbered else None
     if header is None:
         return Heading(None, start)
     return Heading(None, header) if stated is False else Heading(header, header + 1)
+
+
+@dataclass(frozen=True)
+class _Form:
+    """What rows of data look like, by column."""
+
+    filled: list[int]
+    numeric: list[int]
+    labels: dict[int, set[str]]  # the words that recur in the other columns
+
+    @classmethod
+    def of(cls, rows: Sequence[Cells]) -> "_Form":
+        body = rows[len(rows) // 2 :]  # surely below any titles
+        columns = list(zip(*body, strict=True))
+        filled = [index for index, cells in enumerate(columns) if 2 * sum(map(bool, cells)) >= len(body)]
+        numeric = [index for index in filled if 2 * sum(map(is_numeric, columns[index])) >= len(body)]
+        labels = {
+            index: {word for word, count in Counter(row[index] for row in rows).items() if word and count > 2}
+            for index in set(filled) - set(numeric)
+        }
+        return cls(filled, numeric, labels)
+
+    def fits(self, row: Cells) -> bool:
+        cells = [row[column] for column in self.numeric if row[column]]
+        return 2 * sum(is_numeric(cell) or cell.lower() in MISSING for cell in cells) >= len(self.numeric)
+
+    def resembles(self, row: Cells) -> bool:
+        """A damaged row of data has its label, or a number first, unlike a line such as "Rows: 150"."""
+        cells = [row[column] for column in self.numeric if row[column]]
+        if any(row[column] in words for column, words in self.labels.items()):
+            return True
+        if cells:
+            return is_numeric(cells[0])
+        return bool(self.numeric and self.labels) and not row[0] and all(row[c] for c in self.labels)
+
+
+def _first_sound_row(rows: Sequence[Cells], form: _Form) -> int:
+    if form.numeric:
+        return next((index for index, row in enumerate(rows) if form.fits(row)), len(rows))
+    recurs = any(rows[0][column] == row[column] for row in rows[1:] for column in form.filled)
+    return int(len(rows) > 1 and not recurs)  # only class names, which recur where a header does not
 
 
 def _named_row(rows: Sequence[Cells], mentioned: Collection[str]) -> int | None:
@@ -65,29 +95,27 @@ def _named_row(rows: Sequence[Cells], mentioned: Collection[str]) -> int | None:
     return max(holding, key=lambda index: sum(map(bool, rows[index])), default=None)
 
 
-def _fullest_row(above: Sequence[Cells], filled: Sequence[int], numeric: Sequence[int]) -> int | None:
-    """The first row of text across the whole table, or else the last across most of it."""
-    words = [index for index, row in enumerate(above) if not _begins_like_data(row, numeric)]
-    counts = {index: sum(bool(above[index][column]) for column in filled) for index in words}
-    whole = [index for index in words if counts[index] == len(filled)]
-    most = [
-        i for i in words if 2 * counts[i] > len(filled) or (counts[i] + 1 == len(filled) and not above[i][0])
-    ]
+def _fullest_row(above: Sequence[Cells], form: _Form) -> int | None:
+    """The first row of words across the whole table, or else the last across most of it."""
+    width = len(form.filled)
+    counts = {
+        index: sum(bool(row[column]) for column in form.filled)
+        for index, row in enumerate(above)
+        if not form.resembles(row)
+    }
+    whole = [index for index, count in counts.items() if count == width]
+    most = [i for i, count in counts.items() if 2 * count > width or (count + 1 == width and not above[i][0])]
     return whole[0] if whole else most[-1] if most else None
 
 
-def _begins_like_data(row: Cells, numeric: Sequence[int]) -> bool:
-    """A damaged row of data, unlike a title or a line such as "Rows: 150", has no word before its numbers."""
-    cells = [row[column] for column in numeric if row[column]]
-    return is_numeric(cells[0]) if cells else bool(numeric) and not row[0] and any(row[numeric[0] :])
-
-
-def _counts_columns(row: Cells, numeric: Sequence[int], path: Path) -> bool:
+def _counts_columns(row: Cells, form: _Form, path: Path) -> bool:
     """Whether this is the header 0, 1, 2, ... that pandas writes for columns without names."""
-    cells = [row[column] for column in numeric if is_numeric(row[column])]
-    if len(cells) < 2 or not any(cells == [str(first + i) for i in range(len(cells))] for first in (0, 1)):
+    cells = list(filter(is_numeric, row))
+    counts = any(cells == [str(first + index) for index in range(len(cells))] for first in (0, 1))
+    if not counts or (len(cells) < 2 and [*row[:2]] != ["", "0"]):
         return False
-    if len(cells) < len(numeric):
+    numbers = [column for column, cell in enumerate(row) if is_numeric(cell)]
+    if numbers != form.numeric and all(row[column] for column in form.filled[1:]):
         return True
     raise InputError(
         f"the first row of {path} ({listed(filter(None, row), 6)}) could be column names or data;"

@@ -15,6 +15,7 @@ from hesscli.loaders.data.named_arrays import matching_name
 from hesscli.loaders.data.options import DataOptions
 from hesscli.loaders.data.rows import listed, quoted
 from hesscli.loaders.data.tables.grid import Grid, Record, table_in
+from hesscli.loaders.data.tables.heading import is_numeric
 from hesscli.loaders.data.tables.table import Table
 
 MAX_CELLS = 100_000_000
@@ -49,6 +50,7 @@ def _chosen_sheet(workbook: CalamineWorkbook, path: Path, wanted: str | None) ->
             f"{path} has no sheet {quoted(wanted)}, only {listed(quoted(s.name) for s in described)}"
         )
     sheets = [sheet for sheet in map(workbook.get_sheet_by_name, names) if sheet.height]
+    sheets = list(filter(_has_numbers, sheets)) or sheets
     if len(sheets) > 1:
         raise InputError(
             f"{path} has the sheets {listed(quoted(s.name) for s in sheets)}; choose one with --sheet"
@@ -56,6 +58,11 @@ def _chosen_sheet(workbook: CalamineWorkbook, path: Path, wanted: str | None) ->
     if not sheets:
         raise InputError(f"{path} has no rows of data")
     return sheets[0]
+
+
+def _has_numbers(sheet: CalamineSheet) -> bool:
+    """A sheet of notes has none."""
+    return any(is_numeric(_text(cell, ".").strip()) for cells in sheet.iter_rows() for cell in cells)
 
 
 def _check_extent(path: Path) -> None:
