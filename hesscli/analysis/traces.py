@@ -1,7 +1,7 @@
 """The diagonal and the trace, by layer: exact wherever that is affordable, and otherwise estimated."""
 
-from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,8 +18,7 @@ from hesscli.linalg.stochastic import error_bar, estimate_diagonal
 _FEWEST_PROBES, _MOST_PROBES = 8, 200
 
 
-@dataclass(frozen=True, eq=False)
-class Diagonal:
+class Diagonal(NamedTuple):
     values: Array  # (W,)
     exact: Array  # (W,) of bool; the other entries are estimates
     trace_error: float  # half the 95% interval; 0 when exact

@@ -1,7 +1,6 @@
 """What kind of point the weights are at. No rule here changes when the loss is multiplied by a constant."""
 
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -24,14 +23,12 @@ _REACH = 0.05  # of the weights' norm: how far a step may go where nothing curve
 _QUADRATURE_STEPS = 30
 
 
-@dataclass(frozen=True)
-class Verdict:
+class Verdict(NamedTuple):
     kind: Kind  # "undecided" only from products, at a stationary point whose lowest eigenvalue is not known
     sentence: str
 
 
-@dataclass(frozen=True)
-class Signs:
+class Signs(NamedTuple):
     """How many eigenvalues have each sign: at least so many, unless `exact`."""
 
     negative: int

@@ -1,6 +1,7 @@
 """Records of what an eigensolver found."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -32,8 +33,7 @@ class Eigenpairs:
         return both[np.argsort(-both.values, kind="stable")]
 
 
-@dataclass(frozen=True)
-class Bounds:
+class Bounds(NamedTuple):
     """What is established of a number: it lies from `low` to `high`."""
 
     low: float
@@ -43,8 +43,7 @@ class Bounds:
         return Bounds(-self.high, -self.low)
 
 
-@dataclass(frozen=True, eq=False)
-class Extremes:
+class Extremes(NamedTuple):
     top: Eigenpairs  # descending
     bottom: Eigenpairs  # ascending
     largest: Bounds

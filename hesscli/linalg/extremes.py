@@ -6,6 +6,7 @@ then asks whether a copy is hidden, and while one is, further runs fetch it.
 
 from dataclasses import dataclass, replace
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 
@@ -61,8 +62,7 @@ def largest_eigenpair(product: Product, guess: Array, tolerance: float, most_pro
         return search.run(product, 1, 0, most_products, guess=guess).highest[:1]
 
 
-@dataclass(frozen=True, eq=False)
-class _Run:
+class _Run(NamedTuple):
     highest: Eigenpairs  # both with spare pairs
     lowest: Eigenpairs
     ritz: Ritz

@@ -4,7 +4,7 @@ After m steps,  H V^T = V^T T + q b^T,  with the rows of V (m, W) and the next v
 An eigenpair (theta, s) of T gives the Ritz pair (theta, V^T s), whose residual is |b . s|.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,8 +14,7 @@ from hesscli.linalg.quadrature import EXHAUSTED, Product
 _COLUMNS_AT_ONCE = 1 << 14
 
 
-@dataclass(frozen=True)
-class Ritz:
+class Ritz(NamedTuple):
     values: Array  # (m,), ascending
     coordinates: Array  # (m, m): a row for each vector, in the basis
     residuals: Array  # (m,): |H x - theta x|

@@ -1,7 +1,7 @@
 """Seeded estimates from products with random signs: the diagonal, the trace and the spectral density."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,8 +13,7 @@ from hesscli.linalg.quadrature import Product, gauss_rule
 _VALUES_AT_ONCE = 1 << 22
 
 
-@dataclass(frozen=True, eq=False)
-class Density:
+class Density(NamedTuple):
     """Point masses that stand for the eigenvalues: a row for each probe, whose weights sum to 1."""
 
     nodes: Array  # (probes, steps)

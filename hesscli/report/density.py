@@ -45,7 +45,7 @@ def density_section(density: Density, size: int) -> Section:
 
 
 def density_keys(density: Density) -> dict[str, Any]:
-    return {**_histogram(density, 1)._asdict(), **vars(density)}
+    return {**_histogram(density, 1)._asdict(), **density._asdict()}
 
 
 def _count(estimate: float) -> str:
