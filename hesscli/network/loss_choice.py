@@ -8,7 +8,9 @@ from hesscli.errors import UnsupportedError
 from hesscli.network import losses
 from hesscli.network.activations import SIGMOID
 from hesscli.network.graph import Graph, NetworkOutput
+from hesscli.network.ops.base import Linear
 from hesscli.network.ops.elementwise import Elementwise
+from hesscli.network.ops.linear import Add, Concatenate
 from hesscli.network.ops.softmax import Softmax
 from hesscli.network.records import LossSpec, Reduction
 
@@ -67,7 +69,17 @@ def final_activation(graph: Graph, output: NetworkOutput) -> FinalActivation:
         return "softmax" if node.op.axis == -len(node.shape) - 1 else "other"
     if isinstance(node.op, Elementwise):
         return "sigmoid" if node.op.name == SIGMOID.name else "other"
-    return "linear"
+    return "other" if _holds_probabilities(graph, output.node) else "linear"
+
+
+def _holds_probabilities(graph: Graph, output: int) -> bool:
+    """Whether the output only rearranges or averages the results of softmaxes and sigmoids."""
+    sources = {output}
+    for step in range(output, -1, -1):
+        if step in sources and isinstance(graph.nodes[step].op, Linear | Add | Concatenate):
+            sources = sources - {step} | set(graph.nodes[step].inputs)
+    ops = (graph.nodes[source].op for source in sources)
+    return all(isinstance(op, Softmax) or op is SIGMOID for op in ops)
 
 
 def choose_loss(spec: LossSpec, graph: Graph, output: NetworkOutput) -> ChosenLoss:

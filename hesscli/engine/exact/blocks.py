@@ -88,13 +88,16 @@ def _move_to_places(matrix: Array, weight_of_row: Indices) -> None:
     if np.array_equal(weight_of_row, np.arange(len(weight_of_row))):
         return
     places = np.concatenate([weight_of_row, np.setdiff1d(np.arange(size), weight_of_row)])
-    moved = np.flatnonzero(places != np.arange(size))
+    source, used = np.argsort(places), len(weight_of_row)
 
-    def move(part: Array) -> None:
-        part[places[moved]] = part[moved]
+    def move_columns(rows: slice) -> None:
+        matrix[:used][rows] = matrix[:used][rows].take(source, axis=1)
 
-    threads.for_each(lambda band: move(matrix[:, band]), _bands(size, _BAND_VALUES))
-    threads.for_each(lambda band: move(matrix[band].T), _bands(size, _BAND_VALUES))
+    def move_rows(columns: slice) -> None:
+        matrix[:, columns] = matrix[source, columns]
+
+    threads.for_each(move_columns, _bands(size, _BAND_VALUES))
+    threads.for_each(move_rows, _bands(size, 4 * _BAND_VALUES))
 
 
 def _bands(size: int, values: int) -> list[slice]:

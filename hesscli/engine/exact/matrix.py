@@ -6,6 +6,7 @@ from hesscli import threads
 from hesscli.arrays import Array
 from hesscli.engine.chunks import Shard
 from hesscli.engine.exact.blocks import Blocks
+from hesscli.engine.exact.dead_units import without_dead_units
 from hesscli.engine.exact.recurrence import find_stages
 from hesscli.engine.exact.stage_seeds import add_stage_rows
 from hesscli.engine.exact.unit_seeds import add_unit_blocks, used_once
@@ -21,6 +22,7 @@ def exact_hessian(objective: Objective, gauss_newton: bool = False) -> Array:
 
 
 def _matrix(shard: Shard, gauss_newton: bool) -> Array:
+    shard = without_dead_units(shard)
     dense = used_once(shard.graph)
     shared = [matrix for matrix in shard.graph.uses if matrix not in dense]
     with threads.single_threaded_blas():
