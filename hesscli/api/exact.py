@@ -4,15 +4,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Unpack
 
+import h5py
+import numpy as np
+
 from hesscli.analysis import effort
 from hesscli.analysis.blocks import BlockNorms, block_norms, estimated_block_norms
 from hesscli.analysis.curvature import Curvature, from_matrix
 from hesscli.analysis.gate.spot_check import SpotCheck, spot_check
 from hesscli.analysis.layer_blocks import LayerBlock, blocks_of_matrix, blocks_without_matrix
 from hesscli.analysis.stopwatch import Stopwatch
-from hesscli.api.hessian_file import require_savable, save_hessian
+from hesscli.api.array_file import savable, save_arrays
 from hesscli.api.load import LoadOptions, ModelSource, Problem, as_problem
-from hesscli.api.load_options import as_path
 from hesscli.api.setting import Setting
 from hesscli.arrays import Array
 from hesscli.engine.cluster import connected
@@ -59,16 +61,12 @@ def exact(
     `save` writes the matrix to a `.npy` or `.h5` file. `all_eigenvalues` asks for them above 5,000 weights
     too, and for every layer's. `scheduler` is the address of a Dask cluster.
     """
-    path = None if save is None else as_path(save, "--save")
     problem = as_problem(model, options)
     objective = problem.objective()
-    obstacle = _obstacle(objective, insisted=path is not None or all_eigenvalues)
-    if path is not None:
-        if obstacle:
-            raise LimitError(
-                f"cannot save: {obstacle}; choose fewer weights with --layers, or leave out --save"
-            )
-        require_savable(path, objective.size, problem.files)
+    obstacle = _obstacle(objective, insisted=save is not None or all_eigenvalues)
+    if save is not None and obstacle:
+        raise LimitError(f"cannot save: {obstacle}; choose fewer weights with --layers, or leave out --save")
+    path = savable(save, "the matrix", objective.size**2, problem.files)
     with connected(scheduler) as cluster:
         objective = replace(objective, cluster=cluster)
         if obstacle:
@@ -105,7 +103,14 @@ def _by_matrix(problem: Problem, objective: Objective, complete: bool, path: Pat
         discrepancy = spot_check(objective, matrix, problem.seed)
     if path is not None:
         with watch("save"):
-            save_hessian(path, matrix, objective.network, evaluation.gradient, curvature, setting)
+            arrays = {
+                "hessian": matrix,
+                "labels": _labels(problem.layout),
+                "weights": objective.network.weights,
+                "gradient": evaluation.gradient,
+                "eigenvalues": curvature.eigenvalues,
+            }
+            save_arrays(path, arrays, setting, eigenvalues_complete=curvature.complete)
     timings = {"load": problem.load_seconds, **watch.seconds}
     return ExactResult(
         setting,
@@ -144,3 +149,9 @@ def _by_products(problem: Problem, objective: Objective, obstacle: str) -> Exact
         timings,
         why_no_matrix=obstacle,
     )
+
+
+def _labels(layout: Layout) -> Array:
+    """Of fixed length, since HDF5's other strings cannot hold every character that a name can."""
+    labels = np.array([label.encode(errors="backslashreplace") for label in layout.labels()])
+    return labels.astype(h5py.string_dtype(length=labels.itemsize))
