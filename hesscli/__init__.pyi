@@ -4,6 +4,7 @@ from .api.check import CheckResult as CheckResult
 from .api.check import check as check
 from .api.exact import ExactResult as ExactResult
 from .api.exact import exact as exact
+from .api.factor import FactorResult as FactorResult
 from .api.factor import factor as factor
 from .api.info import InfoResult as InfoResult
 from .api.info import info as info
@@ -15,6 +16,7 @@ from .api.operators import gauss_newton_operator as gauss_newton_operator
 from .api.operators import hessian_operator as hessian_operator
 from .api.pack import PackResult as PackResult
 from .api.pack import pack as pack
+from .api.posterior import PosteriorResult as PosteriorResult
 from .api.posterior import posterior as posterior
 from .api.spectrum import SpectrumResult as SpectrumResult
 from .api.spectrum import spectrum as spectrum

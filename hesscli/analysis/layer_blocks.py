@@ -1,6 +1,7 @@
 """Which layer is ill-conditioned: the eigenvalues of each layer's diagonal block, where they are cheap."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,14 +12,16 @@ from hesscli.analysis.layer_curvature import LayerCurvature
 from hesscli.arrays import Array
 from hesscli.engine.exact import exact_hessian
 from hesscli.engine.objective import Objective
+from hesscli.engine.products import hessian_product
 from hesscli.engine.restriction import restricted
-from hesscli.linalg.extremes import TOLERANCE, largest_eigenpair
+from hesscli.linalg.extremes import largest_eigenpair
 
 # The blocks may together cost as much as one of 2,300 weights, or a third of what the whole spectrum does.
 _ALWAYS_SOLVED = 2300
 _SHARE_OF_THE_WHOLE = 1 / 3
 _WORTH_FORMING = 5 * effort.SLIGHT
-_MOST_PRODUCTS = 200
+_COST_OF_READING = 40  # one entry from memory, in the units of `effort`
+_RESIDUAL, _MOST_PRODUCTS = 1e-5, 200  # the error of an eigenvalue is nearer to the residual's square
 
 
 class LayerBlock(NamedTuple):
@@ -38,12 +41,12 @@ def blocks_of_matrix(
         for name, block in blocks.items()
         if len(block) <= COMPLETE_UP_TO or 2 * block.size <= matrix.size
     }
-    budget = max(_ALWAYS_SOLVED**3, _SHARE_OF_THE_WHOLE * min(len(matrix), COMPLETE_UP_TO) ** 3)
+    budget = max(_ALWAYS_SOLVED**3, _SHARE_OF_THE_WHOLE * len(matrix) ** 3 * whole.complete)
     chosen = _cheapest(costs, np.inf if complete else budget)
     return tuple(
         _solved(name, from_matrix(restricted(objective, name), None, block, complete=True))
         if name in chosen
-        else _top_only(name, block)
+        else _top_only(name, restricted(objective, name), block)
         for name, block in blocks.items()
     )
 
@@ -76,8 +79,10 @@ def _solved(name: str, block: Curvature, share: float | None = None) -> LayerBlo
     )
 
 
-def _top_only(name: str, block: Array) -> LayerBlock:
+def _top_only(name: str, layer: Objective, block: Array) -> LayerBlock:
+    is_block_quicker = _COST_OF_READING * block.size < effort.product_cost(layer)
+    product = block.__matmul__ if is_block_quicker else partial(hessian_product, layer)
     guess = np.random.default_rng(0).standard_normal(len(block))
-    top = largest_eigenpair(block.__matmul__, guess, TOLERANCE, _MOST_PRODUCTS)
+    top = largest_eigenpair(product, guess, _RESIDUAL, _MOST_PRODUCTS)
     value, residual = float(top.values[0]), float(top.residuals[0])
     return LayerBlock(LayerCurvature(name, len(block), float(np.trace(block)), 0.0, value, residual), None)

@@ -42,8 +42,9 @@ def exit_status_of_failures() -> Iterator[None]:
 def complain(message: str) -> None:
     """One line on standard error. Only lines that are indented, such as a command to paste, may follow it."""
     lines = re.split(r"\n(?=  )", f"hesscli: {message}")
-    with suppress(OSError):
-        print("\n".join(map(printable, lines)), file=sys.stderr, flush=True)
+    if sys.stderr:
+        with suppress(OSError):
+            print("\n".join(map(printable, lines)), file=sys.stderr, flush=True)
 
 
 def _explain(error: BaseException) -> tuple[Status, str]:

@@ -74,7 +74,7 @@ def curvature_verdict(curvature: Curvature) -> Verdict | None:
     if curvature.verdict is None:
         return None
     headline, _, detail = curvature.verdict.sentence.partition(": ")
-    return Verdict(headline, detail, _TONES[curvature.verdict.kind])
+    return Verdict(headline, detail[:1].upper() + detail[1:], _TONES[curvature.verdict.kind])
 
 
 def curvature_keys(curvature: Curvature) -> dict[str, Any]:
@@ -124,7 +124,5 @@ def _plot(curvature: Curvature) -> Plot:
     up = Axis("eigenvalue", "signed-log", nearest if signs.any() else None)
     if curvature.complete:
         return Plot("Spectrum", Axis("rank, from the largest"), up, series, in_terminal=True)
-    across = Axis(
-        f"the {len(values) - curvature.bottom_count} largest, then the {curvature.bottom_count} smallest"
-    )
+    across = Axis("from the largest to the smallest, with the middle left out")
     return Plot("Ends of the spectrum", across, up, series)

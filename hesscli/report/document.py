@@ -52,7 +52,7 @@ class Listing(NamedTuple):
 
 class Verdict(NamedTuple):
     headline: str  # a word or a few
-    detail: str = ""
+    detail: str = ""  # whole sentences
     tone: Tone = "plain"
 
 

@@ -10,8 +10,8 @@ from hesscli.report.curvature import curvature_keys, curvature_verdict, eigenval
 from hesscli.report.document import BlockGrid, Cell, Document, Facts, Note, Section
 from hesscli.report.figures import HeatMap
 from hesscli.report.layer_blocks import layer_keys, layer_section
-from hesscli.report.opening import opening, setting_keys, subject, tensor_keys
-from hesscli.report.text import counted, duration, number
+from hesscli.report.opening import opening, setting_keys, subject, tensor_keys, time_facts
+from hesscli.report.text import counted, number
 
 _STAGES = ("load", "hessian", "eigenvalues", "blocks", "differences", "save")
 _SUSPICIOUS = 1e-5  # relative discrepancy
@@ -52,7 +52,7 @@ def json_keys(result: ExactResult) -> dict[str, Any]:
 
 
 def _hessian(result: ExactResult) -> Section:
-    facts = Facts([*_matrix(result), *_discrepancy(result.discrepancy), *_times(result.timings)])
+    facts = Facts([*_matrix(result), *_discrepancy(result.discrepancy), *time_facts(result.timings)])
     if result.hessian is None:
         return Section("Hessian", [facts])
     spans = [(tensor.label, tensor.size) for tensor in result.layout.tensors]
@@ -74,12 +74,6 @@ def _discrepancy(found: SpotCheck) -> Iterator[tuple[str, Cell]]:
     yield "Discrepancy", f"{miss} along {counted(found.directions, 'differenced direction')}"
     if not found.max_relative_discrepancy <= _SUSPICIOUS:
         yield "", Note("larger than usual: `hesscli check` tells round-off from a fault", "warn")
-
-
-def _times(timings: dict[str, float]) -> Iterator[tuple[str, Cell]]:
-    texts = [f"{stage} {duration(seconds)}" for stage, seconds in timings.items()]
-    yield "Time", ", ".join(texts[:3])
-    yield "", ", ".join(texts[3:])
 
 
 def _blocks(result: ExactResult) -> Section:

@@ -1,12 +1,12 @@
 """How every report opens: which function was differentiated, on which rows, and how well it fits them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from hesscli.api.setting import Setting
 from hesscli.network.layout import Layout
 from hesscli.report.document import Cell, Facts, Note, Section
-from hesscli.report.text import counted, number, percent
+from hesscli.report.text import counted, duration, number, percent
 
 _LOSS_SOURCES = {
     "model": "stored in the model",
@@ -55,6 +55,14 @@ def tensor_keys(layout: Layout) -> list[dict[str, Any]]:
     return [
         {"label": tensor.label, "shape": tensor.shape, "start": tensor.start, "size": tensor.size}
         for tensor in layout.tensors
+    ]
+
+
+def time_facts(timings: Mapping[str, float]) -> list[tuple[str, Cell]]:
+    """Three to a line, so that no line breaks between a number and its unit."""
+    texts = [f"{stage} {duration(seconds)}" for stage, seconds in timings.items()]
+    return [
+        ("" if start else "Time", ", ".join(texts[start : start + 3])) for start in range(0, len(texts), 3)
     ]
 
 

@@ -4,6 +4,7 @@ import warnings
 from base64 import b64encode
 from io import BytesIO
 from itertools import cycle
+from typing import Any
 
 import matplotlib.style
 import numpy as np
@@ -67,7 +68,12 @@ def _draw_plot(axes: Axes, plot: Plot) -> None:
         if np.size(series.x):
             _draw_series(axes, series, colour, points)
     for guide, dashes in zip(plot.guides, cycle(("--", ":", "-."))):
-        look = {"color": _GREY, "linestyle": dashes, "linewidth": 1, "label": _legend_entry(guide.label)}
+        look: dict[str, Any] = {
+            "color": _GREY,
+            "linestyle": dashes,
+            "linewidth": 1,
+            "label": _legend_entry(guide.label),
+        }
         if guide.x is not None:
             axes.axvline(guide.x, **look)
         if guide.y is not None:

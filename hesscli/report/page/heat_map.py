@@ -5,36 +5,38 @@ from itertools import pairwise
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.colors import Normalize, SymLogNorm
+from matplotlib.colors import SymLogNorm
 
 from hesscli.arrays import Array
 from hesscli.report.figures import HeatMap
 from hesscli.report.text import number, printable, shortened
 
 _PIXELS = 320
-_DECADES = 4
+_SHARED_DECADES, _MOST_DECADES = 4, 7
 _MOST_LABELS = 36  # along a side
 
 
 def draw_heat_map(axes: Axes, heat_map: HeatMap) -> None:
     size = len(heat_map.matrix)
     pixels = pooled(heat_map.matrix, _PIXELS)
-    is_signed = bool((pixels < 0).any())
-    norm, ticks = _colour_scale(
-        heat_map.largest or np.abs(pixels[np.isfinite(pixels)]).max(initial=0), is_signed
-    )
-    colours = "RdBu" if is_signed else "Reds"
+    largest, powers = _colour_range(pixels, heat_map.largest)
+    if (pixels < 0).any():
+        colours, lowest, ticks = "RdBu", -largest, [*powers, 0, *-powers]
+    else:
+        colours, lowest, ticks = "Blues", 0, [*powers, 0]
+    norm = SymLogNorm(powers[-1], vmin=lowest, vmax=largest)
     image = axes.imshow(pixels, colours, norm, extent=(0, size, size, 0), interpolation="none")
     bar = axes.figure.colorbar(
-        image, shrink=0.7, aspect=28, ticks=ticks, format=lambda value, place: number(value)
+        image, shrink=0.7, aspect=28, ticks=ticks, format=lambda value, _: number(value)
     )
     bar.minorticks_off()
     _mark_spans(axes, heat_map.spans)
     if heat_map.mark:
-        row, column = heat_map.mark
-        axes.scatter(
-            column + 0.5, row + 0.5, 320, "none", edgecolors="#0b0f14", linewidths=2, clip_on=False, zorder=4
-        )
+        row, column = np.add(heat_map.mark, 0.5)
+        for colour, width in (("white", 5), ("#e8431a", 2.5)):
+            axes.scatter(
+                column, row, 320, "none", edgecolors=colour, linewidths=width, clip_on=False, zorder=4
+            )
 
 
 def pooled(matrix: Array, most: int) -> Array:
@@ -48,12 +50,14 @@ def pooled(matrix: Array, most: int) -> Array:
     return np.array(rows, float)
 
 
-def _colour_scale(largest: float, is_signed: bool) -> tuple[Normalize, Array]:
-    """Logarithmic over the top few decades, and linear through zero."""
-    largest = largest or 1.0
-    powers = 10 ** (np.floor(np.log10(largest)) - np.arange(_DECADES))
-    norm = SymLogNorm(powers[-1], vmin=-largest if is_signed else 0, vmax=largest)
-    return norm, np.concatenate([powers, [0], -powers if is_signed else []])
+def _colour_range(pixels: Array, shared_end: float | None) -> tuple[float, Array]:
+    """The scale's end, and its powers of ten down to the median entry, below which it is linear."""
+    sizes = np.abs(pixels[np.isfinite(pixels) & (pixels != 0)])
+    largest = shared_end or sizes.max(initial=0) or 1.0
+    top, decades = np.floor(np.log10(largest)), _SHARED_DECADES
+    if sizes.size and not shared_end:
+        decades = int(np.clip(top - np.floor(np.log10(np.median(sizes))) + 1, 2, _MOST_DECADES))
+    return largest, 10 ** (top - np.arange(decades))
 
 
 def _mark_spans(axes: Axes, spans: Sequence[tuple[str, int]]) -> None:

@@ -102,7 +102,7 @@ def _table(pen: Pen, table: Table) -> rich_table.Table:
 
 def _verdict(pen: Pen, verdict: Verdict) -> Text:
     headline = pen.text(Note(verdict.headline, verdict.tone), "bold")
-    return Text.assemble(headline, ": " if verdict.detail else "", pen.text(verdict.detail), overflow="fold")
+    return Text.assemble(headline, ". " if verdict.detail else "", pen.text(verdict.detail), overflow="fold")
 
 
 def _verdict_panel(pen: Pen, verdict: Verdict) -> Panel:

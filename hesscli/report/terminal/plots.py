@@ -74,8 +74,10 @@ def plot_lines(pen: Pen, plot: Plot) -> Iterator[Text]:
     for guide in plot.guides:
         legend.append(pen.text(f"{_draw_guide(canvas, guide, across, up)} {guide.label}", "dim"))
     for series, marker, colour in zip(plot.series, cycle(pen.glyphs.markers), cycle(_COLOURS)):
-        marker = pen.glyphs.fills[-1] if series.style == "area" else marker
-        canvas |= {cell: (glyph, colour) for cell, glyph in _marks(pen, series, marker, across, up)}
+        marker = {"area": pen.glyphs.fills[-1], "dashed": "~"}.get(series.style, marker)
+        for cell, glyph in _marks(pen, series, marker, across, up):
+            if glyph == marker != "~" or canvas.get(cell, " ")[0] not in pen.glyphs.markers:
+                canvas[cell] = glyph, colour  # a thin line never hides a point
         if series.label and np.size(series.x):
             legend.append(Text.assemble((marker, colour), " ", pen.text(series.label)))
     yield pen.text(plot.y.label, "dim")
