@@ -3,12 +3,12 @@
 python -m benchmarks.gate_survey [COUNT] [FIRST_SEED]
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 
 import click
 
 from hesscli.engine.exact import exact_hessian
-from tests.gate.hard_networks import findings_for, hard_objective, planted_errors
+from tests.gate.hard_networks import findings_for, hard_objective, planted_engine_errors, planted_errors
 
 
 def verdict(findings):
@@ -20,7 +20,7 @@ def verdict(findings):
 @click.argument("first_seed", default=0)
 def main(count, first_seed):
     """Survey COUNT seeded networks: every activation and loss, unscaled inputs, saturated and dead units."""
-    tallies = {"Default check": Counter(), "Float32 copy": Counter(), "0.1% in one block": Counter()}
+    tallies = defaultdict(Counter)
     for seed in range(first_seed, first_seed + count):
         objective = hard_objective(seed)
         default = verdict(findings_for(objective))
@@ -29,7 +29,8 @@ def main(count, first_seed):
         tallies["Default check"][default] += 1
         narrow = exact_hessian(objective).astype("float32")
         tallies["Float32 copy"][verdict(findings_for(objective, narrow))] += 1
-        tallies["0.1% in one block"].update(planted_errors(objective))
+        tallies["0.1% in one block of a user's matrix"].update(planted_errors(objective))
+        tallies["0.1% in one block of ours"].update(planted_engine_errors(objective))
     for name, tally in tallies.items():
         shares = (f"{result} {n:,} ({n / tally.total():.1%})" for result, n in tally.most_common())
         print(f"{name}: {', '.join(shares)}")

@@ -18,6 +18,7 @@ from hesscli.api.load_options import checked, given_options
 from hesscli.engine.evaluation import evaluate
 from hesscli.errors import InputError
 from hesscli.loaders.matrices import Kind, Source, read_supplied
+from hesscli.network.lowering import lower
 
 Named = TypeVar("Named", bound=ModelSource)
 
@@ -210,7 +211,8 @@ def _check_one(
     kinds = {layer.name: layer.kind for layer in problem.model.layers}
     orders = [named_order(order, layout, kinds), *known_orders(layout, kinds)] if given else []
     evaluation = evaluate(objective)
-    findings = judge(objective, evaluation, replace(settings, seed=problem.seed), supplied, orders)
+    relower = partial(lower, problem.model, selected=problem.selected)
+    findings = judge(objective, evaluation, replace(settings, seed=problem.seed), supplied, orders, relower)
     return ModelCheck(_name(model), problem.setting(evaluation), findings)
 
 

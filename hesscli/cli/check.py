@@ -13,7 +13,7 @@ from hesscli.cli.failures import Status, complain
 from hesscli.cli.load_options import load_options
 from hesscli.cli.options import Function, OutputPath, html_option, json_option
 from hesscli.cli.output import present
-from hesscli.cli.usage import examples
+from hesscli.cli.usage import Command, examples
 from hesscli.files import atomic_output
 from hesscli.report import check as report
 
@@ -34,6 +34,7 @@ def _limit(flag: str, help: str) -> Callable[[Function], Function]:
 
 @click.command(
     "check",
+    cls=Command,
     epilog=examples(
         "hesscli check model.h5 --eps 1e-4",
         "hesscli check model.h5 --against mine.npy --against-order torch",

@@ -119,10 +119,25 @@ def planted_errors(objective):
             found = compare_matrix(
                 supplied, exact, objective, orders[:1], settings, ours, rule.readings.doubts
             )
-            if found.outcome.block is not None:
-                yield "located" if sorted(found.outcome.block) == list(block) else "misplaced"
-            else:
-                yield "unresolved" if block in found.blocks.having(Status.UNRESOLVED) else "silent"
+            yield _fate(block, found.blocks)
+
+
+def planted_engine_errors(objective, most=3):
+    """The same for a few blocks of the exact matrix itself, which only differences can catch."""
+    layout, exact, settings = objective.network.layout, exact_hessian(objective), Settings()
+    blocks = list(combinations_with_replacement(range(len(layout.tensors)), 2))
+    for index in np.random.default_rng(objective.size).permutation(len(blocks))[:most]:
+        planted = with_block_scaled(exact, layout, block := blocks[index])
+        if (planted != exact).any():
+            rule = Rule(objective, planted, plan_check(objective, settings), settings)
+            rule.run()
+            yield _fate(block, rule.readings.blocks(*METHODS))
+
+
+def _fate(block, blocks):
+    if blocks.is_wrong:
+        return "located" if blocks.having(Status.WRONG) == [block] else "misplaced"
+    return "unresolved" if block in blocks.having(Status.UNRESOLVED) else "silent"
 
 
 def _orders(objective):

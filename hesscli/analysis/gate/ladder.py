@@ -82,15 +82,16 @@ class Ladder:
 
     @cached_property
     def overruled(self) -> Array:
-        """Steps whose miss falls at a smaller step by more than bar and round-off allow.
+        """Steps that look steady, but whose miss other steps show to be far too large.
 
-        Far from the weights a loss may be steady with another curvature, as log cosh is along its flanks.
+        Large steps can be steady at another curvature, as on the flanks of log cosh; then smaller ones close
+        on the matrix. Small steps can be steady because saturated terms round their change away.
         """
         reached = self.misses + BARS_TO_BE_WRONG * self._largest(self.round_off)
         by_smaller_steps = np.minimum.accumulate(reached[::-1])[::-1]
-        return self.misses > by_smaller_steps + BARS_TO_BE_WRONG * self.bars
+        return self.misses > np.minimum(by_smaller_steps, 2 * self.doubts) + BARS_TO_BE_WRONG * self.bars
 
-    @property
+    @cached_property
     def doubts(self) -> Array:
         """How far the matrix may be from the truth, for all that these steps show."""
         return (self.misses + self.bars).min(0)
@@ -113,6 +114,11 @@ class Ladder:
         """The smallest step whose relative bar is within `enough`, else the best. None if all is noise."""
         errors = np.where(self.overruled.any(1), np.inf, nan_as_inf(self.bars.max(1) / self.sizes.max(1)))
         return float(self.steps[errors <= max(enough, errors.min())].min()) if errors.min() < 1 else None
+
+    def truncation_near(self, step: float) -> float:
+        """T in truncation = T step^2, from the change that the next larger step makes."""
+        above = max(0, int(np.flatnonzero(self.steps == step)[0]) - 1)
+        return float(np.abs(self.values[above] - self.values[above + 1]).max() / self.steps[above] ** 2)
 
     def _largest(self, values: Array) -> Array:
         return nan_as_inf(np.maximum.reduceat(np.abs(values), self.starts, axis=-1))

@@ -1,21 +1,25 @@
 """How much `check` does within a budget of operations. No clock is read, so every machine does the same."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+
+import numpy as np
 
 from hesscli.analysis.gate.ladder import GRADIENT_STEPS
 from hesscli.analysis.gate.settings import Method, Settings
-from hesscli.engine.differences.four_pass import rerun_by_pairs
+from hesscli.engine.differences.moves import moves_by_matrix
 from hesscli.engine.objective import Objective
 
 # An operation is one multiply-add in a matrix product. The others are costed as they were timed.
-_PER_VALUE = 80  # an op's output, for one sample
-_PER_WEIGHT = 40  # shifting it
-_PER_OP = 20_000  # Python's share of a batched call
+_PER_VALUE = 25  # an op's output, for one sample
+_PER_CURVED = 200  # the same, where it takes an exponential or the like
+_PER_WEIGHT = 25  # shifting it, or reading it at one use
+_PER_CALL = 200_000  # Python's time for one op
+_PER_OP = _PER_CALL // 10  # a pass's share of that, in a batch
 _PER_ENTRY = 1_500  # keeping and comparing one entry of a whole matrix
 _PASSES_PER_GRADIENT = 3
 # The rule may use the whole budget, and seldom needs a third of it. Each extra gets this share on top.
-_EXTRA_SHARE = 1 / 20
+_EXTRA_SHARE = 1 / 15
 
 FOUR_PASS_RUNGS = 6
 _MOST_SAMPLED = 12
@@ -44,6 +48,11 @@ def plan_check(objective: Objective, settings: Settings) -> Plan:
     return _with_extras(plan, objective, settings)
 
 
+def fits_budget(objective: Objective, settings: Settings, groups: int) -> bool:
+    """Whether the rule can afford one row, with a direction in each of so many groups."""
+    return _rule_passes(Plan(1, groups, 1, 4, groups)) * _pass_cost(objective, 1) <= settings.budget
+
+
 def _ever_leaner(tensors: int, rows: int) -> Iterator[Plan]:
     """Rows go first: they repeat one another's arithmetic, whereas each tensor has its own."""
     for count in _falling(rows, 32):
@@ -61,7 +70,7 @@ def _with_extras(plan: Plan, objective: Objective, settings: Settings) -> Plan:
     entries = _PER_ENTRY * size**2 / one_pass
     costs: dict[Method, float] = {
         "gradient": entries + 2 * size * _PASSES_PER_GRADIENT,
-        "four-pass": entries + _four_pass_cost(objective) * plan.rows / one_pass,
+        "four-pass": entries + _four_pass_cost(objective, plan.rows) / one_pass,
     }
     whole = frozenset(method for method in settings.methods if costs[method] <= passes)
     blocks = max(plan.four_pass_blocks, int(passes / (4 * FOUR_PASS_RUNGS)))
@@ -83,18 +92,30 @@ def _rule_passes(plan: Plan) -> int:
 
 def _pass_cost(objective: Objective, rows: int) -> int:
     graph = objective.shard.graph
-    per_row = graph.products_per_sample + _PER_VALUE * graph.values_per_sample
-    return rows * per_row + _PER_WEIGHT * objective.size + _PER_OP * len(graph.steps)
-
-
-def _four_pass_cost(objective: Objective) -> int:
-    """For one row. A loss costs about as much as two ops on its prediction."""
-    graph = objective.shard.graph
-    scored = 2 * sum(graph.size(term.node) for term in objective.shard.terms)
-    return sum(
-        4 * pairs * _PER_VALUE * (scored + sum(map(graph.size, rerun)))
-        for pairs, rerun in rerun_by_pairs(objective.shard)
+    weights_read = sum(
+        len(uses) * objective.shard.matrices[matrix].size for matrix, uses in graph.uses.items()
     )
+    per_row = graph.products_per_sample + _values_cost(objective, graph.steps)
+    return rows * per_row + _PER_WEIGHT * (objective.size + weights_read) + _PER_OP * len(graph.steps)
+
+
+def _four_pass_cost(objective: Objective, rows: int) -> int:
+    """Each weight's two passes serve all its partners in one matrix, in one batch."""
+    cost = earlier = 0
+    for moves in moves_by_matrix(objective.shard, np.ones(objective.size)):
+        size = moves.positions.size
+        cost += 4 * (size * earlier + _pairs(size)) * rows * _values_cost(objective, moves.rerun)
+        earlier += size
+        cost += 2 * earlier * _PER_CALL * (len(moves.rerun) + 8)
+    return cost
+
+
+def _values_cost(objective: Objective, steps: Iterable[int]) -> int:
+    """Of some ops' outputs and of the loss, for one row."""
+    graph = objective.shard.graph
+    scored = sum(graph.size(term.node) for term in objective.shard.terms)
+    values = sum(graph.size(step) * (_PER_CURVED if graph.op(step).curved else _PER_VALUE) for step in steps)
+    return values + _PER_CURVED * scored
 
 
 def _pairs(count: int) -> int:

@@ -32,8 +32,6 @@ from hesscli.engine.products import hessian_product
 
 # Where a tensor has no curvature to choose a step by.
 _USUAL_STEP: dict[Method, float] = {"gradient": 1e-5, "four-pass": 1e-4}
-# A relative error that is not worth a larger step.
-_GOOD_ENOUGH: dict[Method, float] = {"gradient": 1e-9, "four-pass": 1e-7}
 _RUNGS_WITHOUT_GRADIENT = 10
 
 
@@ -109,14 +107,19 @@ class Rule:
         """A second look at a column in which whole matrices disagreed. One column can only object."""
         direction = np.eye(1, self.objective.size, weight)[0]
         ladder = self._gradient_ladder(direction, self.times(direction), lambda _: False)
-        floor = np.maximum(self.settings.tol * block_scales, floor_under(block_scales.max()))
+        floor = np.maximum(self.settings.tol * block_scales, self._gradient_floor)
         wrong = ladder.statuses(self.settings.tol, floor) == Status.WRONG
         tensor = int(np.searchsorted(self.readings.starts, weight, "right")) - 1
         self.readings.add_column("gradient", ladder, wrong * Status.WRONG, slice(tensor, tensor + 1), wrong)
 
+    @cached_property
+    def _gradient_floor(self) -> float:
+        """Terms that cancel exactly hide their round-off, so no miss counts below the largest measured."""
+        largest = max(np.abs(p.product).max() for p in self.probes)
+        return max(floor_under(largest), float(self.round_off.gradient.max()))
+
     def _read_gradients(self) -> None:
-        tolerance = self.settings.tol
-        floor = floor_under(max(np.abs(p.product).max() for p in self.probes))
+        tolerance, floor = self.settings.tol, self._gradient_floor
 
         def is_settled(ladder: Ladder) -> bool:
             statuses = ladder.statuses(tolerance, floor)
@@ -128,7 +131,7 @@ class Rule:
                 ladder = self._gradient_ladder(self._placed(p.group, p.direction), p.product, is_settled)
                 statuses = ladder.statuses(tolerance, floor)
                 self.readings.add_column("gradient", ladder, statuses, self.groups[p.group])
-                self._note_step("gradient", p.group, ladder)
+                self._choose_steps(p, ladder)
                 advance(1)
 
     def _gradient_ladder(
@@ -154,8 +157,10 @@ class Rule:
                 ladder = self._four_pass_ladder(first, self.probes[second * self.plan.probes])
                 status = ladder.statuses(self.settings.tol, floor)[0]
                 self.readings.add_block("four-pass", ladder, status, self.groups[first], self.groups[second])
-                if first == second:
-                    self._note_step("four-pass", first, ladder)
+                if first == second and "gradient" not in self.settings.methods:
+                    self.group_steps["four-pass"][first] = (
+                        ladder.suited_step(1e-7) or _USUAL_STEP["four-pass"]
+                    )
                 advance(1)
 
     def _four_pass_pairs(self) -> Iterator[tuple[int, int]]:
@@ -215,8 +220,17 @@ class Rule:
         others = measure([*range(likely.start), *range(likely.stop, count)])
         return ladder_of(slice(count), np.insert(others, likely.start, ladder.values, axis=0))
 
-    def _note_step(self, method: Method, group: int, ladder: Ladder) -> None:
-        self.group_steps[method][group] = ladder.suited_step(_GOOD_ENOUGH[method]) or _USUAL_STEP[method]
+    def _choose_steps(self, along: Probe, ladder: Ladder) -> None:
+        """Four-pass errs by T h^2 + round-off / h^2. One weight alone can go further than a whole probe."""
+        step = ladder.suited_step(1e-9)
+        if step is None:
+            return
+        balanced = (
+            np.float64(self.round_off.loss) * len(along.direction) / ladder.truncation_near(step)
+        ) ** 0.25
+        self.group_steps["gradient"][along.group] = step
+        if np.isfinite(balanced):
+            self.group_steps["four-pass"][along.group] = float(f"{np.clip(balanced, step, 1e3 * step):.0e}")
 
     def _placed(self, group: int, values: Array) -> Array:
         whole = np.zeros(self.objective.size)

@@ -13,7 +13,7 @@ METHOD_NAMES: dict[Method, str] = {"four-pass": "four-pass", "gradient": "gradie
 
 # A hundred times below a 0.1% fault, and a hundred times above float32's rounding.
 TOLERANCE = 1e-5
-BUDGET = 2e11
+BUDGET = 1.5e11
 
 
 @dataclass(frozen=True)

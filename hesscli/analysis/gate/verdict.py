@@ -11,6 +11,7 @@ from hesscli.analysis.curvature import Curvature
 from hesscli.analysis.gate.against import Comparison, compare_gradient, compare_matrix
 from hesscli.analysis.gate.differencing import method_outcome, misses_at_given_step
 from hesscli.analysis.gate.estimates import Discrepancy, Entry
+from hesscli.analysis.gate.less_data import Relower, cropped_to_fit, on_rows
 from hesscli.analysis.gate.limits import judge_curvature, limit_outcome
 from hesscli.analysis.gate.orders import Order
 from hesscli.analysis.gate.outcomes import Outcome, block_of
@@ -25,7 +26,7 @@ from hesscli.analysis.gate.three_ways import (
     examine_worst_columns,
     sweep_steps,
 )
-from hesscli.arrays import Array
+from hesscli.arrays import Array, Shape
 from hesscli.engine.evaluation import Evaluation
 from hesscli.engine.exact import exact_hessian
 from hesscli.engine.objective import Objective
@@ -41,6 +42,7 @@ _MATRICES_HELD = 8  # at the peak of a comparison or a diagnosis
 class Findings:
     layout: Layout
     plan: Plan
+    cropped_to: tuple[Shape, ...] | None  # the inputs' shapes, if whole rows were too dear to difference
     outcomes: tuple[Outcome, ...]  # the user's own matrix and gradient come first
     blocks: Blocks  # of the supplied matrix, or else of the exact one
     discrepancies: tuple[Discrepancy, ...]
@@ -89,10 +91,12 @@ def judge(
     settings: Settings,
     supplied: Sequence[Supplied] = (),
     orders: Sequence[Order] = (),
+    relower: Relower | None = None,
 ) -> Findings:
     """`orders` are those in which the supplied numbers may lie, the one that the user named first."""
-    plan = _plan(objective, settings, supplied)
-    sampled = _on_rows(objective, plan.rows, settings.seed)
+    affordable = objective if relower is None else cropped_to_fit(objective, relower, settings)
+    plan = _plan(affordable, settings, supplied)
+    sampled = on_rows(affordable, plan.rows, settings.seed)
     start = perf_counter()
     matrix = exact_hessian(sampled) if plan.forms_exact else None
     exact_seconds = perf_counter() - start
@@ -125,6 +129,7 @@ def judge(
     return Findings(
         layout=objective.network.layout,
         plan=plan,
+        cropped_to=None if affordable is objective else tuple(x.shape for x in affordable.network.inputs),
         outcomes=(*outcomes, *limits),
         blocks=next((c.blocks for c in comparisons if c.supplied.kind == "matrix"), exact_blocks),
         discrepancies=discrepancies,
@@ -152,13 +157,6 @@ def _plan(objective: Objective, settings: Settings, supplied: Sequence[Supplied]
     if plan.rows == len(objective.data) and any(each.kind == "matrix" for each in supplied):
         return replace(plan, forms_exact=True)
     return plan
-
-
-def _on_rows(objective: Objective, count: int, seed: int) -> Objective:
-    if count == len(objective.data):
-        return objective
-    rows = np.sort(np.random.default_rng(seed).choice(len(objective.data), count, replace=False))
-    return replace(objective, data=objective.data.take(rows))
 
 
 def _compare(supplied: Supplied, objective: Objective, rule: Rule, orders: Sequence[Order]) -> Comparison:

@@ -6,7 +6,7 @@ Each pair is differenced once, in the row of its earlier weight. All four losses
 time is saved only by not recomputing what a shift leaves as it was.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -33,15 +33,6 @@ def four_pass_hessian(objective: Objective, steps: Array | float) -> Array:
         matrix /= steps
         matrix /= steps[:, None]
     return matrix
-
-
-def rerun_by_pairs(shard: Shard) -> Iterator[tuple[int, frozenset[int]]]:
-    """For each matrix: how many pairs have their later weight in it, and the ops that each loss reruns."""
-    earlier = 0
-    for moves in moves_by_matrix(shard, np.ones(shard.weights.size)):
-        size = moves.positions.size
-        yield size * earlier + size * (size + 1) // 2, moves.rerun
-        earlier += size
 
 
 def _penalty_differences(objective: Objective, steps: Array) -> Array:

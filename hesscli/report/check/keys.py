@@ -60,6 +60,7 @@ def _findings_keys(findings: Findings) -> dict[str, Any]:
         "crossings": findings.crossings,
         "coverage": {
             "rows": plan.rows,
+            "cropped_to": findings.cropped_to,
             "tensors": len(layout.tensors),
             "directions": plan.groups * plan.probes,
             "tensor_groups": plan.groups,

@@ -13,7 +13,7 @@ from hesscli.report.check.figures import discrepancy_map, sweep_parts
 from hesscli.report.curvature import eigenvalue_section
 from hesscli.report.document import Cell, Document, Facts, Listing, Note, Part, Section, Table, Verdict
 from hesscli.report.opening import opening
-from hesscli.report.text import counted, duration, number
+from hesscli.report.text import counted, dimensions, duration, number
 
 _MOST_LISTED = 12  # blocks of one status
 
@@ -118,9 +118,10 @@ def _coverage(model: ModelCheck) -> Cell:
     if plan.groups < tensors:
         text += f" of up to {-(-tensors // plan.groups)} tensors each"
     text += f", on {'all' if plan.rows == rows else f'{plan.rows:,} of'} {counted(rows or 0, 'row')}"
-    return (
-        text if (plan.groups, plan.rows) == (tensors, rows) else Note(f"{text}; --budget buys more", "warn")
-    )
+    if cropped := model.findings.cropped_to:
+        text += f", cropped to {' and '.join(map(dimensions, cropped))}"
+    is_whole = (plan.groups, plan.rows, cropped) == (tensors, rows, None)
+    return text if is_whole else Note(f"{text}; --budget buys more", "warn")
 
 
 def _summary(result: CheckResult) -> Section:
