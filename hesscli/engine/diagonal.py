@@ -11,7 +11,6 @@ import numpy as np
 
 from hesscli.arrays import Array
 from hesscli.engine.chunks import CHUNK_VALUES, Chunk, Shard
-from hesscli.engine.exact.unit_seeds import used_once
 from hesscli.engine.lead_in import LeadIn, lead_in
 from hesscli.engine.objective import Objective, require_finite
 from hesscli.engine.passes import pull_back, push_forward
@@ -24,7 +23,7 @@ def exact_diagonal(objective: Objective, gauss_newton: bool = False) -> tuple[Ar
     """
     graph = objective.shard.graph
     known = np.ones(objective.size, bool)
-    for matrix in graph.uses.keys() - set(used_once(graph)):
+    for matrix in graph.uses.keys() - set(graph.dense_matrices()):
         known[graph.matrices[matrix].positions] = False
     diagonal = objective.total(_diagonal, gauss_newton) + objective.network.penalty.curvature
     require_finite(diagonal, "Hessian")
@@ -33,7 +32,7 @@ def exact_diagonal(objective: Objective, gauss_newton: bool = False) -> tuple[Ar
 
 def _diagonal(shard: Shard, gauss_newton: bool) -> Array:
     graph = shard.graph
-    lead_ins = [lead_in(shard, graph.uses[matrix][0]) for matrix in used_once(graph)]
+    lead_ins = [lead_in(shard, graph.uses[matrix][0]) for matrix in graph.dense_matrices()]
     outputs = sum(graph.size(term.node) for term in shard.terms)
     scored = {term.node for term in shard.terms}
     wide = frozenset(lead.use for lead in lead_ins if lead.units > 2 * outputs and lead.mixer not in scored)

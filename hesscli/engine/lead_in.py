@@ -29,8 +29,7 @@ class LeadIn:
         """Where some units' separate tangents start, given their joint tangent (T, C, ..., N) at the end."""
         if self.mixer is None:
             return {self.end: self.spread(joint, units)}
-        mixer = trace.graph.use(self.mixer)
-        assert isinstance(mixer, Affine)
+        mixer = trace.graph.affine(self.mixer)
         return {self.mixer: self.mixed(mixer, trace.sites[self.mixer].matrix, joint, units)}
 
     def curvature(self, trace: Trace, joint: ByNode) -> Array | None:

@@ -93,6 +93,17 @@ class Graph:
         assert isinstance(op, WeightUse)
         return op
 
+    def affine(self, step: int) -> Affine:
+        op = self.nodes[step].op
+        assert isinstance(op, Affine)
+        return op
+
+    def dense_matrices(self, most_uses: int = 1) -> list[int]:
+        """The trainable matrices whose few uses are all plain dense layers, in order of first use."""
+        return [
+            m for m, uses in self.uses.items() if len(uses) <= most_uses and all(map(self.is_dense, uses))
+        ]
+
     @cached_property
     def uses(self) -> dict[int, list[int]]:
         """The steps that use each trainable matrix, in order of first use."""

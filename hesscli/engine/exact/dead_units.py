@@ -7,7 +7,6 @@ import numpy as np
 
 from hesscli.arrays import Array, Indices, Shape
 from hesscli.engine.chunks import Chunk, Shard
-from hesscli.engine.exact.unit_seeds import used_once
 from hesscli.engine.lead_in import lead_in
 from hesscli.engine.passes import push_forward
 from hesscli.network.graph import Graph, Node, WeightMatrix
@@ -58,7 +57,7 @@ def without_dead_units(shard: Shard) -> Shard:
 def _prunable(shard: Shard) -> dict[int, tuple[int, ...]]:
     """By dense use: its input if that is data, or the dense use and piecewise-linear ops that lead to it."""
     graph = shard.graph
-    steps = [graph.uses[matrix][0] for matrix in used_once(graph)]
+    steps = [graph.uses[matrix][0] for matrix in graph.dense_matrices()]
     varying = graph.downstream(graph.use_steps)
     chains = {
         step: sources
@@ -91,9 +90,9 @@ def _pruned(graph: Graph, chains: dict[int, tuple[int, ...]], live_inputs: dict[
             for step in chains[reader]:
                 nodes[step] = replace(nodes[step], shape=(len(channels), *nodes[step].shape[1:]))
     for step in {*live_inputs, *live_units}:
-        use = graph.use(step)
+        use = graph.affine(step)
         positions = graph.matrices[use.matrix].positions
-        assert isinstance(use, Affine) and positions is not None
+        assert positions is not None
         rows = [span.stop - span.start for span in use.spans]
         if step in live_inputs:
             positions, rows = (

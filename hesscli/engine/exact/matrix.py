@@ -9,9 +9,12 @@ from hesscli.engine.exact.blocks import Blocks
 from hesscli.engine.exact.dead_units import without_dead_units
 from hesscli.engine.exact.recurrence import find_stages
 from hesscli.engine.exact.stage_seeds import add_stage_rows
-from hesscli.engine.exact.unit_seeds import add_unit_blocks, used_once
+from hesscli.engine.exact.unit_seeds import add_unit_blocks
 from hesscli.engine.exact.weight_seeds import add_weight_rows
 from hesscli.engine.objective import Objective, require_finite
+
+# The cost of unit seeds grows as the square of the count of uses, and that of weight seeds in proportion.
+_MOST_DENSE_USES = 3
 
 
 def exact_hessian(objective: Objective, gauss_newton: bool = False) -> Array:
@@ -23,7 +26,7 @@ def exact_hessian(objective: Objective, gauss_newton: bool = False) -> Array:
 
 def _matrix(shard: Shard, gauss_newton: bool) -> Array:
     shard = without_dead_units(shard)
-    dense = used_once(shard.graph)
+    dense = shard.graph.dense_matrices(_MOST_DENSE_USES)
     shared = [matrix for matrix in shard.graph.uses if matrix not in dense]
     with threads.single_threaded_blas():
         blocks = Blocks(shard.graph, shard.weights.size, ranking=shared + dense)

@@ -28,7 +28,7 @@ def find_stages(shard: Shard, matrix: int, others: frozenset[int]) -> list[Stage
     """The stages of a matrix, or None if they would not pay, or if one of the `others` uses feeds them."""
     graph = shard.graph
     uses = graph.uses[matrix]
-    if len(uses) < 3 or not all(graph.is_dense(step) for step in uses):
+    if not all(graph.is_dense(step) for step in uses):
         return None
     reached = graph.downstream(frozenset(uses))
     scored = {term.node for term in shard.terms}

@@ -41,26 +41,36 @@ def add_triple(total: Array, left: Array, middle: Array, right: Array) -> None:
 class PackedBlock:
     """H[i, j, h, k] = sum_n z_i z_h B_jk is symmetric in (i, h) and in (j, k): a quarter holds all of it.
 
-    Rows are the pairs i <= h in order. Columns are the pairs j <= k, grouped by the task that owns j.
+    Rows are the pairs i <= h in order. Columns are the pairs j <= k, with the units j dealt out in turn to
+    some groups, each of which is known by its slice of the units and has its own run of columns.
     """
 
-    def __init__(self, inputs: int, units: int, groups: list[range]) -> None:
-        self.inputs = inputs
+    def __init__(self, inputs: int, units: int, groups: int) -> None:
+        self.inputs, self.units = inputs, range(units)
         self.row_starts = [i * inputs - i * (i - 1) // 2 for i in range(inputs + 1)]
         self.column_of = np.empty((units, units), np.intp)
-        self.columns: dict[range, slice] = {}
+        self.group_starts = [0]
         stop = 0
-        for group in groups:
-            start = stop
-            for j in group:
-                self.column_of[j, j:] = self.column_of[j:, j] = np.arange(stop, stop + units - j)
-                stop += units - j
-            self.columns[group] = slice(start, stop)
+        for group in range(groups):
+            for j in range(group, units, groups):
+                self.column_of[j, j:] = self.column_of[j:, j] = np.arange(stop, stop := stop + units - j)
+            self.group_starts.append(stop)
         self.values = shared_zeros(self.row_starts[-1], stop)
 
-    def add(self, z: Array, pairs: Array, group: range, share: slice) -> None:
+    def pairs(self, group: slice, samples: int, rows: Array | None, diagonal: Array | None = None) -> Array:
+        """One group's B as (pairs, N), from its rows (units, J, N) and a term (J, N) of the diagonal."""
+        start, stop = self.group_starts[group.start : group.start + 2]
+        if rows is None:
+            pairs = np.zeros((stop - start, samples))
+        else:
+            pairs = np.concatenate([row[j:] for row, j in zip(rows, self.units[group], strict=True)])
+        if diagonal is not None:
+            pairs[self.column_of.diagonal()[group] - start] += diagonal[group]
+        return pairs
+
+    def add(self, z: Array, pairs: Array, group: slice, share: slice) -> None:
         """Add a chunk, for z (I, N) and one group's B (pairs, N), on a share of the row tiles."""
-        total, starts = self.values[:, self.columns[group]], self.row_starts
+        total, starts = self.values[:, self.group_starts[group.start] :][:, : len(pairs)], self.row_starts
         if 3 * len(pairs) < self.inputs:
             for rows in _even_slices(self.inputs, min(_TILE_ROWS // len(pairs), self.inputs // 8))[share]:
                 outer = (z[rows, None] * pairs).reshape(-1, z.shape[1])
@@ -83,6 +93,11 @@ class PackedBlock:
             block[i + 1 :, :, i] = squares[1:]
 
         threads.for_each(unpack_row, range(self.inputs))
+
+    def unpack_with_mirrored(self, block: Array, half: Array) -> None:
+        """Fill a flat block with these sums, plus terms of which only one of each mirrored pair was summed."""
+        self.unpack(block.reshape(self.inputs, len(self.units), self.inputs, -1, copy=False))
+        block += half + half.T
 
 
 def _even_slices(length: int, most: int) -> list[slice]:

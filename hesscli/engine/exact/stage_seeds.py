@@ -27,7 +27,6 @@ from hesscli.engine.exact.sample_sums import PackedBlock
 from hesscli.engine.passes import Trace, cotangent_terms, pull_back, push_forward
 from hesscli.engine.products import cross_terms
 from hesscli.network.graph import Graph
-from hesscli.network.ops.weights import Affine
 
 _CHUNK_ROWS = 64
 _CHUNK_VALUES = 1 << 23  # in the stages' derivatives, and again in the exits' tangents
@@ -54,7 +53,7 @@ def add_stage_rows(
     rows = max(1, min(_CHUNK_ROWS, _CHUNK_VALUES // per_row, -(-len(shard.data) // threads.COUNT)))
     height = max(1, _SWEEP_COLUMNS // units)
     tasks = [slice(row, min(inputs, row + height)) for row in range(0, inputs, height)]
-    same_stage = PackedBlock(inputs, units, [range(units)])
+    same_stage = PackedBlock(inputs, units, groups=1)
     earlier = np.zeros((inputs, units, inputs, units))  # C
 
     def add_wave(wave: Wave) -> None:
@@ -77,16 +76,15 @@ def add_stage_rows(
         z = np.concatenate([stage.z.T for stage in every], axis=1)
         pairs = np.concatenate([stage.unit_pairs for stage in every], axis=1)
         shares = [slice(k, None, threads.COUNT) for k in range(threads.COUNT)]
-        threads.for_each(lambda share: same_stage.add(z, pairs, range(units), share), shares)
+        threads.for_each(lambda share: same_stage.add(z, pairs, slice(0, None), share), shares)
 
     for wave in shard.waves("Hessian", rows, rows * threads.COUNT):
         add_wave(wave)
     if not gauss_newton:
-        own, square = blocks.flat(matrix, matrix), earlier.reshape(inputs * units, -1)
-        own += square
-        own += square.T
-        same_stage.unpack(earlier)
-        own += square
+        through_exits = blocks.flat(matrix, matrix)
+        half = earlier.reshape(through_exits.shape)
+        half += np.triu(through_exits) - np.diag(through_exits.diagonal() / 2)
+        same_stage.unpack_with_mirrored(through_exits, half)
 
 
 def _derivatives(trace: Trace, stages: list[Stage]) -> list[_Derivatives]:
@@ -130,8 +128,7 @@ def _sweep(
     by_cotangent = np.zeros((inputs, units * height * units))  # (h, k, w)
     by_input = np.zeros((units, inputs, height * units))  # (k, h, w)
     for stage, known in zip(stages, derivatives, strict=True):
-        use, d = graph.use(stage.use), trace.sites[stage.use].cotangent
-        assert isinstance(use, Affine)
+        use, d = graph.affine(stage.use), trace.sites[stage.use].cotangent
         moved = known.by_state @ carried
         by_cotangent += known.z.T @ moved[:, :units].reshape(samples, -1)
         state = _spans(graph, stage.state)

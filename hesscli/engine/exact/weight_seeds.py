@@ -17,11 +17,9 @@ from hesscli.arrays import Array
 from hesscli.engine.chunks import Chunk, Shard
 from hesscli.engine.exact.blocks import Blocks
 from hesscli.engine.exact.gram import Gram
-from hesscli.engine.exact.unit_seeds import used_once
 from hesscli.engine.lead_in import LeadIn, lead_in
 from hesscli.engine.passes import ByNode, cotangent_terms, pull_back, push_forward
 from hesscli.engine.products import cross_terms
-from hesscli.network.ops.weights import Affine
 
 _TANGENT_VALUES = 1 << 17  # in the widest value's tangents: these should stay in the cache
 _PASS_VALUES = 1 << 23  # in all of one pass's tangents
@@ -46,7 +44,7 @@ def add_weight_rows(shard: Shard, blocks: Blocks, matrices: list[int], gauss_new
     apart = (
         gram_cost < 2 * graph.products_per_sample + 10 * graph.values_per_sample  # half a backward pass
         and seeded.isdisjoint(graph.downstream(head))
-        and head == {graph.uses[matrix][0] for matrix in used_once(graph)}
+        and blocks.ranking[: len(matrices)] == matrices
     )
 
     widest = max(map(graph.size, graph.downstream(seeded)))
@@ -145,8 +143,7 @@ def _add_lead_in_terms(
         diagonal[..., task.channels] += term.reshape(diagonal.shape)[..., task.channels]
     if lead.mixer is not None and lead.mixer in wanted:
         for matrix, term in cross_terms(trace, joint, frozenset([lead.mixer])):
-            mixer = trace.graph.use(lead.mixer)
-            assert isinstance(mixer, Affine)
+            mixer = trace.graph.affine(lead.mixer)
             part = blocks.block(task.matrix, matrix)[task.rows, :, mixer.spans[0]]
             diagonal = np.einsum(
                 "ijcjk->icjk", part.reshape(*part.shape[:2], -1, lead.units, mixer.units, copy=False)
