@@ -84,7 +84,7 @@ def approximations_of(
     errors["diagonal_entries"] = _error(diagonal[known], exact[known])
     with watch("pruning"):
         damage = brain_damage(objective, evaluation, exact, prune)
-        surgeon = matrices and brain_surgeon(objective, evaluation, matrices.inverse, prune)
+        surgeon = brain_surgeon(objective, evaluation, matrices.inverse, prune) if matrices else None
     return Approximations(diagonal, exact, known, matrices, errors, damage, surgeon, watch.seconds)
 
 
@@ -145,7 +145,7 @@ def _error(approximation: Array, truth: Array | None) -> Error:
 def _probed_errors(objective: Objective, diagonal: Array, exact: Array | None, seed: int) -> dict[str, Error]:
     """For random signs z, the mean of |A z|^2 is the squared Frobenius norm of A."""
     rng = np.random.default_rng(seed)
-    probes = effort.affordable_products(objective, effort.PATIENT / 20, least=10, most=40)
+    probes = effort.affordable_products(objective, effort.PATIENT / 20, least=4, most=40)
     norms, gaps = [], dict[str, list[float]]()
     with progress.task("Errors", probes) as advance:
         for _ in range(probes):

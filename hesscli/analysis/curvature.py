@@ -102,7 +102,7 @@ def from_extremes(
         condition=condition,
         trace=diagonal.trace,
         trace_error=diagonal.trace_error,
-        verdict=evaluation and judge(objective, evaluation, diagonal.values, norm, smallest, signs),
+        verdict=judge(objective, evaluation, diagonal.values, norm, smallest, signs) if evaluation else None,
     )
 
 
@@ -143,5 +143,5 @@ def _summary(
         condition=None if ratio is None else Bounds(ratio, ratio),
         trace=diagonal.trace,
         trace_error=diagonal.trace_error,
-        verdict=evaluation and judge(objective, evaluation, diagonal.values, norm, smallest, signs),
+        verdict=judge(objective, evaluation, diagonal.values, norm, smallest, signs) if evaluation else None,
     )

@@ -44,7 +44,7 @@ def affordable_products(objective: Objective, effort: float, least: int, most: i
 
 def search_budget(objective: Objective, count: int) -> int:
     """The products that a search for `count` extreme eigenvalues may take by default."""
-    return affordable_products(objective, PATIENT, least=60, most=2000) + 10 * count
+    return affordable_products(objective, 2 * PATIENT, least=3 * count + 2, most=2000 + 10 * count)
 
 
 def decomposition_cost(objective: Objective, vectors: bool = False) -> float:

@@ -18,7 +18,7 @@ from hesscli.linalg.extremes import largest_eigenpair
 
 # Residuals at which a layer's search stops. The error of the value is nearer to their square.
 _ROUGH, _FINE = 3e-2, 1e-5
-_FEWEST_PRODUCTS, _MOST_PRODUCTS = 12, 40
+_ROUGH_PRODUCTS, _FINE_PRODUCTS = 12, 40
 
 
 class LayerCurvature(NamedTuple):
@@ -59,10 +59,14 @@ def by_layer(
 def _search(objective: Objective, layer: str, leading: Eigenpairs, gauss_newton: bool) -> Eigenpairs:
     """Start from the top eigenvector of the layer's block of  sum value x x^T,  which is nearly right."""
     block, spans = restricted(objective, layer), objective.network.layout.layer_spans()
-    factors = np.sqrt(np.maximum(leading.values, 0))[:, None] * leading.vectors[:, spans[layer]]
+    factors = (
+        np.sqrt(np.maximum(leading.values / (abs(leading.values[0]) or 1.0), 0))[:, None]
+        * leading.vectors[:, spans[layer]]
+    )
     guess = np.linalg.eigh(factors @ factors.T)[1][:, -1] @ factors
     noise = np.random.default_rng(0).standard_normal(block.size) / np.sqrt(block.size)
     guess += noise * (np.linalg.norm(guess) / 100 or 1.0)
-    most = effort.affordable_products(block, effort.SLIGHT / len(spans), _FEWEST_PRODUCTS, _MOST_PRODUCTS)
+    cheap = effort.affordable_products(block, effort.SLIGHT / len(spans), least=0, most=_FINE_PRODUCTS)
+    most = effort.affordable_products(block, effort.PATIENT / 4 / len(spans), least=1, most=_ROUGH_PRODUCTS)
     product = partial(hessian_product, block, gauss_newton=gauss_newton)
-    return largest_eigenpair(product, guess, _FINE if most > _FEWEST_PRODUCTS else _ROUGH, most)
+    return largest_eigenpair(product, guess, _FINE if cheap > most else _ROUGH, max(cheap, most))

@@ -35,7 +35,7 @@ class Wanted(NamedTuple):
     gauss_newton: bool = False
     layers: bool = True
     density: bool = False
-    profile: bool = False
+    figures: bool = False  # the profile, and the density too unless it would take long
     route: Route | None = None  # None: the cheaper one
     products: int | None = None  # the most for the search; None: by the model's cost, as is the next
     probes: int | None = None
@@ -72,7 +72,7 @@ def spectrum_of(objective: Objective, evaluation: Evaluation, wanted: Wanted | N
     extremes = work.extremes()
     diagonal = work.diagonal(extremes)
     summary = from_extremes(work.objective, None if wanted.gauss_newton else evaluation, extremes, diagonal)
-    density = work.density(summary) if wanted.density else None
+    density = work.density(summary) if wanted.density or wanted.figures else None
     work.objective = objective
     layers: tuple[LayerCurvature, ...] = ()
     if wanted.layers:
@@ -85,7 +85,7 @@ def spectrum_of(objective: Objective, evaluation: Evaluation, wanted: Wanted | N
         diagonal=diagonal,
         layers=layers,
         density=density,
-        profile=_profile(objective, evaluation, extremes.top) if wanted.profile and wanted.top else None,
+        profile=_profile(objective, evaluation, extremes.top) if wanted.figures and wanted.top else None,
         route="products" if work.matrix is None else "matrix",
         products=work.products,
         timings=work.watch.seconds,
@@ -135,12 +135,14 @@ class _Work:
                 self.objective, extremes.leading, wanted.gauss_newton, wanted.probes, wanted.seed
             )
 
-    def density(self, summary: Curvature) -> Density:
+    def density(self, summary: Curvature) -> Density | None:
         size, wanted = self.objective.size, self.wanted
         if summary.complete:
             return Density(summary.eigenvalues[None], np.full((1, size), 1 / size), exact=True)
         share = effort.PATIENT / 4 / _DENSITY_STEPS
         probes = wanted.probes or effort.affordable_products(self.objective, share, least=4, most=10)
+        if not wanted.density and probes * effort.product_cost(self.objective) > 2 * share:
+            return None
         with self.watch("density"):
             return estimate_density(self.product, size, probes, _DENSITY_STEPS, wanted.seed)
 

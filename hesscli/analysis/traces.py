@@ -1,10 +1,13 @@
 """The diagonal and the trace, by layer: exact wherever that is affordable, and otherwise estimated."""
 
+from collections.abc import Iterable
 from functools import partial
+from itertools import chain, islice
 from typing import NamedTuple
 
 import numpy as np
 
+from hesscli import progress, threads
 from hesscli.analysis import effort
 from hesscli.arrays import Array
 from hesscli.engine.diagonal import exact_diagonal
@@ -13,9 +16,10 @@ from hesscli.engine.objective import Objective
 from hesscli.engine.products import hessian_product
 from hesscli.engine.restriction import restricted
 from hesscli.linalg.eigenpairs import Eigenpairs
-from hesscli.linalg.stochastic import error_bar, estimate_diagonal
+from hesscli.linalg.stochastic import diagonal_samples, error_bar
 
-_FEWEST_PROBES, _MOST_PROBES = 8, 200
+_USUAL_PROBES, _MOST_PROBES = 48, 200  # the second for a model whose products cost next to nothing
+_ENOUGH = 0.02  # the error bar's share of the trace
 
 
 class Diagonal(NamedTuple):
@@ -46,15 +50,33 @@ def diagonal_from_products(
     spans = {
         name: span for name, span in objective.network.layout.layer_spans().items() if not exact[span].all()
     }
-    probes = probes or effort.affordable_products(objective, effort.SLIGHT, _FEWEST_PROBES, _MOST_PROBES)
-    if _blocks_are_cheap(objective, list(spans), probes):
+    fewest = probes or effort.affordable_products(objective, effort.PATIENT / 4, least=4, most=8)
+    if _blocks_are_cheap(objective, list(spans), fewest):
         for name, span in spans.items():
             values[span] = np.diagonal(exact_hessian(restricted(objective, name), gauss_newton))
         return Diagonal(values, np.ones_like(exact), 0.0, {})
+    usual = effort.affordable_products(objective, effort.PATIENT / 10, fewest, _USUAL_PROBES)
+    most = probes or effort.affordable_products(objective, effort.SLIGHT, usual, _MOST_PROBES)
     product = partial(hessian_product, objective, gauss_newton=gauss_newton)
-    estimate, sums = estimate_diagonal(product, ~exact, leading, list(spans.values()), probes, seed)
-    errors = dict(zip(spans, error_bar(sums).tolist(), strict=True))
-    return Diagonal(np.where(exact, values, estimate), exact, float(error_bar(sums.sum(1))), errors, probes)
+    samples = chain.from_iterable(diagonal_samples(product, ~exact, leading, seed))
+    return _averaged(islice(samples, most), values * exact, exact, spans, range(fewest, most + 1))
+
+
+def _averaged(
+    samples: Iterable[Array], known: Array, exact: Array, spans: dict[str, slice], counts: range
+) -> Diagonal:
+    """Take samples until there are enough for the trace."""
+    total, sums, known_trace = np.zeros(known.size), [], known.sum()
+    with progress.task("Trace", counts[-1]) as advance, threads.single_threaded_blas():
+        for sample in samples:
+            total += sample
+            sums.append([sample[span].sum() for span in spans.values()])
+            advance(1)
+            traces = known_trace + np.sum(sums, axis=1)
+            if len(sums) in counts and error_bar(traces) <= _ENOUGH * abs(traces.mean()):
+                break
+    errors = dict(zip(spans, error_bar(np.array(sums)).tolist(), strict=True))
+    return Diagonal(known + total / len(sums), exact, float(error_bar(traces)), errors, len(sums))
 
 
 def _blocks_are_cheap(objective: Objective, layers: list[str], probes: int) -> bool:

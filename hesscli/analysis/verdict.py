@@ -1,5 +1,7 @@
 """What kind of point the weights are at. No rule here changes when the loss is multiplied by a constant."""
 
+from functools import partial
+from itertools import islice
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -10,7 +12,7 @@ from hesscli.engine.lead_in import lead_in
 from hesscli.engine.objective import Objective
 from hesscli.engine.products import hessian_product
 from hesscli.linalg.eigenpairs import Bounds
-from hesscli.linalg.quadrature import gauss_rule
+from hesscli.linalg.quadrature import coefficients, gauss_rule
 from hesscli.network.losses import SoftmaxCrossEntropy
 from hesscli.network.ops.softmax import LogSoftmax, Softmax
 from hesscli.network.ops.weights import Affine
@@ -20,7 +22,7 @@ Kind = Literal["minimum", "saddle", "flat", "not stationary", "undecided"]
 _NEGLIGIBLE_FALL = 1e-3  # of the loss
 _WEIGHT_PRECISION = 1e-5  # relative: about what training in float32 can settle a weight to
 _REACH = 0.05  # of the weights' norm: how far a step may go where nothing curves
-_QUADRATURE_STEPS = 30
+_MOST_PRODUCTS = 30
 
 
 class Verdict(NamedTuple):
@@ -56,7 +58,7 @@ def judge(
         return Verdict("saddle", f"A saddle: the loss is stationary, and curves down in {downward}{top}.")
     if not signs.exact:
         if smallest.low < -max(slack, 1e-7 * norm):
-            return Verdict("undecided", "Undecided: stationary, but a saddle is neither found nor ruled out.")
+            return Verdict("undecided", "Undecided: stationary, but the lowest eigenvalue is not known.")
         return Verdict("flat", "Flat, or a minimum: stationary, with a lowest curvature of about zero.")
     level = signs.zero + signs.negative
     if level == 0:
@@ -82,10 +84,15 @@ def is_stationary(objective: Objective, evaluation: Evaluation, diagonal: Array,
         return True
     if slope > negligible * (norm + damping):
         return False
-    nodes, weights = gauss_rule(
-        lambda v: hessian_product(objective, v), evaluation.gradient, _QUADRATURE_STEPS
-    )
-    return bool(slope * weights @ (1 / (np.abs(nodes) + damping)) <= negligible)
+    found = []
+    for step in islice(
+        coefficients(partial(hessian_product, objective), evaluation.gradient), _MOST_PRODUCTS
+    ):
+        found.append(step)
+        nodes, weights = gauss_rule(found)  # of the best step within the directions met so far
+        if slope * weights @ (1 / (np.abs(nodes) + damping)) > negligible:
+            return False
+    return True
 
 
 def count_symmetries(objective: Objective) -> int:
@@ -100,7 +107,7 @@ def count_symmetries(objective: Objective) -> int:
     logits |= {graph.nodes[s].inputs[0] for s in graph.steps if isinstance(graph.op(s), Softmax | LogSoftmax)}
 
     def free_rows(step: int) -> Array:
-        return ~penalised[graph.matrices[graph.use(step).matrix].positions].any(axis=(1, 2))
+        return np.logical_not(penalised[graph.matrices[graph.use(step).matrix].positions].any(axis=(1, 2)))
 
     count = 0
     for first, *others in graph.uses.values():

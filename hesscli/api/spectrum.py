@@ -49,7 +49,7 @@ def spectrum(
     bottom: int | None = None,
     matrix: Matrix = "hessian",
     density: bool = False,
-    profile: bool = False,
+    figures: bool = False,
     route: Route | None = None,
     products: int | None = None,
     probes: int | None = None,
@@ -59,7 +59,8 @@ def spectrum(
 ) -> SpectrumResult:
     """Find the `top` largest and `bottom` smallest eigenvalues, the trace, and each layer's part in them.
 
-    With neither count, five and one are found. `profile` adds the loss along the top eigenvector.
+    With neither count, five and one are found. `figures` adds what a page draws: the loss along the top
+    eigenvector, and the density unless it would take long.
     """
     *earlier, last = _models(model)
     if earlier and save is not None:
@@ -72,7 +73,7 @@ def spectrum(
         bottom=0 if bottom is None else whole_number(bottom, "bottom", 0),
         gauss_newton=gauss_newton,
         density=bool(density),
-        profile=bool(profile),
+        figures=bool(figures),
         route=choice({"route": route}, "route", "matrix", "products"),
         products=None if products is None else whole_number(products, "products", 1),
         probes=None if probes is None else whole_number(probes, "probes", 4),
@@ -80,7 +81,7 @@ def spectrum(
     problem = as_problem(last, options)
     vectors = sum(min(count, problem.layout.size) for count in (wanted.top, wanted.bottom))
     path = savable(save, "the eigenvectors", (vectors + 2) * problem.layout.size, problem.files)
-    brief = wanted._replace(layers=False, density=False, profile=False)
+    brief = wanted._replace(layers=False, density=False, figures=False)
     with connected(scheduler) as cluster:
         rows = [_row(*_analysed(as_problem(source, options), brief, cluster)) for source in earlier]
         setting, found = _analysed(problem, wanted, cluster)

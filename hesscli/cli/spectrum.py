@@ -14,7 +14,7 @@ from hesscli.cli.output import present
 from hesscli.cli.usage import Command, examples
 from hesscli.report import spectrum as report
 
-_OWN_OPTIONS = ("top", "bottom", "matrix", "route", "products", "probes", "save", "scheduler")
+_OWN_OPTIONS = ("top", "bottom", "matrix", "density", "route", "products", "probes", "save", "scheduler")
 
 
 @click.command(
@@ -58,16 +58,14 @@ _OWN_OPTIONS = ("top", "bottom", "matrix", "route", "products", "probes", "save"
 @scheduler_option
 @json_option
 @html_option
-def command(
-    models: tuple[Path, ...], density: bool, as_json: bool, html: Path | None, **options: Any
-) -> None:
+def command(models: tuple[Path, ...], as_json: bool, html: Path | None, **options: Any) -> None:
     """Find the extreme eigenvalues and the trace of MODEL's Hessian, at any size.
 
     A table shows which layer is to blame. Several models, such as the checkpoints of one training run,
     give a row each in the order given, and the last is reported in full.
     """
     own = {name: options.pop(name) for name in _OWN_OPTIONS}
-    own |= {"density": density or html is not None, "profile": html is not None}
+    own["figures"] = html is not None
     if len(models) == 1:
         problem = load(models[0], **options)
         work, inputs = partial(spectrum, problem, **own), set(problem.files)

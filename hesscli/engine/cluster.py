@@ -22,7 +22,7 @@ CONNECT_SECONDS = 2
 WORKER_SECONDS = 20  # how long the cluster may be without any worker
 _ATTEMPTS = 4  # at one sum
 
-Placed = list[tuple[str, "Future"]]  # each part in order, with its worker's address
+Placed = list[tuple[str, "Future[Any]"]]  # each part in order, with its worker's address
 
 
 @contextmanager
@@ -109,7 +109,7 @@ class DaskCluster:
             for worker, part in parts
         ]
 
-    def _send(self, value: object, worker: str) -> "Future":
+    def _send(self, value: object, worker: str) -> "Future[Any]":
         return self._client.scatter([value], workers=[worker], hash=False, timeout=CONNECT_SECONDS)[0]
 
     @staticmethod

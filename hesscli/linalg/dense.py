@@ -7,6 +7,7 @@ import numpy as np
 from hesscli import progress, threads
 from hesscli.arrays import Array, Indices
 from hesscli.linalg.eigenpairs import Bounds, Eigenpairs, Extremes
+from hesscli.linalg.quadrature import length
 
 # Up to this many rows NumPy's copies fit in the working memory, and its import of LAPACK is already paid for.
 _COPIED_ROWS = 5000
@@ -50,7 +51,7 @@ def dense_extremes(matrix: Array, top: int, bottom: int) -> Extremes:
         vectors, found = np.zeros((len(chosen), size)), chosen < len(live)
         vectors[np.ix_(found, live)] = columns[:, chosen[found]].T
         vectors[~found, dead[chosen[~found] - len(live)]] = 1
-        residuals = np.linalg.norm(vectors @ matrix - values[chosen, None] * vectors, axis=1)
+        residuals = np.array([length(left) for left in vectors @ matrix - values[chosen, None] * vectors])
         return Eigenpairs(values[chosen], vectors, residuals, np.ones(len(chosen), bool))
 
     highest, lowest = pairs(order[::-1][: max(top, 1)]), pairs(order[:bottom])

@@ -153,7 +153,7 @@ class _Search:
             return False
         margin = float(above[-1] - values[count - 1]) / 2
         # Taking out a rough pair lowers a copy by at most residual^2 / distance, and shortens the run.
-        lowering = np.square(pairs.residuals[count:]) / (above[-1] - values[count:])
+        lowering = pairs.residuals[count:] / (above[-1] - values[count:]) * pairs.residuals[count:]
         known = pairs.vectors[: min(count + np.count_nonzero(np.cumsum(lowering) < margin), self.size - 1)]
         level, shift = float(above[-1]) - margin, 2 * self.scale  # the shift leaves the known ones lowest
 

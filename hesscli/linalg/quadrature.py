@@ -5,7 +5,6 @@ orthonormal polynomials:  beta_j p_{j+1}(x) = (x - alpha_j) p_j(x) - beta_{j-1} 
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
 
 import numpy as np
 
@@ -20,15 +19,22 @@ EXHAUSTED = 1e-14
 OVERSIGHT = 1e-4
 
 
+def length(vector: Array) -> float:
+    """The norm, also where the squares leave the range of a float, as they do in a saturated network."""
+    largest = float(max(vector.max(), -vector.min()))
+    unit = largest if largest and not 1e-100 < largest < 1e100 else None
+    return float(np.linalg.norm(vector) if unit is None else unit * np.linalg.norm(vector / unit))
+
+
 def coefficients(product: Product, start: Array) -> Iterator[tuple[float, float]]:
     """(alpha_j, beta_j), one product each. It holds three vectors, and ends with beta = 0 if it ends."""
-    previous, current = np.zeros_like(start), start / np.linalg.norm(start)
+    previous, current = np.zeros_like(start), start / length(start)
     beta = scale = 0.0
     while True:
         following = product(current) - beta * previous
         alpha = float(following @ current)
         following -= alpha * current
-        beta = float(np.linalg.norm(following))
+        beta = length(following)
         scale = max(scale, abs(alpha), beta)
         if beta <= EXHAUSTED * scale:
             yield alpha, 0.0
@@ -37,9 +43,9 @@ def coefficients(product: Product, start: Array) -> Iterator[tuple[float, float]
         previous, current = current, following / beta
 
 
-def gauss_rule(product: Product, start: Array, steps: int) -> tuple[Array, Array]:
+def gauss_rule(found: Coefficients) -> tuple[Array, Array]:
     """Nodes and weights with sum_i weight_i f(node_i) ~ v^T f(H) v, for v the normalised start."""
-    alphas, betas = np.array(list(islice(coefficients(product, start), steps))).T
+    alphas, betas = np.array(list(found)).T
     nodes, vectors = np.linalg.eigh(np.diag(alphas) + np.diag(betas[:-1], -1))
     return nodes, np.square(vectors[0])
 

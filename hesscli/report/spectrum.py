@@ -65,7 +65,7 @@ def _eigenvalues(result: SpectrumResult) -> Section:
     if rows := list(_pairs(result)):
         parts.append(Table(("", "Eigenvalue", "Residual", "Converged"), rows))
     if not result.curvature.converged:
-        advice = f"Try --products {4 * result.products}."
+        advice = f"Try --products {4 * result.products}, or fewer --rows."
         parts.append(
             Note(f"A value that has not converged is an estimate, and lies too far in. {advice}", "warn")
         )

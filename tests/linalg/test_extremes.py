@@ -31,8 +31,8 @@ SPECTRA = {
     "zero": np.zeros(200),
     "negative definite": -np.geomspace(1, 20, 200),
     "no gaps, so it restarts": np.linspace(-1, 1, 1500),
-    "tiny": 1e-60 * np.r_[3, 3, 2, -1, BULK],
-    "huge": 1e60 * np.r_[3, 3, 2, -1, BULK],
+    "tiny": 1e-200 * np.r_[3, 3, 2, -1, BULK],
+    "huge": 1e200 * np.r_[3, 3, 2, -1, BULK],
 }
 
 
@@ -46,7 +46,7 @@ def test_planted_spectra(name):
     assert np.abs(found.bottom.values - truth[:bottom]).max() <= slack
     for pairs in (found.top, found.bottom):
         assert np.allclose(pairs.vectors @ pairs.vectors.T, np.eye(len(pairs)), atol=1e-9)
-        residuals = np.linalg.norm(pairs.vectors * (values - pairs.values[:, None]), axis=1)
+        residuals = np.hypot.reduce(pairs.vectors * (values - pairs.values[:, None]), axis=1)
         assert np.abs(residuals - pairs.residuals).max() <= slack
 
 

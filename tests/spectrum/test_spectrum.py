@@ -81,7 +81,7 @@ def test_the_estimated_density_has_the_moments_and_shares_of_the_true_one():
 
 
 def test_the_loss_follows_its_parabola_near_the_weights():
-    profile = hesscli.spectrum(random_problem((4, 2), final="linear", loss="mse"), profile=True).profile
+    profile = hesscli.spectrum(random_problem((4, 2), final="linear", loss="mse"), figures=True).profile
     assert relative_error(profile.losses, profile.parabola) < 1e-13 and np.ptp(profile.losses) > 0.1
 
 
