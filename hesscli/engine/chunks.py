@@ -12,6 +12,7 @@ from hesscli.arrays import Array
 from hesscli.engine.passes import ByNode, Trace, forward, pull_back
 from hesscli.engine.terms import Term, TermSite, stored_target
 from hesscli.network.graph import Graph, to_stored
+from hesscli.network.ops.weights import WeightUse
 from hesscli.network.records import Dataset
 
 Item = TypeVar("Item")
@@ -23,6 +24,8 @@ CHUNK_VALUES = 1 << 20
 CACHE_VALUES = 1 << 25
 # Work with fewer values than this is done before a second thread has woken.
 _WORTH_A_THREAD = 1 << 16
+# Samples with more values than this take gigabytes each, so they go one at a time, on BLAS's threads.
+_ALONE_VALUES = 1 << 27
 
 
 @dataclass(eq=False)
@@ -55,11 +58,13 @@ class Chunk:
 
     @property
     def differentiated(self) -> Trace:
-        """The trace, with each site's cotangent filled in."""
+        """The trace, with the cotangents that second derivatives need: at weight uses and curved ops."""
         trace = self.trace
         if not self._has_cotangents:
-            for node, cotangent in pull_back(trace, self.loss_gradients(trace), trace.graph.use_steps):
-                trace.sites[node].cotangent = cotangent
+            uses = trace.graph.use_steps
+            for node, cotangent in pull_back(trace, self.loss_gradients(trace), uses):
+                if isinstance(op := trace.graph.op(node), WeightUse) or op.curved:
+                    trace.sites[node].cotangent = cotangent
             self._has_cotangents = True
         return trace
 
@@ -129,7 +134,8 @@ class Shard:
         values = max(CHUNK_VALUES, min(4 * self.weights.size * copies, 8 * CHUNK_VALUES))
         shared = per_sample * len(self.data) > _WORTH_A_THREAD
         spans = self.split(values // per_sample, threads.COUNT if shared else 1)
-        results = threads.in_order(lambda rows: work(self.chunk(rows, keep)), spans)
+        run = threads.in_order if per_sample <= _ALONE_VALUES else map
+        results = run(lambda rows: work(self.chunk(rows, keep)), spans)
         with progress.task(description, len(spans)) as advance:
             for result in results:
                 advance(1)

@@ -11,13 +11,11 @@ from itertools import chain
 import numpy as np
 
 from hesscli.arrays import Array
-from hesscli.engine.chunks import Chunk, Shard
+from hesscli.engine.chunks import CHUNK_VALUES, Chunk, Shard
 from hesscli.engine.evaluation import add_gradient
 from hesscli.engine.objective import Objective, require_finite
 from hesscli.engine.passes import ByNode, Trace, cotangent_terms, pull_back, push_forward
 from hesscli.network.ops.weights import Affine
-
-_DIRECTIONS_AT_ONCE = 4
 
 
 def hessian_product(objective: Objective, directions: Array, gauss_newton: bool = False) -> Array:
@@ -41,8 +39,10 @@ def cross_terms(trace: Trace, tangents: ByNode, uses: frozenset[int]) -> Iterato
 def _products(shard: Shard, directions: Array, gauss_newton: bool) -> Array:
     def of_chunk(chunk: Chunk) -> Array:
         products = np.zeros(directions.shape)
-        for start in range(0, len(directions), _DIRECTIONS_AT_ONCE):
-            some = slice(start, start + _DIRECTIONS_AT_ONCE)
+        values = max(len(chunk) * shard.graph.values_per_sample, shard.weights.size)
+        count = max(1, 4 * CHUNK_VALUES // values)
+        for start in range(0, len(directions), count):
+            some = slice(start, start + count)
             _add_products(products[some], chunk, directions[some], gauss_newton)
         return products
 

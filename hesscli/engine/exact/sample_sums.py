@@ -95,7 +95,7 @@ class PackedBlock:
         threads.for_each(unpack_row, range(self.inputs))
 
     def unpack_with_mirrored(self, block: Array, half: Array) -> None:
-        """Fill a flat block with these sums, plus terms of which only one of each mirrored pair was summed."""
+        """Fill a flat block with these sums, plus `half` and its transpose."""
         self.unpack(block.reshape(self.inputs, len(self.units), self.inputs, -1, copy=False))
         block += half + half.T
 

@@ -116,7 +116,7 @@ def _add(task: _Task, chunk: Chunk, blocks: Blocks, uses: list[int], gauss_newto
 def _cross_factors(
     trace: Trace, lead: LeadIn, units: slice, joint: ByNode, tangents: ByNode, step: int, part: Array
 ) -> Iterator[tuple[Array, Array, Array]]:
-    """R_j(z_h) and d_k at one use, as `add_triple` takes them, with the view of the block that they add to."""
+    """R_j(z_h) and d_k at one use, as `add_triple` takes them, after the view that they add to."""
     graph = trace.graph
     use, cotangent = graph.affine(step), trace.sites[step].cotangent
     if cotangent is None:
