@@ -8,19 +8,11 @@ from itertools import groupby
 from statistics import geometric_mean
 
 import click
-import numpy as np
 from threadpoolctl import threadpool_info
 
-from benchmarks.harness import Row, best_time
+from benchmarks.harness import Row, matrix_product_rate
 
 SUITES = ("matrix", "differences", "spectrum", "startup", "scaling")
-
-
-def matrix_product_rate() -> float:
-    """GFLOP/s of a large float64 product on all cores: the most that any NumPy code can reach."""
-    square = np.random.default_rng(0).random((2500, 2500))
-    other, out = square.copy(), np.empty_like(square)
-    return 2 * 2500**3 / best_time(lambda: np.matmul(square, other, out=out), repeats=5)[0] / 1e9
 
 
 def seconds(value: float) -> str:

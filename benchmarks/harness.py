@@ -54,6 +54,14 @@ def best_time(work, repeats=3):
     return min(times), result
 
 
+@cache
+def matrix_product_rate() -> float:
+    """GFLOP/s of a large float64 product on all cores: the most that any NumPy code can reach."""
+    square = np.random.default_rng(0).random((2500, 2500))
+    other, out = square.copy(), np.empty_like(square)
+    return 2 * 2500**3 / best_time(lambda: np.matmul(square, other, out=out), repeats=5)[0] / 1e9
+
+
 def process_time(*words, repeats=5):
     """The median time of a whole process, and what it printed last."""
     times = []
