@@ -8,6 +8,8 @@ from pathlib import Path
 
 from hesscli.errors import InputError, LimitError
 
+_unfinished: set[Path] = set()
+
 
 def require_writable(path: str | Path, inputs: Iterable[str | Path] = (), size: int = 0) -> None:
     """Refuse a path that is one of `inputs`, cannot be written, or has no room for `size` bytes."""
@@ -33,12 +35,20 @@ def atomic_output(path: str | Path) -> Iterator[Path]:
         target = _target(path)
         temporary = _create_beside(target)
         try:
+            _unfinished.add(temporary)
             yield temporary
             if target.exists():
                 shutil.copymode(target, temporary)
             temporary.replace(target)
         finally:
             temporary.unlink(missing_ok=True)
+            _unfinished.discard(temporary)
+
+
+def discard_unfinished() -> None:
+    """For a process that is about to end without unwinding."""
+    for temporary in _unfinished.copy():
+        temporary.unlink(missing_ok=True)
 
 
 def _target(path: str | Path) -> Path:

@@ -5,7 +5,6 @@ import gc
 import io
 import locale
 import os
-import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,14 +13,15 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any, TextIO
 
+from hesscli.cli.signals import stop_on_signals
+
 
 @contextmanager
 def owning_the_process() -> Iterator[None]:
     sys.stdout, sys.stderr = _prepared(sys.stdout), _prepared(sys.stderr)
     # OpenBLAS's threads spin for 2^26 cycles or more after loading and after each call, on our cores.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
-    # By default SIGTERM skips `finally` blocks, and would leave a temporary file behind.
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    stop_on_signals()
     try:
         yield
     finally:

@@ -83,16 +83,24 @@ def test_a_full_disk_is_exit_2_and_leaves_no_file(model, name):
     assert list(model.parent.iterdir()) == [model]
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_in_the_middle_of_saving_leaves_no_file(model, number):
+@pytest.mark.parametrize(
+    ("number", "stuck"), [(signal.SIGINT, False), (signal.SIGTERM, False), (signal.SIGINT, True)]
+)
+def test_a_signal_in_the_middle_of_saving_leaves_no_file(model, number, stuck):
     script = f"""
-import signal, numpy, hesscli.cli
+import hashlib, signal, threading, numpy, hesscli.cli
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
-numpy.save = lambda stream, matrix: (stream.write(b"half"), signal.raise_signal({number}))
+def save(stream, matrix):
+    stream.write(b"half")
+    if {stuck}:
+        threading.Timer(0.2, signal.raise_signal, [{number}]).start()
+        hashlib.pbkdf2_hmac("sha512", b"", b"", 2**31 - 1)  # one call that would take many minutes
+    signal.raise_signal({number})
+numpy.save = save
 hesscli.cli.main()
 """
     words = [sys.executable, "-c", script, "exact", model, "--save", model.with_name("H.npy")]
-    assert subprocess.run(words, capture_output=True).returncode == 128 + number
+    assert subprocess.run(words, capture_output=True, timeout=60).returncode == 128 + number
     assert list(model.parent.iterdir()) == [model]
 
 
