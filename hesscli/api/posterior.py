@@ -23,7 +23,6 @@ from hesscli.ensemble.supervised import SWEEPS, Settings, WeightPosterior, weigh
 from hesscli.errors import InputError, LimitError
 from hesscli.files import require_writable
 from hesscli.network.layout import Layout
-from hesscli.network.lowering import weight_layout
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,17 +143,18 @@ def posterior_arrays(weights: Gaussians) -> dict[str, Array]:
 
 
 def _save(path: Path, problem: Problem, result: PosteriorResult) -> None:
-    """The arrays cover every trainable weight, and those left out by `layers` have no variance."""
+    """Layers outside the posterior are stored frozen, so that its arrays follow the file's weight order."""
     from hesscli.loaders.native import write_native
 
     assert result.variance is not None
-    model, whole = problem.model, weight_layout(problem.model)
-    arrays = {layer.name: dict(layer.weights) for layer in model.layers}
-    spans = {(tensor.layer, tensor.name): tensor.span for tensor in whole.tensors}
-    variance = np.zeros(whole.size)
+    means: dict[str, dict[str, Array]] = {}
     for tensor in result.layout.tensors:
-        variance[spans[tensor.layer, tensor.name]] = result.variance[tensor.span]
-        arrays[tensor.layer][tensor.name] = tensor.of(result.mean)
-    mean = np.concatenate([arrays[layer][name].ravel() for layer, name in spans], dtype=np.float64)
-    model = replace(model, layers=tuple(replace(layer, weights=arrays[layer.name]) for layer in model.layers))
-    write_native(path, model, problem.data, posterior_arrays(Gaussians(mean, variance)))
+        means.setdefault(tensor.layer, {})[tensor.name] = tensor.of(result.mean)
+    layers = tuple(
+        replace(layer, weights={**layer.weights, **means.get(layer.name, {})}, trainable=layer.name in means)
+        if layer.weights
+        else layer
+        for layer in problem.model.layers
+    )
+    extras = posterior_arrays(Gaussians(result.mean, result.variance))
+    write_native(path, replace(problem.model, layers=layers), problem.data, extras)

@@ -11,13 +11,14 @@ from hesscli.cli.learning_options import moments_option, sweeps_option
 from hesscli.cli.load_options import row_options
 from hesscli.cli.options import html_option, json_option, save_option
 from hesscli.cli.output import present
-from hesscli.cli.usage import examples
+from hesscli.cli.usage import Command, examples
 from hesscli.ensemble.unsupervised import HIDDEN, RESTARTS, SWEEPS
 from hesscli.report import factor as report
 
 
 @click.command(
     "factor",
+    cls=Command,
     epilog=examples(
         "hesscli factor helix.csv --sources 1",
         "hesscli factor iris.csv --drop species --sources 2 --save decoder.h5",

@@ -12,7 +12,7 @@ from hesscli.cli.learning_options import moments_option, sweeps_option
 from hesscli.cli.load_options import load_options
 from hesscli.cli.options import html_option, json_option, model_argument, save_option
 from hesscli.cli.output import present
-from hesscli.cli.usage import examples
+from hesscli.cli.usage import Command, examples
 from hesscli.ensemble.supervised import SWEEPS
 from hesscli.report import posterior as report
 
@@ -21,6 +21,7 @@ _OWN = ("fit", "alpha", "beta", "moments", "sweeps", "laplace", "predict", "save
 
 @click.command(
     "posterior",
+    cls=Command,
     epilog=examples(
         "hesscli posterior model.h5",
         "hesscli posterior model.h5 --fit --save fitted.h5",

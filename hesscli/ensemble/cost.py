@@ -13,7 +13,7 @@ import numpy as np
 
 from hesscli import threads
 from hesscli.arrays import Array, Indices
-from hesscli.engine.passes import forward
+from hesscli.engine.passes import Trace, forward
 from hesscli.ensemble.moments import Gaussians, Propagation
 from hesscli.ensemble.priors import Prior, entropy
 from hesscli.ensemble.rules import Rule
@@ -82,16 +82,21 @@ class Observations:
             to_weights.variance[:] += weights.variance
         return misfit, gradient
 
-    def squared_errors(self, values: Array) -> Array:
-        """For each output, the sum of (t - f)^2 when the unknowns take exactly these values."""
+    def map_values(self, values: Array, work: Callable[[Trace, slice], Result]) -> Iterator[Result]:
+        """As `map`, but on plain forward passes in which the unknowns take exactly these values."""
         matrices = [matrix.values(values) for matrix in self.stack.matrices]
         inputs = values[self.weight_count :].reshape(-1, self.rows) if self.inputs is None else self.inputs
+        return threads.in_order(
+            lambda rows: work(forward(self.stack, [inputs[:, rows]], matrices), rows), self._chunks
+        )
 
-        def of_chunk(rows: slice) -> Array:
-            outputs = forward(self.stack, [inputs[:, rows]], matrices).value(self.stack.steps[-1])
-            return np.square(outputs - self.targets[:, rows]).sum(1)
+    def squared_errors(self, values: Array) -> Array:
+        """For each output, the sum of (t - f)^2 at these values of the unknowns."""
 
-        return sum(threads.in_order(of_chunk, self._chunks), self._round_off)
+        def of_chunk(trace: Trace, rows: slice) -> Array:
+            return np.square(trace.value(self.stack.steps[-1]) - self.targets[:, rows]).sum(1)
+
+        return sum(self.map_values(values, of_chunk), self._round_off)
 
     def _misfit(self, passed: Propagation, rows: slice) -> Array:
         errors = passed.output.mean - self.targets[:, rows]

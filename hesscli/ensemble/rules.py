@@ -1,11 +1,14 @@
 """The mean and variance of h(y) for a Gaussian y, by two approximate rules, each with its reverse pass."""
 
 from collections.abc import Callable
+from functools import cache
+from math import pi, sqrt
 from typing import Literal
 
 import numpy as np
 
 from hesscli.arrays import Array
+from hesscli.network.activations import RELU, SIGMOID, TANH
 from hesscli.network.ops.elementwise import Elementwise
 
 RuleName = Literal["gauss-hermite", "taylor"]
@@ -13,27 +16,60 @@ RuleName = Literal["gauss-hermite", "taylor"]
 Reverse = Callable[[Array, Array], tuple[Array, Array]]
 Rule = Callable[[Elementwise, Array, Array], tuple[Array, Array, Reverse]]
 
+_MINUS_ONE = np.array(-1.0)
+_TINY = 1e-150
+_FLAT_BEYOND = 8.0  # standard deviations, past which the other side of a kink holds less than round-off
+
 
 def gauss_hermite(function: Elementwise, mean: Array, variance: Array) -> tuple[Array, Array, Reverse]:
-    """Quadrature at m and m +- sqrt(3 v), with weights 2/3, 1/6 and 1/6.
+    """Quadrature. Three points, at m and m +- sqrt(3 v), serve the bounded tanh and sigmoid.
 
-    The outer values are measured from the middle one, so that a small variance keeps its digits.
+    They cannot see a tail that grows, and learning would hide units just beyond their reach. So a
+    rectifier gets its exact moments, and any other function seven points.
     """
-    reach = np.sqrt(3 * variance)
-    points = [(y, function.piece([y])) for y in (mean, mean + reach, mean - reach)]
-    middle, above, below = (function.value(*point) for point in points)
-    above, below = above - middle, below - middle
-    shift = (above + below) / 6
+    if function is RELU or function.name == "leaky_relu":
+        return _rectifier(-float(function.value(_MINUS_ONE, function.piece([_MINUS_ONE]))), mean, variance)
+    nodes, weights = _quadrature(3 if function in (TANH, SIGMOID) else 7)
+    std = np.sqrt(variance)
+    points = mean + std * nodes[:, None, None]
+    piece = function.piece([points])
+    values = function.value(points, piece)
+    middle = values[len(nodes) // 2]
+    deviations = values - middle  # first from the middle value, so that a small variance keeps its digits
+    shift = _weighted(weights, deviations)
+    deviations -= shift
 
     def reverse(to_mean: Array, to_variance: Array) -> tuple[Array, Array]:
-        # A point of weight w and value h adds w (dC/dm(z) + 2 (h - m(z)) dC/dv(z)) h' to its own cotangent.
-        slope, slope_above, slope_below = (function.slope(*point) for point in points)
-        spread = to_variance / 3
-        common = to_mean / 6 - spread * shift
-        upper, lower = (common + spread * above) * slope_above, (common + spread * below) * slope_below
-        return 4 * common * slope + upper + lower, ratio(1.5 * (upper - lower), reach)
+        to_points = (to_mean + 2 * to_variance * deviations) * function.slope(points, piece)
+        return _weighted(weights, to_points), ratio(_weighted(weights * nodes / 2, to_points), std)
 
-    return middle + shift, (above * above + below * below) / 6 - shift * shift, reverse
+    return middle + shift, _weighted(weights, deviations * deviations), reverse
+
+
+def _rectifier(leak: float, mean: Array, variance: Array) -> tuple[Array, Array, Reverse]:
+    """h(y) = leak y + (1 - leak) r, for r = max(y, 0). With t = m / std, and P and p the normal cdf and pdf:
+
+    m(r) = std (p + t P),   v(r) = v [P - (p + t P)(p - t (1 - P))],   cov(y, r) = v P.
+    """
+    from scipy.special import ndtr
+
+    std = np.sqrt(variance)
+    t = np.clip(mean / np.maximum(std, _TINY), -_FLAT_BEYOND, _FLAT_BEYOND)
+    on, density = ndtr(t), np.exp(-t * t / 2) / sqrt(2 * pi)
+    above, below = density + t * on, density - t * (1 - on)  # the means of max(y, 0) and max(-y, 0), over std
+    rest = 1 - leak
+    gain = leak**2 + rest * (1 + leak) * on - rest**2 * above * below
+
+    def reverse(to_mean: Array, to_variance: Array) -> tuple[Array, Array]:
+        gain_slope = 2 * rest * (leak * density + rest * (1 - on) * above)  # d gain / dt
+        return (
+            to_mean * (leak + rest * on) + to_variance * std * gain_slope,
+            ratio(to_mean * density, std) * (rest / 2) + to_variance * (gain - t * gain_slope / 2),
+        )
+
+    # The mean of max(y, 0) is max(m, 0) plus a tail's share, which holds beyond the clipping of t as well.
+    rectified = np.maximum(mean, 0) + std * np.minimum(above, below)
+    return leak * mean + rest * rectified, variance * gain, reverse
 
 
 def taylor(tanh: Elementwise, mean: Array, variance: Array) -> tuple[Array, Array, Reverse]:
@@ -56,6 +92,17 @@ def ratio(top: Array, bottom: Array) -> Array:
     if bottom.all():
         return top / bottom
     return np.divide(top, bottom, out=np.zeros(top.shape), where=bottom != 0)
+
+
+@cache
+def _quadrature(count: int) -> tuple[Array, Array]:
+    """Nodes and weights for the standard normal distribution."""
+    nodes, weights = np.polynomial.hermite_e.hermegauss(count)
+    return nodes, weights / weights.sum()
+
+
+def _weighted(weights: Array, values: Array) -> Array:
+    return (weights @ values.reshape(len(values), -1)).reshape(values.shape[1:])
 
 
 RULES: dict[str, Rule] = {"gauss-hermite": gauss_hermite, "taylor": taylor}

@@ -45,5 +45,5 @@ def summarise(learned: Learned, layout: Layout, rule: str, seed: int, unit: floa
         sampled_cost=sampled + change_of_units,
         sampled_cost_error=error,
         noise_stds=ensemble.noise_std * unit,
-        switched_off=switched_off(ensemble, layout),
+        switched_off=switched_off(ensemble, layout, seed),
     )

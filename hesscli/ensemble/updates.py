@@ -14,8 +14,9 @@ from hesscli.ensemble.cost import Ensemble, Group
 from hesscli.ensemble.moments import Gaussians
 from hesscli.progress import Advance
 
-PATIENCE = 50  # Learning stops when this many sweeps
-LEAST_GAIN = 0.01  # gain less than this many nats.
+# Learning stops when so many sweeps have gained less than this, on average. Moving means cross plateaus.
+_PATIENCE, _PATIENCE_WITH_HELD_MEANS = 50, 10
+_LEAST_GAIN = 2e-4  # nats a sweep
 
 _VARIANCE_STEPS = (1.0, 0.5, 0.25, 0.125)
 _LINE_SEARCH_TRIES = 8
@@ -28,6 +29,12 @@ class Schedule:
     move_means: bool = True
     hold_hyperparameters: int = 0  # sweeps before they first move
     hold_sources: int = 0
+
+    def has_settled(self, costs: list[float]) -> bool:
+        patience = _PATIENCE if self.move_means else _PATIENCE_WITH_HELD_MEANS
+        if len(costs) <= self.hold_hyperparameters + patience:
+            return False
+        return costs[-patience - 1] - costs[-1] < patience * _LEAST_GAIN
 
 
 class Learned(NamedTuple):
@@ -61,8 +68,7 @@ def learn(ensemble: Ensemble, schedule: Schedule, advance: Advance) -> Learned:
             ensemble = _update_hyperparameters(ensemble)
         costs.append(ensemble.cost)
         advance(1)
-        settled = len(costs) > schedule.hold_hyperparameters + PATIENCE
-        settled = settled and costs[-PATIENCE - 1] - costs[-1] < LEAST_GAIN
+        settled = schedule.has_settled(costs)
     advance(schedule.sweeps - len(costs))
     return Learned(ensemble, np.array(costs), settled)
 

@@ -136,7 +136,7 @@ def _reconstruction(result: FactorResult) -> list[Part]:
 
 def _verdict(result: FactorResult) -> Verdict:
     ours, pca, spreads = result.reconstruction_mse, result.pca_mse, result.rows.std(0)
-    summary = f"Noise standard deviation {number(result.noise_std, 3)}. Mean squared error {number(ours, 3)}"
+    summary = f"the noise std is {number(result.noise_std, 3)}, and the mean squared error {number(ours, 3)}"
     summary += f", {number(ours / pca, 2)} times PCA's." if pca else "; PCA leaves none."
     cautions = list(run_cautions(result.factors.run))
     if spreads.max() > _UNEVEN_SPREADS * spreads[spreads > 0].min():

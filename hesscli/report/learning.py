@@ -35,14 +35,14 @@ def cost_facts(run: Run) -> list[tuple[str, Cell]]:
 
 
 def cost_plot(run: Run) -> Plot:
-    """The first sweeps gain thousands of times what the last do, so it shows the gain to come on a log scale."""
+    """It shows the gain still to come on a log scale, since the first sweeps dwarf the last."""
     sweeps, excess = np.arange(1, len(run.costs) + 1), run.costs - run.costs[-1]
     return Plot(
         "Cost by sweep",
         Axis("sweep"),
         Axis("nats above the last cost", "signed-log", linear_below=0.01),
         [Series("", sweeps, excess)],
-        caption=f"From {run.costs[0]:,.2f} to {run.costs[-1]:,.2f} nats. No sweep may raise it.",
+        caption=f"From {run.costs[0]:,.2f} to {run.costs[-1]:,.2f} nats.",
         in_terminal=len(run.costs) > 1,
     )
 

@@ -4,9 +4,9 @@ from typing import Any
 
 from hesscli.api.posterior import PosteriorResult
 from hesscli.report.document import Document, Facts, Section, Verdict
-from hesscli.report.learning import run_cautions, verdict
+from hesscli.report.learning import verdict
 from hesscli.report.opening import opening, setting_keys, subject, tensor_keys
-from hesscli.report.posterior.ensemble import ensemble_keys, ensemble_sections
+from hesscli.report.posterior.ensemble import ensemble_cautions, ensemble_keys, ensemble_sections
 from hesscli.report.posterior.error_bars import error_bar_sections, prediction_keys
 from hesscli.report.posterior.laplace import laplace_cautions, laplace_keys, laplace_section
 from hesscli.report.text import counted, number
@@ -37,7 +37,7 @@ def json_keys(result: PosteriorResult) -> dict[str, Any]:
         "variance": result.variance,
         "ensemble": result.ensemble and ensemble_keys(result.ensemble, result.layout),
         "why_no_ensemble": result.why_no_ensemble,
-        "laplace": result.laplace and laplace_keys(result.laplace),
+        "laplace": result.laplace and laplace_keys(result.laplace, result.layout),
         "why_no_laplace": result.why_no_laplace,
         "predictions": result.new_rows and prediction_keys(result.new_rows),
         "saved": result.saved,
@@ -48,14 +48,17 @@ def json_keys(result: PosteriorResult) -> dict[str, Any]:
 def _verdict(result: PosteriorResult) -> Verdict:
     ensemble, laplace = result.ensemble, result.laplace
     weights = counted(result.layout.size, "weight")
-    summary = "" if result.noise_std is None else f"Noise standard deviation {number(result.noise_std, 3)}."
+    noise = "" if result.noise_std is None else f"; the noise std is {number(result.noise_std, 3)}"
     cautions = list(laplace_cautions(laplace)) if laplace else []
     if ensemble is not None:
-        unsettled = [] if ensemble.run.converged else ["The cost had not settled; raise --sweeps."]
-        cautions = [*unsettled, *run_cautions(ensemble.run), *cautions]
-        return verdict(f"{ensemble.well_determined.sum():,} of {weights} well determined", summary, cautions)
-    gaussian = laplace and laplace.gaussian
+        cautions = [*ensemble_cautions(ensemble), *cautions]
+        return verdict(
+            f"{ensemble.well_determined.sum():,} of {weights} well determined",
+            f"by ensemble learning{noise}.",
+            cautions,
+        )
+    gaussian = laplace.gaussian if laplace else None
     if gaussian is None:
-        return verdict("No posterior", "Ensemble learning does not apply.", cautions)
-    summary = f"From the Laplace approximation alone. {summary}".strip()
-    return verdict(f"{gaussian.effective_weights:,.1f} of {weights} effective", summary, cautions)
+        return verdict("No posterior", "ensemble learning does not apply.", cautions)
+    headline = f"{gaussian.effective_weights:,.1f} of {weights} effective"
+    return verdict(headline, f"by the Laplace approximation{noise}.", cautions)

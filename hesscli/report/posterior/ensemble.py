@@ -1,5 +1,6 @@
 """Ensemble learning's part of the report: the cost, the layers, and equation 28."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,10 +11,11 @@ from hesscli.ensemble.supervised import WELL_DETERMINED, WeightPosterior
 from hesscli.network.layout import Layout
 from hesscli.report.document import Cell, Facts, Note, Part, Section, Table
 from hesscli.report.figures import Axis, Plot, Series
-from hesscli.report.learning import cost_facts, cost_plot, run_keys, units_text
+from hesscli.report.learning import cost_facts, cost_plot, run_cautions, run_keys, units_text
 from hesscli.report.text import MISSING, number, percent
 
 _MOST_PLOTTED = 5000
+_FAR_FROM_ONE = 2
 
 
 class _LayerSummary(NamedTuple):
@@ -53,6 +55,15 @@ def ensemble_sections(result: PosteriorResult) -> list[Section]:
         Section("Layers", _layer_parts(posterior, result.layout)),
         Section("Variance against curvature", _equation_28(posterior)),
     ]
+
+
+def ensemble_cautions(posterior: WeightPosterior) -> Iterator[str]:
+    if not posterior.run.converged:
+        yield "The cost had not settled; raise --sweeps."
+    yield from run_cautions(posterior.run)
+    ratios = posterior.ratios[posterior.well_determined]
+    if astray := np.count_nonzero((ratios > _FAR_FROM_ONE) | (ratios < 1 / _FAR_FROM_ONE)):
+        yield f"Equation 28 fails by over {_FAR_FROM_ONE} times for {astray:,} of the well determined."
 
 
 def _choices(result: PosteriorResult, posterior: WeightPosterior) -> list[tuple[str, Cell]]:
@@ -100,7 +111,7 @@ def _layer_parts(posterior: WeightPosterior, layout: Layout) -> list[Part]:
     ]
     caption = (
         f"Medians. A weight is well determined if its curvature is over {WELL_DETERMINED} times its prior's. "
-        "A hidden unit is off if its signal is smaller than its uncertainty."
+        "A hidden unit is off if a constant in its place would change nothing."
     )
     table = Table(("Layer", "Weights", "Std", "Prior std", "Well determined", "Units off"), rows, caption)
     listed = [("Switched off", f"{name}: {units_text(found)}") for name, found in off.items() if len(found)]

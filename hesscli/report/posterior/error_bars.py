@@ -12,6 +12,7 @@ from hesscli.report.text import MISSING, counted, number, percent
 
 _METHODS = {"laplace": "Laplace", "gauss-newton": "Laplace (Gauss-Newton)", "ensemble": "Ensemble"}
 _MOST_LINES = 60
+_FEWEST_FOR_A_BAND = 20
 _MOST_PLOTTED = 2000
 
 
@@ -37,12 +38,10 @@ def _summary(own: Predictions, result: PosteriorResult) -> Table:
         )
         for bars in own.error_bars
     ]
-    caption = (
-        f"Standard deviations of the output on {len(own.inputs[0]):,} of the {counted(result.setting.samples or 0, 'row')}"
-        ": due to the weights, and with the noise."
-        + " Gaussian errors put 95% within 2 std."
-        * bool(own.targets)
-    )
+    tried, total = len(own.inputs[0]), result.setting.samples or 0
+    where = f"{tried:,} of the " * (tried < total) + counted(total, "fitted row")
+    caption = f"The output's standard deviation on {where}, due to the weights."
+    caption += " With the noise, 95% of Gaussian errors lie within 2 std." * bool(own.targets)
     return Table(("Method", "Median", "Largest", "With noise", "Within 2 std"), rows, caption)
 
 
@@ -82,8 +81,16 @@ def _plot(predictions: Predictions) -> Plot:
     has_axis = len(inputs) == 1 and inputs[0].size == count
     order = np.argsort(inputs[0].ravel() if has_axis else first.mean[:, 0])[:: 1 + count // _MOST_PLOTTED]
     x = inputs[0].ravel()[order] if has_axis else np.arange(1, len(order) + 1)
-    style = "line" if count >= 20 else "points"
-    series = [Series(_METHODS[b.method], x, b.mean[order, 0], style, 2 * b.std[order, 0]) for b in shown]
+    series = [
+        Series(
+            _METHODS[bars.method],
+            x,
+            bars.mean[order, 0],
+            "line" if count >= _FEWEST_FOR_A_BAND else "points",
+            2 * bars.std[order, 0],
+        )
+        for bars in shown
+    ]
     if first.output in predictions.targets:
         series.append(Series("Targets", x, predictions.targets[first.output][order, 0], "points"))
     return Plot(

@@ -1,29 +1,51 @@
 """The Laplace approximation's part of the report."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hesscli.analysis.laplace import Gaussian, Laplace
 from hesscli.api.posterior import PosteriorResult
-from hesscli.report.document import Cell, Facts, Note, Part, Section
+from hesscli.network.layout import Layout
+from hesscli.report.document import Cell, Facts, Note, Part, Section, Table
 from hesscli.report.text import counted, number
 
 _TITLE = "Laplace approximation"
-_NUMBERS = ("alpha", "beta", "log_evidence", "effective_weights", "gradient_norm", "newton_gain")
+_NUMBERS = (
+    "alpha",
+    "alpha_source",
+    "beta",
+    "log_evidence",
+    "effective_weights",
+    "gradient_norm",
+    "newton_gain",
+    "variance",
+)
+_ALPHA_SOURCES = {
+    "given": "given",
+    "evidence": "learned",
+    "stationary": "that which makes these weights a minimum; the evidence has no peak",
+}
 _HARMLESS_GAIN = 1.0  # nats
 
 
-def laplace_keys(laplace: Laplace) -> dict[str, Any]:
+class _LayerSummary(NamedTuple):
+    name: str
+    weights: int
+    posterior_std: float  # the median
+    effective_weights: float
+
+
+def laplace_keys(laplace: Laplace, layout: Layout) -> dict[str, Any]:
     return {
-        **_numbers(laplace.exact),
+        **_numbers(laplace.exact, layout),
         "undefined": laplace.undefined,
         "negative_eigenvalues": laplace.negative,
         "smallest_eigenvalue": laplace.eigenvalues[0],
         "largest_eigenvalue": laplace.eigenvalues[-1],
         "unnormalised_losses": laplace.likelihood.unnormalised,
-        "gauss_newton": laplace.gauss_newton and _numbers(laplace.gauss_newton),
+        "gauss_newton": laplace.gauss_newton and _numbers(laplace.gauss_newton, layout),
     }
 
 
@@ -31,22 +53,28 @@ def laplace_section(result: PosteriorResult) -> Section:
     laplace = result.laplace
     if laplace is None:
         return Section(_TITLE, [Note(f"Left out: {result.why_no_laplace}.", "warn")])
-    facts = list(_hessian_facts(result, laplace))
-    if laplace.exact:
-        return Section(_TITLE, [Facts([*facts, *_gaussian_facts(result, laplace, laplace.exact)])])
-    parts: list[Part] = [Facts([*facts, ("Log evidence", Note(f"undefined: {laplace.undefined}", "warn"))])]
+    facts, gaussian = list(_hessian_facts(result, laplace)), laplace.gaussian
+    parts: list[Part] = []
+    if laplace.exact is None:
+        parts, facts = (
+            [Facts([*facts, ("Log evidence", Note(f"undefined: {laplace.undefined}", "warn"))])],
+            [],
+        )
     if laplace.gauss_newton:
-        parts += [
-            Note("With the Gauss-Newton matrix in place of the Hessian, which drops its negative curvature:"),
-            Facts(list(_gaussian_facts(result, laplace, laplace.gauss_newton))),
-        ]
+        parts.append(Note("With the Gauss-Newton matrix, which has no negative curvature, in its place:"))
+    if gaussian:
+        facts += _gaussian_facts(result, laplace, gaussian)
+        parts += [Facts(facts), _layer_table(gaussian, result.layout)]
     return Section(_TITLE, parts)
 
 
 def laplace_cautions(laplace: Laplace) -> Iterator[str]:
     if laplace.exact is None:
-        stand_in = " Its figures come from the Gauss-Newton matrix instead." * bool(laplace.gauss_newton)
-        yield f"Laplace's evidence is undefined: {laplace.undefined}.{stand_in}"
+        yield "Laplace's evidence is undefined" + (
+            " for the exact Hessian, so its figures use the Gauss-Newton matrix."
+            if laplace.gauss_newton
+            else f": {laplace.undefined}."
+        )
     if laplace.gaussian and laplace.gaussian.newton_gain > _HARMLESS_GAIN:
         gain = number(laplace.gaussian.newton_gain, 3)
         yield f"Laplace assumes a minimum, and these weights are about {gain} nats above one."
@@ -54,8 +82,27 @@ def laplace_cautions(laplace: Laplace) -> Iterator[str]:
         yield f"The loss {names} is not a normalised likelihood; --loss mse assumes Gaussian noise instead."
 
 
-def _numbers(gaussian: Gaussian | None) -> dict[str, Any]:
-    return {name: gaussian and getattr(gaussian, name) for name in _NUMBERS}
+def _numbers(gaussian: Gaussian | None, layout: Layout) -> dict[str, Any]:
+    numbers = {name: gaussian and getattr(gaussian, name) for name in _NUMBERS}
+    return {**numbers, "layers": gaussian and _layers(gaussian, layout)}
+
+
+def _layers(gaussian: Gaussian, layout: Layout) -> list[_LayerSummary]:
+    """A weight's share of gamma is 1 - alpha (A^-1)_ii: how far the data narrowed its prior."""
+    variances = {name: gaussian.variance[span] for name, span in layout.layer_spans().items()}
+    return [
+        _LayerSummary(name, len(v), float(np.median(np.sqrt(v))), float(np.sum(1 - gaussian.alpha * v)))
+        for name, v in variances.items()
+    ]
+
+
+def _layer_table(gaussian: Gaussian, layout: Layout) -> Table:
+    rows = [
+        (name, f"{weights:,}", number(std, 3), f"{effective:,.2f}")
+        for name, weights, std, effective in _layers(gaussian, layout)
+    ]
+    caption = "The median marginal standard deviation, which allows for correlations between weights."
+    return Table(("Layer", "Weights", "Std", "Effective"), rows, caption)
 
 
 def _hessian_facts(result: PosteriorResult, laplace: Laplace) -> Iterator[tuple[str, Cell]]:
@@ -77,7 +124,7 @@ def _gaussian_facts(
     constant = ", up to a constant" * bool(likelihood.unnormalised)
     yield "Log evidence", f"{gaussian.log_evidence:,.2f}{constant}"
     yield "Effective", f"{gaussian.effective_weights:,.2f} of {counted(len(laplace.eigenvalues), 'weight')}"
-    yield "Alpha", f"{number(gaussian.alpha)}, {'learned' if settings.alpha is None else 'given'}"
+    yield "Alpha", f"{number(gaussian.alpha)}, {_ALPHA_SOURCES[gaussian.alpha_source]}"
     if likelihood.observations or settings.beta:
         beta = f"{number(settings.beta or gaussian.beta)}, {'learned' if settings.beta is None else 'given'}"
         yield "Beta", beta + (f" (noise std {number(laplace.noise_std)})" if laplace.noise_std else "")
@@ -89,8 +136,4 @@ def _gaussian_facts(
     yield (
         "Gradient",
         Note(f"{gradient}; {gain}", "warn" if gaussian.newton_gain > _HARMLESS_GAIN else "plain"),
-    )
-    yield (
-        "Weights' std",
-        f"median {number(float(np.median(np.sqrt(gaussian.variance))), 3)}, correlations included",
     )

@@ -1,10 +1,11 @@
 """Seeded problems with known answers for ensemble learning, shared by the tests and the survey."""
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from hesscli.network.records import LossSpec
+from hesscli.network.records import Call, Input, Layer, LossSpec, Model, Output, Ref
 from hesscli.network.stacks import dense_stack
 
 ALPHA, BETA = 1.0, 100.0
@@ -24,6 +25,26 @@ class ClosedForm(NamedTuple):
     covariance: np.ndarray
     log_evidence: float
     cost: float
+
+
+def chain(shape, *layers, loss="mse"):
+    names = ["input", *(layer.name for layer in layers)]
+    calls = tuple(Call(name, name, (Ref(source),)) for source, name in pairwise(names))
+    source = Input("input", shape if isinstance(shape, tuple) else (shape,))
+    return Model((source,), layers, calls, (Output(names[-1], Ref(names[-1]), LossSpec(loss)),))
+
+
+def dense(name, rng, inputs, units, activation="linear"):
+    weights = {
+        "kernel": rng.normal(size=(inputs, units)) / np.sqrt(inputs),
+        "bias": rng.normal(size=units) / 3,
+    }
+    return Layer(name, "Dense", {"activation": activation}, weights)
+
+
+def batch_normalisation(name, rng, units):
+    names = ("gamma", "beta", "moving_mean", "moving_variance")
+    return Layer(name, "BatchNormalization", {}, {key: rng.uniform(0.5, 1.5, units) for key in names})
 
 
 def linear(seed, correlation=0.0, outputs=1):

@@ -1,0 +1,126 @@
+"""The prior's precision alpha and the noise's precision beta, for a Laplace approximation at fixed weights.
+
+Everything depends on the ratio alpha / beta, which must exceed minus the Hessian's lowest eigenvalue.
+MacKay's re-estimates can step outside that range, so their fixed point is found by bisection within it.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from hesscli.analysis.curvature import zero_tolerance
+from hesscli.analysis.likelihood import Likelihood
+from hesscli.arrays import Array
+from hesscli.engine.evaluation import Evaluation
+
+# "evidence": alpha maximises it. "stationary": the weights are a stationary point under this alpha.
+AlphaSource = Literal["given", "evidence", "stationary"]
+
+_SEARCHED_POWERS = np.linspace(-20, 12, 257)  # of ten, times the largest eigenvalue
+_BISECTIONS = 50
+_BALANCED = 0.1  # the share of the gradient that a prior may leave, and still be the one trained with
+
+
+class UndefinedError(Exception):
+    """No precisions give a Gaussian. The message says why."""
+
+
+class Precisions(NamedTuple):
+    alpha: float
+    beta: float
+    alpha_source: AlphaSource
+
+
+@dataclass(frozen=True, eq=False)
+class Evidence:
+    """The evidence as a function of whichever precisions are not given."""
+
+    likelihood: Likelihood
+    evaluation: Evaluation  # of the likelihood's error E
+    eigenvalues: Array  # h, ascending
+    alpha: float | None
+
+    @property
+    def weights(self) -> Array:
+        return self.likelihood.objective.network.weights
+
+    @property
+    def negative(self) -> int:
+        return int(np.count_nonzero(self.eigenvalues < -self._round_off))
+
+    def effective_weights(self, ratio: float) -> float:
+        return float(np.sum(self.eigenvalues / (ratio + self.eigenvalues)))
+
+    def precisions(self) -> Precisions:
+        alpha, beta, least = self.alpha, self.likelihood.beta, self._least_ratio
+        if alpha is not None and beta is not None:
+            if alpha / beta > least:
+                return Precisions(alpha, beta, "given")
+            cause = "negative eigenvalues outweigh" if self.negative else "the Hessian's round-off outweighs"
+            raise UndefinedError(f"{cause} the prior; alpha must exceed {least * beta:.3g}")
+        if ratio := self._peak():
+            return Precisions(*self._pair(ratio), "evidence" if alpha is None else "given")
+        if alpha is None and (ratio := self._balance()):
+            return Precisions(*self._pair(ratio), "stationary")
+        free = " and ".join(name for name, given in (("alpha", alpha), ("beta", beta)) if given is None)
+        if not self.negative:
+            raise UndefinedError(f"it has no maximum in {free} at these weights")
+        raise UndefinedError(
+            f"negative eigenvalues leave it no maximum in {free}; "
+            f"a Gaussian exists only where alpha / beta exceeds {least:.3g}"
+        )
+
+    def _peak(self) -> float | None:
+        """A negative eigenvalue sends the evidence to infinity where A turns singular, which is no peak."""
+        ratios = self._least_ratio + (self._norm or 1.0) * 10**_SEARCHED_POWERS
+        with np.errstate(all="ignore"):  # zero weights that fit exactly make beta infinite
+            rising = np.array([self._rises(ratio) for ratio in ratios])
+        peaks = np.flatnonzero(rising[:-1] & ~rising[1:])
+        if not peaks.size:
+            return None
+        low, high = ratios[peaks[-1] : peaks[-1] + 2]
+        for _ in range(_BISECTIONS):
+            middle = (low + high) / 2
+            low, high = (middle, high) if self._rises(middle) else (low, middle)
+        return float(high)
+
+    def _balance(self) -> float | None:
+        """The ratio at which the prior's gradient cancels the error's, as after weight decay."""
+        gradient, weights = self.evaluation.gradient, self.weights
+        ratio = -float(gradient @ weights) / (self._squared_weights or 1.0)
+        is_balanced = np.linalg.norm(gradient + ratio * weights) < _BALANCED * np.linalg.norm(gradient)
+        return ratio if is_balanced and ratio > self._least_ratio else None
+
+    def _pair(self, ratio: float) -> tuple[float, float]:
+        """If both are free, the best pair in a ratio has beta (2 E + ratio |w|^2) = n."""
+        beta = self.likelihood.beta
+        if self.alpha is not None:
+            return self.alpha, self.alpha / ratio
+        if beta is None:
+            beta = self.likelihood.observations / (2 * self.evaluation.loss + ratio * self._squared_weights)
+        return ratio * beta, beta
+
+    def _rises(self, ratio: float) -> bool:
+        """With the ratio. It is level where alpha |w|^2 = gamma, or for beta alone 2 beta E = n - gamma."""
+        (alpha, beta), gamma = self._pair(ratio), self.effective_weights(ratio)
+        if self.alpha is None:
+            return gamma > alpha * self._squared_weights
+        return 2 * beta * self.evaluation.loss > self.likelihood.observations - gamma
+
+    @cached_property
+    def _squared_weights(self) -> float:
+        return float(self.weights @ self.weights)
+
+    @property
+    def _norm(self) -> float:
+        return float(np.abs(self.eigenvalues[[0, -1]]).max())
+
+    @property
+    def _round_off(self) -> float:
+        return zero_tolerance(len(self.eigenvalues), self._norm)
+
+    @property
+    def _least_ratio(self) -> float:
+        return max(self._round_off - float(self.eigenvalues[0]), 0.0)
