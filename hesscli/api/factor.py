@@ -72,7 +72,7 @@ def factor(
     prepared = load_rows(data, **options)
     rows = np.asarray(prepared.inputs[0], np.float64)
     settings = Settings(
-        sources=(2 if rows.shape[1] > 2 else 1) if sources is None else check.count(sources, "sources"),
+        sources=(2 if _varying(rows) > 2 else 1) if sources is None else check.count(sources, "sources"),
         hidden=check.count(hidden, "hidden"),
         restarts=check.count(restarts, "restarts"),
         rule=check.rule(moments),
@@ -94,15 +94,20 @@ def factor(
     return FactorResult(path, rows, columns, prepared.notes, settings, factors, saved, timings)
 
 
+def _varying(rows: Array) -> int:
+    return int(np.count_nonzero((rows != rows[0]).any(0)))
+
+
 def _require_learnable(rows: Array, settings: Settings) -> None:
     (count, columns), sources, hidden = rows.shape, settings.sources, settings.hidden
-    if sources > columns:
-        raise InputError(f"--sources {sources} is more than the data have columns ({columns})")
+    if not (varying := _varying(rows)):
+        raise InputError("every row is the same, so there is nothing to explain")
+    if sources > varying:
+        raise InputError(f"--sources {sources} is more than the data have columns that vary ({varying})")
     if sources >= count:
         raise InputError(f"--sources {sources} needs more than {sources} rows, and the data have {count}")
-    if not 1e-100 < np.ptp(rows, axis=0).max() < 1e100:
-        same = (rows == rows[0]).all()
-        raise InputError("every row is the same" if same else "the data are too large or small; use --scale")
+    if not (np.abs(rows).max() < 1e100 and np.ptp(rows, axis=0).max() > 1e-100):
+        raise InputError("the data's squares would overflow or vanish; rescale them with --scale")
     unknowns = count * sources + hidden * (sources + columns)
     if not effort.fits_in_memory(_COPIES * unknowns + _VALUES_A_UNIT_AND_SOURCE * hidden * sources):
         raise LimitError(f"--sources {sources} with --hidden {hidden:,} does not fit in memory on these rows")

@@ -1,6 +1,6 @@
 """Nonlinear factor analysis: each row is B tanh(U s + a) + b plus noise, and the sources s are unknown."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -13,9 +13,10 @@ from hesscli.ensemble.priors import scale_prior
 from hesscli.ensemble.rules import RULES
 from hesscli.ensemble.start import root_mean_square, weight_groups
 from hesscli.ensemble.summary import Run, summarise
-from hesscli.ensemble.updates import Schedule, learn
+from hesscli.ensemble.updates import Learned, Schedule, learn
 from hesscli.ensemble.usage import sources_in_use
 from hesscli.network.graph import Network
+from hesscli.network.layout import Layout
 from hesscli.network.lowering import lower
 from hesscli.network.records import LossSpec, Model
 from hesscli.network.stacks import dense_stack
@@ -54,38 +55,68 @@ class Factors:
     pca_errors: Array  # the same for as many principal components as sources
 
 
+class _Units(NamedTuple):
+    """From what is learned back to the data. Constant columns are left out, as their noise would be zero.
+
+    All columns share one unit: scaling each on its own can ruin the principal components as a start.
+    """
+
+    varying: Array  # a mask of the columns
+    centre: Array
+    unit: float
+
+    def widened(self, values: Array) -> Array:
+        """With zeros for the constant columns, along the last axis."""
+        wide = np.zeros((*values.shape[:-1], len(self.varying)))
+        wide[..., self.varying] = values
+        return wide
+
+    def tensors(self, flat: Array, layout: Layout, power: int) -> list[Array]:
+        """The decoder's four arrays of means (power 1) or of variances (power 2), without the centre."""
+        kernel, bias, *output = (tensor.of(flat) for tensor in layout.tensors)
+        return [kernel, bias, *(self.widened(array) * self.unit**power for array in output)]
+
+
 def factor_analysis(rows: Array, settings: Settings) -> Factors:
     """For rows of shape (N, columns)."""
-    # One unit for all the columns: scaling each on its own can ruin the principal components as a start.
-    centre = rows.mean(0)
-    unit = root_mean_square(rows - centre)
-    targets = np.ascontiguousarray((rows - centre).T / unit)
+    varying = np.ptp(rows, axis=0) > 0
+    centre = np.where(varying, rows.mean(0), rows[0])
+    centred = np.ascontiguousarray((rows - centre).T[varying])
+    units = _Units(varying, centre, root_mean_square(centred))
+    targets = centred / units.unit
     scores, pca_errors = _principal_components(targets, settings.sources)
+    best, layout, restart_costs = _best_start(targets, scores, settings)
 
+    run = summarise(best, layout, settings.rule, settings.seed, units.unit)
+    observations, unknowns = best.ensemble.observations, best.ensemble.unknowns
+    means, variances = units.tensors(unknowns.mean, layout, 1), units.tensors(unknowns.variance, layout, 2)
+    means[-1] += centre
+    errors = observations.squared_errors(unknowns.mean) / len(rows)
+    return Factors(
+        run=replace(run, noise_stds=units.widened(run.noise_stds)),
+        restart_costs=restart_costs - best.ensemble.cost + run.costs[-1],
+        decoder=_decoder(*means),
+        weights=Gaussians(np.concatenate(means, axis=None), np.concatenate(variances, axis=None)),
+        sources=Gaussians(*(part.T for part in observations.sources_of(unknowns))),
+        in_use=sources_in_use(best.ensemble),
+        reconstruction_errors=units.widened(errors) * units.unit**2,
+        pca_errors=units.widened(pca_errors) * units.unit**2,
+    )
+
+
+def _best_start(targets: Array, scores: Array, settings: Settings) -> tuple[Learned, Layout, Array]:
+    """The run that ends lowest, the order of its weights, and where each run ended."""
     schedule = Schedule(settings.sweeps, True, _HOLD_HYPERPARAMETERS, _HOLD_SOURCES)
-    best, restart_costs = None, []
+    best, costs = None, []
     with progress.task("Factor analysis", settings.restarts * schedule.sweeps) as advance:
         for restart in range(settings.restarts):
             network = _random_decoder(len(targets), settings, np.random.default_rng([settings.seed, restart]))
             learned = learn(starting_ensemble(network, targets, scores, settings.rule), schedule, advance)
-            restart_costs.append(learned.ensemble.cost)
+            costs.append(learned.ensemble.cost)
             if best is None or learned.ensemble.cost < best.ensemble.cost:
                 best = learned
     assert best is not None
-
-    run = summarise(best, network.layout, settings.rule, settings.seed, unit)
-    observations, unknowns = best.ensemble.observations, best.ensemble.unknowns
-    weights = _in_data_units(observations.weights_of(unknowns), network, centre, unit)
-    return Factors(
-        run=run,
-        restart_costs=np.array(restart_costs) - best.ensemble.cost + run.costs[-1],
-        decoder=_decoder(*(tensor.of(weights.mean) for tensor in network.layout.tensors)),
-        weights=weights,
-        sources=Gaussians(*(part.T for part in observations.sources_of(unknowns))),
-        in_use=sources_in_use(best.ensemble),
-        reconstruction_errors=observations.squared_errors(unknowns.mean) / len(rows) * unit**2,
-        pca_errors=pca_errors * unit**2,
-    )
+    return best, network.layout, np.array(costs)
 
 
 def starting_ensemble(decoder: Network, targets: Array, sources: Array, rule: str) -> Ensemble:
@@ -125,11 +156,3 @@ def _random_decoder(columns: int, settings: Settings, rng: np.random.Generator) 
 
 def _decoder(kernel: Array, bias: Array, output_kernel: Array, output_bias: Array) -> Model:
     return dense_stack([(kernel, bias, "tanh"), (output_kernel, output_bias, "linear")], LossSpec("mse"))
-
-
-def _in_data_units(weights: Gaussians, network: Network, centre: Array, unit: float) -> Gaussians:
-    *_, output_kernel, output_bias = network.layout.tensors
-    scale = np.where(np.arange(network.layout.size) < output_kernel.start, 1, unit)
-    mean = weights.mean * scale
-    mean[output_bias.span] += centre
-    return Gaussians(mean, weights.variance * scale**2)

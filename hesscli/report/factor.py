@@ -1,11 +1,13 @@
 """The report of `factor`."""
 
 from collections.abc import Iterator
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
 from hesscli.api.factor import FactorResult
+from hesscli.arrays import Array
 from hesscli.report.document import Cell, Document, Facts, Note, Part, Section, Table, Verdict
 from hesscli.report.figures import Axis, Bars, Plot, Series
 from hesscli.report.learning import cost_facts, cost_plot, run_cautions, run_keys, units_text, verdict
@@ -15,6 +17,7 @@ _MOST_COLUMNS = 20
 _MOST_CURVES = 3
 _MOST_POINTS = 3000
 _UNEVEN_SPREADS = 100
+_EXACT = 1e-6  # a column's noise over its spread
 
 
 def document(result: FactorResult) -> Document:
@@ -56,6 +59,8 @@ def json_keys(result: FactorResult) -> dict[str, Any]:
 def _setting(result: FactorResult) -> Iterator[tuple[str, Cell]]:
     settings, columns = result.settings, counted(len(result.columns), "column")
     yield "Data", f"{counted(len(result.rows), 'row')} of {columns}"
+    if constant := np.count_nonzero(_spreads(result) == 0):
+        yield "", f"{counted(int(constant), 'constant column')} left out of the learning"
     yield from (("", note) for note in result.notes)
     yield (
         "Decoder",
@@ -109,7 +114,7 @@ def _source_plots(result: FactorResult) -> Iterator[Plot]:
 def _reconstruction(result: FactorResult) -> list[Part]:
     factors = result.factors
     errors, pca = factors.reconstruction_errors, factors.pca_errors
-    columns = np.column_stack([result.rows.std(0), factors.run.noise_stds, errors, pca])
+    columns = np.column_stack([_spreads(result), factors.run.noise_stds, errors, pca])
     shown = np.sort(np.argsort(-errors, kind="stable")[:_MOST_COLUMNS])
     names = [result.columns[place] for place in shown]
     overall = (
@@ -134,8 +139,13 @@ def _reconstruction(result: FactorResult) -> list[Part]:
     ]
 
 
+def _spreads(result: FactorResult) -> Array:
+    """Each column's standard deviation, which for a constant one is exactly 0."""
+    return (result.rows - result.rows[0]).std(0)
+
+
 def _verdict(result: FactorResult) -> Verdict:
-    ours, pca, spreads = result.reconstruction_mse, result.pca_mse, result.rows.std(0)
+    ours, pca, spreads = result.reconstruction_mse, result.pca_mse, _spreads(result)
     summary = f"the noise std is {number(result.noise_std, 3)}, and the mean squared error {number(ours, 3)}"
     summary += f", {number(ours / pca, 2)} times PCA's." if pca else "; PCA leaves none."
     cautions = list(run_cautions(result.factors.run))
@@ -143,5 +153,7 @@ def _verdict(result: FactorResult) -> Verdict:
         cautions.append(
             "The columns' scales differ widely, so the largest decide the start; try --standardize."
         )
+    if exact := [*compress(result.columns, result.factors.run.noise_stds < _EXACT * spreads)]:
+        cautions.append(f"Column {exact[0]} is fitted exactly; if it is derived from others, --drop it.")
     in_use = f"{result.factors.in_use.sum()} of {counted(result.settings.sources, 'source')} in use"
     return verdict(in_use, summary, cautions)

@@ -58,12 +58,12 @@ def ensemble_sections(result: PosteriorResult) -> list[Section]:
 
 
 def ensemble_cautions(posterior: WeightPosterior) -> Iterator[str]:
+    ratios = posterior.ratios[posterior.well_determined]
+    if astray := np.count_nonzero((ratios > _FAR_FROM_ONE) | (ratios < 1 / _FAR_FROM_ONE)):
+        yield f"For {astray:,} of them, equation 28 is off by a factor of over {_FAR_FROM_ONE}."
     if not posterior.run.converged:
         yield "The cost had not settled; raise --sweeps."
     yield from run_cautions(posterior.run)
-    ratios = posterior.ratios[posterior.well_determined]
-    if astray := np.count_nonzero((ratios > _FAR_FROM_ONE) | (ratios < 1 / _FAR_FROM_ONE)):
-        yield f"Equation 28 fails by over {_FAR_FROM_ONE} times for {astray:,} of the well determined."
 
 
 def _choices(result: PosteriorResult, posterior: WeightPosterior) -> list[tuple[str, Cell]]:
