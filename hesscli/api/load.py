@@ -11,6 +11,7 @@ from hesscli.api.load_options import Data, LoadOptions, Request, RowOptions, as_
 from hesscli.api.problem import Problem
 from hesscli.api.setting import LossSource, Setting
 from hesscli.errors import InputError
+from hesscli.loaders.assembly import assembled
 from hesscli.loaders.data.choice import chosen_data
 from hesscli.loaders.data.new_rows import read_bare_rows
 from hesscli.loaders.data.options import split_list
@@ -19,7 +20,6 @@ from hesscli.loaders.data.rows import listed, quoted
 from hesscli.loaders.data.synthetic import synthetic_data
 from hesscli.loaders.data.targets import Head, suited_loss
 from hesscli.loaders.model import NoArchitectureError, read_model
-from hesscli.loaders.plain_weights import read_plain_weights
 from hesscli.network.lowering import lower, weight_layout
 from hesscli.network.records import LossSpec, Model, Reduction
 
@@ -81,9 +81,10 @@ def _load(source: str | Path | Model, request: Request) -> Problem:
         dict.fromkeys(file for file in (path, request.architecture, *data_files) if file is not None)
     )
     data_path = request.data.data if isinstance(request.data.data, Path) else None
+    text_format = {"decimal": request.data.decimal, "encoding": request.data.encoding}
     seconds = time.perf_counter() - start
     problem = Problem(
-        path, model, selected, data, network, loss_source, seed, files, data_path, notes, seconds
+        path, model, selected, data, network, loss_source, seed, files, data_path, notes, seconds, text_format
     )
     if request.data.data is not None and loss_source is not None and problem.missing:
         raise InputError(problem.missing)
@@ -95,7 +96,7 @@ def _read(source: str | Path | Model, request: Request) -> tuple[Path | None, Mo
     if isinstance(source, Model):
         if request.architecture is not None:
             raise InputError("--architecture does not apply to a model in memory")
-        path, model = None, source
+        path, model = None, assembled(source)
     else:
         path = as_path(source, "the model")
         try:
@@ -103,6 +104,8 @@ def _read(source: str | Path | Model, request: Request) -> tuple[Path | None, Mo
         except NoArchitectureError as error:
             if error.keras_weights and not plain_flags:
                 raise
+            from hesscli.loaders.plain_weights import read_plain_weights
+
             has_loss = request.loss is not None
             return path, *read_plain_weights(
                 path, request.activations, request.weights, request.layout, has_loss

@@ -1,6 +1,7 @@
 """A loaded model with its data and loss: what every analysis starts from."""
 
 import shlex
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 from hesscli.api.load_options import Data, checked
 from hesscli.api.setting import LossSetting, LossSource, Setting
 from hesscli.arrays import Array
-from hesscli.engine.evaluation import Evaluation
+from hesscli.engine.evaluation import Evaluation, evaluate
 from hesscli.engine.objective import Objective
 from hesscli.errors import InputError
 from hesscli.loaders.data.new_rows import read_new_inputs
@@ -36,6 +37,7 @@ class Problem:
     data_path: Path | None
     notes: tuple[str, ...]  # on how the model was read
     load_seconds: float
+    text_format: Mapping[str, str | None]  # the decimal mark and encoding, which new rows share
 
     @cached_property
     def layout(self) -> Layout:
@@ -71,7 +73,13 @@ class Problem:
     def objective(self) -> Objective:
         if self.missing is not None:
             raise InputError(self.missing)
+        if not self.layout.size:
+            raise InputError(f"{self.path or 'the model'} has no trainable weights, so it has no Hessian")
         return self._objective
+
+    def evaluation(self) -> Evaluation | None:
+        """The loss and accuracy, which even a frozen model has; None without data or a loss."""
+        return evaluate(self._objective) if self.has_objective else None
 
     def setting(self, evaluation: Evaluation | None = None) -> Setting:
         model, data = self.model, self.data
@@ -104,7 +112,7 @@ class Problem:
     def read_inputs(self, rows: Data) -> tuple[Array, ...]:
         """New inputs, from a file or memory, with the columns, shape and scaling of this problem's own."""
         done = Preparation() if self.data is None else self.data.preparation
-        return read_new_inputs(checked({"data": rows}).data, self.model, done)
+        return read_new_inputs(checked({"data": rows, **self.text_format}).data, self.model, done)
 
     @cached_property
     def _objective(self) -> Objective:

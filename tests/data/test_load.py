@@ -152,6 +152,12 @@ def test_an_option_that_cannot_apply_is_an_error(options, words):
     assert words in refusal(stack(), **options)
 
 
+def test_a_frozen_model_has_a_loss_but_no_hessian():
+    frozen = replace(stack(), layers=tuple(replace(layer, trainable=False) for layer in stack().layers))
+    assert load(frozen, data=(X, Y)).evaluation().loss == loss_of(stack(), data=(X, Y))
+    assert "no trainable weights" in refusal(frozen, data=(X, Y))
+
+
 def test_a_loaded_problem_takes_a_seed_and_no_other_option():
     problem = load(stack(), data=(X, Y))
     assert as_problem(problem, {"seed": 3, "layers": (), "standardize": False}).seed == 3

@@ -294,9 +294,19 @@ def test_a_packed_file_remembers_how_its_rows_were_prepared(saved, tmp_path):
     shuffled = saved(text_of(row[::-1] for row in [HEADER, *ROWS[:2]]), "new.csv")
     for new in (shuffled, saved(text_of(X[:2].tolist()), "bare.csv"), X[:2]):
         np.testing.assert_allclose(problem.read_inputs(new)[0], standard[:2])
-    again = load(packed, data=shuffled).data
-    np.testing.assert_allclose(again.inputs[0], standard[:2])
-    assert again.targets[0].tolist() == [2, 1]
+    for options in ({}, {"target": "Species"}):
+        again = load(packed, data=shuffled, **options).data
+        np.testing.assert_allclose(again.inputs[0], standard[:2])
+        assert again.targets[0].tolist() == [2, 1]
+    np.testing.assert_array_equal(load(packed, data=shuffled, scale=1).data.inputs[0], X[:2])
+    assert "Unlike the packed rows, these are not scaled." in load(packed, data=(X, Y)).data.notes
+
+
+def test_new_inputs_are_the_numeric_columns_where_none_are_known(saved):
+    problem = load(stack(), data=(X, Y))
+    np.testing.assert_array_equal(problem.read_inputs(saved(with_column("Id", range(30))))[0], X)
+    with pytest.raises(InputError, match="lacks columns that the model was given: d"):
+        load(stack(), data=saved(CLEAN), target="species").read_inputs(saved("a,b,c,e\n1,2,3,5\n"))
 
 
 def test_arrow_is_imported_only_for_a_table(saved):

@@ -9,7 +9,7 @@ from hesscli.loaders.data.preparation import Preparation, PreparedData
 from hesscli.loaders.data.prepare import fit_inputs, lowered_for, sampled_and_scaled
 from hesscli.loaders.data.shapes import squeezed
 from hesscli.loaders.data.sources import find_data
-from hesscli.loaders.data.tables import is_table
+from hesscli.loaders.data.tables import table_format
 from hesscli.network.graph import NetworkInput
 from hesscli.network.records import Input, Model
 
@@ -17,12 +17,14 @@ from hesscli.network.records import Input, Model
 def read_new_inputs(options: DataOptions, model: Model, done: Preparation) -> tuple[Array, ...]:
     """Inputs from `options.data`, given the columns, shape and scaling that the training rows were."""
     source = _path(options)
-    if source is not None and is_table(source):
+    if source is not None and (kind := table_format(source)):
         from hesscli.loaders.data.tables.columns import new_inputs_in_table
 
-        found = new_inputs_in_table(source, model.inputs, done)
+        found = new_inputs_in_table(
+            source, model.inputs, done.features, options if kind == "text" else DataOptions()
+        )
     else:
-        found = find_data(source, model.inputs, (), options)
+        found = find_data(source, model.inputs, (), DataOptions(options.data))
     flat = any(
         len(squeezed(rows.shape)) == 1 and prod(rows.shape) == prod(done.reshape) for rows in found.inputs
     )

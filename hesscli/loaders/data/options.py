@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
+from typing import NamedTuple
 
 from hesscli.arrays import Array, Shape
 from hesscli.errors import InputError
@@ -11,8 +12,7 @@ THE_INPUT = "input"  # the --target of an autoencoder
 TABLE_FORMAT = ("header", "decimal", "encoding", "sheet")
 
 
-@dataclass(frozen=True)
-class Scale:
+class Scale(NamedTuple):
     numerator: float
     denominator: float | None = None  # None: a bare factor
 

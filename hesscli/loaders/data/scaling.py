@@ -1,6 +1,6 @@
 """The usual preprocessing of inputs: a common factor, or each column to mean 0 and deviation 1."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,8 +10,7 @@ from hesscli.loaders.data.options import Scale
 from hesscli.loaders.data.rows import Rows, blocks, shape_text
 
 
-@dataclass(frozen=True, eq=False)
-class Scaling:
+class Scaling(NamedTuple):
     """x becomes (x - offset) / divisor. Both are scalars, or have a row's shape."""
 
     offset: Array

@@ -21,9 +21,13 @@ _TARGET_SUFFIXES = (".npy", ".npz", ".h5", ".hdf5", ".csv", ".tsv", ".txt", ".pa
 
 
 def find_data(
-    source: Path | None, inputs: Sequence[Input], outputs: Sequence[str], options: DataOptions
+    source: Path | None,
+    inputs: Sequence[Input],
+    outputs: Sequence[str],
+    options: DataOptions,
+    usual: tuple[str, ...] = (),
 ) -> FoundData:
-    """From a file, or with no `source` from the arrays in `options.data`."""
+    """From a file, or with no `source` from `options.data`. `usual` are the packed rows' columns."""
     target_file = _target_file(options)
     elsewhere = target_file is not None or options.target == (THE_INPUT,)
     own = replace(options, target=()) if elsewhere else options
@@ -34,7 +38,7 @@ def find_data(
         from hesscli.loaders.data.tables.columns import find_in_table
 
         assert source is not None
-        found = find_in_table(source, inputs, () if elsewhere else outputs, own)
+        found = find_in_table(source, inputs, () if elsewhere else outputs, own, usual)
     else:
         options.refuse("drop", to="arrays, only to a table's columns")
         found = _find_in_arrays(source, [x.name for x in inputs], () if elsewhere else outputs, own)
@@ -96,8 +100,8 @@ def _target_file(options: DataOptions) -> Path | None:
     if len(options.target) != 1:
         return None
     path = Path(word := options.target[0])
-    looks_like_one = path.suffix.lower() in _TARGET_SUFFIXES
-    return path if looks_like_one or ((path.suffix or os.sep in word) and path.is_file()) else None
+    exists = os.path.isfile(word)  # noqa: PTH113 (Path.is_file raises for a name that is too long)
+    return path if path.suffix.lower() in _TARGET_SUFFIXES or (exists and path.stem != word) else None
 
 
 def _targets_in(

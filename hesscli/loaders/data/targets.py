@@ -1,7 +1,7 @@
 """Fits targets to an output and its loss. Integer, one-hot and name labels all come to mean the same."""
 
-from dataclasses import dataclass
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,8 +24,7 @@ from hesscli.network.records import LossSpec
 SUM_TOLERANCE = 0.02  # for class probabilities that were saved with two decimals
 
 
-@dataclass(frozen=True)
-class Head:
+class Head(NamedTuple):
     """An output, as its targets must see it."""
 
     name: str
@@ -53,8 +52,7 @@ class Head:
         return self.final in ("softmax", "sigmoid") or self.loss in (BINARY, CATEGORICAL, SPARSE)
 
 
-@dataclass(frozen=True, eq=False)
-class FittedTarget:
+class FittedTarget(NamedTuple):
     rows: Rows
     classes: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()

@@ -21,7 +21,10 @@ def table_format(path: Path) -> TableFormat | None:
     if container != "other" or path.suffix.lower() in (".npz", ".npy", ".h5", ".hdf5", ".xlsx", ".xls"):
         raise InputError(f"{path} does not hold data as CSV, TSV, Parquet, xlsx, .npz, .npy or HDF5")
     with path.open("rb") as file:
-        return "parquet" if file.read(4) == b"PAR1" else "text"
+        signature = file.read(4)
+    if signature.startswith(b"\x1f\x8b"):
+        raise InputError(f"{path} is compressed; unpack it with gunzip")
+    return "parquet" if signature == b"PAR1" else "text"
 
 
 def is_table(path: Path) -> bool:

@@ -18,21 +18,30 @@ from hesscli.network.records import Input
 
 
 def find_in_table(
-    path: Path, inputs: Sequence[Input], outputs: Sequence[str], options: DataOptions
+    path: Path, inputs: Sequence[Input], outputs: Sequence[str], options: DataOptions, usual: tuple[str, ...]
 ) -> FoundData:
-    return _find(open_table(path, options), inputs, outputs, options)
-
-
-def new_inputs_in_table(path: Path, inputs: Sequence[Input], done: Preparation) -> FoundData:
-    """The training rows' columns, by name where both tables have names, in any order and among any others."""
-    named = not all(map(str.isdecimal, done.features))
-    options = DataOptions(features=done.features if named else ())
+    """The `usual` columns are the features if the table has them all and no flag says otherwise."""
     table = open_table(path, options)
-    if len(table.names) > len(done.features) and not named:
-        options = DataOptions(features=done.features)
-    elif not table.headed:
-        options = DataOptions()
-    return _find(table, inputs, (), options, flags=False)
+    if not options.features and _are_names(usual) and not _absent(usual, table):
+        dropped = {table.names[column].casefold() for column in columns_for(options.drop, table, "--drop")}
+        if dropped.isdisjoint(map(str.casefold, usual)):
+            options = replace(options, features=usual, drop=())
+    return _find(table, inputs, outputs, options)
+
+
+def new_inputs_in_table(
+    path: Path, inputs: Sequence[Input], usual: tuple[str, ...], options: DataOptions
+) -> FoundData:
+    """The `usual` columns in any order and among any others; where names are lacking, the numeric ones."""
+    table = open_table(path, replace(options, features=usual))
+    if table.headed and _are_names(usual):
+        if absent := _absent(usual, table):
+            raise InputError(f"{path} lacks columns that the model was given: {listed(absent)}")
+        return _find(table, inputs, (), replace(options, features=usual), flags=False)
+    if usual and not _are_names(usual) and len(table.names) > len(usual) and not _absent(usual, table):
+        return _find(table, inputs, (), replace(options, features=usual), flags=False)
+    others = [table.word(c) for c in range(len(table.names)) if is_text(table, c) or is_id(table, c)]
+    return _find(table, inputs, (), replace(options, drop=tuple(others)), flags=False)
 
 
 def targets_in_table(
@@ -202,3 +211,12 @@ def _target_group(table: Table, columns: Sequence[int], options: DataOptions) ->
     has_names = any(number_in(name) is None for names in options.classes.values() for name in names)
     named = len(columns) == 1 and (is_text(table, columns[0]) or (has_names and len(options.classes) == 1))
     return Group(columns, is_target=True, is_text=named)
+
+
+def _are_names(columns: Sequence[str]) -> bool:
+    return not all(map(str.isdecimal, columns))
+
+
+def _absent(columns: Sequence[str], table: Table) -> list[str]:
+    present = {name.casefold() for name in table.names}
+    return [name for name in columns if name.casefold() not in present]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 
 from hesscli.errors import InputError
@@ -42,7 +43,7 @@ class Grid:
         """The rows that are not blank, but for the first `start`."""
         rows = self.even_rows(start, width)
         while some := list(islice(rows, max(BLOCK_VALUES // width, 16))):
-            yield [pa.array(cells, pa.string()) for cells in zip(*some, strict=True)]
+            yield [_as_arrow(cells) for cells in zip(*some, strict=True)]
 
     def even_rows(self, start: int, width: int) -> Iterator[Sequence[str]]:
         for number, cells in islice(self.filled(), start, None):
@@ -54,7 +55,7 @@ class Grid:
             yield cells
 
 
-def table_in(grid: Grid, options: DataOptions) -> Table:
+def table_in(grid: Grid, most_rows: int, options: DataOptions) -> Table:
     top = grid.top()
     if not top:
         raise InputError(f"{grid.path} is empty")
@@ -79,10 +80,18 @@ def table_in(grid: Grid, options: DataOptions) -> Table:
         heading.header is not None,
         tuple([row[column] for row in body] for column in kept),
         lambda: ([batch[column] for column in kept] for batch in grid.batches(heading.start, width, notes)),
+        most_rows,
         lambda row: next(islice(grid.filled(), heading.start + row, None), (0, ()))[0],
         notes,
         grid.separator,
     )
+
+
+def _as_arrow(cells: Sequence[str]) -> pa.Array:
+    """`pa.array` would import pandas wherever that is installed, which takes longer than a whole run."""
+    encoded = [cell.encode(errors="replace") for cell in cells]
+    offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
+    return pa.StringArray.from_buffers(len(cells), pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded)))
 
 
 def _require_matching_header(path: Path, header: Record, used: int, width: int) -> None:

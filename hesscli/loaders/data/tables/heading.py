@@ -6,8 +6,8 @@ A row that holds numbers where the data do is never passed over: it is data, or 
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from hesscli.errors import InputError
 from hesscli.loaders.data.labels import MISSING
@@ -18,8 +18,7 @@ Cells = Sequence[str]
 _NUMBER = re.compile(r"[-+\u2212]?[.,]?\d[\d.,]*(e[-+]?\d+)?|[-+]?inf(inity)?|true|false", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class Heading:
+class Heading(NamedTuple):
     header: int | None  # places among the rows that were given
     start: int
 
@@ -47,8 +46,7 @@ def find_heading(
     return Heading(None, header) if stated is False else Heading(header, header + 1)
 
 
-@dataclass(frozen=True)
-class _Form:
+class _Form(NamedTuple):
     """What rows of data look like, by column."""
 
     filled: list[int]
@@ -74,7 +72,9 @@ class _Form:
     def resembles(self, row: Cells) -> bool:
         """A damaged row of data has its label, or a number first, unlike a line such as "Rows: 150"."""
         cells = [row[column] for column in self.numeric if row[column]]
-        if any(row[column] in words for column, words in self.labels.items()):
+        ending = next(filter(None, reversed(row)), "")  # in a row that is too short, the label moves left
+        last = max(self.filled, default=0)
+        if any((ending if column == last else row[column]) in words for column, words in self.labels.items()):
             return True
         if cells:
             return is_numeric(cells[0])

@@ -1,4 +1,7 @@
-"""From cells of text to float64, correctly rounded, with a decimal point or a decimal comma."""
+"""From cells of text to float64, correctly rounded, with a decimal point or a decimal comma.
+
+Arrays leave Arrow through DLPack, since `to_numpy` imports pandas wherever that is installed.
+"""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -46,7 +49,7 @@ class NumberReader:
         """`advice` says what would mend a cell that is not a number."""
         if not cells.null_count and (self.mark != "," or not pa.types.is_string(cells.type)):
             with suppress(pa.ArrowInvalid):
-                return as_numpy(cells.cast(pa.float64()))
+                return np.from_dlpack(cells.cast(pa.float64()))
         mark = self.mark or "."
         text = _trimmed(cells.cast(pa.string()))
         for truth, digit in (("true", "1"), ("false", "0")):
@@ -57,7 +60,7 @@ class NumberReader:
             assert row is not None
             raise InputError(f"{self.table.place(first_row + row, column)} {self._fault(text[row:], advice)}")
         plain = pc.replace_substring(pc.replace_substring(text, _OTHER_MARK[mark], ""), mark, ".")
-        return as_numpy(pc.utf8_ltrim(plain, "+").cast(pa.float64()))
+        return np.from_dlpack(pc.utf8_ltrim(plain, "+").cast(pa.float64()))
 
     def _settle(self, cells: pa.Array, place: Callable[[int], str]) -> None:
         has_comma = pc.match_substring(cells, ",").true_count
@@ -92,11 +95,6 @@ class NumberReader:
             )
             return f"holds {quoted(cell)}, yet the decimal mark is {mark!r}; {remedy}"
         return f"holds {quoted(cell)}, which is not a number; {advice(cell)}"
-
-
-def as_numpy(values: pa.Array) -> Array:
-    """Arrow's own `to_numpy` imports pandas wherever it is installed, which takes longer than a whole run."""
-    return np.from_dlpack(values)
 
 
 def _trimmed(cells: pa.Array) -> pa.Array:

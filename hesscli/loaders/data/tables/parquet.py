@@ -8,7 +8,6 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from hesscli.errors import InputError
-from hesscli.loaders import limits
 from hesscli.loaders.data.options import DataOptions
 from hesscli.loaders.data.rows import BLOCK_VALUES
 from hesscli.loaders.data.tables.table import SAMPLE_ROWS, Batch, Table, tidy
@@ -25,7 +24,6 @@ def read_parquet(path: Path, options: DataOptions) -> Table:
         names, rows = file.schema_arrow.names, file.metadata.num_rows
         if rows < 1 or not names:
             raise InputError(f"{path} has no rows of data")
-        limits.check_fits_in_memory(str(path), 8 * rows * len(names))
 
     def batches(size: int = max(BLOCK_VALUES // len(names), 1024)) -> Iterator[Batch]:
         with _reading(path):
@@ -37,7 +35,7 @@ def read_parquet(path: Path, options: DataOptions) -> Table:
     if top is None:
         raise InputError(f"{path} has no rows of data")
     sample = tuple([tidy(cell or "") for cell in column.cast(pa.string()).to_pylist()] for column in top)
-    return Table(path, tuple(map(tidy, names)), True, sample, batches, lambda row: row + 1, [])
+    return Table(path, tuple(map(tidy, names)), True, sample, batches, rows, lambda row: row + 1, [])
 
 
 def _plain(column: pa.Array) -> pa.Array:

@@ -9,11 +9,13 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from hesscli.arrays import Array
 from hesscli.errors import InputError
+from hesscli.loaders import limits
 from hesscli.loaders.data.options import DataOptions
 from hesscli.loaders.data.rows import Rows, listed, quoted
 from hesscli.loaders.data.tables import table_format
-from hesscli.loaders.data.tables.numbers import NumberReader, as_numpy
+from hesscli.loaders.data.tables.numbers import NumberReader
 from hesscli.loaders.data.tables.table import Batch, Table, tidy
 
 _SUMMARY = re.compile(r"((grand|sub) ?)?(totals?|sum|mean|average):?", re.IGNORECASE)
@@ -31,54 +33,55 @@ def open_table(path: Path, options: DataOptions) -> Table:
     return read(path, options)
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Group:
     """Columns that become one array: any number of numeric ones, or one of class names."""
 
     columns: Sequence[int]
     is_target: bool = False
     is_text: bool = False
-    values: bytearray = field(default_factory=bytearray)  # it grows in place, which a NumPy array cannot
-    codes: dict[str, int] = field(default_factory=dict)
+    codes: dict[str, int] = field(default_factory=dict)  # the names met so far
 
 
 def read_groups(table: Table, groups: Sequence[Group], decimal: str | None) -> list[Rows]:
-    reader = NumberReader(table, decimal)
+    used = [column for group in groups for column in group.columns]
     numeric = [column for group in groups if not group.is_text for column in group.columns]
-    count, last = 0, None
-    for batch in table.batches():
-        if not len(batch[0]):
-            continue
+    limits.check_fits_in_memory(str(table.path), 8 * table.most_rows * len(used))
+    arrays = [
+        np.empty((table.most_rows, len(group.columns)), np.int32 if group.is_text else np.float64)
+        for group in groups
+    ]
+    reader, count, last = NumberReader(table, decimal), 0, None
+    for batch in filter(lambda batch: len(batch[0]), table.batches()):
+        if (stop := count + len(batch[0])) > table.most_rows:
+            raise InputError(
+                f"{table.path} is damaged or still being written: it has more rows than it should"
+            )
         reader.settle({column: batch[column] for column in numeric}, count)
-        for group in groups:
-            if group.is_text:
-                group.values += _coded(batch[group.columns[0]], group.codes).data
-                continue
-            block = np.empty((len(batch[0]), len(group.columns)))
+        for group, array in zip(groups, arrays, strict=True):
             for place, column in enumerate(group.columns):
-                block[:, place] = reader.read(
-                    batch[column], column, count, partial(_advice, table, group, column)
-                )
-            group.values += block.data
-        count, last = count + len(batch[0]), batch
+                if group.is_text:
+                    array[count:stop, place] = _coded(batch[column], group.codes)
+                else:
+                    advice = partial(_advice, table, group, column)
+                    array[count:stop, place] = reader.read(batch[column], column, count, advice)
+        count, last = stop, batch
     if last is None:
         raise InputError(f"{table.path} has no rows of data")
-    _refuse_summary_row(table, last, count - 1, {column for group in groups for column in group.columns})
-    return [_rows(table, group) for group in groups]
+    _refuse_summary_row(table, last, count - 1, used)
+    pa.default_memory_pool().release_unused()
+    return [_rows(table, group, array[:count]) for group, array in zip(groups, arrays, strict=True)]
 
 
-def _coded(cells: pa.Array, codes: dict[str, int]) -> np.ndarray:
+def _coded(cells: pa.Array, codes: dict[str, int]) -> Array:
     encoded = cells.cast(pa.string()).dictionary_encode(null_encoding="encode")
-    words = encoded.dictionary.to_pylist()
-    return np.array([codes.setdefault(tidy(word or ""), len(codes)) for word in words], np.int32)[
-        as_numpy(encoded.indices)
-    ]
+    numbers = [codes.setdefault(tidy(word or ""), len(codes)) for word in encoded.dictionary.to_pylist()]
+    return np.array(numbers)[np.from_dlpack(encoded.indices)]
 
 
-def _rows(table: Table, group: Group) -> Rows:
+def _rows(table: Table, group: Group, values: Array) -> Rows:
     columns = group.columns
     origin = f"column{'s' * (len(columns) > 1)} {listed(map(table.label, columns), 6)} of {table.path}"
-    values = np.frombuffer(group.values, np.int32 if group.is_text else np.float64).reshape(-1, len(columns))
     rows = Rows(values, origin, locate=lambda row, position: table.place(row, columns[position]))
     return rows.spelling(list(group.codes)) if group.is_text else rows
 

@@ -23,6 +23,7 @@ class Table:
     headed: bool
     sample: tuple[list[str], ...]  # each column's first cells, trimmed
     batches: Callable[[], Iterator[Batch]]
+    most_rows: int  # a bound, known before they are read
     row_number: Callable[[int], int]  # as an editor or a spreadsheet counts, for a data row from 0
     notes: list[str]  # complete once the batches have been read
     separator: str | None = None

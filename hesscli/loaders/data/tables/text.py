@@ -19,7 +19,7 @@ from hesscli.loaders.data.tables.table import Batch, Table, tidy
 
 SEPARATORS = (",", ";", "\t", "|", None)  # None: runs of spaces
 BLOCK_BYTES = 1 << 18  # Arrow reads a few dozen blocks ahead
-_BLOCK_BYTES_PER_COLUMN = 1 << 12
+_BLOCK_BYTES_PER_COLUMN = 1 << 11
 
 
 def read_text(path: Path, options: DataOptions) -> Table:
@@ -27,11 +27,9 @@ def read_text(path: Path, options: DataOptions) -> Table:
     encoding = options.encoding or "utf-8-sig"
     separators = [mark for mark in SEPARATORS if mark != "," or options.decimal != ","] + [","]
     separator = max(separators, key=lambda mark: _plausibility(path, encoding, mark))
-    if separator is None:
-        return table_in(Grid(path, partial(_records, path, encoding, None)), options)
-    return table_in(
-        _Delimited(path, partial(_records, path, encoding, separator), separator, encoding), options
-    )
+    records = partial(_records, path, encoding, separator)
+    grid = Grid(path, records) if separator is None else _Delimited(path, records, separator, encoding)
+    return table_in(grid, _count_lines(path), options)
 
 
 @dataclass(eq=False)
@@ -126,6 +124,11 @@ def _plausibility(path: Path, encoding: str, separator: str | None) -> tuple[flo
     if separator is None and (share <= 0.5 or any(cell.endswith(",") for cell in cells)):
         return -1.0, 0
     return share, len(cells)
+
+
+def _count_lines(path: Path) -> int:
+    with path.open(encoding="latin-1") as file:  # which turns every kind of line end into one
+        return 1 + sum(text.count("\n") for text in iter(partial(file.read, BLOCK_BYTES), ""))
 
 
 def _has_line_break(column: pa.Array) -> bool:

@@ -36,7 +36,7 @@ def read_workbook(path: Path, options: DataOptions) -> Table:
         for number, cells in enumerate(sheet.iter_rows(), 1):
             yield number, [_text(cell, options.decimal or ".") for cell in cells]
 
-    return table_in(Grid(path, records), options)
+    return table_in(Grid(path, records), sheet.height, options)
 
 
 def _chosen_sheet(workbook: CalamineWorkbook, path: Path, wanted: str | None) -> CalamineSheet:
@@ -49,7 +49,8 @@ def _chosen_sheet(workbook: CalamineWorkbook, path: Path, wanted: str | None) ->
         raise InputError(
             f"{path} has no sheet {quoted(wanted)}, only {listed(quoted(s.name) for s in described)}"
         )
-    sheets = [sheet for sheet in map(workbook.get_sheet_by_name, names) if sheet.height]
+    sheets = [workbook.get_sheet_by_name(name, load_merged_cells=False) for name in names]
+    sheets = [sheet for sheet in sheets if sheet.height]
     sheets = list(filter(_has_numbers, sheets)) or sheets
     if len(sheets) > 1:
         raise InputError(
