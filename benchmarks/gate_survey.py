@@ -7,8 +7,10 @@ from collections import Counter, defaultdict
 
 import click
 
+import hesscli
 from hesscli.engine.exact import exact_hessian
 from tests.gate.hard_networks import findings_for, hard_objective, planted_engine_errors, planted_errors
+from tests.loaders.saved_by_keras import REFERENCE
 
 
 def verdict(findings):
@@ -31,6 +33,9 @@ def main(count, first_seed):
         tallies["Float32 copy"][verdict(findings_for(objective, narrow))] += 1
         tallies["0.1% in one block of a user's matrix"].update(planted_errors(objective))
         tallies["0.1% in one block of ours"].update(planted_engine_errors(objective))
+    for case in (case for case in REFERENCE if case.name.startswith(("dense", "graph"))):
+        objective = hesscli.load(next(case.glob("model.*")), data=case / "data.npz").objective()
+        tallies["0.1% in one block, on trained models"].update(planted_errors(objective))
     for name, tally in tallies.items():
         shares = (f"{result} {n:,} ({n / tally.total():.1%})" for result, n in tally.most_common())
         print(f"{name}: {', '.join(shares)}")

@@ -15,7 +15,9 @@ from hesscli.analysis.gate.settings import BUDGET, METHODS, TOLERANCE, Method, S
 from hesscli.analysis.gate.verdict import Findings, judge, require_room
 from hesscli.api.load import LoadOptions, ModelSource, Problem, Setting, as_problem
 from hesscli.api.load_options import checked, given_options
+from hesscli.engine.cluster import connected
 from hesscli.engine.evaluation import evaluate
+from hesscli.engine.objective import Cluster
 from hesscli.errors import InputError
 from hesscli.loaders.matrices import Kind, Source, read_supplied
 from hesscli.network.lowering import lower
@@ -133,6 +135,7 @@ def check(
     max_condition: float | None = None,
     max_gradient_norm: float | None = None,
     self_test: bool = False,
+    scheduler: str | None = None,
     **options: Unpack[LoadOptions],
 ) -> CheckResult:
     """Verify each model's Hessian, and `against` (a file or an array) if it is given.
@@ -159,10 +162,13 @@ def check(
             tuple(_self_test(*named, settings) for named in built_in_models(seed).items()), settings
         )
     chosen = models_to_check(models)
-    check_one = partial(_check_one, options=options, settings=settings, given=given, order=against_order)
-    if len(chosen) == 1:
-        return CheckResult((check_one(chosen[0]),), settings)
-    return CheckResult(tuple(_or_unusable(check_one, model) for model in chosen), settings)
+    with connected(scheduler) as cluster:
+        check_one = partial(
+            _check_one, options=options, settings=settings, given=given, order=against_order, cluster=cluster
+        )
+        if len(chosen) == 1:
+            return CheckResult((check_one(chosen[0]),), settings)
+        return CheckResult(tuple(_or_unusable(check_one, model) for model in chosen), settings)
 
 
 def models_to_check(models: Sequence[Named]) -> list[Named | Path]:
@@ -201,10 +207,11 @@ def _check_one(
     settings: Settings,
     given: Mapping[Kind, Source],
     order: OrderName = "keras",
+    cluster: Cluster | None = None,
 ) -> ModelCheck:
     # Made-up rows test derivatives as well as real ones do, but say nothing of a user's matrix or a limit.
     problem = as_problem(model, options, fall_back=not given and not settings.limits_curvature)
-    objective, layout = problem.objective(), problem.layout
+    objective, layout = replace(problem.objective(), cluster=cluster), problem.layout
     if "matrix" in given:
         require_room(layout.size, "--against")
     supplied = [read_supplied(source, kind, layout.size) for kind, source in given.items()]

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from hesscli.analysis.gate.causes import diagnose, reordered
-from hesscli.analysis.gate.entrywise import Standard
-from hesscli.analysis.gate.estimates import Discrepancy, Entry, relative
+from hesscli.analysis.gate.entrywise import Standard, strips
+from hesscli.analysis.gate.estimates import Discrepancy, Entry, largest_magnitude, relative
 from hesscli.analysis.gate.ladder import BARS_TO_BE_WRONG, Status, nan_as_inf
 from hesscli.analysis.gate.orders import Order
 from hesscli.analysis.gate.outcomes import Outcome, block_labels, entry_labels
@@ -42,9 +42,13 @@ def compare_matrix(
 ) -> Comparison:
     """`ours` and `doubts` are what differences showed of the exact matrix. It can confirm no more."""
     verified = ours.statuses != Status.UNRESOLVED
-    round_off = np.array(supplied.precision.epsilon * max(exact.max(), -exact.min()))
+    round_off = np.array(supplied.precision.epsilon * largest_magnitude(exact))
     standard = Standard(
-        _starts(objective), settings.tol, supplied.precision, np.where(verified, 0, doubts), round_off
+        _starts(objective),
+        settings.tol,
+        supplied.precision,
+        np.where(verified | np.isinf(doubts), 0, doubts),
+        round_off,
     )
     return _compare(supplied, exact, objective, orders, standard, verified)
 
@@ -76,12 +80,12 @@ def _compare(
     verified: Array,
 ) -> Comparison:
     layout, name = objective.network.layout, f"your {supplied.kind}"
-    values, largest = reordered(supplied.values, orders[0].places), float(max(exact.max(), -exact.min()))
+    values, largest = reordered(supplied.values, orders[0].places), largest_magnitude(exact)
     asymmetry = (
         _discrepancy(name, "its transpose", np.abs(values - values.T), largest) if values.ndim == 2 else None
     )
     misses = np.abs(values - exact)
-    blocks = standard.judge(misses, exact)
+    blocks = standard.judge((values[part], exact[part]) for part in strips(exact))
     blocks = replace(
         blocks, statuses=np.where(verified | (blocks.statuses == Status.WRONG), blocks.statuses, 0)
     )
@@ -114,7 +118,7 @@ def _outcome(
             f" {place} is {values[at]:.8g}, and should be {exact[at]:.8g}"
         )
         return Outcome(test, message, "fault", block=block, entry=entry)
-    largest = np.abs(exact).max()
+    largest = largest_magnitude(exact)
     needed = float(standard.precision.resolution(largest) / largest) if largest else 0.0
     if needed > standard.tolerance and (blocks.statuses == Status.UNRESOLVED).any():
         message = (
@@ -123,7 +127,10 @@ def _outcome(
         )
         return Outcome(test, message, "precision")
     if blocks.is_inconclusive:
-        message = f"no part of {name} could be confirmed: round-off hides the values on these data"
+        message = (
+            f"no part of {name} could be confirmed: here the values are too near their round-off;"
+            " try other weights or data"
+        )
         return Outcome(test, message, "inconclusive")
     return Outcome(test, f"{name} agrees with the exact one")
 

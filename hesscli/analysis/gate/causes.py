@@ -6,7 +6,7 @@ from itertools import product
 
 import numpy as np
 
-from hesscli.analysis.gate.entrywise import Standard
+from hesscli.analysis.gate.entrywise import Standard, strips
 from hesscli.analysis.gate.ladder import Status
 from hesscli.analysis.gate.orders import Order
 from hesscli.arrays import Array, Indices
@@ -90,22 +90,27 @@ def _fitted_factor(
     fixed = np.broadcast_to(0.0, scaled.shape) if fixed is None else fixed
     if supplied.ndim == 2:
         diagonal = supplied.diagonal()[places]
-        screened = _fit(diagonal - fixed.diagonal(), scaled.diagonal()) * scaled.diagonal() + fixed.diagonal()
+        screened = (
+            _fit([(diagonal - fixed.diagonal(), scaled.diagonal())]) * scaled.diagonal() + fixed.diagonal()
+        )
         if np.abs(diagonal - screened).max() > _SCREEN * np.abs(diagonal).max():
             return None
-    values = reordered(supplied, places)
-    fitted = _fit(values - fixed, scaled)
+    values, parts = reordered(supplied, places), strips(supplied)
+    fitted = _fit((values[part] - fixed[part], scaled[part]) for part in parts)
     for factor in (1.0, fitted) if abs(fitted - 1) < _SCREEN else (fitted,):
-        reference = factor * scaled + fixed
-        blocks = standard.judge(np.abs(values - reference), reference, max(abs(factor), float(fixed.any())))
-        if factor and blocks.statuses.max() == Status.CONFIRMED:
+        pairs = ((values[part], factor * scaled[part] + fixed[part]) for part in parts)
+        blocks = standard.judge(pairs, max(abs(factor), float(candidate.fixed is not None)))
+        # A file with few digits can confirm nothing, but can still be plainly near.
+        is_near = ((blocks.errors < _SCREEN) & (blocks.statuses != Status.ZERO)).any()
+        if factor and is_near and not blocks.is_wrong:
             return factor
     return None
 
 
-def _fit(values: Array, basis: Array) -> float:
-    square = float(np.vdot(basis, basis))
-    return float(np.vdot(values, basis)) / square if square else 0.0
+def _fit(pairs: Iterable[tuple[Array, Array]]) -> float:
+    """The c that minimises |values - c basis| over pairs of (values, basis)."""
+    inner, square = np.sum([(np.vdot(values, basis), np.vdot(basis, basis)) for values, basis in pairs], 0)
+    return float(inner / square) if square else 0.0
 
 
 def _diagnosis(candidate: _Candidate, order: Order | None, factor: float, objective: Objective) -> Diagnosis:

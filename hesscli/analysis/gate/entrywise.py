@@ -1,5 +1,6 @@
 """A supplied matrix or gradient against a reference, entry by entry, with each block at its own scale."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,7 +8,10 @@ import numpy as np
 from hesscli.analysis.gate.ladder import BARS_TO_BE_WRONG, Status, floor_under, nan_as_inf
 from hesscli.analysis.gate.readings import Blocks
 from hesscli.arrays import Array, Indices
+from hesscli.engine.differences.moves import tiles
 from hesscli.loaders.matrices import Precision
+
+_STRIP_VALUES = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -20,14 +24,15 @@ class Standard:
     doubts: Array  # how far the reference itself may be from the truth
     round_off: Array  # what a right computation in the supplied numbers' arithmetic may lose
 
-    def block_maxima(self, sizes: Array) -> Array:
-        for axis in reversed(range(sizes.ndim)):
-            sizes = np.maximum.reduceat(sizes, self.starts, axis)
-        return nan_as_inf(sizes)
-
-    def judge(self, misses: Array, reference: Array, factor: float = 1.0) -> Blocks:
-        """`misses` is |supplied - reference|, where the reference may be `factor` times ours."""
-        miss, scale = self.block_maxima(misses), self.block_maxima(np.abs(reference))
+    def judge(self, pairs: Iterable[tuple[Array, Array]], factor: float = 1.0) -> Blocks:
+        """From the `strips` of (supplied, reference), where the reference may be `factor` times ours."""
+        by_row = [
+            [np.maximum.reduceat(np.abs(x), self.starts, -1) for x in (supplied - reference, reference)]
+            for supplied, reference in pairs
+        ]
+        miss, scale = nan_as_inf(np.concatenate(by_row, axis=1))
+        if miss.ndim == 2:
+            miss, scale = (np.maximum.reduceat(x, self.starts, 0) for x in (miss, scale))
         allowed = self.tolerance * scale
         uncertain = BARS_TO_BE_WRONG * abs(factor) * self.doubts + self.precision.resolution(scale)
         # Narrow arithmetic excuses a miss in a block that it cannot see, or that keeps half its digits.
@@ -38,6 +43,11 @@ class Standard:
         statuses = np.select(conditions, [Status.WRONG, Status.ZERO, Status.CONFIRMED], Status.UNRESOLVED)
         errors = np.where(miss == 0, 0, miss / np.where(scale > 0, scale, miss))
         return Blocks(_from_both_sides(statuses), nan_as_inf(errors))
+
+
+def strips(values: Array) -> list[slice]:
+    """A matrix is taken some rows at a time, so that no temporary is as large as it is."""
+    return tiles(0, len(values), len(values) if values.ndim == 1 else _STRIP_VALUES // len(values))
 
 
 def _from_both_sides(statuses: Array) -> Array:

@@ -69,6 +69,10 @@ class Discrepancy:
         return cls(first, second, absolute, relative(absolute, scale), entry, misses.values.size)
 
 
+def largest_magnitude(values: Array) -> float:
+    return float(max(values.max(), -values.min()))
+
+
 def relative(miss: float, scale: float) -> float:
     """Where the matrix is zero there is nothing to divide by, and the miss stands as it is."""
     return miss / scale if scale else miss

@@ -10,6 +10,7 @@ from hesscli import progress
 from hesscli.analysis.gate.estimates import (
     Discrepancy,
     Estimate,
+    largest_magnitude,
     relative,
     sampled_estimate,
     unit_vectors,
@@ -56,7 +57,7 @@ class Sweep:
 def compare_three_ways(rule: Rule) -> ThreeWays:
     sample = _telling_weights(rule, list(rule.readings.worst_rows.values()), rule.plan.sampled)
     exact = _exact_rows(rule, sample) if rule.matrix is None else Estimate.whole(rule.matrix)
-    largest = float(max(exact.values.max(), -exact.values.min()))
+    largest = largest_magnitude(exact.values)
     runs, estimates = [], {}
     for method in rule.settings.methods:
         start, steps, whole = perf_counter(), rule.steps(method), method in rule.plan.whole
