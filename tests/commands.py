@@ -11,8 +11,8 @@ from hesscli.cli import main
 PROGRAM = [sys.executable, "-m", "hesscli"]
 
 
-def run(*words, **settings):
-    return CliRunner().invoke(main, list(map(str, words)), prog_name="hesscli", **settings)
+def run(*words, charset="utf-8", **settings):
+    return CliRunner(charset).invoke(main, list(map(str, words)), prog_name="hesscli", **settings)
 
 
 def run_json(*words, status=0):

@@ -11,15 +11,16 @@ from hesscli.report.terminal.pen import Pen
 from hesscli.report.text import number, shortened
 
 _MOST_AS_NUMBERS = 12
-_LABEL_WIDTH = 26
+_NUMBER_WIDTH, _BESIDE_A_LABEL = 9, 10  # typical widths, by which labels get their room
 
 
 def grid_lines(pen: Pen, grid: BlockGrid) -> Iterator[Text]:
     """Later panels leave out the rows that an earlier one shows in mirror image."""
     count = len(grid.labels)
-    stubs = _row_stubs(pen, grid)
-    room = pen.width - cell_len(stubs[0]) - 1
     as_numbers = count <= _MOST_AS_NUMBERS
+    spare = pen.width - _BESIDE_A_LABEL - count * (_NUMBER_WIDTH if as_numbers else 2)
+    stubs = _row_stubs(pen, grid, max(spare, pen.width // 3))
+    room = pen.width - cell_len(stubs[0]) - 1
     cells = _numbers(grid) if as_numbers else _shades(pen, grid, 2 if 2 * count <= room else 1)
     cell_width = len(cells[0][0])
     per_panel = room // cell_width if as_numbers or count * cell_width <= room else room // 5 * 5
@@ -34,10 +35,10 @@ def grid_lines(pen: Pen, grid: BlockGrid) -> Iterator[Text]:
         yield Text(_key(pen, grid), "dim")
 
 
-def _row_stubs(pen: Pen, grid: BlockGrid) -> list[str]:
+def _row_stubs(pen: Pen, grid: BlockGrid, longest: int) -> list[str]:
     """The heading, then each row's number, label and size."""
     numbers = ["", *map(str, range(1, len(grid.labels) + 1))]
-    labels = ["", *(shortened(pen.safe(label), min(_LABEL_WIDTH, pen.width // 3)) for label in grid.labels)]
+    labels = ["", *(shortened(pen.safe(label), longest) for label in grid.labels)]
     sizes = ["Size", *(f"{size:,}" for size in grid.sizes)]
     label_width, size_width = max(map(cell_len, labels)), max(map(len, sizes))
     return [
