@@ -20,6 +20,7 @@ from hesscli.engine.products import hessian_product
 from hesscli.errors import InputError
 from hesscli.linalg.dense import lapack_threads
 from hesscli.linalg.inverse import sequential_inverse
+from hesscli.linalg.quadrature import length
 from hesscli.linalg.stochastic import error_bar, random_signs
 
 _MATRICES_HELD = 8
@@ -51,7 +52,7 @@ class Approximations:
     exact_diagonal: Array  # 5.80 where `known`, and 5.81 elsewhere
     known: Array  # (W,) of bool
     matrices: Matrices | None  # None if they are too large, and then so is `surgeon`
-    # diagonal, exact_diagonal, outer_product and inverse as matrices; diagonal_entries against the exact ones
+    # As matrices: diagonal, exact_diagonal, outer_product, inverse. As vectors: diagonal_entries, newton_step
     errors: dict[str, Error]
     damage: Pruning
     surgeon: Pruning | None
@@ -75,12 +76,7 @@ def approximations_of(
         if not known.all():
             exact, known = np.diagonal(matrices.hessian).copy(), np.ones_like(known)
             watch.seconds["exact_diagonal"] = watch.seconds["hessian"]
-        errors = {
-            "diagonal": _error(np.diag(diagonal), matrices.hessian),
-            "exact_diagonal": _error(np.diag(exact), matrices.hessian),
-            "outer_product": _error(matrices.outer_product, matrices.hessian),
-            "inverse": _error(matrices.inverse, matrices.exact_inverse),
-        }
+        errors = _measured_errors(matrices, diagonal, exact, evaluation.gradient)
     errors["diagonal_entries"] = _error(diagonal[known], exact[known])
     with watch("pruning"):
         damage = brain_damage(objective, evaluation, exact, prune)
@@ -136,10 +132,22 @@ def _damped(matrix: Array, alpha: float) -> Array:
     return damped
 
 
+def _measured_errors(matrices: Matrices, diagonal: Array, exact: Array, gradient: Array) -> dict[str, Error]:
+    # Both inverses are 1 / alpha along every symmetry, which flatters them. A Newton step has no such part.
+    exact_step = None if matrices.exact_inverse is None else matrices.exact_inverse @ gradient
+    return {
+        "diagonal": _error(np.diag(diagonal), matrices.hessian),
+        "exact_diagonal": _error(np.diag(exact), matrices.hessian),
+        "outer_product": _error(matrices.outer_product, matrices.hessian),
+        "inverse": _error(matrices.inverse, matrices.exact_inverse),
+        "newton_step": _error(matrices.inverse @ gradient, exact_step),
+    }
+
+
 def _error(approximation: Array, truth: Array | None) -> Error:
     if truth is None or not truth.any():
         return Error(None)
-    return Error(float(np.linalg.norm(approximation - truth) / np.linalg.norm(truth)))
+    return Error(length(approximation - truth) / length(truth))
 
 
 def _probed_errors(objective: Objective, diagonal: Array, exact: Array | None, seed: int) -> dict[str, Error]:

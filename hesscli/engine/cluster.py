@@ -1,5 +1,6 @@
 """The chunk sums on a Dask cluster: each worker keeps a part of the rows, and sums over it as we would."""
 
+import logging
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
@@ -41,8 +42,19 @@ def connected(address: str | None) -> Iterator["DaskCluster | None"]:
         client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
         raise InputError(f"no Dask scheduler answers at {address}: {error}") from None
-    with client:
+    with _quiet("distributed.client"), client:
         yield DaskCluster(client)
+
+
+@contextmanager
+def _quiet(name: str) -> Iterator[None]:
+    """The client logs a traceback for each lost connection, which we recover from or report in one line."""
+    logger = logging.getLogger(name)
+    before, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = before
 
 
 class DaskCluster:
@@ -110,7 +122,10 @@ class DaskCluster:
         ]
 
     def _send(self, value: object, worker: str) -> "Future[Any]":
-        return self._client.scatter([value], workers=[worker], hash=False, timeout=CONNECT_SECONDS)[0]
+        try:
+            return self._client.scatter([value], workers=[worker], hash=False, timeout=CONNECT_SECONDS)[0]
+        except KeyError:  # how the scheduler says that it no longer knows the worker
+            raise ConnectionError(f"the worker at {worker} has gone") from None
 
     @staticmethod
     def _sum(results: Placed) -> Array:

@@ -31,7 +31,7 @@ def document(result: ApproxResult) -> Document:
 
 def json_keys(result: ApproxResult) -> dict[str, Any]:
     matrices = result.matrices
-    names = ("diagonal", "diagonal_entries", "exact_diagonal", "outer_product", "inverse")
+    names = ("diagonal", "diagonal_entries", "exact_diagonal", "outer_product", "inverse", "newton_step")
     return {
         **setting_keys(result.setting),
         "errors": {name: result.errors.get(name, Error(None)) for name in names},
@@ -57,6 +57,7 @@ def _errors(result: ApproxResult) -> list[Part]:
         ("Exact diagonal (5.80)", "exact_diagonal", "exact_diagonal", "H"),
         ("Outer product (5.84, 5.85)", "outer_product", "outer_product", "H"),
         (inverse, "inverse", "inverse", "(H + alpha I)^-1"),
+        ("", "newton_step", "", "its Newton step"),
     ]
     times = {stage: duration(seconds) for stage, seconds in result.timings.items()}
     rows = [

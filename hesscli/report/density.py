@@ -8,7 +8,7 @@ from hesscli.arrays import Array
 from hesscli.linalg.stochastic import Density
 from hesscli.report.document import Section, Table
 from hesscli.report.figures import Axis, Plot, Series
-from hesscli.report.text import counted, number, percent
+from hesscli.report.text import counted, number
 
 # Below the largest magnitude. Quadrature cannot tell smaller eigenvalues from zero.
 _EXACT_DECADES, _ESTIMATED_DECADES = 7, 4
@@ -25,7 +25,7 @@ def density_section(density: Density, size: int) -> Section:
     rows = [
         (
             f"{number(low)} to {number(high)}",
-            percent(share),
+            f"{number(100 * share, 3)}%",
             f"{round(share * size):,}"
             if density.exact
             else f"{_count(share * size)} +/- {_count(error * size)}",

@@ -19,13 +19,13 @@ def layer_section(layers: Sequence[LayerCurvature]) -> Section:
     if layers[0].share is not None:
         headings += ["Largest", "Share"]
         for row, layer in zip(rows, layers, strict=True):
-            row += ["~" * bool(layer.largest_residual) + number(layer.largest), percent(layer.share or 0.0)]
+            row += [">= " * _is_rough(layer) + number(layer.largest), percent(layer.share or 0.0)]
         groups.append(("top eigenvector", np.array([layer.share for layer in layers])))
         caption.append(
             "Largest is the top eigenvalue of the layer's own block; share is of the top eigenvector."
         )
-    if any(layer.largest_residual for layer in layers):
-        caption.append("~ marks an estimate, which is never too high.")
+    if any(map(_is_rough, layers)):
+        caption.append(">= marks an estimate from a few products, usually within a percent.")
     if any(layer.trace_error for layer in layers):
         caption.append("A trace with +/- is an estimate, with its 95% error bar.")
     parts: list[Part] = [
@@ -33,6 +33,10 @@ def layer_section(layers: Sequence[LayerCurvature]) -> Section:
         Bars("Each layer's share", Axis("share"), [layer.name for layer in layers], groups),
     ]
     return Section("By layer", parts)
+
+
+def _is_rough(layer: LayerCurvature) -> bool:
+    return (layer.largest_residual or 0.0) > 1e-4 * abs(layer.largest or 0.0)
 
 
 def _trace(layer: LayerCurvature) -> str:

@@ -7,6 +7,7 @@ import numpy as np
 
 from hesscli.analysis.spectrum import Profile
 from hesscli.api.spectrum import Checkpoint, SpectrumResult
+from hesscli.arrays import Array
 from hesscli.report.curvature import curvature_facts, curvature_keys, curvature_verdict
 from hesscli.report.density import density_keys, density_section
 from hesscli.report.document import Cell, Document, Facts, Note, Part, Section, Table
@@ -87,8 +88,8 @@ def _pairs(result: SpectrumResult) -> Iterator[Sequence[Cell]]:
 
 
 def _checkpoints(checkpoints: Sequence[Checkpoint]) -> Section:
-    def end(checkpoint: Checkpoint, values: Any) -> str:
-        return "~" * (not checkpoint.curvature.converged) + number(values[0]) if len(values) else MISSING
+    def end(checkpoint: Checkpoint, values: Array) -> str:
+        return number(values[0]) + "*" * (not checkpoint.curvature.converged) if len(values) else MISSING
 
     rows = [
         (
@@ -98,11 +99,11 @@ def _checkpoints(checkpoints: Sequence[Checkpoint]) -> Section:
             number(row.setting.gradient_norm, 2),
             end(row, row.top),
             end(row, row.bottom),
-            "~" * bool(row.curvature.trace_error) + number(row.curvature.trace),
+            number(row.curvature.trace) + "*" * bool(row.curvature.trace_error),
         )
         for place, row in enumerate(checkpoints, start=1)
     ]
-    caption = "~ marks an estimate." if any(cell.startswith("~") for row in rows for cell in row[2:]) else ""
+    caption = "* marks an estimate." if any(cell.endswith("*") for row in rows for cell in row[2:]) else ""
     table = Table(
         ("", "Model", "Loss", "Gradient", "Top", "Bottom", "Trace"), rows, caption, text_columns=(1,)
     )
@@ -118,14 +119,16 @@ def _courses(checkpoints: Sequence[Checkpoint]) -> list[Plot]:
         if len(rows[0])
     ]
     traces, errors = np.array([(row.curvature.trace, row.curvature.trace_error) for row in checkpoints]).T
-    series.append(Series("trace", places, traces, "line-points", errors if errors.any() else None))
+    trace = Series("", places, traces, "line-points", errors if errors.any() else None)
     losses = Series("", places, np.array([row.setting.loss for row in checkpoints]), "line-points")
-    return [
+    plots = [
         Plot(
-            "Sharpness over the checkpoints", across, Axis("curvature"), series, in_terminal=len(places) > 3
+            "Sharpness over the checkpoints", across, Axis("eigenvalue"), series, in_terminal=len(places) > 3
         ),
+        Plot("Trace over the checkpoints", across, Axis("trace"), [trace]),
         Plot("Loss over the checkpoints", across, Axis("loss"), [losses]),
     ]
+    return [plot for plot in plots if plot.series]
 
 
 def _profile(profile: Profile) -> Section:

@@ -42,11 +42,15 @@ def model(tmp_path_factory):
 
 
 def test_commands_give_what_they_give_in_process(address, model):
-    for words, key in [(("spectrum", "--route", "products"), "top"), (("exact",), "eigenvalues")]:
+    for words, key in [(("spectrum", "--top", 2, "--route", "products"), "top"), (("exact",), "eigenvalues")]:
         here, there = run_json(*words, model), run_json(*words, model, "--scheduler", address)
         assert relative_error(there[key], np.array(here[key])) < 1e-12
         assert (there["loss"], there["trace"]) == pytest.approx((here["loss"], here["trace"]), rel=1e-13)
         assert there["accuracy"] == here["accuracy"]
+
+
+def test_the_gate_passes(address, model):
+    assert run_json("check", model, "--scheduler", address)["passed"]
 
 
 def test_approximations_are_the_same(address, model):
@@ -92,6 +96,17 @@ def test_a_worker_that_dies_in_mid_run_changes_nothing(address, tmp_path):
         assert remote.total(rows_or_death) == 31
         assert mark.exists()
         assert relative_error(hessian_product(remote, np.eye(objective.size)), expected) < 1e-13
+
+
+def test_a_worker_that_leaves_between_two_products_changes_nothing():
+    objective = random_problem().objective()
+    direction = np.ones(objective.size)
+    with local_cluster(2) as local, connected(local.scheduler_address) as cluster:
+        remote = replace(objective, cluster=cluster)
+        before = hessian_product(remote, direction)
+        first = min(local.workers.values(), key=lambda nanny: nanny.worker_address)
+        local.sync(first.close)
+        assert relative_error(hessian_product(remote, direction), before) < 1e-13
 
 
 def test_a_cluster_without_workers_is_refused(model, monkeypatch):
