@@ -11,12 +11,13 @@ from hesscli.api.pack import pack
 from hesscli.cli.load_options import load_options
 from hesscli.cli.options import OutputPath, html_option, json_option, model_argument
 from hesscli.cli.output import present
-from hesscli.cli.usage import examples
+from hesscli.cli.usage import Command, examples
 from hesscli.report import pack as report
 
 
 @click.command(
     "pack",
+    cls=Command,
     epilog=examples(
         "hesscli pack model.keras --data iris.csv --target species -o packed.h5",
         "hesscli pack w.h5 --architecture a.json --data d.npz --loss mse -o p.h5",

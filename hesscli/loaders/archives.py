@@ -1,11 +1,10 @@
 """The one way to open a user's zip, .npz or .npy file. Sizes are checked first, and nothing is unpickled."""
 
-import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from math import prod
 from pathlib import Path
-from typing import IO
+from typing import IO, TYPE_CHECKING
 
 import numpy as np
 
@@ -14,9 +13,14 @@ from hesscli.errors import InputError, UnsupportedError
 from hesscli.loaders import limits
 from hesscli.loaders.signatures import PICKLE_ADVICE, container_of
 
+if TYPE_CHECKING:
+    from zipfile import ZipFile
+
 
 @contextmanager
-def open_zip(path: Path) -> Iterator[zipfile.ZipFile]:
+def open_zip(path: Path) -> Iterator["ZipFile"]:
+    import zipfile  # it costs milliseconds that an HDF5 model need not wait
+
     if container_of(path) != "zip":
         raise InputError(f"{path} is not a zip archive")
     with _decoding(path, "zip archive"):
@@ -36,8 +40,10 @@ def open_zip(path: Path) -> Iterator[zipfile.ZipFile]:
         yield archive
 
 
-def read_member(archive: zipfile.ZipFile, name: str) -> bytes:
+def read_member(archive: "ZipFile", name: str) -> bytes:
     size = archive.getinfo(name).file_size
+    if name.endswith(".json"):
+        limits.check_count(size, limits.MAX_JSON_BYTES, f"bytes in {name}")
     limits.check_fits_in_memory(f"{name} in {archive.filename}", size)
     with _decoding(archive.filename, "zip archive"), archive.open(name) as member:
         return member.read(size + 1)  # the extra byte reaches the end, where the checksum is tested

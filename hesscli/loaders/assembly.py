@@ -12,6 +12,7 @@ from hesscli.arrays import Array
 from hesscli.errors import InputError, UnsupportedError
 from hesscli.loaders import limits
 from hesscli.loaders.json_values import flag, malformed, number, typed
+from hesscli.loaders.naming import is_storable
 from hesscli.network.loss_choice import OPTIONS, canonical_name
 from hesscli.network.lowering import check_model
 from hesscli.network.records import Call, Input, LossSpec, Model, Reduction, Ref
@@ -107,8 +108,8 @@ def _check_names(model: Model) -> None:
     if len(set(outputs)) < len(outputs):
         raise InputError("two outputs have the same name")
     for name in (*outputs, *(x.name for x in model.inputs), *(call.name for call in model.calls)):
-        if not name or not name.isprintable():
-            raise InputError(f"the name {name!r} is empty or not printable")
+        if not is_storable(name):
+            raise InputError(f"the name {name!r} is empty or is not valid text")
 
 
 def _check_finite(label: str, array: Array) -> None:

@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from math import prod
+from mmap import ACCESS_READ, mmap
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ import numpy as np
 from hesscli.arrays import Array
 from hesscli.errors import InputError, UnsupportedError
 from hesscli.loaders import limits
+from hesscli.loaders.hdf5_heaps import has_endless_heap
 from hesscli.loaders.signatures import container_of
 
 _BUILT_IN_FILTERS = {
@@ -38,6 +40,7 @@ def open_hdf5(path: Path, member: bytes | None = None) -> Iterator[h5py.File]:
     try:
         with h5py.File(path if member is None else io.BytesIO(member), "r") as file:
             _inspect(file, path)
+            _inspect_heaps(file, path, member)
             yield file
     except Exception as error:
         frames = traceback.walk_tb(error.__traceback__)
@@ -124,6 +127,13 @@ def _inspect(file: h5py.File, path: Path) -> None:
             raise _indirect(path, name, "is a second link to a group")
         groups.add(hash(node))
     limits.check_unpacked_size(path, declared)
+
+
+def _inspect_heaps(file: h5py.File, path: Path, member: bytes | None) -> None:
+    _, length_bytes = file.id.get_create_plist().get_sizes()
+    with path.open("rb") as raw, mmap(raw.fileno(), 0, access=ACCESS_READ) as whole:
+        if has_endless_heap(whole if member is None else member, length_bytes):
+            raise InputError(f"{path} is a damaged HDF5 file: a heap of its text is corrupt")
 
 
 def _declared_bytes(dataset: h5py.h5d.DatasetID, path: Path, name: bytes) -> int:

@@ -14,6 +14,7 @@ MAX_ENTRIES = 200_000  # groups and arrays in HDF5, members in a zip
 MAX_DEPTH = 200  # of HDF5 groups, and of JSON lists and objects
 MAX_NESTING = 20  # models and wrappers within one another
 MAX_LAYERS = 10_000  # layers, and calls of them once nested models are inlined
+MAX_CONNECTIONS = 100_000  # between those calls
 MAX_RANK = 8  # axes of an input, without the sample
 MAX_INPUT_VALUES = 2**28  # in one sample of one input
 

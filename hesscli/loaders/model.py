@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from functools import partial
 from pathlib import Path
 
 from hesscli.errors import InputError, UnsupportedError
@@ -30,6 +31,13 @@ def read_model(path: Path, architecture: Path | None = None) -> Model:
         if not any(str(error).startswith(str(named)) for named in (path, architecture) if named):
             error.args = (f"{path}: {error}",)
         raise
+
+
+def model_files(path: Path) -> list[Path]:
+    """The path of a model that has been read, and any other files that hold parts of it."""
+    if path.is_dir():
+        return [path, *path.iterdir()]
+    return [path, *containers.shards_of(path)] if container_of(path) == "json" else [path]
 
 
 def _read(path: Path, architecture: Path | None) -> Model:
@@ -62,17 +70,18 @@ def _file_contents(path: Path) -> Model | containers.Saved | None:
         case "zip":
             with open_zip(path) as archive:
                 names = archive.namelist()
-                saved = containers.from_archive(path, set(names), lambda name: read_member(archive, name))
+                read = partial(read_member, archive)
+                saved = containers.from_archive(set(names), read, lambda name: open_hdf5(path, read(name)))
             if saved is None and not all(name.endswith(".npy") for name in names):
                 raise InputError(f"{path} is a zip archive, but neither a .keras model nor an .npz file")
             return saved
         case "json":
-            if (saved := containers.from_shards(path)) is None:
+            if not (shards := containers.shards_of(path)):
                 raise InputError(
                     f"{path} is JSON, with no weights; if it is an architecture, name the weights as the"
                     f" model and add --architecture {shlex.quote(str(path))}"
                 )
-            return saved
+            return containers.from_shards(shards)
         case "safetensors":
             return None
     raise UnsupportedError(f"{path} is not a model file: hesscli reads HDF5, .keras, .npz and safetensors")
@@ -83,6 +92,9 @@ def _folder_contents(path: Path) -> containers.Saved:
         names = {entry.name for entry in path.iterdir()}
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}") from None
-    if (saved := containers.from_archive(path, names, lambda name: read_file(path / name))) is None:
+    saved = containers.from_archive(
+        names, lambda name: read_file(path / name), lambda name: open_hdf5(path / name)
+    )
+    if saved is None:
         raise InputError(f"{path} is a folder, and not an unzipped .keras model; name a model file")
     return saved

@@ -10,6 +10,11 @@ def snake_case(class_name: str) -> str:
     return re.sub(word_starts, "_", re.sub(r"\W", "", class_name)).lower()
 
 
+def is_storable(name: str) -> bool:
+    """Whether HDF5 and the file system can take it: not empty, and without a NUL or a lone surrogate."""
+    return re.fullmatch(r"[^\0\ud800-\udfff]+", name) is not None
+
+
 class Namer:
     """Hands out each name once, numbering the repeats."""
 

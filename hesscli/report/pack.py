@@ -4,12 +4,12 @@ import shlex
 from typing import Any
 
 from hesscli.api.pack import PackResult
-from hesscli.report.document import Document, Facts, Listing, Note, Section
+from hesscli.report.document import Document, Facts, Listing, Note, Part, Section
 from hesscli.report.opening import opening, setting_keys, subject
 
 
 def document(result: PackResult) -> Document:
-    parts = [
+    parts: list[Part] = [
         Facts([("File", str(result.output)), ("Size", f"{result.size_bytes:,} bytes")]),
         Note("It holds the model, the loss and the prepared rows, so it needs no flags:"),
         Listing([f"hesscli exact {shlex.quote(str(result.output))}"]),

@@ -23,6 +23,7 @@ def with_losses(model: Model, paths: list[Path], compiled: Any, writer: Writer) 
     try:
         config = typed(decoded(compiled or {}), dict, "the compile config")
         losses = _by_output(config.get("loss"), model, paths, "loss")
+        _refuse_mispaired(config, model, paths, writer)
         weights = _by_output(config.get("loss_weights"), model, paths, "loss_weights")
         outputs = tuple(
             output if loss is None else replace(output, loss=_loss(loss, weight, model, index, writer))
@@ -47,6 +48,22 @@ def _by_output(setting: Any, model: Model, paths: list[Path], what: str) -> list
     raise UnsupportedError(f"the stored {what} does not pair up with the outputs {[n for (n,) in names]}")
 
 
+def _refuse_mispaired(config: Config, model: Model, paths: list[Path], writer: Writer) -> None:
+    """Keras 3.5 and 3.6 gave a map's entries to a list of outputs in alphabetical order, not by name."""
+    if writer.version not in ((3, 5), (3, 6)) or not all(
+        isinstance(at, int) for path in paths for at in path
+    ):
+        return
+    for key in ("loss", "loss_weights"):
+        by_name = _by_output(config.get(key), model, paths, key)
+        in_order = list(flatten(config.get(key)).values())
+        if len(in_order) == len(by_name) and in_order != by_name:
+            raise UnsupportedError(
+                f"Keras {writer.label} paired the stored {key} with the outputs in alphabetical order, not by"
+                " name, so training minimised something else; save it from a later Keras to pair them by name"
+            )
+
+
 def _loss(entry: Any, weight: Any, model: Model, index: int, writer: Writer) -> LossSpec:
     config: Config = {}
     if (name := function_name(entry, "the stored loss")) is None:
@@ -67,6 +84,8 @@ def _loss(entry: Any, weight: Any, model: Model, index: int, writer: Writer) -> 
     }
     if "from_logits" in OPTIONS.get(name, {}):
         options = {"from_logits": False} | options | _cross_entropy_habits(name, writer)
+    if name == "huber":  # Keras 3.0 to 3.15 do not store it, and load it as 1; the report shows which is used
+        options.setdefault("delta", 1.0)
     return checked_loss(name, options, 1 if weight is None else weight, "sum" if reduction == "sum" else None)
 
 

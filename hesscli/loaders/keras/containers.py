@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
 from itertools import count, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,16 +11,18 @@ import h5py
 
 from hesscli.arrays import Array
 from hesscli.errors import InputError, UnsupportedError
-from hesscli.loaders import limits
 from hesscli.loaders.hdf5 import arrays_in, open_hdf5, read_array, read_attribute
 from hesscli.loaders.json_values import parse_json, read_json, typed
+from hesscli.loaders.keras.serialized import flatten
 from hesscli.loaders.keras.writer import KERAS_1_ADVICE
+from hesscli.loaders.naming import is_storable
 
 SAVED_MODEL_ADVICE = "load it in Keras and save it with `model.save('model.keras')`"
 _KERAS_1_WEIGHT = re.compile(r".*(_[WUb](_[a-z])?|param_\d+)(:0)?")
 _NOT_WEIGHTS = {"optimizer", "metrics"}
 
 
+OpenMember = Callable[[str], AbstractContextManager[h5py.File]]
 NamedArrays = list[tuple[str, Array]]
 
 
@@ -64,7 +67,9 @@ def from_hdf5(file: h5py.File) -> Saved | None:
     return Saved("HDF5" if config else "weights", ListedWeights(groups), config, compiled, version, backend)
 
 
-def from_archive(path: Path, names: Collection[str], read: Callable[[str], bytes]) -> Saved | None:
+def from_archive(
+    names: Collection[str], read: Callable[[str], bytes], open_weights: OpenMember
+) -> Saved | None:
     """A `.keras` zip or its unzipped folder, given the names of its members. None if it is neither."""
     if any(Path(name).name in ("saved_model.pb", "saved_model.pbtxt") for name in names):
         raise UnsupportedError(f"it is a TensorFlow SavedModel, which is not read; {SAVED_MODEL_ADVICE}")
@@ -82,7 +87,7 @@ def from_archive(path: Path, names: Collection[str], read: Callable[[str], bytes
         if f"{folder}metadata.json" in names
         else {}
     )
-    with open_hdf5(path, read(f"{folder}model.weights.h5")) as file:
+    with open_weights(f"{folder}model.weights.h5") as file:
         weights = WalkedWeights(_walked_arrays(file))
     compiled = typed(config, dict, "config.json").get("compile_config")
     return Saved(
@@ -90,23 +95,21 @@ def from_archive(path: Path, names: Collection[str], read: Callable[[str], bytes
     )
 
 
-def from_shards(path: Path) -> Saved | None:
-    """The index of Keras 3's sharded weights, `model.weights.json`. None for any other JSON."""
-    index = read_json(path)
-    if not isinstance(index, dict) or "weight_map" not in index:
-        return None
-    arrays: dict[str, Array] = {}
-    listed = typed(index["weight_map"], dict, "the weight_map").values()
-    shards = {
-        typed(name, str, "a shard")
-        for item in listed
-        for name in (item if isinstance(item, list) else [item])
-    }
-    limits.check_count(len(shards), limits.MAX_LAYERS, "shards")
-    for shard in sorted(shards):
-        if Path(shard).name != shard or not shard.isprintable():
+def shards_of(index: Path) -> list[Path]:
+    """The files that Keras 3's `model.weights.json` lists. There are none in any other JSON."""
+    contents = read_json(index)
+    listed = flatten(contents.get("weight_map", [])) if isinstance(contents, dict) else {}
+    shards = sorted({typed(name, str, "a shard's name") for name in listed.values()})
+    for shard in shards:
+        if Path(shard).name != shard or not is_storable(shard):
             raise InputError(f"the shard {shard!r} is not a file beside the index")
-        with open_hdf5(path.parent / shard) as file:
+    return [index.parent / shard for shard in shards]
+
+
+def from_shards(shards: list[Path]) -> Saved:
+    arrays: dict[str, Array] = {}
+    for shard in shards:
+        with open_hdf5(shard) as file:
             arrays |= _walked_arrays(file)
     return Saved("sharded weights", WalkedWeights(arrays))
 
@@ -118,7 +121,7 @@ def with_architecture(saved: Saved, path: Path) -> Saved:
         config = parse_json(config, str(path))
     config = typed(config, dict, f"the architecture in {path}")
     return saved._replace(
-        container=f"{saved.container} with {path.name}",
+        container=f"{saved.container} and --architecture",
         config=config,
         compiled=saved.compiled or config.get("compile_config"),
         version=config.get("keras_version") or saved.version,
@@ -142,14 +145,14 @@ def _name_list(group: h5py.Group, attribute: str) -> list[str] | None:
 
 
 def _listed_arrays(parent: h5py.Group, layer: str) -> NamedArrays:
-    group = parent.get(layer) if layer.isprintable() and layer else None
+    group = parent.get(layer) if is_storable(layer) else None
     if not isinstance(group, h5py.Group):
         raise InputError(f"the weights of layer {layer!r} are listed but not stored")
     names = _name_list(group, "weight_names") or []
     if len(set(names)) < len(names):
         raise InputError(f"layer {layer!r} lists one weight array twice")
     for name in names:
-        if not name or name.startswith("/") or not name.isprintable() or name not in group:
+        if name.startswith("/") or not is_storable(name) or name not in group:
             raise InputError(f"the array {name!r} of layer {layer!r} is listed but not stored")
     return [(name, read_array(group[name])) for name in names]
 

@@ -61,4 +61,4 @@ def _from_theano(layer: Layer) -> dict[str, Array]:
             f"layer {layer.name!r} is a {layer.kind} from the Theano backend, whose arithmetic for it is not"
             " reproduced; load the model in Keras 2 on TensorFlow, check its accuracy, and save it again"
         )
-    return {"kernel": np.flip(layer.weights["kernel"], range(len(taps)))} if plain else {}
+    return {"kernel": np.flip(layer.weights["kernel"], tuple(range(len(taps))))} if plain else {}

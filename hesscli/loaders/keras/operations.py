@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from hesscli.errors import UnsupportedError
-from hesscli.loaders.json_values import constant_array, typed
+from hesscli.loaders.json_values import constant_array, malformed, typed
 from hesscli.loaders.keras.layer_config import read_layer
 from hesscli.loaders.keras.nodes import Node, read_nodes
 from hesscli.loaders.keras.serialized import Config, class_and_config
@@ -11,33 +11,23 @@ from hesscli.loaders.keras.writer import Writer
 from hesscli.network.layers import KINDS
 from hesscli.network.records import Layer
 
-# The graph operations of TensorFlow 1.13 to 2.3 whose operands are those of a later `tf.` function.
+# The graph operations that tf.keras recorded up to TensorFlow 2.3: the function that later versions record
+# for each, and its keywords for the operands after the first.
 _GRAPH_OPERATIONS = {
-    "Add": "math.add",
-    "AddV2": "math.add",
-    "Sub": "math.subtract",
-    "Mul": "math.multiply",
-    "RealDiv": "math.truediv",
-    "Neg": "math.negative",
-    "Abs": "math.abs",
-    "Square": "math.square",
-    "Sqrt": "math.sqrt",
-    "Exp": "math.exp",
-    "Log": "math.log",
-    "Pow": "math.pow",
-    "Maximum": "math.maximum",
-    "Minimum": "math.minimum",
-    "Tanh": "math.tanh",
-    "Sigmoid": "math.sigmoid",
-    "Relu": "nn.relu",
-    "Softmax": "nn.softmax",
-    "Sum": "math.reduce_sum",
-    "Mean": "math.reduce_mean",
-    "Max": "math.reduce_max",
-    "ExpandDims": "expand_dims",
-    "Reshape": "reshape",
-    "Transpose": "compat.v1.transpose",
-    "ConcatV2": "concat",
+    **{op: (f"math.{op.lower()}",) for op in ("Abs", "Square", "Sqrt", "Exp", "Log", "Tanh", "Sigmoid")},
+    **{op: (f"math.{op.lower()}", "y") for op in ("Add", "Pow", "Maximum", "Minimum")},
+    **{op: (f"math.reduce_{op.lower()}", "axis") for op in ("Sum", "Mean", "Max", "Min")},
+    "AddV2": ("math.add", "y"),
+    "Sub": ("math.subtract", "y"),
+    "Mul": ("math.multiply", "y"),
+    "RealDiv": ("math.truediv", "y"),
+    "Neg": ("math.negative",),
+    "Relu": ("nn.relu",),
+    "Softmax": ("nn.softmax",),
+    "ExpandDims": ("expand_dims", "axis"),
+    "Reshape": ("reshape", "shape"),
+    "Transpose": ("compat.v1.transpose", "perm"),
+    "ConcatV2": ("concat", "axis"),
 }
 
 
@@ -58,9 +48,14 @@ def read_operation(name: str, entry: Config, writer: Writer) -> Operation | None
         kind = f"ops.{class_name}"
     elif class_name == "TensorFlowOpLayer":
         definition = typed(config.get("node_def"), dict, f"the node_def of {what}")
-        operation = str(definition.get("op"))
-        kind = f"tf.{_GRAPH_OPERATIONS.get(operation, operation)}"
-        nodes = [_graph_node(node, definition, config.get("constants", {}), what) for node in nodes]
+        function, *names = _GRAPH_OPERATIONS.get(
+            str(definition.get("op")), (f"raw_ops.{definition.get('op')}",)
+        )
+        kind = f"tf.{function}"
+        if kind in KINDS:
+            nodes = [
+                _graph_node(node, definition, config.get("constants", {}), names, what) for node in nodes
+            ]
     else:
         kind = f"tf.{config.get('function')}"
     if kind not in KINDS:
@@ -78,7 +73,7 @@ def _is_keras_3_operation(entry: Config) -> bool:
     return f"ops.{entry['class_name']}" in KINDS and isinstance(config, dict) and "trainable" not in config
 
 
-def _graph_node(node: Node, definition: Config, constants: Any, what: str) -> Node:
+def _graph_node(node: Node, definition: Config, constants: Any, names: list[str], what: str) -> Node:
     """The tensors are stored apart from the constant operands, which are keyed by their positions."""
     constants = typed(constants, dict, f"the constants of {what}")
     tensors = [
@@ -92,5 +87,9 @@ def _graph_node(node: Node, definition: Config, constants: Any, what: str) -> No
             operands.append(tensors.pop(0))
     if definition.get("op") == "ConcatV2" and operands:
         operands = [operands[:-1], operands[-1]]
-    keep = typed(definition.get("attr", {}), dict, f"the attr of {what}").get("keep_dims")
-    return Node(operands, {"keepdims": True} if keep == {"b": True} else {})
+    if len(operands) != 1 + len(names):
+        raise malformed(len(operands), str(1 + len(names)), f"the number of operands of {what}")
+    keywords = dict(zip(names, operands[1:], strict=True))
+    if typed(definition.get("attr", {}), dict, f"the attr of {what}").get("keep_dims") == {"b": True}:
+        keywords["keepdims"] = True
+    return Node(operands[:1], keywords)

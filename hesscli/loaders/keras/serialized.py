@@ -1,8 +1,7 @@
 """Keras's JSON encodings of objects, tuples, arrays and slices. An object is only ever read as data."""
 
 import re
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from hesscli.errors import UnsupportedError
 from hesscli.loaders.json_values import constant_array, malformed, typed
@@ -12,8 +11,7 @@ Config = dict[str, Any]
 _KERAS_MODULE = re.compile(r"(tf_keras|keras|tensorflow)(\.|$)")
 
 
-@dataclass(frozen=True)
-class Port:
+class Port(NamedTuple):
     """A tensor as a config names it: an output of one of a layer's calls."""
 
     layer: str

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from hesscli.arrays import Array
 from hesscli.errors import InputError
@@ -26,8 +27,7 @@ class Leaf:
         self.layer = replace(self.layer, weights=dict(zip(weight_names(self.layer), arrays, strict=True)))
 
 
-@dataclass(frozen=True)
-class Placeholder:
+class Placeholder(NamedTuple):
     """An InputLayer."""
 
     batch_shape: object  # as stored, perhaps None; only the outermost model's matter

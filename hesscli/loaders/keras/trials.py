@@ -21,7 +21,7 @@ def require_known_version(model: Model, writer: Writer) -> None:
         return
     penalised = any(layer.activity_penalty for layer in model.layers)
     masked = any(layer.kind == "Masking" or layer.options.get("mask_zero") for layer in model.layers)
-    oldest = replace(writer, version=writer.oldest)
+    oldest = writer._replace(version=writer.oldest)
     if penalised and oldest.sums_activity_penalties != writer.sums_activity_penalties:
         difference = "scale its activity penalty"
     elif masked and _operations(model, oldest) != _operations(model, writer):

@@ -21,9 +21,12 @@ Result = str | list[Ref]  # the name of a layer's call, or all the tensors of a 
 
 
 def flattened(tree: Tree, writer: Writer, origin: str) -> Model:
+    calls, connections = _inlined_size(tree)
+    limits.check_count(calls, limits.MAX_LAYERS, "calls of layers in one model")
+    limits.check_count(connections, limits.MAX_CONNECTIONS, "connections in one model")
     inputs = _inputs(tree)
     layers = _named_layers(tree, writer, [x.name for x in inputs])
-    inliner = _Inliner(layers, writer, Namer([x.name for x in (*inputs, *layers.values())]))
+    inliner = _Inliner(layers, writer, Namer([x.name for x in inputs] + [x.name for x in layers.values()]))
     tensors = inliner.inline(tree, [Ref(x.name) for x in inputs], {})
     # Keras names an output after the layer or nested model that gives it.
     ends = [port.layer for port in tree.outputs.values()]
@@ -33,6 +36,16 @@ def flattened(tree: Tree, writer: Writer, origin: str) -> Model:
         if layer.name not in inliner.called:
             raise InputError(f"layer {layer.name!r} is never called")
     return Model(inputs, tuple(layers.values()), tuple(inliner.calls), outputs, origin)
+
+
+def _inlined_size(tree: Tree) -> tuple[int, int]:
+    """Calls and connections. Models that each call the next one twice are small only until inlined."""
+    calls, connections = 0, len(tree.members) + len(tree.inputs) + len(tree.outputs)
+    for member in tree.members:
+        inner = _inlined_size(member.body) if isinstance(member.body, Tree) else (1, 0)
+        calls += len(member.nodes) * inner[0]
+        connections += len(member.nodes) * inner[1] + len(find_all(member.nodes, Port))
+    return calls, connections
 
 
 def _inputs(tree: Tree) -> tuple[Input, ...]:
@@ -92,7 +105,6 @@ class _Inliner:
         self.calls: list[Call] = []
         self.called: set[str] = set()
         self._layers, self._writer, self._fresh = layers, writer, fresh
-        self._work = 0
 
     def inline(self, tree: Tree, tensors: list[Ref], inherited: Config) -> list[Ref]:
         """Apply a model to tensors. `inherited` keywords go to each of its calls."""
@@ -106,10 +118,6 @@ class _Inliner:
         numbering = _CallNumbering(tree, self._writer)
         nodes = {(m.name, index): node for m in tree.members for index, node in enumerate(m.nodes)}
         reads = {key: [numbering.call(port) for port in find_all(node, Port)] for key, node in nodes.items()}
-        # Models that each call the next one twice would otherwise take exponential time.
-        self._work += len(tensors) + len(members) + len(tree.outputs) + sum(map(len, reads.values()))
-        limits.check_count(self._work, 20 * limits.MAX_LAYERS, "connections in one model")
-
         for key in sorted_by_dependence(reads, lambda key: key[0]):
             if key in nodes:
                 node = map_all(nodes[key], Port, lambda port: _tensor(results, numbering.call(port), port))
@@ -134,7 +142,6 @@ class _Inliner:
         name = self._fresh(f"{layer}_call") if layer in self.called else layer
         self.called.add(layer)
         self.calls.append(Call(name, layer, tuple(node.arguments), inherited | keywords))
-        limits.check_count(len(self.calls), limits.MAX_LAYERS, "calls of layers in one model")
         return name
 
 
@@ -176,7 +183,7 @@ class _CallNumbering:
         """Keras 3 counts a nested Functional's calls from 1 in `output_layers`, and from 0 elsewhere."""
         member = self._members.get(port.layer)
         shifted = self._keras_3 and member is not None and member.class_name == "Functional"
-        return replace(port, call=port.call - shifted)
+        return port._replace(call=port.call - shifted)
 
 
 def _tensor(results: dict[CallId, Result], key: CallId, port: Port) -> Ref | list[Ref]:

@@ -2,8 +2,7 @@
 
 import json
 import re
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from hesscli.errors import UnsupportedError
 from hesscli.loaders.json_values import malformed
@@ -11,8 +10,7 @@ from hesscli.loaders.json_values import malformed
 KERAS_1_ADVICE = "load it in Keras 2, which converts Keras 1 files, and save it again"
 
 
-@dataclass(frozen=True)
-class Writer:
+class Writer(NamedTuple):
     label: str
     version: tuple[int, int]
     backend: str = "tensorflow"  # Keras's default: a .keras archive does not record it

@@ -33,7 +33,7 @@ def read_native(file: h5py.File) -> Model:
     groups = _numbered(file, "layers")
     if not groups:
         raise InputError("it has no layers: they are the groups /layers/0, /layers/1, ...")
-    entries = _with_names([_attributes(group) for group in groups])
+    entries = _with_names([_entry(group) for group in groups])
     layers = {
         entry["name"]: _layer(group, entry)
         for group, entry in zip(groups, entries, strict=True)
@@ -88,6 +88,13 @@ def _numbered(file: h5py.File, name: str) -> list[h5py.Group]:
     return [groups[index] for index in sorted(groups)]
 
 
+def _entry(group: h5py.Group) -> Attributes:
+    entry = _attributes(group)
+    if "shares" in entry and (extra := {*entry, *arrays_in(group)} - spelling.CALL_ATTRIBUTES - {"shares"}):
+        raise InputError(f"{group.name} shares another layer, so it cannot set {min(extra)!r} for itself")
+    return entry
+
+
 def _with_names(entries: list[Attributes]) -> list[Attributes]:
     given = [typed(entry["name"], str, "a layer's name") for entry in entries if "name" in entry]
     if len(set(given)) < len(given):
@@ -138,8 +145,6 @@ def _call(entry: Attributes, layers: Mapping[str, Layer], previous: str, names: 
     owner = typed(entry.get("shares", name), str, f"shares of layer {name!r}")
     if owner not in layers:
         raise InputError(f"layer {name!r} shares the weights of {owner!r}, which is no layer with its own")
-    if "shares" in entry and (extra := entry.keys() - spelling.CALL_ATTRIBUTES - {"shares"}):
-        raise InputError(f"layer {name!r} shares {owner!r}, so it cannot set {min(extra)!r} for itself")
     if "arguments" in entry and "inputs" in entry:
         raise InputError(f"layer {name!r} has both inputs and arguments; give one")
     if "arguments" in entry:

@@ -12,6 +12,7 @@ from hesscli.arrays import Array
 from hesscli.files import atomic_output
 from hesscli.loaders.assembly import find_all
 from hesscli.loaders.data.stored import write_data
+from hesscli.loaders.naming import is_storable
 from hesscli.loaders.native import spelling
 from hesscli.network.records import Call, Dataset, Layer, LossSpec, Model, Ref
 
@@ -84,7 +85,7 @@ def _suits_an_attribute(value: Any) -> bool:
     """Whether HDF5 gives the value back as it was."""
     if isinstance(value, list | tuple):
         return len(value) <= _LONGEST_LIST and {type(item) for item in value} in ({int}, {float})
-    return value.isprintable() if isinstance(value, str) else isinstance(value, int | float)
+    return is_storable(value) if isinstance(value, str) else isinstance(value, int | float)
 
 
 def _call_attributes(call: Call, layer: Layer) -> dict[str, Any]:
