@@ -131,7 +131,8 @@ def test_limits_without_the_matrix_pass_only_when_established(tmp_path, monkeypa
     path = random_model(tmp_path / "model.h5", (10, 30, 2))
     top = run_json("exact", path)["eigenvalues"][-1]
     monkeypatch.setattr(effort, "memory_bytes", lambda: 0)
-    found = only(path, "--max-eigenvalue", 1.01 * top, "--max-condition", 1e30, status=1)
+    monkeypatch.setattr(effort, "search_budget", lambda *_: 100)
+    found = only(path, "--max-eigenvalue", 1.01 * top, "--max-condition", 1e10, status=1)
     assert [test["cause"] for test in found["tests"][2:]] == [None, "unestablished"]
     for option in (["--full"], ["--against", path]):
         assert run("check", path, *option).exit_code == 2

@@ -8,7 +8,7 @@ import numpy as np
 from hesscli.analysis.gate.causes import diagnose, reordered
 from hesscli.analysis.gate.entrywise import Standard, strips
 from hesscli.analysis.gate.estimates import Discrepancy, Entry, largest_magnitude, relative
-from hesscli.analysis.gate.ladder import BARS_TO_BE_WRONG, Status, nan_as_inf
+from hesscli.analysis.gate.ladder import Status, nan_as_inf, tensor_starts
 from hesscli.analysis.gate.orders import Order
 from hesscli.analysis.gate.outcomes import Outcome, block_labels, entry_labels
 from hesscli.analysis.gate.readings import Block, Blocks
@@ -42,13 +42,16 @@ def compare_matrix(
 ) -> Comparison:
     """`ours` and `doubts` are what differences showed of the exact matrix. It can confirm no more."""
     verified = ours.statuses != Status.UNRESOLVED
-    round_off = np.array(supplied.precision.epsilon * largest_magnitude(exact))
+    doubts, epsilon = np.where(verified | np.isinf(doubts), 0, doubts), supplied.precision.epsilon
+    # This round-off is a guess, so a block above it must still keep half its digits.
+    round_off = np.array(epsilon * largest_magnitude(exact))
     standard = Standard(
-        _starts(objective),
+        tensor_starts(objective.network.layout),
         settings.tol,
         supplied.precision,
-        np.where(verified | np.isinf(doubts), 0, doubts),
+        doubts,
         round_off,
+        epsilon**0.5,
     )
     return _compare(supplied, exact, objective, orders, standard, verified)
 
@@ -57,17 +60,13 @@ def compare_gradient(
     supplied: Supplied, objective: Objective, orders: Sequence[Order], settings: Settings
 ) -> Comparison:
     """Near a minimum a gradient is what is left of cancelling terms, so its round-off is measured."""
-    starts, precision = _starts(objective), supplied.precision
+    starts, precision = tensor_starts(objective.network.layout), supplied.precision
     noise = np.maximum.reduceat(
         measure_round_off(objective, np.random.default_rng(settings.seed)).gradient, starts
     )
-    round_off = BARS_TO_BE_WRONG * noise * precision.epsilon / np.finfo(float).eps
+    round_off = 2 * noise * precision.epsilon / np.finfo(float).eps
     standard = Standard(starts, settings.tol, precision, noise, round_off)
     return _compare(supplied, evaluate(objective).gradient, objective, orders, standard, np.array(True))
-
-
-def _starts(objective: Objective) -> Array:
-    return np.array([tensor.start for tensor in objective.network.layout.tensors])
 
 
 @np.errstate(all="ignore")  # zero blocks divide, and the supplied numbers may be anything
@@ -129,7 +128,7 @@ def _outcome(
     if blocks.is_inconclusive:
         message = (
             f"no part of {name} could be confirmed: here the values are too near their round-off;"
-            " try other weights or data"
+            " try other weights or data, or a looser --tol"
         )
         return Outcome(test, message, "inconclusive")
     return Outcome(test, f"{name} agrees with the exact one")

@@ -22,16 +22,19 @@ def method_outcome(method: Method, rule: Rule, three_ways: ThreeWays | None, swe
     if three_ways and sweep and not overall.is_wrong and misses_at_given_step(rule, three_ways):
         return _bad_step(method, rule, three_ways, sweep, is_confirmed=not overall.is_inconclusive)
     if overall.is_inconclusive:
-        message = "no block could be confirmed: round-off hides the curvature, as it does when units saturate"
+        message = (
+            f"no block could be confirmed to --tol {rule.settings.tol:g}: round-off hides that much of the"
+            " curvature, as it does when every unit is saturated"
+        )
         return Outcome(method, message, "inconclusive")
     confirmed = len(own.having(Status.CONFIRMED))
-    return Outcome(method, f"{METHOD_NAMES[method]} found no block wrong, and confirmed {confirmed:,}")
+    return Outcome(method, "no block is wrong" + f"; {confirmed:,} confirmed" * (confirmed > 0))
 
 
 def _fault(method: Method, blocks: Blocks, layout: Layout, three_ways: ThreeWays | None) -> Outcome:
     block, entry = blocks.worst, None
     message = (
-        f"hesscli's exact Hessian is off by {blocks.error(block):.1e} of the block"
+        f"hesscli's exact Hessian is off by {blocks.error(block):.2g} of the block"
         f" {' against '.join(block_labels(layout, block))}, where the steps of {METHOD_NAMES[method]} agree"
         " with one another"
     )
@@ -52,8 +55,8 @@ def _bad_step(method: Method, rule: Rule, three_ways: ThreeWays, sweep: Sweep, i
     message = (
         f"{'the matrix is right, but ' if is_confirmed else ''}--eps {eps:g} is too"
         f" {'small' if cause == 'round-off' else 'large'} for these data: {cause} leaves"
-        f" {METHOD_NAMES[method]} off by {run.discrepancy.relative:.1e}"
+        f" {METHOD_NAMES[method]} off by {run.discrepancy.relative:.2g}"
     )
     if better != eps:
-        message += f", against {sweep.errors[method].min():.1e} at --eps {better:g}"
+        message += f", against {sweep.errors[method].min():.2g} at --eps {better:g}"
     return Outcome(method, message, cause, entry=run.discrepancy.entry)

@@ -23,6 +23,7 @@ class Standard:
     precision: Precision
     doubts: Array  # how far the reference itself may be from the truth
     round_off: Array  # what a right computation in the supplied numbers' arithmetic may lose
+    excusable: float = np.inf  # the share of a visible block that may be put down to that
 
     def judge(self, pairs: Iterable[tuple[Array, Array]], factor: float = 1.0) -> Blocks:
         """From the `strips` of (supplied, reference), where the reference may be `factor` times ours."""
@@ -34,10 +35,9 @@ class Standard:
         if miss.ndim == 2:
             miss, scale = (np.maximum.reduceat(x, self.starts, 0) for x in (miss, scale))
         allowed = self.tolerance * scale
-        uncertain = BARS_TO_BE_WRONG * abs(factor) * self.doubts + self.precision.resolution(scale)
-        # Narrow arithmetic excuses a miss in a block that it cannot see, or that keeps half its digits.
+        uncertain = BARS_TO_BE_WRONG * abs(factor) * self.doubts + 2 * self.precision.resolution(scale)
         round_off = abs(factor) * self.round_off
-        excused = (miss <= round_off) & ((scale <= round_off) | (miss <= self.precision.epsilon**0.5 * scale))
+        excused = (miss <= round_off) & ((scale <= round_off) | (miss <= self.excusable * scale))
         wrong = (miss > np.maximum(allowed + uncertain, floor_under(scale.max()))) & ~excused
         conditions = [wrong | np.isinf(miss), (miss == 0) & (scale == 0), miss <= allowed]
         statuses = np.select(conditions, [Status.WRONG, Status.ZERO, Status.CONFIRMED], Status.UNRESOLVED)

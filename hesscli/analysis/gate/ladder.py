@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from hesscli.arrays import Array, Indices
+from hesscli.network.layout import Layout
 
 GRADIENT_STEPS = 10.0 ** -np.arange(12)
 LIKELY = slice(4, 7)  # the steps that suit inputs and weights of about unit size
@@ -37,6 +38,10 @@ def changes_to_neighbours(values: Array) -> Array:
 def nan_as_inf(values: Array) -> Array:
     """An error that overflowed must compare as larger than any other."""
     return np.where(np.isnan(values), np.inf, values)
+
+
+def tensor_starts(layout: Layout) -> Indices:
+    return np.array([tensor.start for tensor in layout.tensors])
 
 
 def floor_under(largest: float) -> float:

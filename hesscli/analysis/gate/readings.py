@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hesscli.analysis.gate.ladder import Ladder, Status, nan_as_inf
+from hesscli.analysis.gate.ladder import Ladder, Status, nan_as_inf, tensor_starts
 from hesscli.analysis.gate.settings import METHODS, Method
 from hesscli.arrays import Array
 from hesscli.network.layout import Layout
@@ -44,7 +44,7 @@ class Blocks:
 
 class Readings:
     def __init__(self, layout: Layout) -> None:
-        self.starts = np.array([tensor.start for tensor in layout.tensors])
+        self.starts = tensor_starts(layout)
         shape = (len(self.starts), len(self.starts))
         self._statuses = {method: np.zeros(shape, int) for method in METHODS}
         self._errors = {method: np.zeros(shape) for method in METHODS}

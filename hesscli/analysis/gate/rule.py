@@ -5,7 +5,7 @@ seeded probes, and once more by four-pass differences, which alone would see a g
 are wrong together. A block is judged at its own scale, since one scale for all would hide the small ones.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations
@@ -14,17 +14,13 @@ from time import perf_counter
 import numpy as np
 
 from hesscli import progress
-from hesscli.analysis.gate.ladder import GRADIENT_STEPS, LIKELY, Ladder, Status, floor_under, probe
+from hesscli.analysis.gate.climbs import four_pass_ladder, gradient_ladder
+from hesscli.analysis.gate.ladder import GRADIENT_STEPS, Ladder, Status, floor_under, probe
 from hesscli.analysis.gate.plan import FOUR_PASS_RUNGS, Plan
 from hesscli.analysis.gate.readings import Readings
 from hesscli.analysis.gate.settings import Method, Settings
 from hesscli.arrays import Array
-from hesscli.engine.differences.directions import (
-    RoundOff,
-    four_pass_differences,
-    gradient_differences,
-    measure_round_off,
-)
+from hesscli.engine.differences.directions import RoundOff, measure_round_off
 from hesscli.engine.differences.moves import tiles
 from hesscli.engine.differences.shifted import count_crossings
 from hesscli.engine.objective import Objective
@@ -53,13 +49,12 @@ class Rule:
         tensors = objective.network.layout.tensors
         self.groups = tiles(0, len(tensors), -(-len(tensors) // plan.groups))
         self.spans = [slice(tensors[g.start].start, tensors[g.stop - 1].span.stop) for g in self.groups]
-        # What a finer step is chosen for is a whole matrix, and then the model is small.
-        self.thorough = bool(plan.whole)
+        self.has_gradients = "gradient" in settings.methods
         self.group_steps = {method: np.full(len(self.groups), step) for method, step in _USUAL_STEP.items()}
 
     @np.errstate(all="ignore")  # large steps overflow and zero blocks divide; both are then judged as such
     def run(self) -> None:
-        _ = self.probes, self.round_off
+        _ = self.probes, self.round_off  # shared, so in neither method's time
         for method, read in (("gradient", self._read_gradients), ("four-pass", self._read_losses)):
             if method in self.settings.methods:
                 start = perf_counter()
@@ -106,7 +101,7 @@ class Rule:
     def examine_column(self, weight: int, block_scales: Array) -> None:
         """A second look at a column in which whole matrices disagreed. One column can only object."""
         direction = np.eye(1, self.objective.size, weight)[0]
-        ladder = self._gradient_ladder(direction, self.times(direction), lambda _: False)
+        ladder = gradient_ladder(self.objective, self.round_off, direction, self.times(direction), None)
         floor = np.maximum(self.settings.tol * block_scales, self._gradient_floor)
         wrong = ladder.statuses(self.settings.tol, floor) == Status.WRONG
         tensor = int(np.searchsorted(self.readings.starts, weight, "right")) - 1
@@ -126,28 +121,16 @@ class Rule:
             negligible = (ladder.scales <= floor) & (ladder.misses <= ladder.bars).all(0)
             return bool(((statuses == Status.CONFIRMED) | (statuses == Status.ZERO) | negligible).all())
 
+        # Where a whole matrix is formed the model is small, and the best step is worth finding.
+        stop = None if self.plan.whole else is_settled
         with progress.task("Gradient differences", len(self.probes)) as advance:
             for p in self.probes:
-                ladder = self._gradient_ladder(self._placed(p.group, p.direction), p.product, is_settled)
+                direction = self._placed(p.group, p.direction)
+                ladder = gradient_ladder(self.objective, self.round_off, direction, p.product, stop)
                 statuses = ladder.statuses(tolerance, floor)
                 self.readings.add_column("gradient", ladder, statuses, self.groups[p.group])
                 self._choose_steps(p, ladder)
                 advance(1)
-
-    def _gradient_ladder(
-        self, direction: Array, product: Array, is_settled: Callable[[Ladder], bool]
-    ) -> Ladder:
-        def ladder_of(rungs: slice, values: Array) -> Ladder:
-            steps = GRADIENT_STEPS[rungs]
-            return Ladder(
-                steps, values, self.round_off.gradient / steps[:, None], product, self.readings.starts
-            )
-
-        def measure(rungs: Sequence[int]) -> Array:
-            steps = GRADIENT_STEPS[rungs, None]
-            return gradient_differences(self.objective, steps * direction) / steps
-
-        return self._climb(len(GRADIENT_STEPS), LIKELY, measure, ladder_of, is_settled)
 
     def _read_losses(self) -> None:
         pairs = list(self._four_pass_pairs())
@@ -157,10 +140,8 @@ class Rule:
                 ladder = self._four_pass_ladder(first, self.probes[second * self.plan.probes])
                 status = ladder.statuses(self.settings.tol, floor)[0]
                 self.readings.add_block("four-pass", ladder, status, self.groups[first], self.groups[second])
-                if first == second and "gradient" not in self.settings.methods:
-                    self.group_steps["four-pass"][first] = (
-                        ladder.suited_step(1e-7) or _USUAL_STEP["four-pass"]
-                    )
+                if first == second and not self.has_gradients and (step := ladder.suited_step(1e-7)):
+                    self.group_steps["four-pass"][first] = step
                 advance(1)
 
     def _four_pass_pairs(self) -> Iterator[tuple[int, int]]:
@@ -176,58 +157,28 @@ class Rule:
         product = along.product[self.spans[group]]
         sizes = self.probes[group * self.plan.probes].direction
         across = np.where(product == 0, sizes, np.copysign(sizes, product))
-        u, v = self._placed(group, across), self._placed(along.group, along.direction)
-        # A second difference loses twice the digits, so it needs larger steps than the gradient did.
-        guided = "gradient" in self.settings.methods
-        tops = (
-            np.minimum(1, 1e4 * self.group_steps["gradient"][[group, along.group]]) if guided else np.ones(2)
+        directions = np.array([self._placed(group, across), self._placed(along.group, along.direction)])
+        steps = np.tile(GRADIENT_STEPS[:_RUNGS_WITHOUT_GRADIENT], (2, 1))
+        if self.has_gradients:
+            # A second difference loses twice the digits, so it needs larger steps than the gradient did.
+            tops = np.minimum(1, 1e4 * self.group_steps["gradient"][[group, along.group]])
+            steps = np.outer(tops, GRADIENT_STEPS[:FOUR_PASS_RUNGS])
+
+        def cannot_object(ladder: Ladder) -> bool:
+            return bool(ladder.agrees(self.settings.tol).all())
+
+        is_settled = cannot_object if self.has_gradients and not self.plan.whole else None
+        return four_pass_ladder(
+            self.objective, self.round_off, directions, steps, across @ product, is_settled
         )
-        count = FOUR_PASS_RUNGS if guided else _RUNGS_WITHOUT_GRADIENT
-        first, second = (top * GRADIENT_STEPS[:count, None] for top in tops)
-
-        def ladder_of(rungs: slice, values: Array) -> Ladder:
-            round_off = self.round_off.loss / (first * second)[rungs]
-            return Ladder(
-                first[rungs, 0], values, round_off, np.array([across @ product]), np.zeros(1, np.intp)
-            )
-
-        def measure(rungs: Sequence[int]) -> Array:
-            differences = four_pass_differences(self.objective, first[rungs] * u, second[rungs] * v)
-            return differences[:, None] / (first * second)[rungs]
-
-        return self._climb(
-            count,
-            slice(3, 5),
-            measure,
-            ladder_of,
-            lambda ladder: guided and ladder.agrees(self.settings.tol)[0],
-        )
-
-    def _climb(
-        self,
-        count: int,
-        likely: slice,
-        measure: Callable[[Sequence[int]], Array],
-        ladder_of: Callable[[slice, Array], Ladder],
-        is_settled: Callable[[Ladder], bool],
-    ) -> Ladder:
-        """Try the likely steps, and the others only if those leave a doubt."""
-        if self.thorough:
-            return ladder_of(slice(count), measure(range(count)))
-        ladder = ladder_of(likely, measure(range(count)[likely]))
-        if is_settled(ladder):
-            return ladder
-        others = measure([*range(likely.start), *range(likely.stop, count)])
-        return ladder_of(slice(count), np.insert(others, likely.start, ladder.values, axis=0))
 
     def _choose_steps(self, along: Probe, ladder: Ladder) -> None:
         """Four-pass errs by T h^2 + round-off / h^2. One weight alone can go further than a whole probe."""
         step = ladder.suited_step(1e-9)
         if step is None:
             return
-        balanced = (
-            np.float64(self.round_off.loss) * len(along.direction) / ladder.truncation_near(step)
-        ) ** 0.25
+        noise = np.float64(self.round_off.loss) * len(along.direction)
+        balanced = (noise / ladder.truncation_near(step)) ** 0.25
         self.group_steps["gradient"][along.group] = step
         if np.isfinite(balanced):
             self.group_steps["four-pass"][along.group] = float(f"{np.clip(balanced, step, 1e3 * step):.0e}")

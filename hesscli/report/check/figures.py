@@ -50,4 +50,4 @@ def sweep_parts(sweep: Sweep, settings: Settings) -> list[Part]:
         for step, errors in zip(sweep.steps, np.column_stack(list(sweep.errors.values())), strict=True)
     ]
     note = f"Relative discrepancy with the exact matrix, on {counted(sweep.weights, 'weight')}."
-    return [plot, Table(("Step", *(name.capitalize() for name in names)), rows, note, text_columns=())]
+    return [plot, Table(("Step", *(name.capitalize() for name in names)), rows[::-1], note, text_columns=())]

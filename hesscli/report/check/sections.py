@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from hesscli.analysis.gate.estimates import Discrepancy
 from hesscli.analysis.gate.ladder import Status
-from hesscli.analysis.gate.outcomes import block_labels, entry_labels
+from hesscli.analysis.gate.outcomes import block_labels
 from hesscli.analysis.gate.settings import METHOD_NAMES, Settings
 from hesscli.analysis.gate.three_ways import MethodRun
 from hesscli.analysis.gate.verdict import Findings
@@ -22,13 +22,20 @@ def document(result: CheckResult) -> Document:
     (first, *others), settings = result.models, result.settings
     if not others:
         return Document("check", first.path, list(_sections(first, settings)), _verdict(first))
-    sections = [
-        section._replace(title=f"{model.path}: {section.title.lower()}")
-        for model in result.models
-        for section in _sections(model, settings)
-    ]
+    sections = [section for model in result.models for section in _among_several(model, settings)]
     subject = counted(len(result.models), "model")
     return Document("check", subject, [*sections, _summary(result)], _overall_verdict(result))
+
+
+def _among_several(model: ModelCheck | UnusableModel, settings: Settings) -> list[Section]:
+    """A model that passed gets one section, unless a sweep was asked for."""
+    if isinstance(model, UnusableModel) or not model.passed or settings.sweep:
+        return [s._replace(title=f"{model.path}: {s.title.lower()}") for s in _sections(model, settings)]
+    findings, head = model.findings, opening(model.setting, model.path)
+    times = ", ".join(f"{name} {duration(seconds)}" for name, seconds in findings.seconds.items())
+    rows: list[tuple[str, Cell]] = [("Times", times), *_maximum(model), *_blocks(model, settings)]
+    rows += [("Test", each.message) for each in findings.outcomes if each.test not in METHOD_NAMES]
+    return [head._replace(parts=[*head.parts, Facts(rows), discrepancy_map(findings)])]
 
 
 def _sections(model: ModelCheck | UnusableModel, settings: Settings) -> Iterator[Section]:
@@ -46,7 +53,7 @@ def _sections(model: ModelCheck | UnusableModel, settings: Settings) -> Iterator
     yield Section("Blocks", [Facts(list(_blocks(model, settings)))])
     if findings.curvature is not None:
         yield eigenvalue_section(findings.curvature)
-    rows = [(each.test, _result(each.cause), each.message) for each in findings.outcomes]
+    rows = [(each.test, _result(each.passed), each.message) for each in findings.outcomes]
     yield Section("Tests", [Table(("Test", "Result", "Finding"), rows, text_columns=(0, 1, 2))])
 
 
@@ -80,12 +87,16 @@ def _discrepancies(model: ModelCheck) -> Iterator[Part]:
     yield Table(
         ("Between", "Max absolute", "Relative"), rows, "Relative is to the exact one's largest entry."
     )
-    worst = " against ".join(entry_labels(findings.layout, findings.worst_entry))
-    figures = (
-        f"{number(model.max_discrepancy, 3)} absolute, {number(model.max_relative_discrepancy, 3)} relative"
-    )
-    yield Facts([("Maximum", figures), ("Worst entry", worst)])
+    yield Facts(_maximum(model))
     yield discrepancy_map(findings)
+
+
+def _maximum(model: ModelCheck) -> list[tuple[str, Cell]]:
+    absolute, relative = number(model.max_discrepancy, 3), number(model.max_relative_discrepancy, 3)
+    return [
+        ("Discrepancy", f"at most {absolute} absolute, {relative} relative"),
+        ("Worst entry", " against ".join(model.worst_entry)),
+    ]
 
 
 def _blocks(model: ModelCheck, settings: Settings) -> Iterator[tuple[str, Cell]]:
@@ -108,16 +119,16 @@ def _blocks(model: ModelCheck, settings: Settings) -> Iterator[tuple[str, Cell]]
             yield "" if index else name, Note(text, "bad" if status == Status.WRONG else "warn")
         if len(blocks) > _MOST_LISTED:
             yield "", f"and {len(blocks) - _MOST_LISTED:,} more, which --json lists"
-    yield "Covered", _coverage(model)
+    yield "Judged on", _coverage(model)
     yield "Kinks", f"{counted(findings.crossings, 'crossing')} held" if findings.crossings else "none crossed"
 
 
 def _coverage(model: ModelCheck) -> Cell:
     plan, tensors, rows = model.findings.plan, len(model.findings.layout.tensors), model.setting.samples
-    text = f"every weight, along {counted(plan.groups * plan.probes, 'direction')}"
+    text = f"{counted(plan.groups * plan.probes, 'direction')} that move every weight"
     if plan.groups < tensors:
-        text += f" of up to {-(-tensors // plan.groups)} tensors each"
-    text += f", on {'all' if plan.rows == rows else f'{plan.rows:,} of'} {counted(rows or 0, 'row')}"
+        text += f", up to {-(-tensors // plan.groups)} tensors at a time"
+    text += f", and {'all' if plan.rows == rows else f'{plan.rows:,} of'} {counted(rows or 0, 'row')}"
     if cropped := model.findings.cropped_to:
         text += f", cropped to {' and '.join(map(dimensions, cropped))}"
     is_whole = (plan.groups, plan.rows, cropped) == (tensors, rows, None)
@@ -128,16 +139,19 @@ def _summary(result: CheckResult) -> Section:
     rows = [
         (
             model.path,
-            _result(model.cause),
+            _result(model.passed),
+            model.cause or "",
             number(model.max_discrepancy if isinstance(model, ModelCheck) else None, 3),
         )
         for model in result.models
     ]
-    return Section("Models", [Table(("Model", "Result", "Max discrepancy"), rows, text_columns=(0, 1))])
+    return Section(
+        "Models", [Table(("Model", "Result", "Cause", "Max discrepancy"), rows, text_columns=(0, 1, 2))]
+    )
 
 
-def _result(cause: str | None) -> Note:
-    return Note("passed", "good") if cause is None else Note(f"FAILED ({cause})", "bad")
+def _result(passed: bool) -> Note:
+    return Note("passed", "good") if passed else Note("FAILED", "bad")
 
 
 def _verdict(model: ModelCheck | UnusableModel) -> Verdict:
