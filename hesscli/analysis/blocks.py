@@ -12,6 +12,7 @@ from hesscli.progress import task
 
 _PRODUCTS = 64  # shared among the tensors
 _PROBES = (2, 8)  # the fewest and the most for one tensor
+_SAFE_SQUARES = (1e-200, 1e300)
 
 
 class BlockNorms(NamedTuple):
@@ -21,9 +22,16 @@ class BlockNorms(NamedTuple):
 
 def block_norms(matrix: Array, layout: Layout) -> BlockNorms:
     """`einsum` sums the squares as it goes, and so makes no second matrix."""
-    strips = (matrix[tensor.span] for tensor in layout.tensors)
-    squares = [_sum_by_tensor(np.einsum("ij,ij->j", strip, strip), layout) for strip in strips]
-    return BlockNorms(_symmetric_root(np.array(squares)), 0.0)
+    strips = [matrix[tensor.span] for tensor in layout.tensors]
+    with np.errstate(over="ignore"):
+        squares = np.array([_sum_by_tensor(np.einsum("ij,ij->j", strip, strip), layout) for strip in strips])
+    if _SAFE_SQUARES[0] < squares.max() < _SAFE_SQUARES[1]:
+        return BlockNorms(_symmetric_root(squares), 0.0)
+    spans = [tensor.span for tensor in layout.tensors]  # `hypot` is slow, but never overflows or underflows
+    return BlockNorms(
+        np.array([[np.hypot.reduce(strip[:, span], None, initial=0) for span in spans] for strip in strips]),
+        0.0,
+    )
 
 
 def estimated_block_norms(objective: Objective, seed: int) -> BlockNorms:

@@ -95,10 +95,8 @@ def _by_matrix(problem: Problem, objective: Objective, complete: bool, path: Pat
     with watch("eigenvalues"):
         curvature = from_matrix(objective, evaluation, matrix, complete)
     with watch("blocks"):
-        norms, layers = (
-            block_norms(matrix, problem.layout),
-            blocks_of_matrix(objective, matrix, curvature, complete),
-        )
+        norms = block_norms(matrix, problem.layout)
+        layers = blocks_of_matrix(objective, matrix, curvature, complete)
     with watch("differences"):
         discrepancy = spot_check(objective, matrix, problem.seed)
     if path is not None:

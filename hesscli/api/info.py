@@ -5,7 +5,6 @@ from typing import NamedTuple, Unpack
 
 from hesscli.api.load import LoadOptions, ModelSource, as_problem
 from hesscli.api.setting import Setting
-from hesscli.engine.evaluation import evaluate
 from hesscli.network.layout import Layout
 from hesscli.network.records import Input, Layer
 
@@ -32,10 +31,9 @@ class InfoResult:
 def info(model: ModelSource, *, weight_order: bool = False, **options: Unpack[LoadOptions]) -> InfoResult:
     """Describe the layers, the weight order and the loss; with data, give the loss value and accuracy."""
     problem = as_problem(model, options)
-    evaluation = evaluate(problem.objective()) if problem.has_objective else None
     spans = problem.layout.layer_spans()
     return InfoResult(
-        setting=problem.setting(evaluation),
+        setting=problem.setting(problem.evaluation()),
         inputs=problem.model.inputs,
         outputs=tuple(output.name for output in problem.model.outputs),
         layers=tuple(_summary(layer, spans.get(layer.name, slice(0, 0))) for layer in problem.model.layers),

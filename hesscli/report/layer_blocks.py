@@ -52,7 +52,7 @@ def _row(layer: LayerBlock, has_matrix: bool) -> list[Cell]:
         trace = f"{number(summary.trace, 3)} +/- {number(summary.trace_error, 1)}"
     smallest = condition = last = MISSING
     if block is not None:
-        smallest = number(block.smallest.low, 3) if abs(block.smallest.low) > block.zero_tolerance else "0"
+        smallest = number(_beyond_round_off(block.smallest.low, layer), 3)
         condition, last = bounded(block.condition, 3), f"{block.size - block.signs.zero:,}"
     if not has_matrix:
         last = percent(summary.share or 0)
@@ -63,15 +63,23 @@ def _is_rough(layer: LayerBlock) -> bool:
     return (layer.summary.largest_residual or 0) > _SETTLED * abs(layer.summary.largest or 0)
 
 
+def _beyond_round_off(value: float, layer: LayerBlock) -> float:
+    return 0.0 if layer.curvature and abs(value) <= layer.curvature.zero_tolerance else value
+
+
+def _sharpness(layer: LayerBlock) -> float:
+    return _beyond_round_off(layer.summary.largest or 0.0, layer)
+
+
 def _largest(layer: LayerBlock) -> str:
-    return f"~{number(layer.summary.largest, 3)}" if _is_rough(layer) else number(layer.summary.largest)
+    return f"~{number(_sharpness(layer), 3)}" if _is_rough(layer) else number(_sharpness(layer))
 
 
 def _standouts(layers: Sequence[LayerBlock]) -> list[tuple[str, Cell]]:
     """The answers to "which layer?", where there is more than one to choose from."""
     rows: list[tuple[str, Cell]] = []
-    sharpest = max(layers, key=lambda layer: layer.summary.largest or 0)
-    if len(layers) > 1 and (sharpest.summary.largest or 0) > 0:
+    sharpest = max(layers, key=_sharpness)
+    if len(layers) > 1 and _sharpness(sharpest) > 0:
         rows.append(("Sharpness", f"greatest in {sharpest.summary.name}, at {_largest(sharpest)}"))
     conditions = [
         (block.condition.low, summary.name) for summary, block in layers if block and block.condition

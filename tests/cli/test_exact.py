@@ -150,6 +150,14 @@ def test_above_the_limit_only_the_ends_are_found_unless_all_are_asked_for(tmp_pa
     assert "--all-eigenvalues gives the rest" in run("exact", path).stdout
 
 
+@pytest.mark.parametrize("scale", [1e-200, 1, 1e200])
+def test_block_norms_hold_at_any_scale(scale):
+    layout = Layout.of([("a", "kernel", (4,)), ("a", "bias", (1,))])
+    assert block_norms(np.full((5, 5), -scale), layout).norms / scale == pytest.approx(
+        np.array([[4, 2], [2, 1]])
+    )
+
+
 def test_block_norms_and_the_heat_map_make_no_second_matrix():
     matrix, layout = np.ones((1000, 1000)), Layout.of([("a", "kernel", (990,)), ("a", "bias", (10,))])
     tracemalloc.start()

@@ -1,5 +1,7 @@
+import re
 import shlex
 
+import h5py
 import numpy as np
 import pytest
 
@@ -36,6 +38,14 @@ def test_the_weight_order_is_listed_in_full_on_request(model):
         "dense_1/bias[1]",
     )
     assert "   6  dense/kernel[1,2]\n" in run("info", model, "--weight-order").stdout
+
+
+def test_a_wholly_frozen_model_is_still_described(model):
+    with h5py.File(model, "r+") as file:
+        for layer in file["layers"].values():
+            layer.attrs["trainable"] = False
+    assert run_json("info", model)["weights"] == 0
+    assert re.search(r"dense_1 +Dense +linear +- +10", run("info", model).stdout)
 
 
 def test_layers_that_are_left_out_count_as_fixed(model):
