@@ -51,10 +51,8 @@ def main(command: str = "exact") -> None:
             writer.join()
             for kind, row_bytes in ROW_BYTES.items():
                 peak, seconds = measure(command, Path(folder), kind)
-                data = count * row_bytes
-                print(
-                    f"{kind:8}{count:11,}{data / MEBIBYTE:10.0f}{(peak - data) / MEBIBYTE:12.0f}{seconds:8.2f}"
-                )
+                data = count * row_bytes / MEBIBYTE
+                print(f"{kind:8}{count:11,}{data:10.0f}{peak / MEBIBYTE - data:12.0f}{seconds:8.2f}")
 
 
 if __name__ == "__main__":
