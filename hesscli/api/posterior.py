@@ -31,6 +31,7 @@ class PosteriorResult:
     layout: Layout
     settings: Settings
     saved_weights: Array
+    loss_at_means: float  # the setting's loss again, after any fit
     ensemble: WeightPosterior | None
     why_no_ensemble: str | None
     laplace: Laplace | None  # at `mean`
@@ -92,7 +93,7 @@ def posterior(
     saved = None if save is None else as_path(save, "--save")
     if saved:
         require_writable(saved, [*problem.files, *([predict] if isinstance(predict, str | Path) else [])])
-    setting = problem.setting(evaluate(objective))
+    evaluation = evaluate(objective)
     why_no_laplace = too_large(objective.size) if laplace else "--no-laplace was given"
 
     start = perf_counter()
@@ -115,10 +116,11 @@ def posterior(
         raise InputError(f"there is no posterior to save or predict from: {found.undefined}")
 
     result = PosteriorResult(
-        setting=setting,
+        setting=problem.setting(evaluation),
         layout=problem.layout,
         settings=settings,
         saved_weights=problem.objective().network.weights,
+        loss_at_means=(evaluate(objective) if fit else evaluation).loss,
         ensemble=ensemble,
         why_no_ensemble=why_no_ensemble,
         laplace=found,

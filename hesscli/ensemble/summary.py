@@ -11,6 +11,7 @@ from hesscli.ensemble.usage import switched_off
 from hesscli.network.layout import Layout
 
 _HARMLESS_GAP = 3.0  # nats
+_LATELY = 50  # sweeps
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +27,11 @@ class Run:
     @property
     def noise_std(self) -> float:
         return root_mean_square(self.noise_stds)
+
+    @property
+    def is_unfinished(self) -> bool:
+        """Whether it was stopped while the cost was falling by amounts that matter."""
+        return not self.converged and bool(np.ptp(self.costs[-_LATELY:]) > _HARMLESS_GAP)
 
     @property
     def moments_hold(self) -> bool:

@@ -29,6 +29,7 @@ SWEEPS = 1500
 WELL_DETERMINED = 100  # times the prior precision, in the curvature
 
 _FIRST_VARIANCE = 1e-6
+_FIRST_NOISE_SHARE = 0.1  # of the targets' spread
 _HOLD_HYPERPARAMETERS = 20
 
 
@@ -102,11 +103,18 @@ def starting_ensemble(objective: Objective, stack: Graph, settings: Settings) ->
     else:
         groups = [Group(np.arange(weights.size)[None], fixed_prior(settings.alpha**-0.5))]
     if settings.beta is None:
-        noise = scale_prior(np.sqrt(observations.squared_errors(weights) / observations.rows))
+        noise = scale_prior(_first_noise_std(observations, weights, settings.fit))
     else:
         noise = fixed_prior(np.full(len(observations.targets), settings.beta**-0.5))
     unknowns = Gaussians(weights, variance)
     return Ensemble(observations, unknowns, tuple(groups), noise, observations.misfit(unknowns))
+
+
+def _first_noise_std(observations: Observations, weights: Array, fit: bool) -> Array:
+    """That of the errors. A poor network would then learn that all is noise, so a fit starts lower."""
+    errors = np.sqrt(observations.squared_errors(weights) / observations.rows)
+    ceiling = _FIRST_NOISE_SHARE * observations.targets.std(1) * fit
+    return np.where(ceiling > 0, np.minimum(errors, ceiling), errors)
 
 
 def _require_tanh(stack: Graph) -> None:

@@ -8,9 +8,9 @@ import numpy as np
 
 from hesscli.api.factor import FactorResult
 from hesscli.arrays import Array
-from hesscli.report.document import Cell, Document, Facts, Note, Part, Section, Table, Verdict
+from hesscli.report.document import Cell, Document, Facts, Note, Part, Section, Table
 from hesscli.report.figures import Axis, Bars, Plot, Series
-from hesscli.report.learning import cost_facts, cost_plot, run_cautions, run_keys, units_text, verdict
+from hesscli.report.learning import concluded, cost_facts, cost_plot, run_cautions, run_keys, units_text
 from hesscli.report.text import counted, number
 
 _MOST_COLUMNS = 20
@@ -30,7 +30,9 @@ def document(result: FactorResult) -> Document:
     if result.saved:
         text = f"{result.saved}: the decoder, with the sources as inputs and the rows as targets"
         sections.append(Section("Saved", [Facts([("File", text)])]))
-    return Document("factor", result.path or "(rows in memory)", sections, _verdict(result))
+    in_use = f"{result.factors.in_use.sum()} of {counted(result.settings.sources, 'source')} in use"
+    report = Document("factor", result.path or "(rows in memory)", sections)
+    return concluded(report, in_use, _summary(result), list(_cautions(result)))
 
 
 def json_keys(result: FactorResult) -> dict[str, Any]:
@@ -51,6 +53,7 @@ def json_keys(result: FactorResult) -> dict[str, Any]:
         "source_in_use": factors.in_use,
         "restart_costs": factors.restart_costs,
         **run_keys(factors.run),
+        "cautions": list(_cautions(result)),
         "saved": result.saved,
         "timings": result.timings,
     }
@@ -135,7 +138,7 @@ def _reconstruction(result: FactorResult) -> list[Part]:
     groups = [("Decoder", errors[shown]), ("PCA", pca[shown])]
     return [
         Table(("Column", "Std", "Noise std", "Error", "PCA's error"), rows, caption),
-        Bars("Error beside PCA's", Axis("mean squared error"), names, groups),
+        Bars("Error beside PCA's", Axis("mean squared error", "log"), names, groups),
     ]
 
 
@@ -144,16 +147,16 @@ def _spreads(result: FactorResult) -> Array:
     return (result.rows - result.rows[0]).std(0)
 
 
-def _verdict(result: FactorResult) -> Verdict:
-    ours, pca, spreads = result.reconstruction_mse, result.pca_mse, _spreads(result)
-    summary = f"the noise std is {number(result.noise_std, 3)}, and the mean squared error {number(ours, 3)}"
-    summary += f", {number(ours / pca, 2)} times PCA's." if pca else "; PCA leaves none."
-    cautions = list(run_cautions(result.factors.run))
+def _summary(result: FactorResult) -> str:
+    ours, pca = result.reconstruction_mse, result.pca_mse
+    beside = f", {number(ours / pca, 2)} times PCA's" if pca else "; PCA leaves none"
+    return f"The noise std is {number(result.noise_std, 3)} and the squared error {number(ours, 3)}{beside}."
+
+
+def _cautions(result: FactorResult) -> Iterator[str]:
+    run, spreads = result.factors.run, _spreads(result)
     if spreads.max() > _UNEVEN_SPREADS * spreads[spreads > 0].min():
-        cautions.append(
-            "The columns' scales differ widely, so the largest decide the start; try --standardize."
-        )
-    if exact := [*compress(result.columns, result.factors.run.noise_stds < _EXACT * spreads)]:
-        cautions.append(f"Column {exact[0]} is fitted exactly; if it is derived from others, --drop it.")
-    in_use = f"{result.factors.in_use.sum()} of {counted(result.settings.sources, 'source')} in use"
-    return verdict(in_use, summary, cautions)
+        yield "The columns' scales differ widely, so the largest decide the start; try --standardize."
+    if exact := [*compress(result.columns, run.noise_stds < _EXACT * spreads)]:
+        yield f"Column {exact[0]} is fitted exactly; if it is derived from others, --drop it."
+    yield from run_cautions(run)

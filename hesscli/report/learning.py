@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from hesscli.ensemble.summary import Run
-from hesscli.report.document import Cell, Note, Verdict
+from hesscli.report.document import Cell, Document, Note, Section, Verdict
 from hesscli.report.figures import Axis, Plot, Series
 from hesscli.report.text import counted, number
 
@@ -50,11 +50,16 @@ def cost_plot(run: Run) -> Plot:
 def run_cautions(run: Run) -> Iterator[str]:
     if not run.moments_hold:
         gap = abs(run.sampled_cost - run.costs[-1])
-        yield f"The cost is {gap:,.1f} nats from its sampled value, so the propagated moments are rough."
+        yield f"The cost is {gap:,.1f} nats from its sampled value, so the variances are rough."
+    if run.is_unfinished:
+        yield "The cost was still falling; raise --sweeps."
 
 
-def verdict(headline: str, summary: str, cautions: Sequence[str]) -> Verdict:
-    return Verdict(headline, " ".join([summary, *cautions]).strip(), "warn" if cautions else "good")
+def concluded(document: Document, headline: str, summary: str, cautions: Sequence[str]) -> Document:
+    """The verdict carries the first caution, and a last section any others."""
+    others = [Section("Also note", [Note(text, "warn") for text in cautions[1:]])] if cautions[1:] else []
+    verdict = Verdict(headline, " ".join([summary, *cautions[:1]]), "warn" if cautions else "good")
+    return document._replace(sections=[*document.sections, *others], verdict=verdict)
 
 
 def units_text(units: Sequence[int] | np.ndarray) -> str:

@@ -65,7 +65,7 @@ def test_the_report_and_its_page(rows, tmp_path):
     ("data", "options", "message"),
     [
         (np.eye(5)[:, :2], {"sources": 3}, "more than the data have columns"),
-        (np.eye(3)[:2], {}, "needs more than 2 rows"),
+        (np.eye(3)[:2], {"sources": 2}, "needs more than 2 rows"),
         (np.ones((5, 3)), {}, "every row is the same"),
         (np.eye(4), {"hidden": 0}, "--hidden takes a whole number"),
         (np.eye(4), {"restarts": 1.5}, "--restarts takes a whole number"),

@@ -3,8 +3,8 @@
 from typing import Any
 
 from hesscli.api.posterior import PosteriorResult
-from hesscli.report.document import Document, Facts, Section, Verdict
-from hesscli.report.learning import verdict
+from hesscli.report.document import Document, Facts, Section
+from hesscli.report.learning import concluded
 from hesscli.report.opening import opening, setting_keys, subject, tensor_keys
 from hesscli.report.posterior.ensemble import ensemble_cautions, ensemble_keys, ensemble_sections
 from hesscli.report.posterior.error_bars import error_bar_sections, prediction_keys
@@ -23,7 +23,8 @@ def document(result: PosteriorResult) -> Document:
         source = "ensemble learning" if result.ensemble else "the Laplace approximation"
         text = f"{result.saved}: the model and its data, with the variances of {source}"
         sections.append(Section("Saved", [Facts([("File", text)])]))
-    return Document("posterior", subject(result.setting), sections, _verdict(result))
+    report = Document("posterior", subject(result.setting), sections)
+    return concluded(report, *_finding(result), _cautions(result))
 
 
 def json_keys(result: PosteriorResult) -> dict[str, Any]:
@@ -32,6 +33,7 @@ def json_keys(result: PosteriorResult) -> dict[str, Any]:
         "costs": result.costs,
         "noise_std": result.noise_std,
         "fit": result.settings.fit and result.ensemble is not None,
+        "loss_at_means": result.loss_at_means,
         "tensors": tensor_keys(result.layout),
         "mean": result.mean,
         "variance": result.variance,
@@ -40,25 +42,24 @@ def json_keys(result: PosteriorResult) -> dict[str, Any]:
         "laplace": result.laplace and laplace_keys(result.laplace, result.layout),
         "why_no_laplace": result.why_no_laplace,
         "predictions": result.new_rows and prediction_keys(result.new_rows),
+        "cautions": _cautions(result),
         "saved": result.saved,
         "timings": result.timings,
     }
 
 
-def _verdict(result: PosteriorResult) -> Verdict:
-    ensemble, laplace = result.ensemble, result.laplace
+def _finding(result: PosteriorResult) -> tuple[str, str]:
     weights = counted(result.layout.size, "weight")
-    noise = "" if result.noise_std is None else f"; the noise std is {number(result.noise_std, 3)}"
-    cautions = list(laplace_cautions(laplace)) if laplace else []
-    if ensemble is not None:
-        cautions = [*ensemble_cautions(ensemble), *cautions]
-        return verdict(
-            f"{ensemble.well_determined.sum():,} of {weights} well determined",
-            f"by ensemble learning{noise}.",
-            cautions,
-        )
-    gaussian = laplace.gaussian if laplace else None
-    if gaussian is None:
-        return verdict("No posterior", "ensemble learning does not apply.", cautions)
-    headline = f"{gaussian.effective_weights:,.1f} of {weights} effective"
-    return verdict(headline, f"by the Laplace approximation{noise}.", cautions)
+    noise = "" if result.noise_std is None else f" The noise std is {number(result.noise_std, 3)}."
+    if result.ensemble:
+        return f"{result.ensemble.well_determined.sum():,} of {weights} well determined", noise.strip()
+    if gaussian := result.laplace.gaussian if result.laplace else None:
+        return f"{gaussian.effective_weights:,.1f} of {weights} effective", f"By Laplace's method.{noise}"
+    return "No posterior", "Ensemble learning does not apply."
+
+
+def _cautions(result: PosteriorResult) -> list[str]:
+    return [
+        *(ensemble_cautions(result.ensemble) if result.ensemble else ()),
+        *(laplace_cautions(result.laplace) if result.laplace else ()),
+    ]

@@ -12,7 +12,7 @@ from hesscli.network.layout import Layout
 from hesscli.report.document import Cell, Facts, Note, Part, Section, Table
 from hesscli.report.figures import Axis, Plot, Series
 from hesscli.report.learning import cost_facts, cost_plot, run_cautions, run_keys, units_text
-from hesscli.report.text import MISSING, number, percent
+from hesscli.report.text import MISSING, counted, number
 
 _MOST_PLOTTED = 5000
 _FAR_FROM_ONE = 2
@@ -58,12 +58,11 @@ def ensemble_sections(result: PosteriorResult) -> list[Section]:
 
 
 def ensemble_cautions(posterior: WeightPosterior) -> Iterator[str]:
+    yield from run_cautions(posterior.run)
     ratios = posterior.ratios[posterior.well_determined]
     if astray := np.count_nonzero((ratios > _FAR_FROM_ONE) | (ratios < 1 / _FAR_FROM_ONE)):
-        yield f"For {astray:,} of them, equation 28 is off by a factor of over {_FAR_FROM_ONE}."
-    if not posterior.run.converged:
-        yield "The cost had not settled; raise --sweeps."
-    yield from run_cautions(posterior.run)
+        weights = counted(int(astray), "well-determined weight")
+        yield f"For {weights}, variance and exact curvature disagree by a factor over {_FAR_FROM_ONE}."
 
 
 def _choices(result: PosteriorResult, posterior: WeightPosterior) -> list[tuple[str, Cell]]:
@@ -71,7 +70,8 @@ def _choices(result: PosteriorResult, posterior: WeightPosterior) -> list[tuple[
     means = "held at the saved weights; --fit moves them"
     if settings.fit:
         moved, norm = np.linalg.norm([posterior.mean - result.saved_weights, result.saved_weights], axis=1)
-        means = f"fitted: they moved by {percent(moved / norm)} of their norm" if norm else "fitted from zero"
+        distance = f"moved by {number(moved, 3)} from a norm of {number(norm, 3)}"
+        means = f"{distance}; the loss is now {number(result.loss_at_means, 6)}"
     prior = (
         "hierarchical, learned" if settings.alpha is None else f"precision {number(settings.alpha)}, given"
     )
