@@ -24,6 +24,7 @@ CHUNK_VALUES = 1 << 20
 CACHE_VALUES = 1 << 25
 # Work with fewer values than this is done before a second thread has woken.
 _WORTH_A_THREAD = 1 << 16
+_MOST_ROWS = 4096  # in a chunk or a wave, however narrow the network
 # Samples with more values than this take gigabytes each, so they go one at a time, on BLAS's threads.
 _ALONE_VALUES = 1 << 27
 
@@ -107,21 +108,21 @@ class Shard:
         return [matrix.values(self.weights) for matrix in self.graph.matrices]
 
     def chunk(self, rows: slice, keep: bool = False) -> Chunk:
-        """Run the forward pass on some rows. With `keep`, later calls reuse it as far as memory allows."""
+        """Run the forward pass on some rows. With `keep`, later calls reuse it, if all the rows fit."""
         key = (rows.start, rows.stop)
         if key in self._kept:
             return self._kept[key]
         data = self.data.take(rows)
         trace = forward(self.graph, [to_stored(x) for x in data.inputs], self.matrices)
         chunk = Chunk(rows, trace, tuple(self._term_site(term, trace, data) for term in self.terms))
-        if keep and rows.stop * self.graph.values_per_sample <= CACHE_VALUES:
+        if keep and len(self.data) * self.graph.values_per_sample <= CACHE_VALUES:
             self._kept[key] = chunk
         return chunk
 
     def split(self, most_rows: int, multiple: int = 1) -> list[slice]:
         """Even chunks of at most `most_rows`, in a multiple of some count where the rows allow."""
         rows = len(self.data)
-        count = -(-rows // max(1, min(most_rows, self.chunk_rows or rows)))
+        count = -(-rows // max(1, min(most_rows, self.chunk_rows or _MOST_ROWS)))
         count = min(rows, count + -count % multiple)
         return [slice(rows * k // count, rows * (k + 1) // count) for k in range(count)]
 
@@ -151,10 +152,10 @@ class Shard:
             total += result
         return total
 
-    def waves(self, description: str, chunk_rows: int, wave_rows: int | None = None) -> Iterator[Wave]:
+    def waves(self, description: str, chunk_rows: int, wave_rows: int = _MOST_ROWS) -> Iterator[Wave]:
         """For a result too large to copy, which every chunk adds to in place."""
         spans = self.split(min(chunk_rows, 4 * CHUNK_VALUES // self.graph.values_per_sample))
-        wave_rows = min(wave_rows or len(self.data), 2 * CHUNK_VALUES // self.graph.values_per_sample)
+        wave_rows = min(wave_rows, _MOST_ROWS, 2 * CHUNK_VALUES // self.graph.values_per_sample)
         count = max(1, wave_rows // (spans[-1].stop - spans[-1].start))
         starts = range(0, len(spans), count)
         with progress.task(description, len(starts)) as advance:

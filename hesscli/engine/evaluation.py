@@ -24,9 +24,10 @@ class Evaluation:
 
     @property
     def gradient_norm(self) -> float:
-        return float(np.linalg.norm(self.gradient))
+        return float(np.hypot.reduce(self.gradient, initial=0))
 
 
+@np.errstate(all="ignore")
 def evaluate(objective: Objective) -> Evaluation:
     network = objective.network
     thresholds = _classifiers(objective)

@@ -94,6 +94,7 @@ class Objective:
         return max(count * positions / graph.size(mask), 1)
 
 
+@np.errstate(all="ignore")
 def require_finite(values: Array | float, name: str) -> None:
     if not np.isfinite(np.sum(values)):
         raise InputError(

@@ -14,8 +14,8 @@ from hesscli.engine.evaluation import evaluate
 from hesscli.engine.exact import exact_hessian
 from hesscli.network.graph import WeightPenalty
 from hesscli.network.ops.elementwise import Elementwise
-from tests.engine.test_drivers import RandomGraph
 from tests.networks import dense_objective, relative_error
+from tests.random_graphs import RandomGraph
 
 
 def small_graphs(count, most_weights=70):

@@ -51,7 +51,7 @@ def add_weight_rows(shard: Shard, blocks: Blocks, matrices: list[int], gauss_new
     values = min(_TANGENT_VALUES // widest, _PASS_VALUES // graph.values_per_sample)  # tangents times rows
     rows = min(len(shard.data), max(1, values // _LEAST_TANGENTS, min(values, 32)))
     tasks = [task for matrix in matrices for task in _tasks(shard, blocks, matrix, max(1, values // rows))]
-    for wave in shard.waves("Hessian", rows, max(1, _GRAM_VALUES // gram_cost) if apart else None):
+    for wave in shard.waves("Hessian", rows, max(1, _GRAM_VALUES // gram_cost) if apart else len(shard.data)):
         gram = Gram(wave, blocks, matrices, scored) if apart else None
         wave.run(partial(_add, blocks=blocks, head=head, gram=gram, gauss_newton=gauss_newton), tasks)
         if gram is not None:
