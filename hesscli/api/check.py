@@ -54,7 +54,8 @@ class ModelCheck:
         counts = (
             (len(blocks.having(status)), status.name.lower()) for status in sorted(Status, reverse=True)
         )
-        return "no block is wrong: " + ", ".join(f"{count:,} {name}" for count, name in counts if count)
+        tally = "no block is wrong: " + ", ".join(f"{count:,} {name}" for count, name in counts if count)
+        return "; ".join([*(each.outcome.message for each in self.findings.comparisons), tally])
 
     @property
     def max_discrepancy(self) -> float:

@@ -94,6 +94,12 @@ def test_the_formed_matrix_is_what_is_tested_down_to_one_entry(monkeypatch):
     assert (findings.failure.cause, findings.worst_entry) == ("fault", (7, 50))
 
 
+def test_a_right_user_is_not_blamed_for_a_fault_of_ours(monkeypatch):
+    objective = dense_objective([3, 4, 2])
+    monkeypatch.setattr(verdict, "exact_hessian", corrupted(exact_hessian))
+    assert findings_for(objective, exact_hessian(objective)).failure.test == "gradient"
+
+
 def test_directions_across_tensors_still_catch_a_fault(monkeypatch):
     objective = dense_objective([3] * 13, rows=50)
     findings = findings_for(objective, budget=5e8)

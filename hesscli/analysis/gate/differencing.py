@@ -34,7 +34,7 @@ def method_outcome(method: Method, rule: Rule, three_ways: ThreeWays | None, swe
 def _fault(method: Method, blocks: Blocks, layout: Layout, three_ways: ThreeWays | None) -> Outcome:
     block, entry = blocks.worst, None
     message = (
-        f"hesscli's exact Hessian is off by {blocks.error(block):.2g} of the block"
+        f"the exact Hessian is off by {blocks.error(block):.2g} of the block"
         f" {' against '.join(block_labels(layout, block))}, where the steps of {METHOD_NAMES[method]} agree"
         " with one another"
     )
@@ -44,7 +44,7 @@ def _fault(method: Method, blocks: Blocks, layout: Layout, three_ways: ThreeWays
             entry = found[1]
     if entry is not None:
         message += f"; the worst entry is {' against '.join(entry_labels(layout, entry))}"
-    return Outcome(method, f"{message}. Please report this", "fault", block=block, entry=entry)
+    return Outcome(method, f"{message}. This is a bug in hesscli", "fault", block=block, entry=entry)
 
 
 def _bad_step(method: Method, rule: Rule, three_ways: ThreeWays, sweep: Sweep, is_confirmed: bool) -> Outcome:

@@ -169,7 +169,7 @@ class Rule:
 
         is_settled = cannot_object if self.has_gradients and not self.plan.whole else None
         return four_pass_ladder(
-            self.objective, self.round_off, directions, steps, across @ product, is_settled
+            self.objective, self.round_off, directions, steps, float(across @ product), is_settled
         )
 
     def _choose_steps(self, along: Probe, ladder: Ladder) -> None:

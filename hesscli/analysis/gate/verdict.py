@@ -18,7 +18,7 @@ from hesscli.analysis.gate.outcomes import Outcome, block_of
 from hesscli.analysis.gate.plan import Plan, plan_check
 from hesscli.analysis.gate.readings import Block, Blocks
 from hesscli.analysis.gate.rule import Rule
-from hesscli.analysis.gate.settings import Settings
+from hesscli.analysis.gate.settings import METHODS, Settings
 from hesscli.analysis.gate.three_ways import (
     MethodRun,
     Sweep,
@@ -56,11 +56,13 @@ class Findings:
 
     @property
     def failure(self) -> Outcome | None:
-        """The one to name. A bad step is named by the method that came closest, which is the last."""
+        """The one to name: the first, unless our own matrix is at fault and so no standard for the user's."""
         failures = [outcome for outcome in self.outcomes if not outcome.passed]
-        if not failures:
-            return None
-        return [outcome for outcome in failures if _kind(outcome) == _kind(failures[0])][-1]
+        # Gradient differences come last, and have the most digits.
+        of_methods = [outcome for outcome in reversed(failures) if outcome.test in METHODS]
+        if of_methods and (of_methods[0].cause == "fault" or failures[0].test in METHODS):
+            return of_methods[0]
+        return failures[0] if failures else None
 
     @property
     def worst_entry(self) -> Entry:
@@ -70,10 +72,6 @@ class Findings:
     @property
     def worst_block(self) -> Block:
         return (self.failure and self.failure.block) or block_of(self.layout, self.worst_entry)
-
-
-def _kind(outcome: Outcome) -> str:
-    return "method" if outcome.test in ("four-pass", "gradient") else outcome.test
 
 
 def require_room(size: int, option: str) -> None:

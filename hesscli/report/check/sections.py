@@ -155,11 +155,7 @@ def _result(passed: bool) -> Note:
 
 
 def _verdict(model: ModelCheck | UnusableModel) -> Verdict:
-    sentence = (
-        f"{model.message[0].upper()}{model.message[1:]}."
-        if model.message[:7] != "hesscli"
-        else f"{model.message}."
-    )
+    sentence = f"{model.message[0].upper()}{model.message[1:]}."
     if model.passed:
         return Verdict("Passed", sentence, "good")
     return Verdict(
