@@ -6,6 +6,7 @@ import numpy as np
 
 from hesscli.arrays import Shape
 from hesscli.errors import InputError
+from hesscli.loaders import limits
 from hesscli.loaders.data.rows import Rows, shape_text
 
 OpenShape = tuple[int | None, ...]
@@ -56,6 +57,7 @@ def _other_order(shape: Shape) -> Shape:
 
 
 def _unflattened(rows: Rows, wanted: OpenShape, reshape: Shape) -> Rows:
+    limits.check_count(len(reshape), limits.MAX_RANK, "axes in --reshape")
     stated = rows.reshaped(reshape).values
     for values in (stated, np.moveaxis(stated, 1, -1), np.moveaxis(stated, -1, 1)):
         if (shape := _with_unit_axes(values.shape[1:], wanted)) is not None:
