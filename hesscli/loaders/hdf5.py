@@ -60,9 +60,6 @@ def read_array(dataset: h5py.Dataset) -> Array:
         return np.asarray(dataset[()])
     if h5py.check_string_dtype(dataset.dtype):
         return np.asarray(dataset.asstr("utf-8")[()], dtype=str)
-    if dataset.dtype.itemsize == 2 and read_attribute(dataset, "dtype") == "bfloat16":  # as Keras 3 marks it
-        bits = np.frombuffer(dataset[()].tobytes(), "<u2").astype(np.uint32) << 16
-        return bits.view(np.float32).reshape(dataset.shape)
     raise UnsupportedError(f"the array {dataset.name} holds {dataset.dtype}, not real numbers")
 
 

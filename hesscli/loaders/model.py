@@ -29,7 +29,7 @@ def read_model(path: Path, architecture: Path | None = None) -> Model:
         return _read(path, architecture)
     except InputError as error:
         if not any(str(error).startswith(str(named)) for named in (path, architecture) if named):
-            error.args = (f"{path}: {error}",)
+            error.args = (f"{path}{f' with {architecture}' if architecture else ''}: {error}",)
         raise
 
 

@@ -79,7 +79,6 @@ def test_sharded_weights(tmp_path):
 def test_bfloat16_weights(tmp_path):
     with h5py.File(tmp_path / "m.weights.h5", "w") as file:
         file["layers/dense/vars/0"] = np.full((2, 3), 0xBFC0, "<u2").view("V2")
-        file["layers/dense/vars/0"].attrs["dtype"] = "bfloat16"
     model = read_model(
         tmp_path / "m.weights.h5", json_file(tmp_path / "a.json", sequential(dense(use_bias=False)))
     )

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import h5py
+import numpy as np
 
 from hesscli.arrays import Array
 from hesscli.errors import InputError, UnsupportedError
@@ -154,7 +155,7 @@ def _listed_arrays(parent: h5py.Group, layer: str) -> NamedArrays:
     for name in names:
         if name.startswith("/") or not is_storable(name) or name not in group:
             raise InputError(f"the array {name!r} of layer {layer!r} is listed but not stored")
-    return [(name, read_array(group[name])) for name in names]
+    return [(name, _weight_array(group[name])) for name in names]
 
 
 def _walked_arrays(file: h5py.File) -> dict[str, Array]:
@@ -163,5 +164,12 @@ def _walked_arrays(file: h5py.File) -> dict[str, Array]:
         # Keras 2 joins paths with the system's separator, and 2.14 has another name for `layers`.
         parts = path.replace("\\", "/").replace("_layer_checkpoint_dependencies", "layers").split("/")
         if parts[-2:-1] == ["vars"] and _NOT_WEIGHTS.isdisjoint(parts):
-            arrays["/".join(parts)] = read_array(dataset)
+            arrays["/".join(parts)] = _weight_array(dataset)
     return arrays
+
+
+def _weight_array(dataset: h5py.Dataset) -> Array:
+    """HDF5 has no bfloat16, so Keras stores it as opaque pairs of bytes: the upper halves of float32."""
+    if isinstance(dataset, h5py.Dataset) and dataset.shape and dataset.dtype == np.dtype("V2"):
+        return (dataset[()].view("<u2").astype(np.uint32) << 16).view(np.float32)
+    return read_array(dataset)
