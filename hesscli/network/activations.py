@@ -81,13 +81,14 @@ def leaky_relu(slope: float) -> Elementwise:
     return piecewise_linear("leaky_relu", slope, 0, Line(0, 1))
 
 
-def elu(alpha: float) -> Elementwise:
-    return _exponential_linear("elu", alpha, at_zero=alpha, above=1.0)
+def elu(alpha: float, keras_2: bool = False) -> Elementwise:
+    """At 0 it has the slope of its left side, and the curvature too except in Keras 2."""
+    return _exponential_linear("elu", alpha, at_zero=alpha if keras_2 else None, above=1.0)
 
 
-def _exponential_linear(name: str, below: float, at_zero: float, above: float) -> Elementwise:
-    """below * (e^x - 1) for x < 0, and otherwise a line through the origin with one of two slopes."""
-    slopes = np.array([at_zero, above, 0.0])  # by the sign of x
+def _exponential_linear(name: str, below: float, at_zero: float | None, above: float) -> Elementwise:
+    """below * (e^x - 1) for x < 0, and above * x for x > 0. At 0, a line of its own or else the curve."""
+    slopes = np.array([at_zero or 0.0, above, 0.0])  # by the sign of x
 
     def bend(x: Array, sign: Array) -> Array:
         return np.exp(np.minimum(x, _LARGEST_EXPONENT)) * (below * (sign < 0))
@@ -97,7 +98,7 @@ def _exponential_linear(name: str, below: float, at_zero: float, above: float) -
         lambda x, sign: np.expm1(np.minimum(x, _LARGEST_EXPONENT)) * (below * (sign < 0)) + x * slopes[sign],
         lambda x, sign: bend(x, sign) + slopes[sign],
         bend,
-        lambda x: (x > 0).astype(np.int8) - (x < 0),
+        lambda x: (x > 0).astype(np.int8) - (x <= 0 if at_zero is None else x < 0),
     )
 
 
@@ -169,9 +170,6 @@ RELU = Elementwise(
     "relu", lambda x, on: x * on, lambda _, on: on.astype(np.float64), find_piece=lambda x: x > 0
 )
 HARD_SIGMOID = piecewise_linear("hard_sigmoid", 0, 0, Line(-3, 1 / 6, 0.5), Line(3, 0, 1, closed=True))
-KERAS_2_HARD_SIGMOID = piecewise_linear(
-    "hard_sigmoid", 0, 0, Line(-2.5, 0.2, 0.5, closed=True), Line(2.5, 0, 1)
-)
 APPROXIMATE_GELU = _times_x("gelu", _sigmoid_of_cubic(sqrt(8 / pi), sqrt(8 / pi) * 0.044715))
 
 _SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
@@ -231,4 +229,12 @@ ACTIVATIONS: dict[str, Elementwise] = {
             lambda x: (x > -1).astype(np.int8) + (x >= 1),
         ),
     )
+}
+
+# Those that Keras 2 defines otherwise.
+KERAS_2_ACTIVATIONS: dict[str, Elementwise] = {
+    "hard_sigmoid": piecewise_linear(
+        "hard_sigmoid", 0, 0, Line(-2.5, 0.2, 0.5, closed=True), Line(2.5, 0, 1)
+    ),
+    "elu": elu(1.0, keras_2=True),
 }

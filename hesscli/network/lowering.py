@@ -120,9 +120,7 @@ def _input_tensors(builder: Builder, model: Model, shapes: Sequence[Shape]) -> d
     return tensors
 
 
-def _lower_call(
-    builder: Builder, layer: BoundLayer, call: Call, tensors: Mapping[Ref, Tensor]
-) -> list[Tensor]:
+def _lower_call(builder: Builder, layer: BoundLayer, call: Call, tensors: dict[Ref, Tensor]) -> list[Tensor]:
     keywords = {name: _resolved(value, tensors) for name, value in call.keywords.items()}
     training = keywords.pop("training", None)
     by_default = (
@@ -133,7 +131,13 @@ def _lower_call(
             "it is called with training=True, which makes its output random or dependent on the batch; "
             "save the model without that argument"
         )
-    return apply_layer(builder, layer, _resolved(call.arguments, tensors), keywords)
+    arguments = _resolved(call.arguments, tensors)
+    outputs = apply_layer(builder, layer, arguments, keywords)
+    if layer.kind == "MultiHeadAttention" and layer.since(3, 8):
+        # It takes the masks off its inputs in place, so the layers that read them later find none.
+        stripped = {x for x in (*arguments, *keywords.values()) if isinstance(x, Tensor) and x.mask}
+        tensors.update({ref: x.masked_by(None) for ref, x in tensors.items() if x in stripped})
+    return outputs
 
 
 def _activity_penalty(layer: Layer, bound: BoundLayer, call: Call) -> Penalty:

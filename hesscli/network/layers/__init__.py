@@ -9,6 +9,7 @@ from hesscli.network.layers import (  # noqa: F401
     images,
     masks,
     merging,
+    multi_head,
     normalization,
     operations,
     pooling,

@@ -3,7 +3,7 @@
 from hesscli.errors import UnsupportedError
 from hesscli.network.activations import (
     ACTIVATIONS,
-    KERAS_2_HARD_SIGMOID,
+    KERAS_2_ACTIVATIONS,
     RELU,
     Line,
     elu,
@@ -43,8 +43,8 @@ def activate(graph: Builder, layer: BoundLayer, x: Tensor, option: str = "activa
         return _gated_linear_unit(graph, x)
     if chosen in ALONG_LAST_AXIS:
         return graph.softmax(x, log=chosen == "log_softmax")
-    if chosen == "hard_sigmoid" and not layer.since(3):
-        return graph.apply(KERAS_2_HARD_SIGMOID, x)
+    if chosen in KERAS_2_ACTIVATIONS and not layer.since(3):
+        return graph.apply(KERAS_2_ACTIVATIONS[chosen], x)
     if chosen not in ACTIVATIONS:
         raise UnsupportedError(f"the activation {chosen!r} is not one that hesscli knows")
     return graph.apply(ACTIVATIONS[chosen], x)
@@ -85,7 +85,7 @@ def leaky_relu_layer(graph: Builder, layer: BoundLayer, x: Tensor) -> Tensor:
 
 @layer_kind("ELU", positionwise=True, options={"alpha": number(1.0)})
 def elu_layer(graph: Builder, layer: BoundLayer, x: Tensor) -> Tensor:
-    return graph.apply(elu(layer["alpha"]), x).masked_by(x.mask)
+    return graph.apply(elu(layer["alpha"], keras_2=not layer.since(3)), x).masked_by(x.mask)
 
 
 @layer_kind("ThresholdedReLU", positionwise=True, options={"theta": number(1.0)})

@@ -9,6 +9,7 @@ from typing import Any, get_args, get_origin
 
 from hesscli.errors import InputError, UnsupportedError
 from hesscli.network.builder import Builder, ShapeError, Tensor
+from hesscli.network.layers.limits import MOST_AXES
 from hesscli.network.layers.masks import any_along, passes_masks_on, with_given_mask
 from hesscli.network.layers.options import is_integer, listed
 from hesscli.network.layers.registry import KINDS, BoundLayer
@@ -24,7 +25,7 @@ def apply_layer(
     lower = KINDS[layer.kind].lower
     keywords = {name: value for name, value in keywords.items() if any(v is not None for v in listed(value))}
     depth = keywords.pop("time_distributed", 0)
-    if not is_integer(depth, least=0):
+    if not is_integer(depth, least=0) or depth > MOST_AXES:
         raise InputError("time_distributed must count the wrappers around the layer")
     if "mask" in keywords and arguments and (depth or "mask" not in _signature(lower).parameters):
         arguments = [_under_mask(graph, arguments[0], keywords.pop("mask")), *arguments[1:]]

@@ -91,9 +91,13 @@ def einsum_terms(equation: str, ranks: list[int | None]) -> list[str]:
 
 
 @layer_kind(*_NOISE, ignored="all", differs_in_training=True, positionwise=True)
-@layer_kind("Identity", positionwise=True)
 @layer_kind(  # lowering turns these two options into the layer's activity penalty
     "ActivityRegularization", positionwise=True, options={"l1": number(0.0, 0), "l2": number(0.0, 0)}
 )
-def identity(graph: Builder, layer: BoundLayer, x: Tensor) -> Tensor:
+def inactive(graph: Builder, layer: BoundLayer, x: Tensor) -> Tensor:
     return x
+
+
+@layer_kind("Identity", positionwise=True)
+def identity_layer(graph: Builder, layer: BoundLayer, x: Tensor) -> Tensor:
+    return x if layer.since(3) else x.masked_by(None)

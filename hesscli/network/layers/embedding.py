@@ -1,6 +1,6 @@
 """Embeddings, and the inputs that must therefore hold token ids."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,8 +15,7 @@ from hesscli.network.ops.linear import Fold, Permute, Reshape, Transposed
 from hesscli.network.ops.selection import Fixed
 
 
-@dataclass(frozen=True)
-class _TokenIds:
+class _TokenIds(NamedTuple):
     """Passes on ids that the table has. Those cut or computed from an input can be checked only here."""
 
     vocabulary: int

@@ -31,7 +31,6 @@ ABSOLUTE = Elementwise("absolute", lambda x, sign: x * sign, lambda _, sign: sig
 # By the name of Keras 3's operation.
 FUNCTIONS: dict[str, Elementwise] = {
     "Square": SQUARE,
-    "Abs": ABSOLUTE,
     "Absolute": ABSOLUTE,
     "Sqrt": power(0.5),
     "Rsqrt": power(-0.5),

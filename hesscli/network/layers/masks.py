@@ -5,7 +5,9 @@ from functools import reduce
 from typing import Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from hesscli.arrays import Array
 from hesscli.network.builder import Builder, ShapeError, Tensor
 from hesscli.network.layers.options import number
 from hesscli.network.layers.registry import BoundLayer, layer_kind
@@ -18,9 +20,13 @@ MASKED_SCORE = -1e9  # Keras's
 @layer_kind("Masking", positionwise=True, options={"mask_value": number(0.0)})
 def masking(graph: Builder, layer: BoundLayer, x: Tensor) -> Tensor:
     value = layer["mask_value"]
-    # Keras compares in float32, which matters for a value such as -0.1.
-    mask = any_along(graph, graph.fixed(lambda v: v.astype(np.float32) != np.float32(value), x), [-1])
+    mask = any_along(graph, graph.fixed(lambda v: differs(v, value), x), [-1])
     return graph.multiply(x, mask).masked_by(mask)
+
+
+def differs(a: ArrayLike, b: ArrayLike) -> Array:
+    """In float32, as Keras compares, so that data in either precision can equal a mask value of -0.1."""
+    return np.asarray(a, np.float32) != np.asarray(b, np.float32)
 
 
 def any_along(graph: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -46,6 +52,11 @@ def with_given_mask(graph: Builder, x: Tensor, mask: Tensor | None) -> Tensor:
 def passes_masks_on(layer: BoundLayer) -> bool:
     """From 3.16 on, Keras's recurrent layers and TimeDistributed read a mask but return none."""
     return not layer.since(3, 16)
+
+
+def reads_lists_of_masks(layer: BoundLayer) -> bool:
+    """Before 3.4, Keras 3 returns no mask from a layer whose input is a list."""
+    return layer.since(3, 4) or not layer.since(3)
 
 
 def masked_softmax(graph: Builder, scores: Tensor, allowed: Tensor, empty_rows: EmptyRows) -> Tensor:

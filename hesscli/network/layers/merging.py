@@ -8,19 +8,20 @@ import numpy as np
 
 from hesscli.errors import InputError
 from hesscli.network.builder import Builder, ShapeError, Tensor
-from hesscli.network.layers.masks import combined
+from hesscli.network.layers.masks import combined, reads_lists_of_masks
 from hesscli.network.layers.normalization import unit_length
 from hesscli.network.layers.options import REQUIRED, flag, integer, integers
 from hesscli.network.layers.registry import BoundLayer, layer_kind
 from hesscli.network.layers.tensors import axis_of, stack, where
 
-_SKIPS_MASKED = (3, 4)  # from this version on a position counts if any input's does; before, if all do
+# From this version on, a position counts if any input's does. In Keras 2 it counts if all do.
+_SKIPS_MASKED = (3, 4)
 
 
 def _merged_mask(graph: Builder, layer: BoundLayer, inputs: Sequence[Tensor], y: Tensor) -> Tensor:
     masks = [x.mask for x in inputs if x.mask is not None]
     skips = layer.since(*_SKIPS_MASKED)
-    if not masks or (skips and len(masks) < len(inputs)):
+    if not masks or not reads_lists_of_masks(layer) or (skips and len(masks) < len(inputs)):
         return y.masked_by(None)
     mask = combined(graph, np.logical_or if skips else np.logical_and, masks)
     return y.masked_by(graph.broadcast(mask, (*y.shape[:-1], 1)))
@@ -81,7 +82,7 @@ def largest_of(graph: Builder, inputs: Sequence[Tensor], negated: bool) -> Tenso
 def concatenate(graph: Builder, layer: BoundLayer, inputs: list[Tensor]) -> Tensor:
     axis = axis_of(layer["axis"], len(inputs[0].shape))
     joined = graph.concatenate(inputs, axis)
-    if all(x.mask is None for x in inputs):
+    if all(x.mask is None for x in inputs) or not reads_lists_of_masks(layer):
         return joined
     masks = [x.mask or graph.constant(np.ones((*x.shape[:-1], 1))) for x in inputs]
     if axis < len(joined.shape) - 1:

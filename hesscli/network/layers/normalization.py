@@ -84,10 +84,11 @@ def normalization(graph: Builder, layer: BoundLayer, x: Tensor) -> Tensor:
     if (variance < 0).any():
         raise InputError("its variance is negative")
     deviation = np.maximum(np.sqrt(variance), _SMALLEST_DEVIATION)
+    mask = x.mask if layer.since(3) else None
     if layer["invert"]:
-        return graph.scale(x, deviation, mean).masked_by(x.mask)
+        return graph.scale(x, deviation, mean).masked_by(mask)
     # Centred first: a constant column has the smallest deviation, which would magnify any rounding.
-    return graph.scale(graph.scale(x, offset=-mean), 1 / deviation).masked_by(x.mask)
+    return graph.scale(graph.scale(x, offset=-mean), 1 / deviation).masked_by(mask)
 
 
 def _stored_or_given(layer: BoundLayer, name: str, x: Tensor, axes: Sequence[int]) -> Array:

@@ -11,7 +11,7 @@ from hesscli.network.activations import ACTIVATIONS, APPROXIMATE_GELU, elu, leak
 from hesscli.network.builder import Builder, Tensor
 from hesscli.network.layers.core import einsum_terms
 from hesscli.network.layers.functions import FUNCTIONS, SQUARE, clip, power
-from hesscli.network.layers.masks import any_along
+from hesscli.network.layers.masks import any_along, differs
 from hesscli.network.layers.merging import largest_of
 from hesscli.network.layers.normalization import unit_length
 from hesscli.network.layers.options import REQUIRED, flag, integer, integers, number, text, unsupported
@@ -34,8 +34,8 @@ _UNARY = {f"ops.{name}": function for name, function in FUNCTIONS.items()} | {
     )
 }
 _COMPARISONS: dict[str, Callable[..., Array]] = {
-    "ops.Equal": np.equal,
-    "ops.NotEqual": np.not_equal,
+    "ops.Equal": lambda a, b: ~differs(a, b),
+    "ops.NotEqual": differs,
     "ops.Greater": np.greater,
     "ops.GreaterEqual": np.greater_equal,
     "ops.Less": np.less,
@@ -78,9 +78,7 @@ def without_slope(graph: Builder, layer: BoundLayer, x: Tensor) -> Tensor:
 
 @layer_kind(*_COMPARISONS)
 def comparison(graph: Builder, layer: BoundLayer, x1: Any, x2: Any) -> Tensor:
-    """In float32, as Keras compares: the data's -0.1 must equal a mask value of -0.1 in either precision."""
-    compare = _COMPARISONS[layer.kind]
-    return graph.fixed(lambda a, b: compare(np.float32(a), np.float32(b)), *_tensors(graph, x1, x2))
+    return graph.fixed(_COMPARISONS[layer.kind], *_tensors(graph, x1, x2))
 
 
 @layer_kind("ops.Negative")

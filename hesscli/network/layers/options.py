@@ -2,8 +2,7 @@
 
 import reprlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from hesscli.errors import InputError, UnsupportedError
 
@@ -11,8 +10,7 @@ LARGEST_COUNT = 2**31
 _LARGEST_NUMBER = 1e300
 
 
-@dataclass(frozen=True)
-class Option:
+class Option(NamedTuple):
     default: Any
     expected: str  # completes "must be ..."
     accepts: Callable[[Any], bool]
@@ -98,7 +96,7 @@ def choice(default: str, *others: str) -> Option:
 
 def or_null(option: Option) -> Option:
     """An option for which null has a meaning of its own."""
-    return replace(option, null_is_default=False)
+    return option._replace(null_is_default=False)
 
 
 def unsupported(reason: str) -> Option:
@@ -121,8 +119,8 @@ def listed(value: Any) -> list[Any]:
 
 SIZE = integer(least=1)  # a size that the weights also give; it is checked against them
 DATA_FORMAT = choice("channels_last", "channels_first")
-KERAS_VERSION = replace(
-    integers((3, 15)),
-    expected="[major, minor]",
-    accepts=lambda value: is_nest(value, is_integer) and len(listed(value)) == 2,
+KERAS_VERSION = Option(
+    (3, 15),
+    "[major, minor]",
+    lambda value: is_nest(value, is_integer) and len(listed(value)) == 2,
 )

@@ -45,14 +45,6 @@ def reshape(graph: Builder, layer: BoundLayer, x: Tensor) -> Tensor:
     return graph.reshape(x, resolved_shape(shape, x))
 
 
-@layer_kind("ops.BroadcastTo", options={"shape": _SHAPE})
-def broadcast_to(graph: Builder, layer: BoundLayer, x: Tensor) -> Tensor:
-    shape = _after_samples(layer["shape"], (None,))
-    if len(shape) != len(x.shape) or -1 in shape:
-        raise ShapeError(f"shape {x.shape} cannot be stretched to {tuple(shape)}")
-    return graph.broadcast(x, tuple(new or old for new, old in zip(shape, x.shape, strict=True)))
-
-
 @layer_kind("ops.Transpose", options={"axes": integers(-1)})
 def transpose(graph: Builder, layer: BoundLayer, x: Tensor) -> Tensor:
     return graph.transpose(x, [axis_of(axis, len(x.shape)) for axis in _after_samples(layer["axes"], (0,))])

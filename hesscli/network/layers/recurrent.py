@@ -4,15 +4,13 @@ A sequence is flattened first, so that each step is a run of channels and no sta
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
-from hesscli.arrays import Indices
 from hesscli.errors import InputError, UnsupportedError
-from hesscli.network.activations import ONE_MINUS_SIGMOID
 from hesscli.network.builder import Builder, ShapeError, Tensor
-from hesscli.network.layers.activation import activate
+from hesscli.network.layers.cells import CELLS, State
+from hesscli.network.layers.limits import require_few_ops
 from hesscli.network.layers.masks import passes_masks_on, with_given_mask
 from hesscli.network.layers.options import (
     SIZE,
@@ -28,103 +26,14 @@ from hesscli.network.layers.options import (
 from hesscli.network.layers.registry import BoundLayer, Options, layer_kind, named_kind, with_bias
 from hesscli.network.layers.tensors import require_rank
 
-State = list[Tensor]  # the first is the step's output
-Step = Callable[[Tensor, State], State]
 Given = Tensor | list[Tensor | None] | None
-
-
-def _arrays(layer: BoundLayer, gates: int) -> tuple[Indices, Indices, int]:
-    """The kernel, the recurrent kernel and the count of units."""
-    units = len(layer.weight("recurrent_kernel", layer["units"], None))
-    return (
-        layer.weight("kernel", None, gates * units),
-        layer.weight("recurrent_kernel", units, gates * units),
-        units,
-    )
-
-
-def _blocks(graph: Builder, x: Tensor, width: int) -> list[Tensor]:
-    return [graph.part(x, 0, slice(start, start + width)) for start in range(0, x.shape[0], width)]
-
-
-def _simple_step(graph: Builder, layer: BoundLayer) -> Step:
-    kernel, recurrent, units = _arrays(layer, 1)
-    weights = graph.weights(kernel, recurrent, bias=layer.bias(units))
-    return lambda x, state: [activate(graph, layer, graph.affine(weights, x, state[0]))]
-
-
-def _lstm_step(graph: Builder, layer: BoundLayer) -> Step:
-    kernel, recurrent, units = _arrays(layer, 4)
-    weights = graph.weights(kernel, recurrent, bias=layer.bias(4 * units))
-
-    def gated(gate: Tensor, value: Tensor) -> Tensor:
-        return graph.multiply(activate(graph, layer, gate, "recurrent_activation"), value)
-
-    def step(x: Tensor, state: State) -> State:
-        write, keep, candidate, read = _blocks(graph, graph.affine(weights, x, state[0]), units)
-        cell = graph.add(gated(keep, state[1]), gated(write, activate(graph, layer, candidate)))
-        return [gated(read, activate(graph, layer, cell)), cell]
-
-    return step
-
-
-def _gru_step(graph: Builder, layer: BoundLayer) -> Step:
-    """h' = z h + (1 - z) candidate. The reset gate r scales h before its product with U, or after it."""
-    kernel, recurrent, units = _arrays(layer, 3)
-
-    def reset(r: Tensor, value: Tensor) -> Tensor:
-        return graph.multiply(activate(graph, layer, r, "recurrent_activation"), value)
-
-    def blend(z: Tensor, old: Tensor, candidate: Tensor) -> State:
-        keep = activate(graph, layer, z, "recurrent_activation")
-        if layer["recurrent_activation"] == "sigmoid":  # 1 - z would lose the digits of a saturated gate
-            write = graph.apply(ONE_MINUS_SIGMOID, z)
-        else:
-            write = graph.scale(keep, -1.0, 1.0)
-        return [
-            graph.add(graph.multiply(keep, old), graph.multiply(write, activate(graph, layer, candidate)))
-        ]
-
-    gates, last = slice(2 * units), slice(2 * units, None)
-    if layer["reset_after"]:
-        biases = layer.bias(2, 3 * units)
-        of_input = graph.weights(kernel, bias=None if biases is None else biases[0])
-        of_state = graph.weights(recurrent, bias=None if biases is None else biases[1])
-
-        def reset_after(x: Tensor, state: State) -> State:
-            a, b = graph.affine(of_input, x), graph.affine(of_state, state[0])
-            z, r = _blocks(graph, graph.add(graph.part(a, 0, gates), graph.part(b, 0, gates)), units)
-            return blend(z, state[0], graph.add(graph.part(a, 0, last), reset(r, graph.part(b, 0, last))))
-
-        return reset_after
-
-    bias = layer.bias(3 * units)
-    of_gates, of_candidate = (
-        graph.weights(kernel[:, part], recurrent[:, part], bias=None if bias is None else bias[part])
-        for part in (gates, last)
-    )
-
-    def reset_before(x: Tensor, state: State) -> State:
-        z, r = _blocks(graph, graph.affine(of_gates, x, state[0]), units)
-        return blend(z, state[0], graph.affine(of_candidate, x, reset(r, state[0])))
-
-    return reset_before
-
-
-@dataclass(frozen=True)
-class _Cell:
-    step: Callable[[Builder, BoundLayer], Step]
-    states: int
-
-
-_CELLS = {"SimpleRNN": _Cell(_simple_step, 1), "GRU": _Cell(_gru_step, 1), "LSTM": _Cell(_lstm_step, 2)}
 
 
 def _run(
     graph: Builder, layer: BoundLayer, x: Tensor, initial: State, backwards_output: bool = False
 ) -> State:
     """The output, then the last state. A masked step keeps the state, and repeats or zeroes the output."""
-    cell, (length, channels) = _CELLS[layer.kind], x.shape
+    cell, (length, channels) = CELLS[layer.kind], x.shape
     step, units = cell.step(graph, layer), len(layer.positions["recurrent_kernel"])
     if initial and [part.shape for part in initial] != [(units,)] * cell.states:
         raise ShapeError(f"its initial state must be {cell.states} tensors of shape ({units},)")
@@ -133,6 +42,7 @@ def _run(
     flat = graph.reshape(x, (length * channels,))
     selector = None if x.mask is None else _selector(graph, x.mask, units)
     for time in reversed(range(length)) if layer["go_backwards"] else range(length):
+        before = len(graph.nodes)
         new = step(graph.part(flat, 0, slice(time * channels, (time + 1) * channels)), state)
         if new[0].shape != (units,):
             raise ShapeError("its activation changes the number of units")
@@ -140,12 +50,13 @@ def _run(
             state, output = new, new[0]
         else:
             select = selector(time)
-            state = [select(now, before) for now, before in zip(new, state, strict=True)]
+            state = [select(now, old) for now, old in zip(new, state, strict=True)]
             if layer["zero_output_for_mask"]:
                 output = select(new[0], None)
             else:
                 output = select(new[0], output) if initial else state[0]
         outputs.append(output)
+        require_few_ops((len(graph.nodes) - before) * length)  # known from the first step on
     if layer["return_sequences"]:
         joined = graph.concatenate(outputs[::-1] if backwards_output else outputs, 0)
         output = graph.reshape(joined, (length, units))
@@ -180,11 +91,11 @@ def _arguments(
     require_rank(x, 2)
     initial = initial or [part for part in listed(initial_state) if part is not None]
     given = next(iter(listed(mask)), None)
-    x = with_given_mask(graph, x, given)
-    passed_on = x.mask if passes_masks_on(layer) else None
+    own, x = x.mask, with_given_mask(graph, x, given)
+    passed_on = own if layer.since(3) and not layer.since(3, 11) else x.mask
     if initial and given is None and layer.since(3):  # Keras 3 finds a mask only on a sole argument
         x = x.masked_by(None)
-    return x, initial, passed_on
+    return x, initial, passed_on if passes_masks_on(layer) else None
 
 
 def _register(name: str, **own_options: Option) -> None:
@@ -236,7 +147,7 @@ def _directions(options: Options) -> dict[str, tuple[str, Options]]:
         ("forward", options["layer"]),
         ("backward", options["backward_layer"] or options["layer"]),
     ):
-        if inner["kind"] not in _CELLS:
+        if inner["kind"] not in CELLS:
             raise UnsupportedError(f"hesscli does not read a {inner['kind']!r} layer inside Bidirectional")
         own = dict(named_kind(inner["kind"]).checked(inner.get("options", {})))
         own["zero_output_for_mask"] = own["return_sequences"]

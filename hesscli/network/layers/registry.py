@@ -3,8 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from hesscli.arrays import Array, Indices, Shape
 from hesscli.errors import InputError, UnsupportedError
@@ -17,8 +16,7 @@ Lowering = Callable[..., Tensor | Sequence[Tensor]]
 LoweringT = TypeVar("LoweringT", bound=Lowering)
 
 
-@dataclass(frozen=True)
-class Kind:
+class Kind(NamedTuple):
     lower: Lowering  # (builder, layer, *arguments, **keywords), whose annotations are enforced
     options: Mapping[str, Option]  # every option that changes the numbers
     weight_names: Callable[[Options], Sequence[str]]  # in the order of Keras's `layer.weights`
@@ -27,7 +25,7 @@ class Kind:
     differs_in_training: bool
     positionwise: bool  # it treats every position alike, provided that any `axis` is -1
 
-    @cached_property
+    @property
     def defaults(self) -> Options:
         return {name: option.default for name, option in self.options.items()}
 

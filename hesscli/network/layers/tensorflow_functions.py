@@ -9,9 +9,8 @@ from hesscli.network.layers.registry import KINDS, BoundLayer, layer_kind
 _OPERATIONS = {
     "tf.__operators__.add": "Add",
     "tf.__operators__.getitem": "GetItem",
-    "tf.__operators__.eq": "Equal",
-    "tf.__operators__.ne": "NotEqual",
     "tf.math.truediv": "Divide",
+    "tf.math.abs": "Absolute",
     "tf.math.pow": "Power",
     "tf.math.reduce_sum": "Sum",
     "tf.math.reduce_mean": "Mean",
@@ -29,7 +28,7 @@ _OPERATIONS = {
     for module, names in {
         "tf": ("cast", "reshape", "expand_dims", "stack"),
         "tf.math": (
-            *("add", "subtract", "multiply", "divide", "negative", "maximum", "minimum", "abs", "square"),
+            *("add", "subtract", "multiply", "negative", "maximum", "minimum", "square"),
             *("sqrt", "exp", "log", "tanh", "sigmoid", "equal", "not_equal", "greater", "less"),
         ),
     }.items()

@@ -1,13 +1,8 @@
 """Sliding windows with Keras's padding, for convolution and pooling."""
 
-from math import prod
-
 from hesscli.arrays import Shape
-from hesscli.errors import LimitError
 from hesscli.network.builder import Builder, ShapeError, Tensor
 from hesscli.network.layers.tensors import pad
-
-LARGEST_WINDOW = 65_536  # entries in one channel
 
 
 def spans(size: Shape, dilation: Shape) -> Shape:
@@ -27,8 +22,6 @@ def margins(padding: str, lengths: Shape, window: Shape, strides: Shape) -> list
 
 def slide(graph: Builder, x: Tensor, size: Shape, strides: Shape, dilation: Shape) -> Tensor:
     """(*positions, C) to (taps, *placements, C)."""
-    if prod(size) > LARGEST_WINDOW:
-        raise LimitError(f"its window of {size} has more than {LARGEST_WINDOW:,} entries")
     if any(span > length for span, length in zip(spans(size, dilation), x.shape, strict=False)):
         raise ShapeError(f"its window of {spans(size, dilation)} is larger than its input of {x.shape[:-1]}")
     return graph.windows(x, size, strides, dilation)
