@@ -66,7 +66,7 @@ def curvlinops(*case):
     from curvlinops import HessianLinearOperator
 
     network, loss, rows = torch_problem(*case)
-    weights = dict(network.named_parameters())
+    weights = list(network.parameters())
     operator = HessianLinearOperator(network, loss, weights, [rows], check_deterministic=False)
     return {"top": top_of(operator.to_scipy())}
 

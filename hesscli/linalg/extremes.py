@@ -19,7 +19,7 @@ from hesscli.linalg.quadrature import Product, ceiling, coefficients, reaches
 # The residual of a converged pair, as a share of the matrix's norm. A zero has no scale of its own.
 TOLERANCE = 1e-8
 
-_BASIS_BYTES = 400 << 20
+_BASIS_BYTES = 300 << 20
 _LONGEST_BASIS = 120
 _SPARE = 8  # Ritz pairs kept beyond those asked for, at each end
 

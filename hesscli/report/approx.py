@@ -8,12 +8,13 @@ from hesscli.analysis.approximations import Error, Matrices
 from hesscli.analysis.pruning import Pruning
 from hesscli.api.approx import ApproxResult
 from hesscli.arrays import Array
-from hesscli.report.document import Document, Facts, Note, Part, Section, Table
+from hesscli.report.document import Document, Facts, Note, Part, Section, Table, Verdict
 from hesscli.report.figures import Axis, HeatMap, Plot, Series
 from hesscli.report.opening import opening, setting_keys, subject
 from hesscli.report.text import MISSING, duration, number
 
 _MOST_POINTS = 3000
+_CLOSE = 0.1
 
 
 def document(result: ApproxResult) -> Document:
@@ -26,7 +27,23 @@ def document(result: ApproxResult) -> Document:
     if result.surgeon and result.surgeon.cheapest:
         method = "One weight is set to zero, and the inverse moves the others to make up for it."
         sections.append(_pruning("Cheapest to prune: brain surgeon", result.surgeon, method))
-    return Document("approx", subject(result.setting), sections)
+    return Document("approx", subject(result.setting), sections, _verdict(result.errors))
+
+
+def _verdict(errors: dict[str, Error]) -> Verdict | None:
+    names = {"outer_product": "outer product", "diagonal": "diagonal"}
+    measured = sorted(
+        (value, name) for key, name in names.items() if (value := errors[key].value) is not None
+    )
+    if not measured:
+        return None
+    (least, nearer), (most, other) = measured
+    about = "about " * any(errors[key].bar for key in names)
+    small, large = (f"{about}{number(100 * value, 3)}%" for value in (least, most))
+    rest = f"is off by {small} of the Hessian, and the {other} by {large}."
+    if least < _CLOSE:
+        return Verdict(f"The {nearer} is close", f"It {rest}", "good")
+    return Verdict("Neither approximation is close", f"The {nearer} {rest}", "warn")
 
 
 def json_keys(result: ApproxResult) -> dict[str, Any]:
@@ -66,7 +83,8 @@ def _errors(result: ApproxResult) -> list[Part]:
         if key in result.errors
     ]
     caption = (
-        "An error is the Frobenius norm of the difference over that of the truth; H is the exact Hessian."
+        "H is the exact Hessian. An error is the Frobenius norm of the difference over that of the truth."
+        " The equations are Bishop's."
     )
     table = Table(("Method", "Time", "Error", "Against"), rows, caption, text_columns=(0, 3))
     if matrices is None:
@@ -80,7 +98,8 @@ def _errors(result: ApproxResult) -> list[Part]:
     facts = [("Exact Hessian", times["hessian"]), ("Alpha", number(matrices.alpha)), ("Inverse", residual)]
     if matrices.inverse_method == "direct":
         facts.append(("", "found directly, since an update for each output of each row would take too long"))
-    return [table, Facts(facts)]
+    advice = "Judge the inverse by its Newton step: both inverses are 1 / alpha wherever the loss is level."
+    return [table, Facts(facts), Note(advice, "muted")]
 
 
 def _error(error: Error) -> str:

@@ -66,8 +66,9 @@ def curvature_facts(curvature: Curvature) -> list[tuple[str, Cell]]:
 
 
 def stable_step(curvature: Curvature) -> float | None:
-    """2 over the largest eigenvalue."""
-    return 2 / curvature.largest.high if curvature.largest.low > curvature.zero_tolerance else None
+    """2 over the largest eigenvalue, if that is known to a percent."""
+    low, high = curvature.largest
+    return 2 / high if low > max(curvature.zero_tolerance, 0.99 * high) else None
 
 
 def curvature_verdict(curvature: Curvature) -> Verdict | None:

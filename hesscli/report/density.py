@@ -68,4 +68,4 @@ def _plot(density: Density, size: int) -> Plot:
     outline = Series("", np.repeat(edges, 2), np.pad(np.repeat(counts, 2), 1, constant_values=0.1), "area")
     across = Axis("eigenvalue", "signed-log", float(np.abs(edges).min()))
     title = "Spectral density" if density.exact else "Spectral density (estimate)"
-    return Plot(title, across, Axis("eigenvalues in the bin", "log"), [outline])
+    return Plot(title, across, Axis("eigenvalues in the bin", "log"), [outline], in_terminal=True)

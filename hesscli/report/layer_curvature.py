@@ -14,13 +14,13 @@ def layer_section(layers: Sequence[LayerCurvature]) -> Section:
     headings = ["Layer", "Weights", "Trace"]
     rows = [[layer.name, f"{layer.weights:,}", _trace(layer)] for layer in layers]
     traces = np.abs([layer.trace for layer in layers])
-    groups = [("trace", traces / (traces.sum() or 1.0))]
+    groups = [("trace", 100 * traces / (traces.sum() or 1.0))]
     caption = []
     if layers[0].share is not None:
         headings += ["Largest", "Share"]
         for row, layer in zip(rows, layers, strict=True):
             row += [">= " * _is_rough(layer) + number(layer.largest), percent(layer.share or 0.0)]
-        groups.append(("top eigenvector", np.array([layer.share for layer in layers])))
+        groups.append(("top eigenvector", 100 * np.array([layer.share for layer in layers])))
         caption.append(
             "Largest is the top eigenvalue of the layer's own block; share is of the top eigenvector."
         )
@@ -30,9 +30,9 @@ def layer_section(layers: Sequence[LayerCurvature]) -> Section:
         caption.append("A trace with +/- is an estimate, with its 95% error bar.")
     parts: list[Part] = [
         Table(headings, rows, " ".join(caption)),
-        Bars("Each layer's share", Axis("share"), [layer.name for layer in layers], groups),
+        Bars("Each layer's share", Axis("share (%)"), [layer.name for layer in layers], groups),
     ]
-    return Section("By layer", parts)
+    return Section("Layers", parts)
 
 
 def _is_rough(layer: LayerCurvature) -> bool:

@@ -13,8 +13,8 @@ from hesscli.report.density import density_keys, density_section
 from hesscli.report.document import Cell, Document, Facts, Note, Part, Section, Table
 from hesscli.report.figures import Axis, Plot, Series
 from hesscli.report.layer_curvature import layer_section
-from hesscli.report.opening import opening, setting_keys, subject
-from hesscli.report.text import MISSING, counted, duration, number
+from hesscli.report.opening import opening, setting_keys, subject, time_facts
+from hesscli.report.text import MISSING, counted, number
 
 _TITLES = {"hessian": "Eigenvalues", "gauss-newton": "Eigenvalues of the Gauss-Newton matrix"}
 
@@ -73,8 +73,7 @@ def _eigenvalues(result: SpectrumResult) -> Section:
     route = (
         "from the whole matrix" if result.route == "matrix" else f"from {counted(result.products, 'product')}"
     )
-    times = ", ".join(f"{stage} {duration(seconds)}" for stage, seconds in result.timings.items())
-    parts.append(Facts([*curvature_facts(result.curvature), ("Found", route), ("Time", times)]))
+    parts.append(Facts([*curvature_facts(result.curvature), ("Found", route), *time_facts(result.timings)]))
     return Section(_TITLES[result.matrix], parts)
 
 
