@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from hesscli import threads
+from hesscli import progress, threads
 from hesscli.arrays import Array, Indices
 from hesscli.engine.passes import Trace, forward
 from hesscli.ensemble.moments import Gaussians, Propagation
@@ -168,8 +168,11 @@ class Ensemble:
         cancels the part of the error that is linear in the unknowns.
         """
         mean, std = self.unknowns.mean, np.sqrt(self.unknowns.variance)
-        errors = self.observations.squared_errors
-        shifts = (std * rng.standard_normal(len(std)) for _ in range(_SAMPLED_PAIRS))
-        misfits = np.array([errors(mean + shift) + errors(mean - shift) for shift in shifts]) / 2
-        gaps = (misfits - self.misfit) @ self.noise.precision / 2
+        errors, gaps = self.observations.squared_errors, np.empty(_SAMPLED_PAIRS)
+        with progress.task("Sampling the cost", len(gaps)) as advance:
+            for pair in range(len(gaps)):
+                shift = std * rng.standard_normal(len(std))
+                misfit = (errors(mean + shift) + errors(mean - shift)) / 2
+                gaps[pair] = (misfit - self.misfit) @ self.noise.precision / 2
+                advance(1)
         return self.cost + float(gaps.mean()), float(gaps.std(ddof=1) / np.sqrt(len(gaps)))

@@ -18,6 +18,7 @@ from hesscli.network.loss_choice import canonical_name
 from hesscli.network.lowering import lower
 from hesscli.network.ops.elementwise import Elementwise
 from hesscli.network.ops.linear import Scale
+from hesscli.network.ops.softmax import LogSoftmax, Softmax
 from hesscli.network.ops.weights import Affine
 from hesscli.network.records import Model, Output, Ref
 
@@ -66,6 +67,8 @@ def _fault(graph: Graph, step: int) -> str | None:
     node = graph.nodes[step]
     if len(node.inputs) > 1:
         return "joins several values, so the model is not a stack of dense layers"
+    if isinstance(node.op, Softmax | LogSoftmax):
+        return "applies a softmax, which couples its units"
     if not isinstance(node.op, Affine | Elementwise | Scale):
         return "is neither a dense layer nor an elementwise activation"
     if len(node.shape) > 1:

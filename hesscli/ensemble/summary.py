@@ -31,7 +31,9 @@ class Run:
     @property
     def is_unfinished(self) -> bool:
         """Whether it was stopped while the cost was falling by amounts that matter."""
-        return not self.converged and bool(np.ptp(self.costs[-_LATELY:]) > _HARMLESS_GAP)
+        return not self.converged and (
+            len(self.costs) <= _LATELY or self.costs[-_LATELY] - self.costs[-1] > _HARMLESS_GAP
+        )
 
     @property
     def moments_hold(self) -> bool:

@@ -149,7 +149,8 @@ def _spreads(result: FactorResult) -> Array:
 
 def _summary(result: FactorResult) -> str:
     ours, pca = result.reconstruction_mse, result.pca_mse
-    beside = f", {number(ours / pca, 2)} times PCA's" if pca else "; PCA leaves none"
+    is_linear = pca <= (_EXACT * _spreads(result).max()) ** 2
+    beside = "; PCA leaves none" if is_linear else f", {number(ours / pca, 2)} times PCA's"
     return f"The noise std is {number(result.noise_std, 3)} and the squared error {number(ours, 3)}{beside}."
 
 
@@ -160,3 +161,5 @@ def _cautions(result: FactorResult) -> Iterator[str]:
     if exact := [*compress(result.columns, run.noise_stds < _EXACT * spreads)]:
         yield f"Column {exact[0]} is fitted exactly; if it is derived from others, --drop it."
     yield from run_cautions(run)
+    if not result.factors.in_use.any():
+        yield "No structure was found: the columns are explained as independent noise."

@@ -50,7 +50,7 @@ def cost_plot(run: Run) -> Plot:
 def run_cautions(run: Run) -> Iterator[str]:
     if not run.moments_hold:
         gap = abs(run.sampled_cost - run.costs[-1])
-        yield f"The cost is {gap:,.1f} nats from its sampled value, so the variances are rough."
+        yield f"The cost is {number(gap)} nats from its sampled value, so the variances are rough."
     if run.is_unfinished:
         yield "The cost was still falling; raise --sweeps."
 

@@ -94,6 +94,19 @@ def test_other_graphs_are_named_and_still_get_laplace(rng):
         assert result.noise_std == pytest.approx(0.05, rel=0.2)
 
 
+def test_a_softmax_is_named_even_under_squared_error(rng):
+    model = chain(2, dense("a", rng, 2, 3, "softmax"))
+    reason = hesscli.posterior(model, data=fitted_rows(model, rng)).why_no_ensemble
+    assert "layer 'a' (Dense) applies a softmax" in reason
+
+
+def test_a_fit_from_random_weights_does_not_take_the_signal_for_noise():
+    problem, rng = problems.sine(1), np.random.default_rng(1)
+    model = chain(1, dense("a", rng, 1, 6, "tanh"), dense("b", rng, 6, 1))
+    result = hesscli.posterior(model, data=(problem.x, problem.y), fit=True, sweeps=150)
+    assert result.noise_std == pytest.approx(0.1, rel=0.2)
+
+
 def test_the_units_of_the_data_do_not_matter(sine):
     first, last = sine.model.layers
     layers = (
