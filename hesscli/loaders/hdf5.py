@@ -9,7 +9,6 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from math import prod
-from mmap import ACCESS_READ, mmap
 from pathlib import Path
 from typing import Any
 
@@ -39,8 +38,7 @@ def open_hdf5(path: Path, member: bytes | None = None) -> Iterator[h5py.File]:
         raise InputError(f"{path} is not an HDF5 file")
     try:
         with h5py.File(path if member is None else io.BytesIO(member), "r") as file:
-            _inspect(file, path)
-            _inspect_heaps(file, path, member)
+            _inspect(file, path, member)
             yield file
     except Exception as error:
         frames = traceback.walk_tb(error.__traceback__)
@@ -108,29 +106,32 @@ def _links(group: h5py.Group) -> list[tuple[bytes, int]]:
     return links
 
 
-def _inspect(file: h5py.File, path: Path) -> None:
+def _inspect(file: h5py.File, path: Path, member: bytes | None) -> None:
+    datasets = _own_datasets(file, path)
+    limits.check_unpacked_size(path, sum(_declared_bytes(x, path, name) for name, x in datasets.items()))
+    extents = [(at, at + x.get_storage_size()) for x in datasets.values() if (at := x.get_offset())]
+    with path.open("rb") if member is None else io.BytesIO(member) as stream:
+        if has_endless_heap(stream, file.id.get_create_plist().get_sizes()[1], extents):
+            raise InputError(f"{path} is a damaged HDF5 file: a heap of its text is corrupt")
+
+
+def _own_datasets(file: h5py.File, path: Path) -> dict[bytes, h5py.h5d.DatasetID]:
+    """Every array, once the links are known to form a plain tree within the file."""
     links = _links(file)
     for name, link_type in links:
         if link_type != h5py.h5l.TYPE_HARD:
             link = "a soft link" if link_type == h5py.h5l.TYPE_SOFT else "an external link"
             raise _indirect(path, name, f"is {link}")
-    declared = 0
-    groups = {hash(file["/"].id)}
+    datasets, groups = {}, {hash(file["/"].id)}
     for name, _ in links:
         node = h5py.h5o.open(file.id, name)
         if isinstance(node, h5py.h5d.DatasetID):
-            declared += _declared_bytes(node, path, name)
+            datasets[name] = node
         elif hash(node) in groups:  # its arrays would be read again without being counted again
             raise _indirect(path, name, "is a second link to a group")
-        groups.add(hash(node))
-    limits.check_unpacked_size(path, declared)
-
-
-def _inspect_heaps(file: h5py.File, path: Path, member: bytes | None) -> None:
-    _, length_bytes = file.id.get_create_plist().get_sizes()
-    with path.open("rb") as raw, mmap(raw.fileno(), 0, access=ACCESS_READ) as whole:
-        if has_endless_heap(whole if member is None else member, length_bytes):
-            raise InputError(f"{path} is a damaged HDF5 file: a heap of its text is corrupt")
+        else:
+            groups.add(hash(node))
+    return datasets
 
 
 def _declared_bytes(dataset: h5py.h5d.DatasetID, path: Path, name: bytes) -> int:

@@ -4,31 +4,52 @@ Text of variable length lives in what the format calls global heap collections. 
 and a size, and then its objects, each with a header of the same length that begins with the object's index.
 """
 
-from mmap import mmap
+import io
+from collections.abc import Iterator
+from typing import IO
 
 _SIGNATURE = b"GCOL\x01"
+_BLOCK_BYTES = 2**18
 
 
-def has_endless_heap(content: bytes | mmap, length_bytes: int) -> bool:
-    """`length_bytes` is the width of a size in this file."""
+def has_endless_heap(stream: IO[bytes], length_bytes: int, arrays: list[tuple[int, int]]) -> bool:
+    """`length_bytes` is the width of a size in this file. The (start, stop) of `arrays` are not searched."""
     header = _aligned(8 + length_bytes)
+    file_size = stream.seek(0, io.SEEK_END)
 
-    def size_at(start: int) -> int:
-        return int.from_bytes(content[start + 8 : start + 8 + length_bytes], "little")
+    def index_and_size(at: int) -> tuple[int, int]:
+        stream.seek(at)
+        fields = stream.read(header)
+        return int.from_bytes(fields[:2], "little"), int.from_bytes(fields[8 : 8 + length_bytes], "little")
 
-    start = content.find(_SIGNATURE, 0)
-    while start >= 0:
-        end, position = start + size_at(start), start + header
-        while position + header <= end <= len(content):
-            is_free_space = content[position : position + 2] == b"\0\0"  # whose size includes its header
-            step = (size_at(position) if is_free_space else header + _aligned(size_at(position))) % 2**64
+    position = 0
+    for start in _signatures(stream, [*sorted(arrays), (file_size, file_size)], file_size):
+        if start < position:  # within a heap that has been walked
+            continue
+        end, position = start + index_and_size(start)[1], start + header
+        while position + header <= end <= file_size:
+            index, size = index_and_size(position)
+            step = (
+                header + _aligned(size) if index else size
+            ) % 2**64  # 0 is the free space, with its header
             if step == 0:
                 return True
             if position + step > end:
                 break
             position += step
-        start = content.find(_SIGNATURE, position)
     return False
+
+
+def _signatures(stream: IO[bytes], skipped: list[tuple[int, int]], file_size: int) -> Iterator[int]:
+    position = 0
+    for start, stop in skipped:
+        for offset in range(position, min(start, file_size), _BLOCK_BYTES):
+            stream.seek(offset)
+            block = stream.read(min(_BLOCK_BYTES + len(_SIGNATURE) - 1, start - offset))
+            found = -1
+            while (found := block.find(_SIGNATURE, found + 1)) >= 0:
+                yield offset + found
+        position = max(position, stop)
 
 
 def _aligned(size: int) -> int:

@@ -345,3 +345,13 @@ def test_losses_that_keras_itself_mispaired_are_refused(tmp_path, version, refus
     model = read_model(path)
     assert ("alphabetical" in (model.loss_refusal or "")) == refused
     assert refused or [output.loss.name for output in model.outputs] == ["mse", "mae"]
+
+
+def test_weights_of_the_model_itself_and_arrays_listed_twice_are_refused(tmp_path):
+    with h5py.File(keras_hdf5(tmp_path / "own.h5", STACK), "r+") as file:
+        file["model_weights/top_level_model_weights/scale:0"] = 2.0
+    with h5py.File(keras_hdf5(tmp_path / "twice.h5", STACK), "r+") as file:
+        file["model_weights/dense"].attrs["weight_names"] = ["kernel:0", "/kernel:0"]
+    for name, message in (("own.h5", "weights of its own"), ("twice.h5", "listed twice")):
+        with pytest.raises(InputError, match=message):
+            read_model(tmp_path / name)

@@ -12,16 +12,16 @@ import numpy as np
 
 from hesscli.arrays import Array
 from hesscli.errors import InputError, UnsupportedError
+from hesscli.loaders import limits
 from hesscli.loaders.hdf5 import arrays_in, open_hdf5, read_array, read_attribute
 from hesscli.loaders.json_values import parse_json, read_json, typed
 from hesscli.loaders.keras.serialized import flatten
 from hesscli.loaders.keras.writer import KERAS_1_ADVICE
 from hesscli.loaders.naming import is_storable
 
-SAVED_MODEL_ADVICE = "load it in Keras and save it with `model.save('model.keras')`"
+_SAVED_MODEL_ADVICE = "load it in Keras and save it with `model.save('model.keras')`"
 _KERAS_1_WEIGHT = re.compile(r".*(_[WUb](_[a-z])?|param_\d+)(:0)?")
 _NOT_WEIGHTS = {"optimizer", "metrics"}
-
 
 OpenMember = Callable[[str], AbstractContextManager[h5py.File]]
 NamedArrays = list[tuple[str, Array]]
@@ -55,14 +55,16 @@ def from_hdf5(file: h5py.File) -> Saved | None:
             raise InputError("it holds an architecture, but no list of its weights (layer_names)")
         arrays = _walked_arrays(file)
         return Saved("weights", WalkedWeights(arrays)) if arrays else None
-    groups = {name: _listed_arrays(group, name) for name in layer_names}
-    if "top_level_model_weights" in group and _listed_arrays(group, "top_level_model_weights"):
+    limits.check_count(len(layer_names), limits.MAX_LAYERS, "layers in one model")
+    unread = arrays_in(group)
+    groups = {name: _listed_arrays(group, name, unread) for name in layer_names}
+    if any(name.startswith("top_level_model_weights/") for name in unread):
         raise UnsupportedError("the model has weights of its own, outside any layer, so it needs its code")
     version, backend = (
         read_attribute(file, a) or read_attribute(group, a) for a in ("keras_version", "backend")
     )
     names = [name for arrays in groups.values() for name, _ in arrays]
-    if version is None and names and any(map(_KERAS_1_WEIGHT.fullmatch, names)):
+    if version is None and any(map(_KERAS_1_WEIGHT.fullmatch, names)):
         raise UnsupportedError(f"its weights were written by Keras 1, which is not read; {KERAS_1_ADVICE}")
     config, compiled = (_json_attribute(file, name) for name in ("model_config", "training_config"))
     return Saved("HDF5" if config else "weights", ListedWeights(groups), config, compiled, version, backend)
@@ -73,7 +75,7 @@ def from_archive(
 ) -> Saved | None:
     """A `.keras` zip or its unzipped folder, given the names of its members. None if it is neither."""
     if any(Path(name).name in ("saved_model.pb", "saved_model.pbtxt") for name in names):
-        raise UnsupportedError(f"it is a TensorFlow SavedModel, which is not read; {SAVED_MODEL_ADVICE}")
+        raise UnsupportedError(f"it is a TensorFlow SavedModel, which is not read; {_SAVED_MODEL_ADVICE}")
     configs = [name for name in names if name.rpartition("/")[2] == "config.json"]
     if not configs:
         return None
@@ -82,18 +84,13 @@ def from_archive(
         raise UnsupportedError("its weights are in npz form, which Keras pickles; save it with the defaults")
     if f"{folder}model.weights.h5" not in names:
         raise InputError("it holds config.json but not Keras's model.weights.h5")
-    config = parse_json(read(f"{folder}config.json"), "config.json")
-    metadata = (
-        parse_json(read(f"{folder}metadata.json"), "metadata.json")
-        if f"{folder}metadata.json" in names
-        else {}
+    config, metadata = (
+        typed(parse_json(read(folder + name), name), dict, name) if folder + name in names else {}
+        for name in ("config.json", "metadata.json")
     )
     with open_weights(f"{folder}model.weights.h5") as file:
         weights = WalkedWeights(_walked_arrays(file))
-    compiled = typed(config, dict, "config.json").get("compile_config")
-    return Saved(
-        ".keras", weights, config, compiled, typed(metadata, dict, "metadata.json").get("keras_version")
-    )
+    return Saved(".keras", weights, config, config.get("compile_config"), metadata.get("keras_version"))
 
 
 def shards_of(index: Path) -> list[Path]:
@@ -145,17 +142,18 @@ def _name_list(group: h5py.Group, attribute: str) -> list[str] | None:
     return [typed(name, str, f"a name in {attribute}") for names in lists for name in names]
 
 
-def _listed_arrays(parent: h5py.Group, layer: str) -> NamedArrays:
+def _listed_arrays(parent: h5py.Group, layer: str, unread: dict[str, h5py.Dataset]) -> NamedArrays:
+    """Each is taken out of `unread`, so that no list can have one array read many times."""
     group = parent.get(layer) if is_storable(layer) else None
     if not isinstance(group, h5py.Group):
         raise InputError(f"the weights of layer {layer!r} are listed but not stored")
-    names = _name_list(group, "weight_names") or []
-    if len(set(names)) < len(names):
-        raise InputError(f"layer {layer!r} lists one weight array twice")
-    for name in names:
-        if name.startswith("/") or not is_storable(name) or name not in group:
-            raise InputError(f"the array {name!r} of layer {layer!r} is listed but not stored")
-    return [(name, _weight_array(group[name])) for name in names]
+    arrays = []
+    for name in _name_list(group, "weight_names") or []:
+        dataset = unread.pop("/".join(filter(None, f"{layer}/{name}".split("/"))), None)
+        if dataset is None:
+            raise InputError(f"the array {name!r} of layer {layer!r} is listed twice, or is not stored")
+        arrays.append((name, _weight_array(dataset)))
+    return arrays
 
 
 def _walked_arrays(file: h5py.File) -> dict[str, Array]:
@@ -170,6 +168,6 @@ def _walked_arrays(file: h5py.File) -> dict[str, Array]:
 
 def _weight_array(dataset: h5py.Dataset) -> Array:
     """HDF5 has no bfloat16, so Keras stores it as opaque pairs of bytes: the upper halves of float32."""
-    if isinstance(dataset, h5py.Dataset) and dataset.shape and dataset.dtype == np.dtype("V2"):
+    if dataset.shape and dataset.dtype == np.dtype("V2"):
         return (dataset[()].view("<u2").astype(np.uint32) << 16).view(np.float32)
     return read_array(dataset)
