@@ -131,7 +131,12 @@ def _outcome(
             " try other weights or data, or a looser --tol"
         )
         return Outcome(test, message, "inconclusive")
-    return Outcome(test, f"{name} agrees with the exact one")
+    message = f"{name} agrees with the exact one"
+    if values.ndim == 1 and (hidden := blocks.having(Status.UNRESOLVED)):
+        message += (
+            f", but round-off leaves unresolved {', '.join(layout.tensors[t].label for t, _ in hidden)}"
+        )
+    return Outcome(test, message)
 
 
 def _worst_entry(values: Array, exact: Array, block: Block, layout: Layout) -> Entry:

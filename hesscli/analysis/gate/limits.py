@@ -1,4 +1,4 @@
-"""The limits that a user may set on curvature. One that cannot be established never passes."""
+"""The limits that a user may set. One that cannot be established never passes."""
 
 from collections.abc import Iterator
 
@@ -26,12 +26,19 @@ def judge_curvature(
     if settings.max_gradient_norm is not None:
         norm = Bounds(evaluation.gradient_norm, evaluation.gradient_norm)
         outcomes.append(
-            limit_outcome("max-gradient-norm", "gradient's norm", norm, settings.max_gradient_norm)
+            _limit_outcome("max-gradient-norm", "gradient's norm", norm, settings.max_gradient_norm)
         )
     return outcomes, found
 
 
-def limit_outcome(test: str, quantity: str, found: Bounds, limit: float) -> Outcome:
+def judge_discrepancy(largest: float, settings: Settings) -> list[Outcome]:
+    if settings.max_discrepancy is None:
+        return []
+    found = Bounds(largest, largest)
+    return [_limit_outcome("max-discrepancy", "largest discrepancy", found, settings.max_discrepancy)]
+
+
+def _limit_outcome(test: str, quantity: str, found: Bounds, limit: float) -> Outcome:
     """`test` is an option's name, whose first word says which side of the limit is allowed."""
     value = f"{found.low:.6g}"
     if f"{found.high:.6g}" != value:
@@ -52,12 +59,12 @@ def _eigenvalue_outcomes(found: Curvature, settings: Settings) -> Iterator[Outco
 
     if settings.max_eigenvalue is not None:
         largest = without_round_off(found.largest)
-        yield limit_outcome("max-eigenvalue", "largest eigenvalue", largest, settings.max_eigenvalue)
+        yield _limit_outcome("max-eigenvalue", "largest eigenvalue", largest, settings.max_eigenvalue)
     if settings.min_eigenvalue is not None:
         smallest = without_round_off(found.smallest)
-        yield limit_outcome("min-eigenvalue", "smallest eigenvalue", smallest, settings.min_eigenvalue)
+        yield _limit_outcome("min-eigenvalue", "smallest eigenvalue", smallest, settings.min_eigenvalue)
     if settings.max_condition is not None and found.condition is not None:
-        yield limit_outcome("max-condition", "condition number", found.condition, settings.max_condition)
+        yield _limit_outcome("max-condition", "condition number", found.condition, settings.max_condition)
     elif settings.max_condition is not None:
         yield Outcome(
             "max-condition", "every eigenvalue is zero, so there is no condition number", UNESTABLISHED

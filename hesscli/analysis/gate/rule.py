@@ -78,7 +78,7 @@ class Rule:
             for group, direction in drawn:
                 probes.append(Probe(group, direction, self.times(self._placed(group, direction))))
                 advance(1)
-        self.seconds["exact"] = perf_counter() - start
+        self.seconds["exact"] += perf_counter() - start
         return probes
 
     def times(self, directions: Array) -> Array:

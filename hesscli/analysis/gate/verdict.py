@@ -12,7 +12,7 @@ from hesscli.analysis.gate.against import Comparison, compare_gradient, compare_
 from hesscli.analysis.gate.differencing import method_outcome, misses_at_given_step
 from hesscli.analysis.gate.estimates import Discrepancy, Entry
 from hesscli.analysis.gate.less_data import Relower, cropped_to_fit, on_rows
-from hesscli.analysis.gate.limits import judge_curvature, limit_outcome
+from hesscli.analysis.gate.limits import judge_curvature, judge_discrepancy
 from hesscli.analysis.gate.orders import Order
 from hesscli.analysis.gate.outcomes import Outcome, block_of
 from hesscli.analysis.gate.plan import Plan, plan_check
@@ -26,12 +26,11 @@ from hesscli.analysis.gate.three_ways import (
     examine_worst_columns,
     sweep_steps,
 )
-from hesscli.arrays import Array, Shape
+from hesscli.arrays import Shape
 from hesscli.engine.evaluation import Evaluation
 from hesscli.engine.exact import exact_hessian
 from hesscli.engine.objective import Objective
 from hesscli.errors import LimitError
-from hesscli.linalg.eigenpairs import Bounds
 from hesscli.loaders.matrices import Supplied
 from hesscli.network.layout import Layout
 
@@ -92,15 +91,7 @@ def judge(
     relower: Relower | None = None,
 ) -> Findings:
     """`orders` are those in which the supplied numbers may lie, the one that the user named first."""
-    affordable = objective if relower is None else cropped_to_fit(objective, relower, settings)
-    plan = _plan(affordable, settings, supplied)
-    sampled = on_rows(affordable, plan.rows, settings.seed)
-    start = perf_counter()
-    matrix = exact_hessian(sampled) if plan.forms_exact else None
-    exact_seconds = perf_counter() - start
-    rule = Rule(sampled, matrix, plan, settings)
-    rule.run()
-
+    rule = _run_rule(objective, settings, supplied, relower)
     three_ways = sweep = None
     if _shows_methods(settings, supplied):
         three_ways = compare_three_ways(rule)
@@ -112,33 +103,39 @@ def judge(
     discrepancies = (*(c.discrepancy for c in comparisons), *(three_ways.discrepancies if three_ways else ()))
     outcomes = [comparison.outcome for comparison in comparisons]
     outcomes += [method_outcome(method, rule, three_ways, sweep) for method in settings.methods]
-    if settings.max_discrepancy is not None:
-        worst = max(discrepancy.absolute for discrepancy in discrepancies)
-        found = Bounds(worst, worst)
-        outcomes.append(
-            limit_outcome("max-discrepancy", "largest discrepancy", found, settings.max_discrepancy)
-        )
+    outcomes += judge_discrepancy(max(each.absolute for each in discrepancies), settings)
     limits, curvature = judge_curvature(objective, evaluation, settings)
 
-    exact_blocks = rule.readings.blocks(*settings.methods)
-    seconds = {**rule.seconds, "exact": exact_seconds + rule.seconds["exact"]}
-    for run in three_ways.runs if three_ways else ():
-        seconds[run.method] += run.seconds
+    runs, ours = three_ways.runs if three_ways else (), rule.readings.blocks(*settings.methods)
+    inputs = rule.objective.network.inputs
     return Findings(
         layout=objective.network.layout,
-        plan=plan,
-        cropped_to=None if affordable is objective else tuple(x.shape for x in affordable.network.inputs),
+        plan=rule.plan,
+        cropped_to=None if inputs == objective.network.inputs else tuple(x.shape for x in inputs),
         outcomes=(*outcomes, *limits),
-        blocks=next((c.blocks for c in comparisons if c.supplied.kind == "matrix"), exact_blocks),
+        blocks=next((c.blocks for c in comparisons if c.supplied.kind == "matrix"), ours),
         discrepancies=discrepancies,
         comparisons=tuple(comparisons),
         asymmetries=tuple(each.asymmetry for each in (*comparisons, three_ways) if each and each.asymmetry),
-        runs=three_ways.runs if three_ways else (),
+        runs=runs,
         sweep=sweep,
         curvature=curvature,
         crossings=rule.crossings(),
-        seconds=seconds,
+        seconds=rule.seconds | {run.method: rule.seconds[run.method] + run.seconds for run in runs},
     )
+
+
+def _run_rule(
+    objective: Objective, settings: Settings, supplied: Sequence[Supplied], relower: Relower | None
+) -> Rule:
+    """On as much of the data as the budget allows."""
+    cropped = objective if relower is None else cropped_to_fit(objective, relower, settings)
+    plan = _plan(cropped, settings, supplied)
+    sampled, start = on_rows(cropped, plan.rows, settings.seed), perf_counter()
+    rule = Rule(sampled, exact_hessian(sampled) if plan.forms_exact else None, plan, settings)
+    rule.seconds["exact"] = perf_counter() - start
+    rule.run()
+    return rule
 
 
 def _shows_methods(settings: Settings, supplied: Sequence[Supplied]) -> bool:
@@ -161,8 +158,8 @@ def _compare(supplied: Supplied, objective: Objective, rule: Rule, orders: Seque
     settings = rule.settings
     if supplied.kind == "gradient":
         return compare_gradient(supplied, objective, orders, settings)
-    exact: Array = (
-        exact_hessian(objective) if rule.matrix is None or rule.objective is not objective else rule.matrix
-    )
+    exact = rule.matrix
+    if exact is None or rule.objective is not objective:
+        exact = exact_hessian(objective)
     ours = rule.readings.blocks(*settings.methods)
     return compare_matrix(supplied, exact, objective, orders, settings, ours, rule.readings.doubts)

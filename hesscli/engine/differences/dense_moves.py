@@ -37,10 +37,8 @@ class DenseMoves(UnitMoves):
     def gradient_changes(self, chunk: Chunk, rows: slice, count: int) -> Iterator[tuple[slice, Array]]:
         base = chunk.trace
         change, sites = self.along_lead_in(base, self.shifts(base, rows))
-        slope, unmoved_slope = (
-            self._slope(sites, change),
-            self._slope([base.sites[s] for s in self.lead.steps], change[0]),
-        )
+        slope = self._slope(sites, change)
+        unmoved_slope = self._slope([base.sites[step] for step in self.lead.steps], change[0])
         for units in self.unit_tiles(count):
             unit = np.tile(np.arange(self.units)[units], len(change))
             changes = np.zeros((len(unit) // 2, self.size))
@@ -81,9 +79,8 @@ class DenseMoves(UnitMoves):
         mixer, site = self.graph.use(self.entry), base.sites[self.entry]
         if self.entry in self.graph.use_steps:
             term = mixer.weight_gradient(site.inputs, d_changes)
-            term[np.arange(len(term)), unit[: len(term)], 0] += up_minus_down(d @ own_change[..., None])[
-                ..., 0
-            ]
+            own_term = up_minus_down(d @ own_change[..., None])[..., 0]  # from the moved unit's new output
+            term[np.arange(len(term)), unit[: len(term)], 0] += own_term
             self.graph.matrices[mixer.matrix].add_into(changes, term)
         return mixer.transpose(site, d_changes, 0), (site.matrix[unit] @ d)[:, 0]
 
@@ -97,9 +94,8 @@ class DenseMoves(UnitMoves):
             return
         # The moved weight carries d back to its input as (w + h) d(up) - (w - h) d(down).
         d_inputs = use.transpose(site, d_changes, 0)
-        extra = self.steps[rows, units, None] * own.reshape(2, rows.stop - rows.start, -1, own.shape[-1]).sum(
-            0
-        )
+        up, down = own.reshape(2, rows.stop - rows.start, -1, own.shape[-1])
+        extra = self.steps[rows, units, None] * (up + down)
         by_row = d_inputs.reshape(*extra.shape[:2], *d_inputs.shape[1:])
         for index, row in enumerate(range(d_inputs.shape[1])[rows]):
             by_row[index, :, row] += extra[index]
