@@ -7,6 +7,7 @@ from contextlib import suppress
 from math import inf, prod
 from pathlib import Path
 
+from hesscli.engine.chunks import CACHE_VALUES
 from hesscli.engine.objective import Objective
 
 # Work that nobody notices (a few tenths of a second), and work that is worth a wait (about a minute).
@@ -23,8 +24,10 @@ _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 def product_cost(objective: Objective) -> float:
     """Of one Hessian product within an iteration."""
-    steps = len(objective.shard.graph.steps)
-    return _pass_cost(objective) + _PER_STEP * steps + _PER_WEIGHT * objective.size
+    graph = objective.shard.graph
+    kept = min(1.0, CACHE_VALUES / (len(objective.data) * graph.values_per_sample))
+    passes = _pass_cost(objective) * (1 + (1 - kept) / 2)  # rows that are not kept repeat their first passes
+    return passes + _PER_STEP * len(graph.steps) + _PER_WEIGHT * objective.size
 
 
 def matrix_cost(objective: Objective) -> float:
@@ -44,7 +47,7 @@ def affordable_products(objective: Objective, effort: float, least: int, most: i
 
 def search_budget(objective: Objective, count: int) -> int:
     """The products that a search for `count` extreme eigenvalues may take by default."""
-    return affordable_products(objective, 2 * PATIENT, least=3 * count + 2, most=2000 + 10 * count)
+    return affordable_products(objective, 2 * PATIENT, least=2 * count + 1, most=2000 + 10 * count)
 
 
 def decomposition_cost(objective: Objective, vectors: bool = False) -> float:
