@@ -33,7 +33,7 @@ FOUR_PASS_CASES = [
     ((10, 20, 1), 400),
     ((30, 16, 1), 568),
     ((8, 10, 8, 3), 178),
-    ((40, 12, 10), 300),
+    ((20, 12, 10), 200),
 ]
 GRADIENT_CASES = [
     ((4, 16, 3), 150),
@@ -56,7 +56,7 @@ def rows():
     yield from (four_pass_row(cases.dense(*case)) for case in FOUR_PASS_CASES)
     yield from (gradient_row(cases.dense(*case)) for case in GRADIENT_CASES)
     yield from growth_rows("exact", exact_hessian, 2, width=16, depths=(8, 16, 32), count=400)
-    yield from growth_rows("four-pass", four_pass, 3, width=4, depths=(6, 12, 24), count=100)
+    yield from growth_rows("four-pass", four_pass, 3, width=4, depths=(5, 10, 20), count=100)
     yield from growth_rows(
         "gradient differences", gradient_differences, 2, width=16, depths=(4, 8, 16), count=200
     )
