@@ -25,8 +25,8 @@ _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 def product_cost(objective: Objective) -> float:
     """Of one Hessian product within an iteration."""
     graph = objective.shard.graph
-    kept = min(1.0, CACHE_VALUES / (len(objective.data) * graph.values_per_sample))
-    passes = _pass_cost(objective) * (1 + (1 - kept) / 2)  # rows that are not kept repeat their first passes
+    kept = len(objective.data) * graph.values_per_sample <= CACHE_VALUES
+    passes = _pass_cost(objective) * (1.0 if kept else 1.5)  # or each product repeats the first passes
     return passes + _PER_STEP * len(graph.steps) + _PER_WEIGHT * objective.size
 
 
