@@ -1,7 +1,5 @@
 """Embeddings, and the inputs that must therefore hold token ids."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from hesscli.arrays import Array
@@ -15,10 +13,11 @@ from hesscli.network.ops.linear import Fold, Permute, Reshape, Transposed
 from hesscli.network.ops.selection import Fixed
 
 
-class _TokenIds(NamedTuple):
+class _TokenIds:
     """Passes on ids that the table has. Those cut or computed from an input can be checked only here."""
 
-    vocabulary: int
+    def __init__(self, vocabulary: int) -> None:
+        self.vocabulary = vocabulary
 
     def __call__(self, values: Array) -> Array:
         ids = np.trunc(values)
