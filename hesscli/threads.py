@@ -16,7 +16,8 @@ from threadpoolctl import ThreadpoolController
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_HEAP_BYTES = 31 << 20
+_HEAP_BYTES = 30 << 20
+_HUGE_PAGE = 2 << 20
 _blas = ThreadpoolController().select(user_api="blas")
 _thread = threading.local()
 
@@ -100,6 +101,7 @@ def _reserve_heap() -> None:
     outlives it. These arrays are never touched, so under any other allocator they cost nothing.
     """
     np.empty(_HEAP_BYTES, np.uint8)
+    _thread.filler = np.empty(_HUGE_PAGE, np.uint8)  # the start of a thread's heap is never on a huge page
     _ = [np.empty(_HEAP_BYTES - (1 << 20), np.uint8) for _ in range(2)]
 
 

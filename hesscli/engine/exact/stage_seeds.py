@@ -28,9 +28,9 @@ from hesscli.engine.passes import Trace, cotangent_terms, pull_back, push_forwar
 from hesscli.engine.products import cross_terms
 from hesscli.network.graph import Graph
 
-_CHUNK_ROWS = 64
+_CHUNK_ROWS = 50
 _CHUNK_VALUES = 1 << 23  # in the stages' derivatives, and again in the exits' tangents
-_SWEEP_COLUMNS = 64
+_SWEEP_COLUMNS = 170
 
 
 @dataclass(frozen=True)
@@ -72,11 +72,12 @@ def add_stage_rows(
 
         wave.run(add_rows, tasks)
         gram.add()
-        every = list(chain.from_iterable(derivatives[chunk] for chunk in wave.chunks))
-        z = np.concatenate([stage.z.T for stage in every], axis=1)
-        pairs = np.concatenate([stage.unit_pairs for stage in every], axis=1)
-        shares = [slice(k, None, threads.COUNT) for k in range(threads.COUNT)]
-        threads.for_each(lambda share: same_stage.add(z, pairs, slice(0, None), share), shares)
+
+        def add_same_stage(share: slice, chunk: Chunk) -> None:
+            for stage in derivatives[chunk]:
+                same_stage.add(stage.z.T, stage.unit_pairs, slice(0, None), share)
+
+        wave.run(add_same_stage, [slice(k, None, threads.COUNT) for k in range(threads.COUNT)], share=0)
 
     for wave in shard.waves("Hessian", rows, rows * threads.COUNT):
         add_wave(wave)

@@ -21,7 +21,7 @@ from hesscli.engine.lead_in import LeadIn, lead_in
 from hesscli.engine.passes import ByNode, cotangent_terms, pull_back, push_forward
 from hesscli.engine.products import cross_terms
 
-_TANGENT_VALUES = 1 << 17  # in the widest value's tangents: these should stay in the cache
+_TANGENT_VALUES = 1 << 20  # in the widest value's tangents; with fewer, the threads wait on Python
 _PASS_VALUES = 1 << 23  # in all of one pass's tangents
 _LEAST_TANGENTS = 8
 _GRAM_VALUES = 1 << 23
