@@ -20,13 +20,12 @@ Result = TypeVar("Result")
 
 # Float64 values in one pass over a chunk. Larger chunks fall out of cache; smaller ones wait on Python.
 CHUNK_VALUES = 1 << 20
-# Values of forward passes kept between Hessian products. Slopes and cotangents take as much again twice over.
-CACHE_VALUES = 1 << 25
-# Work with fewer values than this is done before a second thread has woken.
-_WORTH_A_THREAD = 1 << 16
+_MOST_VALUES = 1 << 23
+_VALUES_PER_OP = 1 << 18
 _MOST_ROWS = 4096  # in a chunk or a wave, however narrow the network
-# Samples with more values than this take gigabytes each, so they go one at a time, on BLAS's threads.
-_ALONE_VALUES = 1 << 27
+_WORTH_A_THREAD = 1 << 16  # work on fewer values is done before a second thread has woken
+_ALONE_VALUES = 1 << 27  # larger samples take gigabytes each, so they go one at a time, on BLAS's threads
+CACHE_VALUES = 1 << 25  # of forward passes; their slopes and cotangents take as much again
 
 
 @dataclass(eq=False)
@@ -108,14 +107,14 @@ class Shard:
         return [matrix.values(self.weights) for matrix in self.graph.matrices]
 
     def chunk(self, rows: slice, keep: bool = False) -> Chunk:
-        """Run the forward pass on some rows. With `keep`, later calls reuse it, if all the rows fit."""
+        """Run the forward pass on some rows. With `keep`, later calls may reuse it."""
         key = (rows.start, rows.stop)
         if key in self._kept:
             return self._kept[key]
         data = self.data.take(rows)
         trace = forward(self.graph, [to_stored(x) for x in data.inputs], self.matrices)
         chunk = Chunk(rows, trace, tuple(self._term_site(term, trace, data) for term in self.terms))
-        if keep and len(self.data) * self.graph.values_per_sample <= CACHE_VALUES:
+        if keep and self._can_keep:
             self._kept[key] = chunk
         return chunk
 
@@ -131,8 +130,9 @@ class Shard:
     ) -> Iterator[Result]:
         """Each chunk's result in order, on threads. `work` holds about `copies` passes at once."""
         per_sample = self.graph.values_per_sample * copies
-        # A chunk reads all the weights, so it takes enough rows to be worth that.
-        values = max(CHUNK_VALUES, min(4 * self.weights.size * copies, 8 * CHUNK_VALUES))
+        # A chunk takes enough rows to be worth reading all the weights, and calling all the ops.
+        worthwhile = max(4 * self.weights.size * copies, _VALUES_PER_OP * len(self.graph.steps))
+        values = min(max(CHUNK_VALUES, worthwhile), _MOST_VALUES)
         shared = per_sample * len(self.data) > _WORTH_A_THREAD
         spans = self.split(values // per_sample, threads.COUNT if shared else 1)
         run = threads.in_order if per_sample <= _ALONE_VALUES else map
@@ -142,11 +142,9 @@ class Shard:
                 advance(1)
                 yield result
 
-    def sum(
-        self, work: Callable[[Chunk], Array], description: str, copies: int = 1, keep: bool = False
-    ) -> Array:
+    def sum(self, work: Callable[[Chunk], Array], description: str, keep: bool = False) -> Array:
         """The sum of `map`, in a fixed order, so that every run gives the same bits."""
-        results = self.map(work, description, copies, keep)
+        results = self.map(work, description, keep=keep)
         total = np.asarray(next(results))
         for result in results:
             total += result
@@ -161,6 +159,15 @@ class Shard:
         with progress.task(description, len(starts)) as advance:
             for start in starts:
                 yield self._wave(spans[start : start + count], advance)
+
+    @property
+    def _can_keep(self) -> bool:
+        """With far more rows than weights, the matrix is formed and few passes are repeated."""
+        rows = len(self.data)
+        return (
+            rows <= max(_MOST_ROWS, 10 * self.weights.size)
+            and rows * self.graph.values_per_sample <= CACHE_VALUES
+        )
 
     def _wave(self, spans: list[slice], advance: progress.Advance) -> Wave:
         chunks: dict[int, Chunk] = {}

@@ -40,7 +40,7 @@ def _products(shard: Shard, directions: Array, gauss_newton: bool) -> Array:
     def of_chunk(chunk: Chunk) -> Array:
         products = np.zeros(directions.shape)
         values = max(len(chunk) * shard.graph.values_per_sample, shard.weights.size)
-        count = max(1, 4 * CHUNK_VALUES // values)
+        count = max(1, 8 * CHUNK_VALUES // values)
         for start in range(0, len(directions), count):
             some = slice(start, start + count)
             _add_products(products[some], chunk, directions[some], gauss_newton)

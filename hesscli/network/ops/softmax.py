@@ -18,9 +18,10 @@ def softmax(x: Array, axis: int) -> Array:
 def log_softmax(x: Array, axis: int) -> Array:
     """x - max - log1p(the others' share), so that the leader's log is not rounded to zero."""
     below = x - x.max(axis, keepdims=True)
-    trailing = below < 0
-    ties = x.shape[axis] - 1 - trailing.sum(axis, keepdims=True)
-    below -= np.log1p(np.expand_dims(weighted_sum(np.exp(below), trailing, axis), axis) + ties)
+    powers = np.exp(below)
+    leaders = np.floor(powers)
+    powers -= leaders
+    below -= np.log1p(powers.sum(axis, keepdims=True) + (leaders.sum(axis, keepdims=True) - 1))
     return below
 
 
