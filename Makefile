@@ -18,7 +18,7 @@ lint: $(VENV)/.installed-lint
 	$(BIN)/lint-imports
 
 # The two variables, where set, hold NumPy to an older BLAS kernel.
-bench: $(VENV)/.installed-bench
+bench: $(VENV)/.installed-peers
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks $(SUITES)
 
 samples: $(VENV)/.installed-report
@@ -29,6 +29,11 @@ clean:
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+# curvlinops would bring in torchvision, which the benchmark does not use.
+$(VENV)/.installed-peers: $(VENV)/.installed-bench
+	$(BIN)/python -m pip install --quiet --no-deps curvlinops-for-pytorch einconv linear_operator pyhessian
+	touch $@
 
 # Installs the project with one of its extras.
 $(VENV)/.installed-%: pyproject.toml | $(BIN)/python

@@ -17,6 +17,10 @@ import numpy as np
 
 ROOT = Path(__file__).parent.parent
 HESSCLI = str(Path(sys.executable).with_name("hesscli"))
+# A child's peak memory starts from its parent's, so a small process stands in between.
+_PRINT_PEAK = """import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
 
 
 @dataclass(frozen=True)
@@ -77,6 +81,13 @@ def process_time(*words, repeats=5):
 def hesscli(*words):
     """The JSON report of one fresh process."""
     return json.loads(process_time(HESSCLI, *words, "--json", repeats=1)[1])
+
+
+def measured(*words):
+    """The JSON report of one fresh process, its peak memory in bytes, and its seconds."""
+    seconds, printed = process_time(sys.executable, "-c", _PRINT_PEAK, HESSCLI, *words, "--json", repeats=1)
+    report, _, peak = printed.rstrip().rpartition("\n")
+    return json.loads(report), int(peak) * (1 if sys.platform == "darwin" else 1024), seconds
 
 
 def agreement(found, expected, tolerance):

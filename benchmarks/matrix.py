@@ -27,10 +27,14 @@ FAMILIES = {
 }
 
 
+def hessian_time(case, repeats=3):
+    return median(hesscli("exact", case.path)["timings"]["hessian"] for _ in range(repeats))
+
+
 def rows():
     for (work, target), family in FAMILIES.items():
         for case in family():
-            ours = median(hesscli("exact", case.path)["timings"]["hessian"] for _ in range(5))
+            ours = hessian_time(case, repeats=7 if len(case.weights) < 3000 else 3)
             hesscli("exact", case.path, "--save", scratch("H.npy"))
             matrix = np.load(scratch("H.npy"), mmap_mode="r")
             jax_time, jax_matrix, settings = jax_hessian(case)

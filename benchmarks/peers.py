@@ -5,7 +5,6 @@ than their own `hessian`. A trial on a few columns chooses the batch and how man
 """
 
 from functools import cache, reduce
-from itertools import product
 
 import numpy as np
 
@@ -70,10 +69,13 @@ def jax_hessian(case):
         function = jax.jit(rows_of_hessian).lower(*arguments).compile()
         return lambda: function(*arguments).block_until_ready()
 
-    def trial(settings):
-        return best_time(compiled(*settings, _trial_columns(size)))[0]
+    @cache
+    def trial(batch, parts):
+        return best_time(compiled(batch, parts, _trial_columns(size)))[0]
 
-    batch, parts = min(product((None, 2, 4, 8, 16, 32), _row_splits(case)), key=trial)
+    batch = min((None, 2, 4, 8, 16, 32), key=lambda batch: trial(batch, 1))
+    splits = [(count, 4) for count in (batch, 16) if len(case.x) % 4 == 0]
+    batch, parts = min([(batch, 1), *splits], key=lambda settings: trial(*settings))
     time, matrix = _timed(compiled(batch, parts, np.arange(size)))
     return time, np.asarray(matrix), f"batch {batch or 1}, rows in {parts}"
 
@@ -113,7 +115,3 @@ def _timed(work):
 
 def _trial_columns(size):
     return np.linspace(0, size - 1, TRIAL_COLUMNS).astype(int)
-
-
-def _row_splits(case):
-    return [parts for parts in (1, 4) if len(case.x) % parts == 0]

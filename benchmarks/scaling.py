@@ -1,14 +1,10 @@
 """How the exact matrix's time and memory grow, and how near it comes to the machine's matrix-product rate."""
 
-import json
-import os
-import subprocess
-import sys
 from itertools import combinations, pairwise
-from statistics import median
 
 from benchmarks import cases
-from benchmarks.harness import HESSCLI, Row, hesscli, matrix_product_rate
+from benchmarks.harness import Row, matrix_product_rate, measured
+from benchmarks.matrix import hessian_time
 
 
 def operations(sizes, rows):
@@ -18,18 +14,6 @@ def operations(sizes, rows):
     for (first, (i, j)), (second, (h, k)) in combinations(enumerate(layers), 2):
         products += i * j * h * k * (1 if second == first + 1 else 2)
     return 2 * rows * products
-
-
-def hessian_time(case):
-    return median(hesscli("exact", case.path)["timings"]["hessian"] for _ in range(3))
-
-
-def peak_memory(*words):
-    """A process's report, and its peak in bytes."""
-    with subprocess.Popen([HESSCLI, *map(str, words), "--json"], stdout=subprocess.PIPE) as process:
-        report = json.load(process.stdout)
-        usage = os.wait4(process.pid, 0)[2]
-    return report, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def rows():
@@ -52,7 +36,7 @@ def rows():
         cases.cnn(20, (12, 24)),
         cases.lstm(units=30),
     ):
-        report, used = peak_memory("exact", case.path)
+        report, used, _ = measured("exact", case.path)
         matrix = 8 * report["weights"] ** 2
         note = f"peak {used / 1e6:,.0f} MB of {1.5 * matrix / 1e6 + 500:,.0f} allowed"
         timings = report["timings"]

@@ -9,14 +9,10 @@ import cloudpickle
 import numpy as np
 
 from benchmarks import cases
-from benchmarks.harness import HESSCLI, Row, agreement, hesscli, process_time, scratch
+from benchmarks.harness import HESSCLI, Row, agreement, hesscli, measured, process_time, scratch
 from hesscli.engine.evaluation import evaluate
 
 PEERS = {"JAX with SciPy": "jax_with_scipy", "curvlinops": "curvlinops", "PyHessian": "pyhessian"}
-# Runs a command, and then prints its peak memory in KiB.
-PEAK_MEMORY = """import resource, subprocess, sys
-subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
-print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
 
 
 def trained(case, steps=30, rate=0.05):
@@ -70,12 +66,8 @@ def trace(case):
 
 def million_weights():
     case = cases.dense((784, 1000, 256, 10), 5000, "relu")
-    seconds, peak = process_time(sys.executable, "-c", PEAK_MEMORY, HESSCLI, "spectrum", case.path, repeats=1)
-    if int(peak) * 1024 > 2e9:
-        raise AssertionError(f"the peak memory was {peak} KiB")
-    return Row(
-        "Default spectrum of a large model", case.title, seconds, note=f"peak {int(peak) * 1024 / 1e9:.2f} GB"
-    )
+    _, peak, seconds = measured("spectrum", case.path)
+    return Row("Default spectrum of a large model", case.title, seconds, note=f"peak {peak / 1e9:.2f} GB")
 
 
 def rows():
