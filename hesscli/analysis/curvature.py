@@ -14,7 +14,7 @@ from hesscli.engine.exact import exact_hessian
 from hesscli.engine.objective import Objective
 from hesscli.engine.products import hessian_product
 from hesscli.linalg.dense import all_eigenvalues, live_rows
-from hesscli.linalg.eigenpairs import Bounds, Extremes
+from hesscli.linalg.eigenpairs import Bounds, Extremes, zero_tolerance
 from hesscli.linalg.extremes import extreme_eigenpairs
 
 # Above this many rows that are not zero, all the eigenvalues cost far more than the matrix did.
@@ -104,11 +104,6 @@ def from_extremes(
         trace_error=diagonal.trace_error,
         verdict=judge(objective, evaluation, diagonal.values, norm, smallest, signs) if evaluation else None,
     )
-
-
-def zero_tolerance(size: int, norm: float) -> float:
-    """The usual bound on an eigenvalue's round-off, raised to cover the sums that made the matrix."""
-    return max(size * float(np.finfo(float).eps), 1e-12) * norm
 
 
 def _both_ends(objective: Objective, seed: int) -> Extremes:

@@ -10,10 +10,10 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from hesscli.analysis.curvature import zero_tolerance
 from hesscli.analysis.likelihood import Likelihood
 from hesscli.arrays import Array
 from hesscli.engine.evaluation import Evaluation
+from hesscli.linalg.eigenpairs import zero_tolerance
 
 # "evidence": alpha maximises it. "stationary": the weights are a stationary point under this alpha.
 AlphaSource = Literal["given", "evidence", "stationary"]

@@ -11,7 +11,7 @@ from hesscli.engine.evaluation import Evaluation
 from hesscli.engine.lead_in import lead_in
 from hesscli.engine.objective import Objective
 from hesscli.engine.products import hessian_product
-from hesscli.linalg.eigenpairs import Bounds
+from hesscli.linalg.eigenpairs import Bounds, zero_tolerance
 from hesscli.linalg.quadrature import coefficients, gauss_rule
 from hesscli.network.losses import SoftmaxCrossEntropy
 from hesscli.network.ops.softmax import LogSoftmax, Softmax
@@ -21,7 +21,8 @@ Kind = Literal["minimum", "saddle", "flat", "not stationary", "undecided"]
 
 _NEGLIGIBLE_FALL = 1e-3  # of the loss
 _WEIGHT_PRECISION = 1e-5  # relative: about what training in float32 can settle a weight to
-_REACH = 0.05  # of the weights' norm: how far a step may go where nothing curves
+_NEAR = 0.01  # of the weights' norm
+_REACH = 1e8  # times the weights' norm: a slope that needs a longer step to matter is round-off
 _MOST_PRODUCTS = 30
 
 
@@ -71,27 +72,32 @@ def judge(
 
 
 def is_stationary(objective: Objective, evaluation: Evaluation, diagonal: Array, norm: float) -> bool:
-    """Whether a damped Newton step promises a negligible fall,  g^T (|H| + damping)^-1 g / 2.
+    """Whether a Newton step may be short, and promises a negligible fall,  g^T (|H| + damping)^-1 g / 2.
 
     A small gradient alone would say nothing, since it scales with the loss and with the inputs.
     """
     # A perfect fit has no loss to take a share of. There the weights' own precision sets the floor.
     floor = np.abs(diagonal) @ np.square(_WEIGHT_PRECISION * objective.network.weights) / 2
     negligible = max(_NEGLIGIBLE_FALL * abs(evaluation.loss), floor)
-    damping = 2 * negligible / (_REACH * _length(objective)) ** 2
+    # Only enough that round-off, in the curvature or in the gradient, promises nothing.
+    damping = max(zero_tolerance(objective.size, norm), negligible / (_REACH * _length(objective)) ** 2)
     slope = evaluation.gradient_norm**2 / 2
     if slope <= negligible * damping:
         return True
-    if slope > negligible * (norm + damping):
+    # The step is at least |g| / norm long, and promises at least slope / norm.
+    is_far = evaluation.gradient_norm > _NEAR * _length(objective) * norm
+    if is_far or slope > negligible * (norm + damping):
         return False
-    found = []
-    for step in islice(
-        coefficients(partial(hessian_product, objective), evaluation.gradient), _MOST_PRODUCTS
-    ):
-        found.append(step)
+    steps = coefficients(partial(hessian_product, objective), evaluation.gradient)
+    found, fell = [], False
+    for alpha, beta in islice(steps, _MOST_PRODUCTS):
+        found.append((alpha, beta))
         nodes, weights = gauss_rule(found)  # of the best step within the directions met so far
-        if slope * weights @ (1 / (np.abs(nodes) + damping)) > negligible:
+        falls = slope * weights @ (1 / (np.abs(nodes) + damping)) > negligible
+        # Between a negative and a positive eigenvalue a node can land on zero, but not twice running.
+        if falls and (fell or beta == 0):
             return False
+        fell = falls
     return True
 
 

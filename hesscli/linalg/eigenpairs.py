@@ -56,3 +56,8 @@ class Extremes(NamedTuple):
     @property
     def converged(self) -> bool:
         return bool(self.top.converged.all() and self.bottom.converged.all())
+
+
+def zero_tolerance(size: int, norm: float) -> float:
+    """The usual bound on an eigenvalue's round-off, raised to cover the sums that made the matrix."""
+    return max(size * float(np.finfo(float).eps), 1e-12) * norm

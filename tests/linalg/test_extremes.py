@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from scipy.sparse.linalg import eigsh
 
 from hesscli.linalg import dense, extremes
 from hesscli.linalg.extremes import extreme_eigenpairs, largest_eigenpair
@@ -48,6 +49,16 @@ def test_planted_spectra(name):
         assert np.allclose(pairs.vectors @ pairs.vectors.T, np.eye(len(pairs)), atol=1e-9)
         residuals = np.hypot.reduce(pairs.vectors * (values - pairs.values[:, None]), axis=1)
         assert np.abs(residuals - pairs.residuals).max() <= slack
+
+
+@pytest.mark.parametrize("name", ["outliers", "by value, not by magnitude", "negative definite"])
+def test_scipy_finds_the_same_pairs_where_none_is_repeated(name):
+    matrix = planted(np.asarray(SPECTRA[name], float))
+    found = extreme_eigenpairs(matrix.__matmul__, len(matrix), 5, 3, 2000)
+    for ours, which, inwards in ((found.top, "LA", -1), (found.bottom, "SA", 1)):
+        values, columns = eigsh(matrix, len(ours), which=which, v0=np.ones(len(matrix)))
+        assert np.abs(ours.values - values[::inwards]).max() < 1e-11
+        assert np.allclose(np.abs(ours.vectors @ columns[:, ::inwards]), np.eye(len(ours)), atol=1e-4)
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -45,6 +45,18 @@ def test_a_slope_along_a_weak_direction_is_not_hidden_by_a_sharp_one():
     assert summary(moved).verdict.kind == "not stationary"
 
 
+@pytest.mark.parametrize("sizes", [(3, 2), (3, 8, 2), (3, 16, 16, 2)])
+@pytest.mark.parametrize(("x", "y"), [(X, 2e5 * (Y + 5)), (X, 1e8 * (Y + 5)), (X / 1e3, Y - Y.mean(0))])
+def test_an_untrained_network_is_not_stationary_however_far_it_has_to_go(sizes, x, y):
+    model = random_problem(sizes, final="linear", loss="mse").model
+    assert summary(hesscli.load(model, data=(x, y)).objective()).verdict.kind == "not stationary"
+
+
+def test_a_gradient_spread_evenly_over_both_signs_of_curvature_does_not_hide_a_saddle():
+    objective = even_saddle().objective().at(np.array([1e-6, 0]))
+    assert summary(objective).verdict.kind == "saddle"
+
+
 def test_a_perfect_fit_saved_in_float32_is_a_minimum():
     assert (
         summary(least_squares(X, X @ [[0.3], [0.7], [-1.1]], np.float32).objective()).verdict.kind
