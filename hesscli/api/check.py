@@ -7,11 +7,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar, Unpack
 
-from hesscli.analysis.gate.ladder import Status
-from hesscli.analysis.gate.orders import ORDER_NAMES, OrderName, known_orders, named_order
-from hesscli.analysis.gate.outcomes import block_labels, entry_labels
+from hesscli.analysis.gate.blocks import Status, block_labels, entry_labels
 from hesscli.analysis.gate.self_test import built_in_models, planted_fault_outcome
 from hesscli.analysis.gate.settings import BUDGET, METHODS, TOLERANCE, Method, Settings
+from hesscli.analysis.gate.supplied.orders import ORDER_NAMES, OrderName, known_orders, named_order
 from hesscli.analysis.gate.verdict import Findings, judge, require_room
 from hesscli.api.load import LoadOptions, ModelSource, Problem, Setting, as_problem
 from hesscli.api.load_options import checked, given_options

@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
-from hesscli.analysis.gate.orders import ORDER_NAMES
 from hesscli.analysis.gate.settings import BUDGET, METHODS, TOLERANCE
+from hesscli.analysis.gate.supplied.orders import ORDER_NAMES
 from hesscli.api.check import UnusableModel, check, models_to_check
 from hesscli.cli.failures import Status, complain
 from hesscli.cli.load_options import load_options

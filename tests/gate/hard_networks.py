@@ -7,12 +7,12 @@ from itertools import combinations_with_replacement, pairwise
 
 import numpy as np
 
-from hesscli.analysis.gate.against import compare_matrix
-from hesscli.analysis.gate.ladder import Status
-from hesscli.analysis.gate.orders import known_orders
-from hesscli.analysis.gate.plan import plan_check
-from hesscli.analysis.gate.rule import Rule
+from hesscli.analysis.gate.blocks import Status
+from hesscli.analysis.gate.rule.plan import plan_check
+from hesscli.analysis.gate.rule.probing import Rule
 from hesscli.analysis.gate.settings import METHODS, Settings
+from hesscli.analysis.gate.supplied.compare import compare_matrix
+from hesscli.analysis.gate.supplied.orders import known_orders
 from hesscli.analysis.gate.verdict import judge
 from hesscli.engine.evaluation import evaluate, predict
 from hesscli.engine.exact import exact_hessian

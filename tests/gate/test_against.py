@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import hesscli
-from hesscli.analysis.gate.orders import named_order
+from hesscli.analysis.gate.supplied.orders import named_order
 from hesscli.engine.evaluation import evaluate
 from hesscli.engine.exact import exact_hessian
 from hesscli.errors import InputError

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import hesscli
-from hesscli.analysis.gate import spot_check, verdict
-from hesscli.analysis.gate.ladder import Status
+from hesscli.analysis.gate import verdict
+from hesscli.analysis.gate.blocks import Status
+from hesscli.analysis.gate.spot_check import spot_check
 from hesscli.engine.exact import exact_hessian
 from hesscli.network import activations, losses
 from hesscli.network.ops.base import Bilinear

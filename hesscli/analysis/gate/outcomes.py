@@ -1,10 +1,11 @@
-"""The tests that a model is put to, and how each came out."""
+"""How a test came out, and how far two estimates of a Hessian lie apart."""
 
 from dataclasses import dataclass
 
-from hesscli.analysis.gate.estimates import Entry
-from hesscli.analysis.gate.readings import Block
-from hesscli.network.layout import Layout
+import numpy as np
+
+from hesscli.analysis.gate.blocks import Block, Entry
+from hesscli.arrays import Array
 
 
 @dataclass(frozen=True)
@@ -21,14 +22,25 @@ class Outcome:
         return self.cause is None
 
 
-def block_labels(layout: Layout, block: Block) -> tuple[str, str]:
-    return layout.tensors[block[0]].label, layout.tensors[block[1]].label
+@dataclass(frozen=True)
+class Discrepancy:
+    first: str
+    second: str
+    absolute: float
+    relative: float  # to the exact matrix's largest entry
+    entry: Entry
+    entries: int  # how many were compared
 
 
-def entry_labels(layout: Layout, entry: Entry) -> tuple[str, str]:
-    return layout.label(entry[0]), layout.label(entry[1])
+def largest_magnitude(values: Array) -> float:
+    return float(max(values.max(), -values.min()))
 
 
-def block_of(layout: Layout, entry: Entry) -> Block:
-    row, column = (layout.tensors.index(layout.tensor_at(position)) for position in entry)
-    return row, column
+def relative(miss: float, scale: float) -> float:
+    """Where the matrix is zero there is nothing to divide by, and the miss stands as it is."""
+    return miss / scale if scale else miss
+
+
+def nan_as_inf(values: Array) -> Array:
+    """An error that overflowed must compare as larger than any other."""
+    return np.where(np.isnan(values), np.inf, values)

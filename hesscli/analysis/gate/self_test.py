@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from hesscli.analysis.gate.ladder import Status
-from hesscli.analysis.gate.outcomes import Outcome, block_labels
-from hesscli.analysis.gate.plan import plan_check
-from hesscli.analysis.gate.rule import Rule
+from hesscli.analysis.gate.blocks import Status, block_labels
+from hesscli.analysis.gate.outcomes import Outcome
+from hesscli.analysis.gate.rule.plan import plan_check
+from hesscli.analysis.gate.rule.probing import Rule
 from hesscli.analysis.gate.settings import METHODS, Settings
 from hesscli.arrays import Shape
 from hesscli.engine.exact import exact_hessian

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hesscli.analysis.gate.ladder import GRADIENT_STEPS, LIKELY, changes_to_neighbours, nan_as_inf, probe
+from hesscli.analysis.gate.outcomes import nan_as_inf
+from hesscli.analysis.gate.rule.ladder import GRADIENT_STEPS, LIKELY, changes_to_neighbours, random_direction
 from hesscli.arrays import Array
 from hesscli.engine.differences.directions import gradient_differences
 from hesscli.engine.objective import Objective
@@ -24,7 +25,7 @@ class SpotCheck:
 def spot_check(objective: Objective, matrix: Array | None = None, seed: int = 0, count: int = 2) -> SpotCheck:
     """Test `matrix`, or else the engine's products, along seeded directions, at steps that suit the data."""
     rng = np.random.default_rng(seed)
-    directions = np.array([probe(rng, objective.size) for _ in range(count)])
+    directions = np.array([random_direction(rng, objective.size) for _ in range(count)])
     directions /= np.linalg.norm(directions, axis=1, keepdims=True)
     products = hessian_product(objective, directions) if matrix is None else directions @ matrix
     differences = np.array([_steadiest_difference(objective, direction) for direction in directions])

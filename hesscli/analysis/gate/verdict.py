@@ -8,24 +8,23 @@ import numpy as np
 
 from hesscli.analysis import effort
 from hesscli.analysis.curvature import Curvature
-from hesscli.analysis.gate.against import Comparison, compare_gradient, compare_matrix
-from hesscli.analysis.gate.differencing import method_outcome, misses_at_given_step
-from hesscli.analysis.gate.estimates import Discrepancy, Entry
-from hesscli.analysis.gate.less_data import Relower, cropped_to_fit, on_rows
+from hesscli.analysis.gate.blocks import Block, Blocks, Entry, block_of
 from hesscli.analysis.gate.limits import judge_curvature, judge_discrepancy
-from hesscli.analysis.gate.orders import Order
-from hesscli.analysis.gate.outcomes import Outcome, block_of
-from hesscli.analysis.gate.plan import Plan, plan_check
-from hesscli.analysis.gate.readings import Block, Blocks
-from hesscli.analysis.gate.rule import Rule
-from hesscli.analysis.gate.settings import METHODS, Settings
-from hesscli.analysis.gate.three_ways import (
+from hesscli.analysis.gate.methods.causes import method_outcome, misses_at_given_step
+from hesscli.analysis.gate.methods.three_ways import (
     MethodRun,
     Sweep,
     compare_three_ways,
     examine_worst_columns,
     sweep_steps,
 )
+from hesscli.analysis.gate.outcomes import Discrepancy, Outcome
+from hesscli.analysis.gate.rule.less_data import Relower, cropped_to_fit, on_rows
+from hesscli.analysis.gate.rule.plan import Plan, plan_check
+from hesscli.analysis.gate.rule.probing import Rule
+from hesscli.analysis.gate.settings import METHODS, Settings
+from hesscli.analysis.gate.supplied.compare import Comparison, compare_gradient, compare_matrix
+from hesscli.analysis.gate.supplied.orders import Order
 from hesscli.arrays import Shape
 from hesscli.engine.evaluation import Evaluation
 from hesscli.engine.exact import exact_hessian

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from hesscli.analysis.gate.methods.three_ways import Sweep
 from hesscli.analysis.gate.settings import METHOD_NAMES, Settings
-from hesscli.analysis.gate.three_ways import Sweep
 from hesscli.analysis.gate.verdict import Findings
 from hesscli.report.document import Part, Table
 from hesscli.report.figures import Axis, Guide, HeatMap, Plot, Series

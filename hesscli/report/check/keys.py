@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from hesscli.analysis.gate.estimates import Discrepancy
-from hesscli.analysis.gate.ladder import Status
-from hesscli.analysis.gate.outcomes import block_labels, entry_labels
+from hesscli.analysis.gate.blocks import Status, block_labels, entry_labels
+from hesscli.analysis.gate.outcomes import Discrepancy
 from hesscli.analysis.gate.verdict import Findings
 from hesscli.api.check import CheckResult, ModelCheck, UnusableModel
 from hesscli.network.layout import Layout

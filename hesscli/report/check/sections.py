@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator
 
-from hesscli.analysis.gate.estimates import Discrepancy
-from hesscli.analysis.gate.ladder import Status
-from hesscli.analysis.gate.outcomes import block_labels
+from hesscli.analysis.gate.blocks import Status, block_labels
+from hesscli.analysis.gate.methods.three_ways import MethodRun
+from hesscli.analysis.gate.outcomes import Discrepancy
 from hesscli.analysis.gate.settings import METHOD_NAMES, Settings
-from hesscli.analysis.gate.three_ways import MethodRun
 from hesscli.analysis.gate.verdict import Findings
 from hesscli.api.check import CheckResult, ModelCheck, UnusableModel
 from hesscli.report.check.figures import discrepancy_map, sweep_parts

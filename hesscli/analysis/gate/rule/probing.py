@@ -1,8 +1,7 @@
 """The rule that judges a Hessian block by block. It needs only the matrix's products with directions.
 
-A block is one weight tensor against another. Each is read from both sides by gradient differences along
-seeded probes, and once more by four-pass differences, which alone would see a gradient and a matrix that
-are wrong together. A block is judged at its own scale, since one scale for all would hide the small ones.
+Each block is read from both sides by gradient differences along seeded probes, and once more by four-pass
+differences, which alone would see a gradient and a matrix that are wrong together.
 """
 
 from collections.abc import Iterator
@@ -14,13 +13,20 @@ from time import perf_counter
 import numpy as np
 
 from hesscli import progress
-from hesscli.analysis.gate.climbs import four_pass_ladder, gradient_ladder
-from hesscli.analysis.gate.ladder import GRADIENT_STEPS, Ladder, Status, floor_under, probe
-from hesscli.analysis.gate.plan import FOUR_PASS_RUNGS, Plan
-from hesscli.analysis.gate.readings import Readings
+from hesscli.analysis.gate.blocks import Status, floor_under
+from hesscli.analysis.gate.rule.ladder import (
+    FOUR_PASS_RUNGS,
+    GRADIENT_STEPS,
+    Ladder,
+    four_pass_ladder,
+    gradient_ladder,
+    random_direction,
+)
+from hesscli.analysis.gate.rule.plan import Plan
+from hesscli.analysis.gate.rule.readings import Readings
 from hesscli.analysis.gate.settings import Method, Settings
 from hesscli.arrays import Array
-from hesscli.engine.differences.directions import RoundOff, measure_round_off
+from hesscli.engine.differences.directions import measure_round_off
 from hesscli.engine.differences.moves import tiles
 from hesscli.engine.differences.shifted import count_crossings
 from hesscli.engine.objective import Objective
@@ -28,7 +34,9 @@ from hesscli.engine.products import hessian_product
 
 # Where a tensor has no curvature to choose a step by.
 _USUAL_STEP: dict[Method, float] = {"gradient": 1e-5, "four-pass": 1e-4}
-_RUNGS_WITHOUT_GRADIENT = 10
+# A relative error bar at which a smaller step is preferred to a better one, since it crosses fewer kinks.
+_GOOD_ENOUGH: dict[Method, float] = {"gradient": 1e-9, "four-pass": 1e-7}
+_RUNGS_WITHOUT_GRADIENT = 10  # of four-pass, when no gradient step says where to begin
 
 
 @dataclass(frozen=True)
@@ -39,47 +47,35 @@ class Probe:
 
 
 class Rule:
-    """One matrix under test: `matrix`, or else the engine's products."""
+    """One matrix under test: `matrix`, or else the engine's products. `run` fills `readings`.
 
+    A probe lies within one group of tensors. A group is a single tensor unless the budget is short.
+    """
+
+    @np.errstate(all="ignore")
     def __init__(self, objective: Objective, matrix: Array | None, plan: Plan, settings: Settings) -> None:
         self.objective, self.matrix, self.plan, self.settings = objective, matrix, plan, settings
         self.rng = np.random.default_rng(settings.seed)
         self.readings = Readings(objective.network.layout)
-        self.seconds = {"exact": 0.0}
         tensors = objective.network.layout.tensors
         self.groups = tiles(0, len(tensors), -(-len(tensors) // plan.groups))
         self.spans = [slice(tensors[g.start].start, tensors[g.stop - 1].span.stop) for g in self.groups]
         self.has_gradients = "gradient" in settings.methods
         self.group_steps = {method: np.full(len(self.groups), step) for method, step in _USUAL_STEP.items()}
+        # Whole matrices are formed at the best steps, unless one is given, and only whole ladders find those.
+        self.may_stop_early = not plan.whole or settings.eps is not None
+        start = perf_counter()
+        self.probes = self._draw_probes()
+        self.seconds = {"exact": perf_counter() - start}
+        self.round_off = measure_round_off(objective, self.rng, plan.nudges)
 
     @np.errstate(all="ignore")  # large steps overflow and zero blocks divide; both are then judged as such
     def run(self) -> None:
-        _ = self.probes, self.round_off  # shared, so in neither method's time
         for method, read in (("gradient", self._read_gradients), ("four-pass", self._read_losses)):
             if method in self.settings.methods:
                 start = perf_counter()
                 read()
                 self.seconds[method] = perf_counter() - start
-
-    @cached_property
-    def round_off(self) -> RoundOff:
-        return measure_round_off(self.objective, self.rng, self.plan.nudges)
-
-    @cached_property
-    def probes(self) -> list[Probe]:
-        start = perf_counter()
-        drawn = [
-            (group, probe(self.rng, span.stop - span.start))
-            for group, span in enumerate(self.spans)
-            for _ in range(self.plan.probes)
-        ]
-        with progress.task("Hessian products", len(drawn)) as advance:
-            probes = []
-            for group, direction in drawn:
-                probes.append(Probe(group, direction, self.times(self._placed(group, direction))))
-                advance(1)
-        self.seconds["exact"] += perf_counter() - start
-        return probes
 
     def times(self, directions: Array) -> Array:
         if self.matrix is None:
@@ -103,9 +99,22 @@ class Rule:
         direction = np.eye(1, self.objective.size, weight)[0]
         ladder = gradient_ladder(self.objective, self.round_off, direction, self.times(direction), None)
         floor = np.maximum(self.settings.tol * block_scales, self._gradient_floor)
-        wrong = ladder.statuses(self.settings.tol, floor) == Status.WRONG
+        statuses = ladder.statuses(self.settings.tol, floor)
         tensor = int(np.searchsorted(self.readings.starts, weight, "right")) - 1
-        self.readings.add_column("gradient", ladder, wrong * Status.WRONG, slice(tensor, tensor + 1), wrong)
+        self.readings.add_column("gradient", ladder, statuses, slice(tensor, tensor + 1), only_wrong=True)
+
+    def _draw_probes(self) -> list[Probe]:
+        probes = []
+        with progress.task("Hessian products", len(self.spans) * self.plan.probes) as advance:
+            for group, span in enumerate(self.spans):
+                for _ in range(self.plan.probes):
+                    direction = random_direction(self.rng, span.stop - span.start)
+                    probes.append(Probe(group, direction, self.times(self._placed(group, direction))))
+                    advance(1)
+        return probes
+
+    def _first_probe(self, group: int) -> Probe:
+        return self.probes[group * self.plan.probes]
 
     @cached_property
     def _gradient_floor(self) -> float:
@@ -121,8 +130,7 @@ class Rule:
             negligible = (ladder.scales <= floor) & (ladder.misses <= ladder.bars).all(0)
             return bool(((statuses == Status.CONFIRMED) | (statuses == Status.ZERO) | negligible).all())
 
-        # Where a whole matrix is formed the model is small, and the best step is worth finding.
-        stop = None if self.plan.whole else is_settled
+        stop = is_settled if self.may_stop_early else None
         with progress.task("Gradient differences", len(self.probes)) as advance:
             for p in self.probes:
                 direction = self._placed(p.group, p.direction)
@@ -137,10 +145,11 @@ class Rule:
         floor = floor_under(max(np.abs(p.product).sum() for p in self.probes))
         with progress.task("Four-pass differences", len(pairs)) as advance:
             for first, second in pairs:
-                ladder = self._four_pass_ladder(first, self.probes[second * self.plan.probes])
+                ladder = self._four_pass_ladder(first, self._first_probe(second))
                 status = ladder.statuses(self.settings.tol, floor)[0]
                 self.readings.add_block("four-pass", ladder, status, self.groups[first], self.groups[second])
-                if first == second and not self.has_gradients and (step := ladder.suited_step(1e-7)):
+                step = ladder.suited_step(_GOOD_ENOUGH["four-pass"])
+                if step and first == second and not self.has_gradients:
                     self.group_steps["four-pass"][first] = step
                 advance(1)
 
@@ -155,7 +164,7 @@ class Rule:
     def _four_pass_ladder(self, group: int, along: Probe) -> Ladder:
         """u^T H v, where u takes the signs of H v: every row takes part, and nothing cancels."""
         product = along.product[self.spans[group]]
-        sizes = self.probes[group * self.plan.probes].direction
+        sizes = self._first_probe(group).direction
         across = np.where(product == 0, sizes, np.copysign(sizes, product))
         directions = np.array([self._placed(group, across), self._placed(along.group, along.direction)])
         steps = np.tile(GRADIENT_STEPS[:_RUNGS_WITHOUT_GRADIENT], (2, 1))
@@ -167,14 +176,14 @@ class Rule:
         def cannot_object(ladder: Ladder) -> bool:
             return bool(ladder.agrees(self.settings.tol).all())
 
-        is_settled = cannot_object if self.has_gradients and not self.plan.whole else None
+        is_settled = cannot_object if self.has_gradients and self.may_stop_early else None
         return four_pass_ladder(
             self.objective, self.round_off, directions, steps, float(across @ product), is_settled
         )
 
     def _choose_steps(self, along: Probe, ladder: Ladder) -> None:
         """Four-pass errs by T h^2 + round-off / h^2. One weight alone can go further than a whole probe."""
-        step = ladder.suited_step(1e-9)
+        step = ladder.suited_step(_GOOD_ENOUGH["gradient"])
         if step is None:
             return
         noise = np.float64(self.round_off.loss) * len(along.direction)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from hesscli.analysis.gate.ladder import GRADIENT_STEPS
+from hesscli.analysis.gate.rule.ladder import FOUR_PASS_RUNGS, GRADIENT_STEPS
 from hesscli.analysis.gate.settings import Method, Settings
 from hesscli.engine.differences.moves import moves_by_matrix
 from hesscli.engine.objective import Objective
@@ -21,7 +21,6 @@ _PASSES_PER_GRADIENT = 3
 # The rule may use the whole budget, and seldom needs a third of it. Each extra gets this share on top.
 _EXTRA_SHARE = 1 / 15
 
-FOUR_PASS_RUNGS = 6
 _MOST_SAMPLED = 12
 
 
@@ -40,8 +39,13 @@ class Plan:
 def plan_check(objective: Objective, settings: Settings) -> Plan:
     tensors, rows = len(objective.network.layout.tensors), len(objective.data)
     if settings.full:
-        whole = frozenset(settings.methods)
-        return Plan(rows, tensors, 2, 7, _pairs(tensors), True, whole, min(objective.size, _MOST_SAMPLED))
+        return replace(
+            _thorough(rows, tensors),
+            four_pass_blocks=_pairs(tensors),
+            forms_exact=True,
+            whole=frozenset(settings.methods),
+            sampled=min(objective.size, _MOST_SAMPLED),
+        )
     for plan in _ever_leaner(tensors, rows):
         if _rule_passes(plan) * _pass_cost(objective, plan.rows) <= settings.budget:
             break
@@ -50,21 +54,30 @@ def plan_check(objective: Objective, settings: Settings) -> Plan:
 
 def fits_budget(objective: Objective, settings: Settings, groups: int) -> bool:
     """Whether the rule can afford one row, with a direction in each of so many groups."""
-    return _rule_passes(Plan(1, groups, 1, 4, groups)) * _pass_cost(objective, 1) <= settings.budget
+    return _rule_passes(_lean(1, groups)) * _pass_cost(objective, 1) <= settings.budget
+
+
+def _thorough(rows: int, groups: int) -> Plan:
+    return Plan(rows, groups, probes=2, nudges=7, four_pass_blocks=min(_pairs(groups), 3 * groups))
+
+
+def _lean(rows: int, groups: int) -> Plan:
+    return Plan(rows, groups, probes=1, nudges=4, four_pass_blocks=groups)
 
 
 def _ever_leaner(tensors: int, rows: int) -> Iterator[Plan]:
     """Rows go first: they repeat one another's arithmetic, whereas each tensor has its own."""
     for count in _falling(rows, 32):
-        yield Plan(count, tensors, 2, 7, min(_pairs(tensors), 3 * tensors))
+        yield _thorough(count, tensors)
     for count in _falling(min(rows, 32), 4):
-        yield Plan(count, tensors, 1, 4, tensors)
+        yield _lean(count, tensors)
     for count, fewest_groups in ((min(rows, 4), 8), (min(rows, 2), 4), (1, 1)):
         for groups in _falling(tensors, fewest_groups):
-            yield Plan(count, groups, 1, 4, groups)
+            yield _lean(count, groups)
 
 
 def _with_extras(plan: Plan, objective: Objective, settings: Settings) -> Plan:
+    """Whole matrices and more four-pass blocks, where they are cheap. Costs are in forward passes."""
     size, one_pass = objective.size, _pass_cost(objective, plan.rows)
     passes = settings.budget * _EXTRA_SHARE / one_pass
     entries = _PER_ENTRY * size**2 / one_pass

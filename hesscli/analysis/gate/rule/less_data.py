@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from hesscli.analysis.gate.plan import fits_budget
+from hesscli.analysis.gate.rule.plan import fits_budget
 from hesscli.analysis.gate.settings import Settings
 from hesscli.arrays import Array, Shape
 from hesscli.engine.objective import Objective

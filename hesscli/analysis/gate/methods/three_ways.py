@@ -7,17 +7,10 @@ from time import perf_counter
 import numpy as np
 
 from hesscli import progress
-from hesscli.analysis.gate.estimates import (
-    Discrepancy,
-    Estimate,
-    largest_magnitude,
-    relative,
-    sampled_estimate,
-    unit_vectors,
-    whole_estimate,
-)
-from hesscli.analysis.gate.ladder import BARS_TO_BE_WRONG
-from hesscli.analysis.gate.rule import Rule
+from hesscli.analysis.gate.blocks import BARS_TO_BE_WRONG, place_of_largest
+from hesscli.analysis.gate.methods.estimates import Estimate, sampled_estimate, unit_vectors, whole_estimate
+from hesscli.analysis.gate.outcomes import Discrepancy, largest_magnitude, relative
+from hesscli.analysis.gate.rule.probing import Rule
 from hesscli.analysis.gate.settings import METHOD_NAMES, Method
 from hesscli.arrays import Array, Indices
 
@@ -66,17 +59,17 @@ def compare_three_ways(rule: Rule) -> ThreeWays:
         else:
             estimates[method] = sampled_estimate(rule.objective, method, steps, sample)
         seconds, misses = perf_counter() - start, estimates[method].misses(exact)
-        discrepancy = Discrepancy.of("exact", METHOD_NAMES[method], misses, largest)
+        discrepancy = _discrepancy("exact", METHOD_NAMES[method], misses, largest)
         limit = _limited_by(rule, method, discrepancy, steps)
         runs.append(MethodRun(method, seconds, whole, (steps.min(), steps.max()), misses, discrepancy, limit))
     between = [
-        Discrepancy.of(METHOD_NAMES[a], METHOD_NAMES[b], estimates[a].misses(estimates[b]), largest)
+        _discrepancy(METHOD_NAMES[a], METHOD_NAMES[b], estimates[a].misses(estimates[b]), largest)
         for a, b in combinations(estimates, 2)
     ]
     asymmetry = None
     if (rows := estimates.get("gradient")) is not None:
         misses = rows.misses(rows.transposed())
-        asymmetry = Discrepancy.of(METHOD_NAMES["gradient"], "their transpose", misses, largest)
+        asymmetry = _discrepancy(METHOD_NAMES["gradient"], "their transpose", misses, largest)
     return ThreeWays(tuple(runs), (*(run.discrepancy for run in runs), *between), asymmetry, largest)
 
 
@@ -104,11 +97,16 @@ def examine_worst_columns(rule: Rule, three_ways: ThreeWays) -> None:
     starts = rule.readings.starts
     for tensor in rule.objective.network.layout.tensors:
         scales = np.maximum.reduceat(np.abs(rule.matrix[tensor.span]).max(0), starts)
-        excess = (
-            np.maximum.reduceat(misses[tensor.span], starts, axis=1) / (scales + 1e-9 * scales.max())
-        ).max(1)
-        if np.nan_to_num(excess).max() > rule.settings.tol:
-            rule.examine_column(tensor.start + int(np.nan_to_num(excess).argmax()), scales)
+        by_block = np.maximum.reduceat(misses[tensor.span], starts, axis=1)  # (the tensor's weights, tensors)
+        excess = np.nan_to_num((by_block / (scales + 1e-9 * scales.max())).max(1))
+        if excess.max() > rule.settings.tol:
+            rule.examine_column(tensor.start + int(excess.argmax()), scales)
+
+
+def _discrepancy(first: str, second: str, misses: Estimate, scale: float) -> Discrepancy:
+    row, column = place_of_largest(misses.values)
+    miss, entry = float(misses.values[row, column]), (int(misses.rows[row]), int(misses.columns[column]))
+    return Discrepancy(first, second, miss, relative(miss, scale), entry, misses.values.size)
 
 
 def _limited_by(rule: Rule, method: Method, discrepancy: Discrepancy, steps: Array) -> str:
@@ -121,7 +119,7 @@ def _limited_by(rule: Rule, method: Method, discrepancy: Discrepancy, steps: Arr
 
 def _telling_weights(rule: Rule, first: list[int], count: int) -> Indices:
     """After `first`, the tensors take turns to give their weight of the greatest curvature."""
-    curvature = sum(np.abs(probe.product) for probe in rule.probes) + np.zeros(rule.objective.size)
+    curvature = np.abs([probe.product for probe in rule.probes]).sum(0)
     ranked = [
         (tensor.start + np.argsort(-curvature[tensor.span], kind="stable")[:count]).tolist()
         for tensor in rule.objective.network.layout.tensors

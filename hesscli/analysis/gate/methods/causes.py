@@ -1,11 +1,10 @@
 """How the exact Hessian fared against each difference method, as outcomes with their causes."""
 
-from hesscli.analysis.gate.ladder import Status
-from hesscli.analysis.gate.outcomes import Outcome, block_labels, entry_labels
-from hesscli.analysis.gate.readings import Blocks
-from hesscli.analysis.gate.rule import Rule
+from hesscli.analysis.gate.blocks import Blocks, Status, block_labels, entry_labels
+from hesscli.analysis.gate.methods.three_ways import Sweep, ThreeWays
+from hesscli.analysis.gate.outcomes import Outcome
+from hesscli.analysis.gate.rule.probing import Rule
 from hesscli.analysis.gate.settings import METHOD_NAMES, Method
-from hesscli.analysis.gate.three_ways import Sweep, ThreeWays
 from hesscli.network.layout import Layout
 
 
@@ -24,11 +23,13 @@ def method_outcome(method: Method, rule: Rule, three_ways: ThreeWays | None, swe
     if overall.is_inconclusive:
         message = (
             f"no block could be confirmed to --tol {rule.settings.tol:g}: round-off hides that much of the"
-            " curvature, as it does when every unit is saturated"
+            " curvature, as it does when every unit is saturated or --tol is too strict"
         )
         return Outcome(method, message, "inconclusive")
     confirmed = len(own.having(Status.CONFIRMED))
-    return Outcome(method, "no block is wrong" + f"; {confirmed:,} confirmed" * (confirmed > 0))
+    return Outcome(
+        method, f"no block is wrong; {confirmed:,} confirmed" if confirmed else "no block is wrong"
+    )
 
 
 def _fault(method: Method, blocks: Blocks, layout: Layout, three_ways: ThreeWays | None) -> Outcome:
@@ -40,8 +41,7 @@ def _fault(method: Method, blocks: Blocks, layout: Layout, three_ways: ThreeWays
     )
     rows, columns = (layout.tensors[index].span for index in block)
     for run in three_ways.runs if three_ways else ():
-        if found := run.misses.largest(rows, columns) or run.misses.largest(columns, rows):
-            entry = found[1]
+        entry = run.misses.largest_within(rows, columns) or run.misses.largest_within(columns, rows) or entry
     if entry is not None:
         message += f"; the worst entry is {' against '.join(entry_labels(layout, entry))}"
     return Outcome(method, f"{message}. This is a bug in hesscli", "fault", block=block, entry=entry)
@@ -51,10 +51,12 @@ def _bad_step(method: Method, rule: Rule, three_ways: ThreeWays, sweep: Sweep, i
     """The sweep is the test of the cause: it shows on which side of the step the discrepancy falls."""
     run = next(run for run in three_ways.runs if run.method == method)
     eps, better = run.steps[0], sweep.best_step(method)
-    cause = run.limited_by if better == eps else "round-off" if better > eps else "truncation"
+    cause = run.limited_by
+    if better != eps:
+        cause = "round-off" if better > eps else "truncation"
     message = (
         f"{'the matrix is right, but ' if is_confirmed else ''}--eps {eps:g} is too"
-        f" {'small' if cause == 'round-off' else 'large'} for these data: {cause} leaves"
+        f" {'small' if cause == 'round-off' else 'large'} for these data; {cause} leaves"
         f" {METHOD_NAMES[method]} off by {run.discrepancy.relative:.2g}"
     )
     if better != eps:

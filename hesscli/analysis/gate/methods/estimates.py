@@ -1,18 +1,17 @@
-"""The three methods' matrices, whole or at a sample of the weights, and the discrepancies between them."""
+"""The three methods' matrices, whole or at a sample of the weights."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from hesscli.analysis.gate.ladder import nan_as_inf
+from hesscli.analysis.gate.blocks import Entry, place_of_largest
+from hesscli.analysis.gate.outcomes import nan_as_inf
 from hesscli.analysis.gate.settings import Method
 from hesscli.arrays import Array, Indices
 from hesscli.engine.differences.directions import four_pass_differences, gradient_differences
 from hesscli.engine.differences.four_pass import four_pass_hessian
 from hesscli.engine.differences.gradient import gradient_difference_hessian
 from hesscli.engine.objective import Objective
-
-Entry = tuple[int, int]  # two weights, by their positions
 
 
 @dataclass(frozen=True)
@@ -40,42 +39,14 @@ class Estimate:
     def transposed(self) -> "Estimate":
         return Estimate(self.columns, self.rows, self.values.T)
 
-    def largest(
-        self, rows: slice = slice(0, None), columns: slice = slice(0, None)
-    ) -> tuple[float, Entry] | None:
-        """The largest value and its place, among some weights. None if it has no entry there."""
-        kept = [_within(self.rows, rows), _within(self.columns, columns)]
-        values = self.values[kept[0], kept[1]]
-        if not values.size:
+    def largest_within(self, rows: slice, columns: slice) -> Entry | None:
+        """None if it has no entry among these weights."""
+        kept_rows = self.rows[(rows.start <= self.rows) & (self.rows < rows.stop)]
+        kept_columns = self.columns[(columns.start <= self.columns) & (self.columns < columns.stop)]
+        if not (kept_rows.size and kept_columns.size):
             return None
-        row, column = np.unravel_index(values.argmax(), values.shape)
-        return float(values[row, column]), (int(self.rows[kept[0]][row]), int(self.columns[kept[1]][column]))
-
-
-@dataclass(frozen=True)
-class Discrepancy:
-    first: str
-    second: str
-    absolute: float
-    relative: float  # to the exact matrix's largest entry
-    entry: Entry
-    entries: int  # how many were compared
-
-    @classmethod
-    def of(cls, first: str, second: str, misses: Estimate, scale: float) -> "Discrepancy":
-        found = misses.largest()
-        assert found is not None
-        absolute, entry = found
-        return cls(first, second, absolute, relative(absolute, scale), entry, misses.values.size)
-
-
-def largest_magnitude(values: Array) -> float:
-    return float(max(values.max(), -values.min()))
-
-
-def relative(miss: float, scale: float) -> float:
-    """Where the matrix is zero there is nothing to divide by, and the miss stands as it is."""
-    return miss / scale if scale else miss
+        row, column = place_of_largest(self.at(kept_rows, kept_columns))
+        return int(kept_rows[row]), int(kept_columns[column])
 
 
 def whole_estimate(objective: Objective, method: Method, steps: Array) -> Estimate:
@@ -101,7 +72,3 @@ def sampled_estimate(objective: Objective, method: Method, steps: Array, weights
 
 def unit_vectors(weights: Indices, size: int) -> Array:
     return (weights[:, None] == np.arange(size)).astype(np.float64)
-
-
-def _within(positions: Indices, span: slice) -> slice:
-    return slice(positions.searchsorted(span.start), span.stop and positions.searchsorted(span.stop))

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hesscli.analysis.gate.ladder import BARS_TO_BE_WRONG, Status, floor_under, nan_as_inf
-from hesscli.analysis.gate.readings import Blocks
+from hesscli.analysis.gate.blocks import BARS_TO_BE_WRONG, Blocks, Status, floor_under
+from hesscli.analysis.gate.outcomes import nan_as_inf
 from hesscli.arrays import Array, Indices
 from hesscli.engine.differences.moves import tiles
 from hesscli.loaders.matrices import Precision

@@ -1,48 +1,18 @@
 """What the ladders have shown of each block."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
-from hesscli.analysis.gate.ladder import Ladder, Status, nan_as_inf, tensor_starts
+from hesscli.analysis.gate.blocks import Block, Blocks, Status, tensor_starts
+from hesscli.analysis.gate.outcomes import nan_as_inf
+from hesscli.analysis.gate.rule.ladder import Ladder
 from hesscli.analysis.gate.settings import METHODS, Method
 from hesscli.arrays import Array
 from hesscli.network.layout import Layout
 
-Block = tuple[int, int]  # two tensors, by their places in the layout
-
-
-@dataclass(frozen=True)
-class Blocks:
-    """A verdict on each pair of tensors, or for a gradient on each tensor."""
-
-    statuses: Array  # of `Status`; symmetric
-    errors: Array  # the miss, over the block's largest value
-
-    def having(self, status: Status) -> list[Block]:
-        found = self.statuses == status
-        return [(int(at[0]), int(at[-1])) for at in np.argwhere(np.triu(found) if found.ndim == 2 else found)]
-
-    @property
-    def is_wrong(self) -> bool:
-        return bool((self.statuses == Status.WRONG).any())
-
-    @property
-    def is_inconclusive(self) -> bool:
-        return self.statuses.max() < Status.CONFIRMED and bool((self.statuses == Status.UNRESOLVED).any())
-
-    @property
-    def worst(self) -> Block:
-        """The largest error among the wrong blocks, or else among the confirmed ones."""
-        errors = np.where(self.statuses == self.statuses.max(), self.errors, -1)
-        at = np.unravel_index(errors.argmax(), errors.shape)
-        return int(at[0]), int(at[-1])
-
-    def error(self, block: Block) -> float:
-        return float(self.errors[block[: self.errors.ndim]])
-
 
 class Readings:
+    """For each method and block, the highest status that any ladder gave, and its error."""
+
     def __init__(self, layout: Layout) -> None:
         self.starts = tensor_starts(layout)
         shape = (len(self.starts), len(self.starts))
@@ -52,12 +22,12 @@ class Readings:
         self.worst_rows: dict[Block, int] = {}  # of wrong blocks: the weight whose row missed most
 
     def add_column(
-        self, method: Method, ladder: Ladder, statuses: Array, columns: slice, only: Array | None = None
+        self, method: Method, ladder: Ladder, statuses: Array, columns: slice, only_wrong: bool = False
     ) -> None:
-        """A direction within some tensors, read in the rows of every tensor, or `only` of some."""
-        rows = np.arange(len(self.starts)) if only is None else np.flatnonzero(only)
+        """A direction within some tensors, read in the rows of every tensor."""
+        rows = np.flatnonzero(statuses == Status.WRONG) if only_wrong else np.arange(len(statuses))
         self._add(method, (rows, columns), statuses[rows, None], _errors(ladder)[rows, None])
-        if only is None:
+        if not only_wrong:
             self._doubts[:, columns] = np.minimum(self._doubts[:, columns], ladder.doubts[:, None])
         for row in np.flatnonzero(statuses == Status.WRONG):
             misses = np.split(np.abs(ladder.values[ladder.best[row]] - ladder.expected), self.starts[1:])[row]
@@ -69,18 +39,19 @@ class Readings:
         self._doubts[rows, columns] = np.minimum(self._doubts[rows, columns], ladder.doubts)
 
     def blocks(self, *methods: Method) -> Blocks:
+        """The verdict of these methods together, with each block read from both sides."""
         statuses = np.max([self._statuses[method] for method in methods], axis=0)
         errors = np.max([(self._statuses[m] == statuses) * self._errors[m] for m in methods], axis=0)
-        both = np.maximum(statuses, statuses.T)
-        errors = (statuses == both) * errors
-        # A direction across several tensors blames them all; the block at fault is blamed from both sides.
-        sides = (statuses == both).astype(int) + (both == statuses.T)
-        return Blocks(
-            both, np.where(both == Status.WRONG, (errors + errors.T) / 2, (errors + errors.T) / sides)
-        )
+        highest = np.maximum(statuses, statuses.T)
+        decisive = (statuses == highest).astype(int)  # the sides that gave a block its status
+        # A direction across several tensors blames them all, so blame from one side alone counts half.
+        sides = np.where(highest == Status.WRONG, 2, decisive + decisive.T)
+        errors *= decisive
+        return Blocks(highest, (errors + errors.T) / sides)
 
     @property
     def doubts(self) -> Array:
+        """How far each block may be from the truth."""
         return np.minimum(self._doubts, self._doubts.T)
 
     def _add(self, method: Method, at: tuple[Array | slice, slice], statuses: Array, errors: Array) -> None:

@@ -5,14 +5,21 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from hesscli.analysis.gate.causes import diagnose, reordered
-from hesscli.analysis.gate.entrywise import Standard, strips
-from hesscli.analysis.gate.estimates import Discrepancy, Entry, largest_magnitude, relative
-from hesscli.analysis.gate.ladder import Status, nan_as_inf, tensor_starts
-from hesscli.analysis.gate.orders import Order
-from hesscli.analysis.gate.outcomes import Outcome, block_labels, entry_labels
-from hesscli.analysis.gate.readings import Block, Blocks
+from hesscli.analysis.gate.blocks import (
+    Block,
+    Blocks,
+    Entry,
+    Status,
+    block_labels,
+    entry_labels,
+    place_of_largest,
+    tensor_starts,
+)
+from hesscli.analysis.gate.outcomes import Discrepancy, Outcome, largest_magnitude, nan_as_inf, relative
 from hesscli.analysis.gate.settings import Settings
+from hesscli.analysis.gate.supplied.causes import diagnose, reordered
+from hesscli.analysis.gate.supplied.orders import Order
+from hesscli.analysis.gate.supplied.standard import Standard, strips
 from hesscli.arrays import Array
 from hesscli.engine.differences.directions import measure_round_off
 from hesscli.engine.evaluation import evaluate
@@ -86,7 +93,8 @@ def _compare(
     misses = np.abs(values - exact)
     blocks = standard.judge((values[part], exact[part]) for part in strips(exact))
     blocks = replace(
-        blocks, statuses=np.where(verified | (blocks.statuses == Status.WRONG), blocks.statuses, 0)
+        blocks,
+        statuses=np.where(verified | (blocks.statuses == Status.WRONG), blocks.statuses, Status.UNRESOLVED),
     )
     outcome = _outcome(supplied, values, exact, blocks, standard, layout)
     if outcome.cause == "fault":
@@ -141,17 +149,11 @@ def _outcome(
 
 def _worst_entry(values: Array, exact: Array, block: Block, layout: Layout) -> Entry:
     spans = tuple(layout.tensors[index].span for index in block[: values.ndim])
-    at = _largest_at(np.abs(values[spans] - exact[spans]))
+    at = place_of_largest(np.abs(values[spans] - exact[spans]))
     return spans[0].start + at[0], spans[-1].start + at[-1]
 
 
 def _discrepancy(first: str, second: str, misses: Array, largest: float) -> Discrepancy:
-    entry = _largest_at(misses)
+    entry = place_of_largest(misses)
     miss = float(nan_as_inf(misses[entry[: misses.ndim]]))
     return Discrepancy(first, second, miss, relative(miss, largest), entry, misses.size)
-
-
-def _largest_at(misses: Array) -> Entry:
-    """`argmax` stops at the first NaN, which is then the worst entry."""
-    at = np.unravel_index(misses.argmax(), misses.shape)
-    return int(at[0]), int(at[-1])

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import product
+from itertools import combinations, product
+from math import prod
 
 import numpy as np
 
-from hesscli.analysis.gate.entrywise import Standard, strips
-from hesscli.analysis.gate.ladder import Status
-from hesscli.analysis.gate.orders import Order
+from hesscli.analysis.gate.blocks import Status
+from hesscli.analysis.gate.supplied.orders import Order
+from hesscli.analysis.gate.supplied.standard import Standard, strips
 from hesscli.arrays import Array, Indices
 from hesscli.engine.evaluation import evaluate
 from hesscli.engine.exact import exact_hessian
@@ -116,7 +117,7 @@ def _fit(pairs: Iterable[tuple[Array, Array]]) -> float:
 def _diagnosis(candidate: _Candidate, order: Order | None, factor: float, objective: Objective) -> Diagnosis:
     explanation = candidate.description
     if factor != 1:
-        explanation += f"{',' if ',' in explanation else ''} times {factor:.6g}{_meaning(factor, objective)}"
+        explanation += f", times {factor:.6g}{_meaning(factor, objective)}"
     if order is not None:
         explanation += f", in another weight order: {order.description}"
     cause = "order" if order is not None and candidate.cause == "factor" else candidate.cause
@@ -138,9 +139,9 @@ def _meaning(factor: float, objective: Objective) -> str:
         },
         {-1: "the opposite sign, as of a log-likelihood"},
     ]
-    choices = (
-        [slip for slip in chosen if slip[0] != 1]
-        for chosen in product(*([(1, ""), *s.items()] for s in slips))
-    )
-    matches = [c for c in choices if c and abs(np.prod([size for size, _ in c]) / factor - 1) < 1e-4]
-    return f" ({'; '.join(words for _, words in min(matches, key=len))})" if matches else ""
+    for count in range(1, len(slips) + 1):
+        for kinds in combinations(slips, count):
+            for sizes in product(*kinds):
+                if abs(prod(sizes) / factor - 1) < 1e-4:
+                    return f" ({'; '.join(kind[size] for kind, size in zip(kinds, sizes, strict=True))})"
+    return ""

@@ -1,0 +1,4 @@
+"""The user's own Hessian or gradient.
+
+`compare` holds it to a `standard`. If it fails, `causes` tries the usual slips in each of the `orders`.
+"""
