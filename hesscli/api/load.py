@@ -1,7 +1,7 @@
 """Reads a model with its data and loss, and checks that they fit one another."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -15,7 +15,7 @@ from hesscli.loaders.assembly import assembled
 from hesscli.loaders.data.choice import chosen_data
 from hesscli.loaders.data.new_rows import read_bare_rows
 from hesscli.loaders.data.options import split_list
-from hesscli.loaders.data.preparation import PreparedData
+from hesscli.loaders.data.records import PreparedData
 from hesscli.loaders.data.rows import listed, quoted
 from hesscli.loaders.data.synthetic import synthetic_data
 from hesscli.loaders.data.targets import Head, suited_loss
@@ -125,7 +125,7 @@ def _with_requested_loss(model: Model, request: Request) -> tuple[Model, LossSou
     return _with_losses(model, stored, request.reduction), "model"
 
 
-def _with_losses(model: Model, losses: list[Any], reduction: Reduction | None) -> Model:
+def _with_losses(model: Model, losses: Sequence[LossSpec | None], reduction: Reduction | None) -> Model:
     outputs = tuple(
         replace(output, loss=loss and replace(loss, reduction=reduction or loss.reduction))
         for output, loss in zip(model.outputs, losses, strict=True)
@@ -161,7 +161,7 @@ def _with_fallbacks(problem: Problem, reduction: Reduction | None) -> Problem:
         for index, target in enumerate(problem.data.targets)
     ]
     refusal = problem.model.loss_refusal
-    notes = (*problem.notes, *[f"The stored loss is not used: {refusal}."] * (refusal is not None))
+    notes = (*problem.notes, f"The stored loss is not used: {refusal}.") if refusal else problem.notes
     return replace(
         problem, model=_with_losses(problem.model, losses, reduction), loss_source="fallback", notes=notes
     )

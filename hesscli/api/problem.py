@@ -1,7 +1,7 @@
 """A loaded model with its data and loss: what every analysis starts from."""
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,12 +13,12 @@ from hesscli.engine.evaluation import Evaluation, evaluate
 from hesscli.engine.objective import Objective
 from hesscli.errors import InputError
 from hesscli.loaders.data.new_rows import read_new_inputs
-from hesscli.loaders.data.preparation import Preparation, PreparedData
+from hesscli.loaders.data.records import Preparation, PreparedData
 from hesscli.loaders.data.rows import listed, shape_text
 from hesscli.loaders.data.targets import Head, suited_loss
 from hesscli.network.graph import Network
 from hesscli.network.layout import Layout
-from hesscli.network.loss_choice import canonical_name, choose_loss
+from hesscli.network.loss_choice import BINARY, canonical_name, choose_loss
 from hesscli.network.lowering import weight_layout
 from hesscli.network.records import LossSpec, Model, Penalty
 from hesscli.typed_command import typed_command
@@ -51,6 +51,7 @@ class Problem:
     def missing(self) -> str | None:
         """What must be added before there is a loss to differentiate, and the command that adds it."""
         lacks, flags = [], []
+        hints: tuple[str, ...] = ()
         if self.data is None:
             lacks.append(f"no data (it takes {self._expected_arrays()}; --synthetic 200 makes up rows)")
             flags += ["--data", "DATA.npz"]
@@ -59,6 +60,7 @@ class Problem:
                 f"no targets (it takes {self._expected_arrays()}; an autoencoder takes --target input)"
             )
             flags += ["--target", "COLUMN_OR_FILE"]
+            hints = self.data.notes  # they list the columns, or the arrays that are left
         if self.loss_source is None:
             refusal = self.model.loss_refusal
             lacks.append(
@@ -68,7 +70,8 @@ class Problem:
         if not lacks:
             return None
         name = str(self.path or "the model")
-        return f"{name} has {' and '.join(lacks)}. Run:\n  {typed_command(name)} {shlex.join(flags)}"
+        sentences = [f"{name} has {' and '.join(lacks)}.", *hints, "Run:"]
+        return f"{' '.join(sentences)}\n  {typed_command(name)} {shlex.join(flags)}"
 
     def objective(self) -> Objective:
         if self.missing is not None:
@@ -101,7 +104,7 @@ class Problem:
             data_path=None if self.data_path is None else str(self.data_path),
             samples=None if data is None else len(data),
             classes={model.outputs[index].name: names for index, names in classes.items()},
-            notes=(*self.notes, *(() if data is None else data.notes)),
+            notes=(*self.notes, *self._notes_on_logits(), *(() if data is None else data.notes)),
             seed=self.seed,
             loss=None if evaluation is None else evaluation.loss,
             weight_penalty=None if evaluation is None else evaluation.weight_penalty,
@@ -138,7 +141,7 @@ class Problem:
                 arrays.append(name)
                 continue
             head = Head.of(self.network, index, output.loss)
-            labels = f" or labels {shape_text(head.shape[:-1])}" * (head.classifies and head.units > 1)
+            labels = f" or labels {shape_text(head.shape[:-1])}" if head.classifies and head.units > 1 else ""
             arrays.append(f"{name} of shape {shape_text(head.shape)}{labels}")
         return listed(arrays)
 
@@ -148,6 +151,19 @@ class Problem:
         return suited_loss(
             Head.of(self.network, 0, None), None if self.data is None else self.data.targets[0]
         )
+
+    def _notes_on_logits(self) -> Iterator[str]:
+        """For a cross-entropy on the other kind of output, which Keras's backends score differently."""
+        if self.network is None:
+            return
+        for index, output in enumerate(self.model.outputs):
+            head = Head.of(self.network, index, output.loss)
+            unsuited = "softmax" if head.loss == BINARY else "sigmoid"
+            if output.loss and head.final == unsuited and self._loss_setting(index, output.loss).from_logits:
+                yield (
+                    f"{head.loss} reads the logits beneath the {unsuited} of {head.name}, as Keras does on"
+                    " TensorFlow. On JAX or PyTorch it reads the probabilities, and gives another loss."
+                )
 
     def _loss_setting(self, index: int, spec: LossSpec) -> LossSetting:
         name, network = canonical_name(spec.name), self.network

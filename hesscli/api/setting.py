@@ -21,8 +21,9 @@ class LossSetting:
     @property
     def text(self) -> str:
         details = [f"{name.replace('_', ' ')} {value:g}" for name, value in self.options.items()]
-        details += [f"weight {self.weight:g}"] * (self.weight != 1)
-        return ", ".join([self.name + " from the logits" * self.from_logits, *details])
+        if self.weight != 1:
+            details.append(f"weight {self.weight:g}")
+        return ", ".join([f"{self.name} from the logits" if self.from_logits else self.name, *details])
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,10 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "--synthetic": {"type": int, "metavar": "N", "help": "Use N made-up rows instead of data."},
     "--seed": {"type": int, "metavar": "S", "help": "Seed of everything random.  [default: 0]"},
     "--loss": {"metavar": "NAME", "help": "Replace the stored loss by one of Keras's, or by sse."},
-    "--reduction": {"type": click.Choice(["mean", "sum"]), "help": "Average or add the rows' losses."},
+    "--reduction": {
+        "type": click.Choice(["mean", "sum"]),
+        "help": "Average or add the rows' losses.  [default: as the loss does]",
+    },
     "--architecture": {
         "type": _FILE,
         "metavar": "FILE.json",
@@ -54,7 +57,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "--decimal": {
         "type": click.Choice([".", ","]),
         "metavar": "MARK",
-        "help": "A table's decimal mark: . or ,",
+        "help": "A table's decimal mark, '.' or ','.  [default: from its cells]",
     },
     "--encoding": {"metavar": "NAME", "help": "A text table's encoding.  [default: utf-8]"},
     "--sheet": {"metavar": "NAME", "help": "The sheet of a workbook."},
@@ -66,7 +69,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     },
     "--layout": {
         "type": click.Choice(["in-out", "out-in"]),
-        "help": "The axes of its kernels; PyTorch's are out-in.",
+        "help": "The axes of its kernels; PyTorch's are out-in.  [default: from their shapes]",
     },
 }
 _WITHOUT_A_MODEL = ("--features", "--drop", "--standardize", "--scale", "--rows", "--seed", "--split")

@@ -11,7 +11,7 @@ import numpy as np
 from hesscli.arrays import Array
 from hesscli.errors import InputError, UnsupportedError
 from hesscli.loaders import limits
-from hesscli.loaders.signatures import PICKLE_ADVICE, container_of
+from hesscli.loaders.signatures import PICKLE_ADVICE, container_of, damaged
 
 if TYPE_CHECKING:
     from zipfile import ZipFile
@@ -72,6 +72,11 @@ def read_npy(path: Path) -> Array:
         return _read_array(stream, size, str(path))
 
 
+def from_bfloat16(halves: Array) -> Array:
+    """NumPy lacks the type. Each pair of bytes is the upper half of a float32."""
+    return (halves.view("<u2").astype(np.uint32) << 16).view(np.float32)
+
+
 def _read_array(stream: IO[bytes], size: int, name: str) -> Array:
     npy = np.lib.format
     read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
@@ -100,5 +105,4 @@ def _decoding(path: object, what: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:
-        reason = " ".join(str(error).split())[:200] or type(error).__name__
-        raise InputError(f"{path} is a damaged or truncated {what}: {reason}") from None
+        raise damaged(path, what, error) from None

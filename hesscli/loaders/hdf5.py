@@ -19,7 +19,7 @@ from hesscli.arrays import Array
 from hesscli.errors import InputError, UnsupportedError
 from hesscli.loaders import limits
 from hesscli.loaders.hdf5_heaps import has_endless_heap
-from hesscli.loaders.signatures import container_of
+from hesscli.loaders.signatures import container_of, damaged
 
 _BUILT_IN_FILTERS = {
     h5py.h5z.FILTER_DEFLATE,
@@ -46,7 +46,7 @@ def open_hdf5(path: Path, member: bytes | None = None) -> Iterator[h5py.File]:
             frame.f_globals.get("__name__", "").startswith("h5py") for frame, _ in frames
         ):
             raise
-        raise InputError(f"{path} {_diagnosis(' '.join(str(error).split()))}") from None
+        raise _diagnosis(path, error) from None
 
 
 def read_array(dataset: h5py.Dataset) -> Array:
@@ -158,9 +158,9 @@ def _indirect(path: Path, name: bytes, problem: str) -> UnsupportedError:
     )
 
 
-def _diagnosis(message: str) -> str:
-    if "truncated file" in message:
-        return "is truncated: the HDF5 file is shorter than its header says"
-    if "unable to lock file" in message.lower():
-        return "is open for writing in another program"
-    return f"is a damaged or truncated HDF5 file: {message}"
+def _diagnosis(path: Path, error: Exception) -> InputError:
+    if "truncated file" in str(error):
+        return InputError(f"{path} is truncated: the HDF5 file is shorter than its header says")
+    if "unable to lock file" in str(error).lower():
+        return InputError(f"{path} is open for writing in another program")
+    return damaged(path, "HDF5 file", error)

@@ -29,9 +29,8 @@ def has_endless_heap(stream: IO[bytes], length_bytes: int, arrays: list[tuple[in
         end, position = start + index_and_size(start)[1], start + header
         while position + header <= end <= file_size:
             index, size = index_and_size(position)
-            step = (
-                header + _aligned(size) if index else size
-            ) % 2**64  # 0 is the free space, with its header
+            # Object 0 is the free space, whose size includes its header. libhdf5's sum wraps at 64 bits.
+            step = (header + _aligned(size) if index else size) % 2**64
             if step == 0:
                 return True
             if position + step > end:

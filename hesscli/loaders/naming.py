@@ -4,6 +4,13 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 
+_ACTIVATIONS = {"identity": "linear", "none": "linear", "logistic": "sigmoid"}
+
+
+def activation_name(word: str) -> str:
+    """Keras's name for an activation as people write it by hand: `ReLU`, `identity`."""
+    return _ACTIVATIONS.get(word.lower(), word.lower())
+
 
 def snake_case(class_name: str) -> str:
     word_starts = r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])"

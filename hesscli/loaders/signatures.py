@@ -46,3 +46,9 @@ def read_file(path: Path, at_most: int = -1) -> bytes:
     if content.startswith(b"version http") and b"oid sha256:" in content[:256]:
         raise InputError(f"{path} is a Git LFS pointer, not the file itself; fetch it with `git lfs pull`")
     return content
+
+
+def damaged(path: object, what: str, error: Exception) -> InputError:
+    """A library's complaint about a file, as one line."""
+    reason = " ".join(str(error).split())[:200] or type(error).__name__
+    return InputError(f"{path} is a damaged or truncated {what}: {reason}")

@@ -161,7 +161,7 @@ class Graph:
 class NetworkInput:
     name: str
     shape: Shape  # in Keras's order
-    vocabulary: int | None = None  # set where the input holds token ids, which must lie below it
+    vocabulary: Indices | None = None  # if it holds token ids: each entry's bound, or 0 for a real value
 
 
 @dataclass(frozen=True)

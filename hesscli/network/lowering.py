@@ -47,8 +47,6 @@ def _check_weights(layer: Layer) -> None:
         for name, array in layer.weights.items():
             if array.size == 0 or array.dtype.kind not in "biuf":
                 raise InputError(f"its {name} holds no real numbers")
-            if not np.isfinite(array).all():
-                raise InputError(f"its {name} holds values that are not finite")
         for name in layer.penalties.keys() - layer.weights.keys():
             raise InputError(f"it has a penalty on {name!r}, which is not one of its arrays")
         for penalty in (*layer.penalties.values(), layer.activity_penalty or Penalty()):
@@ -97,14 +95,13 @@ def lower(model: Model, input_shapes: Sequence[Shape], selected: Collection[str]
         tensors.update({Ref(call.name, index): y for index, y in enumerate(outputs)})
 
     graph = builder.graph()
-    tables = vocabularies(graph)
     return Network(
         graph,
         layout,
         values[: layout.size],
         tuple(
-            NetworkInput(x.name, shape, tables.get(node))
-            for x, shape, node in zip(model.inputs, input_shapes, graph.inputs, strict=True)
+            NetworkInput(x.name, shape, None if sizes is None else sizes.reshape(shape))
+            for x, shape, sizes in zip(model.inputs, input_shapes, vocabularies(graph), strict=True)
         ),
         tuple(_network_output(y.name, _resolved(y.tensor, tensors)) for y in model.outputs),
         _weight_penalty(layers, stored, values, layout.size),
@@ -123,10 +120,9 @@ def _input_tensors(builder: Builder, model: Model, shapes: Sequence[Shape]) -> d
 def _lower_call(builder: Builder, layer: BoundLayer, call: Call, tensors: dict[Ref, Tensor]) -> list[Tensor]:
     keywords = {name: _resolved(value, tensors) for name, value in call.keywords.items()}
     training = keywords.pop("training", None)
-    by_default = (
-        layer.since(3) and layer.kind in AUGMENTATIONS
-    )  # Keras 3 records their default, which is True
-    if not (training is None or training is False or by_default) and KINDS[layer.kind].differs_in_training:
+    if layer.since(3) and layer.kind in AUGMENTATIONS:  # Keras 3 records their default, which is True
+        training = None
+    if training is not None and training is not False and KINDS[layer.kind].differs_in_training:
         raise UnsupportedError(
             "it is called with training=True, which makes its output random or dependent on the batch; "
             "save the model without that argument"

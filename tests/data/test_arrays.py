@@ -8,12 +8,14 @@ import pytest
 
 from hesscli.api.load import load, load_rows
 from hesscli.engine.evaluation import evaluate
+from hesscli.network.records import Layer
 from tests.commands import run
 from tests.small_models import (
     cross_entropy_of_stack,
     image_model,
     labelled_rows,
     loss_of,
+    preceded_by,
     refusal,
     stack,
     token_model,
@@ -135,6 +137,21 @@ def test_open_sizes_come_from_the_data_and_token_ids_are_checked():
         message = refusal(token_model(), data=(np.where(ids == 6, bad, ids), Y[:3]))
         assert f"[1, 1] of 'x' in the data holds {bad}, which is not a token id from 0 to 6" in message
     assert "token ids" in refusal(token_model(), data=(ids, Y[:3]), standardize=True)
+
+
+def test_ids_in_some_columns_are_made_up_checked_and_never_scaled():
+    ids = Layer("ids", "Cropping1D", {"cropping": [1, 0]})
+    table = Layer("embedding", "Embedding", weights={"embeddings": np.eye(7, 2)})
+    model = preceded_by(stack(), (2, 2), ids, table, Layer("flatten", "Flatten"))
+    x = load(model, synthetic=30).data.inputs[0]
+    assert set(x[:, 1].flat) == set(range(7))
+    assert (x[:, 0] % 1).all()
+    for options in ({"standardize": True}, {"scale": 0.01}):
+        scaled = load(model, data=(x, Y), **options).data.inputs[0]
+        np.testing.assert_array_equal(scaled[:, 1], x[:, 1])
+        assert (scaled[:, 0] != x[:, 0]).all()
+    x[3, 1, 1] = 0.5
+    assert "[3, 1, 1] of 'x' in the data holds 0.5, which is not a token id" in refusal(model, data=(x, Y))
 
 
 @pytest.mark.parametrize(

@@ -124,7 +124,7 @@ def test_without_flags_the_arrays_are_listed_with_the_command():
         (STATE, {"weights": "0.weight,1.bias"}, "'1.bias' is not among the arrays"),
         (STATE, {"weights": "0.bias,0.weight"}, "kernel, a matrix, and then its bias"),
         (named("W3 b3 W2 b2 W1 b1"), {}, "do not chain"),
-        (named("p q r s t u"), {}, "--weights"),
+        (named("p q r s t u"), {}, "weights.npz --weights KERNEL1,BIAS1,... --loss LOSS"),
         ({**STATE, "0.bias": B1 * np.nan}, {}, "is NaN"),
         ({**STATE, "conv.weight": np.ones((2, 2, 3, 3))}, {}, "conv.weight (2, 2, 3, 3)"),
     ],

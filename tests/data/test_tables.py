@@ -288,7 +288,7 @@ def test_a_packed_file_remembers_how_its_rows_were_prepared(saved, tmp_path):
     assert run_json("info", packed)["loss"] == pytest.approx(cross_entropy_of_stack(stack(), standard, 2 - Y))
     problem = load(packed)
     assert problem.setting().classes == {"dense_1": tuple(NAMES[::-1])}
-    assert any("standardised" in note for note in problem.setting().notes)
+    assert any("standardized" in note for note in problem.setting().notes)
     assert "scaled when they were packed" in refusal(packed, standardize=True)
 
     shuffled = saved(text_of(row[::-1] for row in [HEADER, *ROWS[:2]]), "new.csv")

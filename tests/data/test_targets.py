@@ -114,3 +114,19 @@ def test_unsuitable_targets_are_refused(labels, options, words):
 
 def test_a_single_unit_has_no_categorical_loss():
     assert f"--loss {BINARY}" in refusal(stack((4, 1), "sigmoid"), data=(X, Y % 2))
+
+
+def test_msle_takes_negative_targets_as_keras_does_and_says_so():
+    model, y = stack(loss="msle"), X[:, :3] - 4
+    assert loss_of(model, data=(X, y)) == loss_of(model, data=(X, np.maximum(y, 0)))
+    assert "negative" in load(model, data=(X, y)).setting().notes[0]
+
+
+@pytest.mark.parametrize(("final", "loss"), [("softmax", BINARY), ("sigmoid", CATEGORICAL)])
+def test_a_cross_entropy_that_depends_on_the_backend_is_pointed_out(final, loss):
+    assert f"beneath the {final}" in load(stack(final=final, loss=loss), data=(X, Y)).setting().notes[0]
+    assert not load(stack(), data=(X, Y)).setting().notes
+
+
+def test_arrays_that_could_be_the_missing_targets_are_named():
+    assert "Arrays not used: labels." in refusal(stack(), data={"x": X, "labels": Y})

@@ -60,15 +60,15 @@ def test_an_input_of_ids_knows_its_smallest_vocabulary():
     model = chain(
         layer("Reshape", target_shape=[2, 3]), layer("Flatten"), embedding(9), embedding(5, "small")
     )
-    assert lower(model, [(6,)]).inputs[0].vocabulary == 9
+    assert lower(model, [(6,)]).inputs[0].vocabulary.tolist() == [9] * 6
     shared = replace(model, calls=(*model.calls[:3], Call("small", "small", (Ref("input"),))))
-    assert lower(shared, [(6,)]).inputs[0].vocabulary == 5
+    assert lower(shared, [(6,)]).inputs[0].vocabulary.tolist() == [5] * 6
     assert lower(chain(dense(2, 1)), [(2,)]).inputs[0].vocabulary is None
 
 
 @pytest.mark.parametrize("bad", [-1, 3])
-def test_ids_cut_from_a_wider_input_are_checked_when_they_are_used(bad):
-    model = chain(layer("Cropping1D", cropping=[0, 1]), embedding(3))
+def test_ids_computed_from_an_input_are_checked_when_they_are_used(bad):
+    model = chain(layer("Rescaling", scale=1), layer("Cropping1D", cropping=[0, 1]), embedding(3))
     network = lower(model, [(2, 1)])
     assert network.inputs[0].vocabulary is None
     assert predict(network, [np.array([[[2], [77.5]]])])[0].shape == (1, 1, 1, 2)

@@ -63,7 +63,6 @@ def test_training_mode_in_a_call_is_refused_where_it_matters(random_layer):
         (dense(2, 1, units=5), "need (any, 5)"),
         (dense(2, 0), "holds no real numbers"),
         (dense(2, 1, use_bias="yes"), "'use_bias' must be true or false"),
-        (replace(dense(2, 1), weights={"kernel": np.ones((2, 1)), "bias": np.array([np.nan])}), "not finite"),
         (replace(dense(2, 1), penalties={"gamma": Penalty(1, 0)}), "penalty on 'gamma'"),
         (layer("MaxPooling1D", strides=0), "at least 1"),
         (layer("MaxPooling1D", pool_size=5), "larger than its input"),

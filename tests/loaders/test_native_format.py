@@ -134,3 +134,14 @@ def test_files_written_in_format_1_still_open(tmp_path):
         with h5py.File(path) as file:
             assert np.array_equal(problem.network.weights, file["expected/weights"]), path.name
             assert loss_of(problem) == pytest.approx(file["expected/loss"][()], rel=1e-12), path.name
+
+
+def test_the_habits_of_files_written_by_hand(tmp_path):
+    layers = (
+        {"kernel": KERNEL, "bias": BIAS[None], "activation": "Tanh"},
+        {"kernel": np.eye(3), "activation": "none"},
+    )
+    path = native_file(
+        tmp_path / "m.h5", *layers, data={"x": X, "y": Y}, loss="mse", name="mine", seed=3, epochs=9
+    )
+    assert loss_of(path) == pytest.approx(np.mean((HIDDEN - Y) ** 2))

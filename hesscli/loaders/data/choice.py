@@ -6,8 +6,8 @@ from pathlib import Path
 
 from hesscli.errors import InputError
 from hesscli.loaders.data.options import DataOptions
-from hesscli.loaders.data.preparation import FoundData, Preparation, PreparedData
 from hesscli.loaders.data.prepare import prepare
+from hesscli.loaders.data.records import FoundData, Preparation, PreparedData
 from hesscli.loaders.data.scaling import Scaling
 from hesscli.loaders.data.sources import find_data, stored_preparation
 from hesscli.loaders.data.stored import GROUP

@@ -23,11 +23,9 @@ def numbered(
         labels = _positions(rows, values, values.tolist(), numbers)
     else:
         labels = rows
-        if rows.find(lambda y: ~is_index(y, count)):
-            rows.require(
-                lambda y: is_index(y, count),
-                f"which is not a label from 0 to {count - 1}; {_advice_on_numbers(rows, count)}",
-            )
+        if found := rows.find(lambda y: ~is_index(y, count)):
+            advice = _advice_on_numbers(rows, count)
+            raise rows.fault(*found, f"which is not a label from 0 to {count - 1}; {advice}")
     if classes:
         mapping = listed((f"{label} = {name}" for label, name in enumerate(classes)), most=100)
         return labels, classes, (f"Classes: {mapping}.",)

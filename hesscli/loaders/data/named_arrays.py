@@ -7,7 +7,7 @@ from typing import Any
 from hesscli.arrays import Array
 from hesscli.errors import InputError
 from hesscli.loaders.data.options import DataOptions, split_list
-from hesscli.loaders.data.preparation import FoundData
+from hesscli.loaders.data.records import FoundData
 from hesscli.loaders.data.rows import Rows, listed, quoted
 
 TRAINING_SPLIT = "train"

@@ -4,9 +4,10 @@ from math import prod
 from pathlib import Path
 
 from hesscli.arrays import Array
+from hesscli.loaders.data.inputs import fit_inputs, lowered_for
 from hesscli.loaders.data.options import DataOptions
-from hesscli.loaders.data.preparation import Preparation, PreparedData
-from hesscli.loaders.data.prepare import fit_inputs, lowered_for, sampled_and_scaled
+from hesscli.loaders.data.records import Preparation, PreparedData
+from hesscli.loaders.data.sampling import sampled_and_scaled
 from hesscli.loaders.data.shapes import squeezed
 from hesscli.loaders.data.sources import find_data
 from hesscli.loaders.data.tables import table_format

@@ -28,9 +28,8 @@ class DataOptions:
     target: tuple[str, ...] = ()
     features: tuple[str, ...] = ()
     drop: tuple[str, ...] = ()
-    classes: Mapping[str | None, tuple[str, ...]] = field(
-        default_factory=dict
-    )  # by output; None: the only one
+    # By output, or under None for the only one.
+    classes: Mapping[str | None, tuple[str, ...]] = field(default_factory=dict)
     split: str | None = None
     header: bool | None = None
     decimal: str | None = None

@@ -6,12 +6,11 @@ from math import prod
 
 import numpy as np
 
-from hesscli.arrays import Array, Shape
+from hesscli.arrays import Array, Indices, Shape
 from hesscli.errors import InputError
 
-BLOCK_VALUES = (
-    1 << 16
-)  # whatever looks at every value works in blocks, so its memory does not grow with the rows
+# Whatever looks at every value works in blocks, so that its memory does not grow with the rows.
+BLOCK_VALUES = 1 << 16
 TRUTH_VALUES = {"false": 0.0, "true": 1.0}
 
 
@@ -60,11 +59,15 @@ class Rows:
         return None
 
     def require(self, sound: Callable[[Array], Array], complaint: str) -> None:
-        """Refuse the first value that is not `sound`. The complaint follows "... holds 7, "."""
+        """Refuse the first value that is not `sound`."""
         if found := self.find(lambda part: ~sound(part)):
-            value = self.values[found[0]].flat[found[1]]
-            shown = f"{value:.12g}" if self.names is None else quoted(self.names[value])
-            raise InputError(f"{self.place(*found)} holds {shown}, {complaint}")
+            raise self.fault(*found, complaint)
+
+    def fault(self, row: int, position: int, complaint: str) -> InputError:
+        """The complaint follows "... holds 7, "."""
+        value = self.values[row].flat[position]
+        shown = f"{value:.12g}" if self.names is None else quoted(self.names[value])
+        return InputError(f"{self.place(row, position)} holds {shown}, {complaint}")
 
     def require_numbers(self) -> None:
         if self.names is not None:
@@ -93,7 +96,7 @@ def mapped(array: Array, function: Callable[[Array], Array], dtype: np.dtype | t
     return result
 
 
-def is_index(values: Array, count: int) -> Array:
+def is_index(values: Array, count: int | Indices) -> Array:
     """Which values are whole numbers from 0 to count - 1."""
     exact = values.astype(np.float64)  # half precision would round the count
     return (exact >= 0) & (exact < count) & (exact == np.floor(exact))

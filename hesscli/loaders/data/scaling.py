@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hesscli.arrays import Array
+from hesscli.arrays import Array, Indices
 from hesscli.errors import InputError
 from hesscli.loaders.data.options import Scale
 from hesscli.loaders.data.rows import Rows, blocks, shape_text
@@ -16,13 +16,19 @@ class Scaling(NamedTuple):
     offset: Array
     divisor: Array
 
+    def sparing(self, vocabulary: Indices | None) -> "Scaling":
+        """The same, except on the entries that are token ids."""
+        if vocabulary is None:
+            return self
+        return Scaling(np.where(vocabulary, 0.0, self.offset), np.where(vocabulary, 1.0, self.divisor))
+
     def applied(self, rows: Rows) -> Rows:
         """In place where the values are float64 and ours. The caller's own arrays arrive read-only."""
         x = rows.values
         if self.offset.shape not in ((), rows.shape):
             raise InputError(
                 f"{rows.origin} has shape {shape_text(rows.shape, len(x))}, and the rows that were"
-                f" standardised have {shape_text(self.offset.shape)}"
+                f" scaled have {shape_text(self.offset.shape)}"
             )
         scaled = x if x.dtype == np.float64 and x.flags.writeable else np.empty(x.shape)
         with np.errstate(all="ignore"):
@@ -39,7 +45,7 @@ def standardizing(rows: Rows) -> Scaling:
         mean = np.asarray(x.mean(0, dtype=np.float64))
         deviation = np.sqrt(sum(np.square(x[block] - mean).sum(0) for block in blocks(x)) / len(x))
     if not np.isfinite(deviation).all():
-        raise InputError(f"{rows.origin} holds values too large to standardise")
+        raise InputError(f"{rows.origin} holds values too large to standardize")
     constant = x.min(0) == x.max(0)
     return Scaling(np.where(constant, x[0], mean), np.where(constant, 1.0, deviation))
 

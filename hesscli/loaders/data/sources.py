@@ -10,7 +10,7 @@ from hesscli.loaders.archives import read_npy, read_npz
 from hesscli.loaders.data import stored
 from hesscli.loaders.data.named_arrays import NamedArrays
 from hesscli.loaders.data.options import TABLE_FORMAT, THE_INPUT, DataOptions
-from hesscli.loaders.data.preparation import FoundData, Preparation
+from hesscli.loaders.data.records import FoundData, Preparation
 from hesscli.loaders.data.rows import Rows, listed
 from hesscli.loaders.data.tables import is_table
 from hesscli.loaders.hdf5 import arrays_in, open_hdf5, read_array

@@ -6,7 +6,7 @@ import h5py
 import numpy as np
 
 from hesscli.errors import InputError
-from hesscli.loaders.data.preparation import Preparation, PreparedData
+from hesscli.loaders.data.records import Preparation, PreparedData
 from hesscli.loaders.data.scaling import Scaling
 from hesscli.loaders.hdf5 import arrays_in, read_array
 from hesscli.network.records import Dataset, Model

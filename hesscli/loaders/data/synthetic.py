@@ -8,7 +8,7 @@ import numpy as np
 from hesscli.arrays import Array, Shape
 from hesscli.errors import InputError
 from hesscli.loaders import limits
-from hesscli.loaders.data.preparation import PreparedData
+from hesscli.loaders.data.records import PreparedData
 from hesscli.loaders.data.rows import Rows
 from hesscli.loaders.data.targets import Head, require_suited
 from hesscli.network.builder import ShapeError
@@ -30,7 +30,7 @@ def synthetic_data(
     rng = np.random.default_rng(seed)
     inputs = tuple(_inputs(rng, count, x) for x in network.inputs)
     heads = [Head.of(network, index, output.loss) for index, output in enumerate(model.outputs)]
-    notes = [f"The rows are made up, from seed {seed}: results say nothing about the fit to real data."]
+    notes = ["The rows are made up: results say nothing about the fit to real data."]
     notes += [
         f"The model leaves the size of {x.name} open; it is taken as {' x '.join(map(str, x.shape))}."
         for x, declared in zip(network.inputs, model.inputs, strict=True)
@@ -66,10 +66,11 @@ def _closed(shape: tuple[int | None, ...], open_size: int) -> Shape:
 def _inputs(rng: np.random.Generator, count: int, x: NetworkInput) -> Array:
     if x.vocabulary is None:
         return rng.standard_normal((count, *x.shape))
-    ids = rng.integers(x.vocabulary, size=(count, *x.shape))
+    is_id = x.vocabulary > 0
+    ids = rng.integers(np.maximum(x.vocabulary, 1), size=(count, *x.shape))
     first = ids.reshape(count, -1)[:, 0]
-    first[first == 0] = x.vocabulary - 1  # 0 may be padding, and no row should be all padding
-    return ids
+    first[first == 0] = x.vocabulary.flat[0] - 1  # 0 may be padding, and no row should be all padding
+    return ids if is_id.all() else np.where(is_id, ids, rng.standard_normal(ids.shape))
 
 
 def _targets(rng: np.random.Generator, count: int, head: Head) -> Array:

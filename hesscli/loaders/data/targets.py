@@ -70,6 +70,8 @@ def fit_target(rows: Rows, head: Head, classes: tuple[str, ...] = (), reshape: S
             return FittedTarget(*numbered(values, head.classes, classes))
         values.require_numbers()
         require_suited(values, head)
+        if head.loss == "msle" and values.find(lambda y: y < 0):
+            return FittedTarget(values, classes, ("Some targets are negative, and msle counts them as 0.",))
         return FittedTarget(values, classes)
     if head.units > 1 and (labels := fitted(rows, head.shape[:-1])) is not None:
         return _as_labels(labels, head, classes)
@@ -88,7 +90,7 @@ def require_suited(rows: Rows, head: Head) -> None:
         rows.require(
             lambda y: (y >= 0) & (y <= 1), f"{for_loss} from 0 to 1; {advice}, or choose another --loss"
         )
-    if head.loss in ("poisson", "msle"):
+    if head.loss == "poisson":
         rows.require(lambda y: y >= 0, f"{for_loss} that are not negative")
     if head.loss in (CATEGORICAL, SPARSE) and (found := rows.find(_not_a_distribution)):
         raise InputError(

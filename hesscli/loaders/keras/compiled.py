@@ -40,7 +40,8 @@ def _by_output(setting: Any, model: Model, paths: list[Path], what: str) -> list
     if given.keys() <= {()}:
         return [given.get(())] * len(model.outputs)
     names: list[Path] = [(output.name,) for output in model.outputs]
-    for keys in (names,) if len(paths) != len(names) or isinstance(setting, list) else (paths, names):
+    could_be_structured = len(paths) == len(names) and not isinstance(setting, list)
+    for keys in (paths, names) if could_be_structured else (names,):
         if given.keys() <= set(keys):
             return [given.get(key) for key in keys]
     if isinstance(setting, list) and len(given) == len(names):

@@ -13,6 +13,7 @@ import numpy as np
 from hesscli.arrays import Array
 from hesscli.errors import InputError, UnsupportedError
 from hesscli.loaders import limits
+from hesscli.loaders.archives import from_bfloat16
 from hesscli.loaders.hdf5 import arrays_in, open_hdf5, read_array, read_attribute
 from hesscli.loaders.json_values import parse_json, read_json, typed
 from hesscli.loaders.keras.serialized import flatten
@@ -167,7 +168,7 @@ def _walked_arrays(file: h5py.File) -> dict[str, Array]:
 
 
 def _weight_array(dataset: h5py.Dataset) -> Array:
-    """HDF5 has no bfloat16, so Keras stores it as opaque pairs of bytes: the upper halves of float32."""
+    """HDF5 has no bfloat16, so Keras stores it as opaque pairs of bytes."""
     if dataset.shape and dataset.dtype == np.dtype("V2"):
-        return (dataset[()].view("<u2").astype(np.uint32) << 16).view(np.float32)
+        return from_bfloat16(dataset[()])
     return read_array(dataset)

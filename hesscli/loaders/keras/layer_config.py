@@ -115,7 +115,7 @@ def _refuse_unreadable(what: str, kind: str, config: Config) -> None:
             f"{what} is of the class {kind!r}, a user class or a part of Keras that hesscli does not read;"
             " rebuild the model from the layers in docs/layers.md, copy the weights, and save that"
         )
-    if _HALLMARKS.get(kind, "") not in {"", *config}:
+    if kind in _HALLMARKS and _HALLMARKS[kind] not in config:
         raise user_code(what, f"a user class named {kind!r} (Keras's own would store {_HALLMARKS[kind]!r})")
     if config.get("lora_rank"):
         raise UnsupportedError(

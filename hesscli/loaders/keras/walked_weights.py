@@ -41,9 +41,8 @@ class _Walker:
         numbered = Namer()
         for member in tree.members:
             self._met.add((member.class_name, member.name))
-            group = (
-                f"{prefix}layers/{'' if member.name in repeats else numbered(snake_case(member.class_name))}"
-            )
+            name = "" if member.name in repeats else numbered(snake_case(member.class_name))
+            group = f"{prefix}layers/{name}"
             if isinstance(member.body, Tree):
                 self.visit(member.body, f"{group}/{'layer/' * member.wrappers}")
             elif isinstance(member.body, Leaf) and member.has_weights:

@@ -81,9 +81,8 @@ def _named_layers(tree: Tree, writer: Writer, taken: list[str]) -> dict[Leaf, La
         layer = leaf.layer
         name = fresh(layer.name if uses[layer.name] == 1 else "/".join([*parents, layer.name]))
         trainable = layer.trainable and unfrozen
-        penalties = (
-            layer.penalties if trainable or not writer.keras_3 else {}
-        )  # Keras 3 spares frozen weights
+        # Keras 3 puts no penalty on frozen weights.
+        penalties = layer.penalties if trainable or not writer.keras_3 else {}
         layers[leaf] = replace(layer, name=name, trainable=trainable, penalties=penalties)
     return layers
 
@@ -165,8 +164,8 @@ class _CallNumbering:
 
     def call(self, port: Port) -> CallId:
         if port.layer not in self._members:
-            known_fault = "; Keras 2 miswrites a layer that two Functional models share" * self._miswritten
-            raise InputError(f"the model reads {port.layer!r}, which is not one of its layers{known_fault}")
+            cause = "; Keras 2 miswrites a layer that two Functional models share" if self._miswritten else ""
+            raise InputError(f"the model reads {port.layer!r}, which is not one of its layers{cause}")
         stored, index = len(self._members[port.layer].nodes), self._index[port.layer]
         if stored > 1 and len(index) != stored:
             raise InputError(f"layer {port.layer!r} has {stored} calls, but the model reads {len(index)}")
@@ -201,12 +200,11 @@ def _tensor(results: dict[CallId, Result], key: CallId, port: Port) -> Ref | lis
 
 def _nested_inputs(member: Member, tree: Tree, node: Node) -> list[Ref]:
     argument: Any = node.arguments[0] if node.arguments else node.keywords.get("inputs")
+    # A map of tensors goes by the keys of the model's inputs, or else by their names.
     keys = [
         path[0] if path and isinstance(path[0], str) else port.layer for path, port in tree.inputs.items()
     ]
-    if isinstance(argument, dict) and argument.keys() >= set(
-        keys
-    ):  # by the inputs' keys, or else their names
+    if isinstance(argument, dict) and argument.keys() >= set(keys):
         argument = [argument[key] for key in dict.fromkeys(keys)]
     tensors = list(flatten(argument).values())
     if not tensors or not all(isinstance(tensor, Ref) for tensor in tensors):

@@ -11,7 +11,7 @@ from hesscli.loaders import limits
 from hesscli.loaders.assembly import checked_input, checked_loss, checked_reduction
 from hesscli.loaders.hdf5 import arrays_in, read_array, read_attribute, read_attributes
 from hesscli.loaders.json_values import flag, malformed, number, parse_json, typed
-from hesscli.loaders.naming import Namer, snake_case
+from hesscli.loaders.naming import Namer, activation_name, snake_case
 from hesscli.loaders.native import spelling
 from hesscli.network.layers import kind_of
 from hesscli.network.loss_choice import OPTIONS
@@ -29,7 +29,7 @@ def is_native(file: h5py.File) -> bool:
 
 def read_native(file: h5py.File) -> Model:
     _check_format(read_attribute(file, "hesscli_format"))
-    root = _attributes(file, _LOSS_ATTRIBUTES | {"hesscli_format", "input_shape", "loss_refusal"})
+    root = _attributes(file, _LOSS_ATTRIBUTES | spelling.ROOT_ATTRIBUTES | spelling.RECORDS)
     groups = _numbered(file, "layers")
     if not groups:
         raise InputError("it has no layers: they are the groups /layers/0, /layers/1, ...")
@@ -120,6 +120,10 @@ def _layer(group: h5py.Group, entry: Attributes) -> Layer:
     }
     activity_penalty = penalties.pop("activity", None)
     options |= _json_attribute(entry, "options", dict)
+    if isinstance(options.get("activation"), str):
+        options["activation"] = activation_name(options["activation"])
+    if layer.kind == "Dense" and "bias" in weights and weights["bias"].shape[:-1] == (1,):
+        weights["bias"] = weights["bias"][0]  # a row, as NumPy code often keeps it
     if "use_bias" in kind_of(layer).defaults:
         options.setdefault("use_bias", any(key.rpartition("/")[2] == "bias" for key in weights))
     return replace(

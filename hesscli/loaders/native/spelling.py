@@ -15,9 +15,13 @@ OPEN_SIZE = -1  # in a shape: the data decide
 
 CALL_ATTRIBUTES = frozenset({"name", "inputs", "arguments", "keywords"})
 LAYER_ATTRIBUTES = CALL_ATTRIBUTES | {"kind", "shares", "trainable", "options", "activity_reduction"}
-_REMARKS = frozenset(
-    {"author", "comment", "created", "created_by", "date", "description", "license", "origin"}
-)
+ROOT_ATTRIBUTES = frozenset({"hesscli_format", "input_shape", "loss_refusal"})
+
+_REMARKS = {"author", "comment", "created", "created_by", "date", "description", "license", "origin"}
+# What people record at the root about a model and its training. None of it can change the function.
+RECORDS = frozenset({"name", "title", "version", "source", "dataset", "framework", "seed", "optimizer"})
+RECORDS |= {"epoch", "epochs", "steps", "batch_size", "learning_rate", "lr"}
+RECORDS |= {"accuracy", "final_loss", "val_loss"}
 
 
 def is_remark(attribute: str) -> bool:

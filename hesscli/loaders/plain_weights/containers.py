@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from hesscli.arrays import Array
-from hesscli.errors import InputError, UnsupportedError
-from hesscli.loaders.archives import read_npz
+from hesscli.errors import UnsupportedError
+from hesscli.loaders.archives import from_bfloat16, read_npz
 from hesscli.loaders.data.stored import GROUP
 from hesscli.loaders.hdf5 import arrays_in, open_hdf5, read_array
-from hesscli.loaders.signatures import container_of, read_file
+from hesscli.loaders.signatures import container_of, damaged, read_file
 
 _SAFETENSORS_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "I64": "<i8", "I32": "<i4", "BOOL": "?"}
 
@@ -35,13 +35,12 @@ def _read_safetensors(path: Path) -> dict[str, Array]:
         tensors = dict(safetensors.deserialize(read_file(path)))
         return {name: _tensor(name, tensors[name]) for name in sorted(tensors)}
     except (safetensors.SafetensorError, ValueError) as error:
-        reason = " ".join(str(error).split())[:200]
-        raise InputError(f"{path} is a damaged or truncated safetensors file: {reason}") from None
+        raise damaged(path, "safetensors file", error) from None
 
 
 def _tensor(name: str, stored: dict[str, Any]) -> Array:
-    if stored["dtype"] == "BF16":  # the upper half of a float32
-        values = (np.frombuffer(stored["data"], "<u2").astype(np.uint32) << 16).view(np.float32)
+    if stored["dtype"] == "BF16":
+        values = from_bfloat16(np.frombuffer(stored["data"], "<u2"))
     elif stored["dtype"] in _SAFETENSORS_TYPES:
         values = np.frombuffer(stored["data"], _SAFETENSORS_TYPES[stored["dtype"]])
     else:

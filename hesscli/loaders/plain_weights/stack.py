@@ -13,6 +13,7 @@ from hesscli.loaders import limits
 from hesscli.loaders.assembly import assembled
 from hesscli.loaders.data.options import split_list
 from hesscli.loaders.data.rows import listed, number_in
+from hesscli.loaders.naming import activation_name
 from hesscli.loaders.plain_weights.chaining import LAYOUTS, Chain, KernelLayout, chains, runs_by_number
 from hesscli.loaders.plain_weights.containers import read_arrays
 from hesscli.loaders.plain_weights.pairing import Pair, described, paired_as_listed, paired_by_name
@@ -21,7 +22,6 @@ from hesscli.network.stacks import dense_stack
 from hesscli.typed_command import typed_command
 
 _ROWS = ("x", "y")
-_SPELLINGS = {"identity": "linear", "none": "linear", "logistic": "sigmoid", "leakyrelu": "leaky_relu"}
 
 
 def read_plain_weights(
@@ -37,7 +37,7 @@ def read_plain_weights(
     if weights:
         runs = [paired_as_listed(split_list(weights, arrays), arrays, len(activations))]
     else:
-        runs = runs_by_number(_every_pair(path, arrays))
+        runs = runs_by_number(_every_pair(path, arrays, activations, has_loss))
     found = _possible_chains(path, runs, arrays, layout)
     _ask_what_is_open(path, arrays, found, activations, has_loss)
     (chain,) = found
@@ -58,23 +58,28 @@ def read_plain_weights(
     return model, _notes(model, chain, arrays)
 
 
-def _every_pair(path: Path, arrays: Mapping[str, Array]) -> list[Pair]:
+def _every_pair(
+    path: Path, arrays: Mapping[str, Array], activations: Sequence[str], has_loss: bool
+) -> list[Pair]:
     if not arrays:
         raise InputError(f"{path} holds no arrays")
     pairs, left = paired_by_name(arrays)
-    if not pairs:
-        raise InputError(
-            f"{path} holds no architecture, and no kernels by name: {described(arrays)}. If these are dense"
-            " layers, list each kernel and its bias with --weights, and add --activations and --loss"
-        )
-    if left := [name for name in left if name.lower() not in _ROWS]:
-        raise InputError(
-            f"{path} holds arrays that are no dense layer's kernel or bias:"
-            f" {described({name: arrays[name] for name in left})}. Only stacks of dense layers are read from"
-            " plain weights; if the network is one, list its arrays with --weights, from: "
-            + listed(arrays, most=40)
-        )
-    return pairs
+    left = [name for name in left if name.lower() not in _ROWS]
+    if pairs and not left:
+        return pairs
+    doubt = f"are no dense layer's kernel or bias: {listed(left)}" if pairs else "are not kernels"
+    flags = ["--weights", "KERNEL1,BIAS1,..."]
+    if not activations:
+        flags += ["--activations", "ACTIVATION1,..."]
+    raise InputError(
+        f"{path} holds only arrays: {described(arrays)}. Only stacks of dense layers are read from plain"
+        f" weights, and by their names these {doubt}. If it is one, {_to_complete(path, flags, has_loss)}"
+    )
+
+
+def _to_complete(path: Path, flags: list[str], has_loss: bool) -> str:
+    flags = flags if has_loss else [*flags, "--loss", "LOSS"]
+    return f"fill in and run:\n  {typed_command(str(path))} {shlex.join(flags)}"
 
 
 def _possible_chains(
@@ -119,10 +124,9 @@ def _ask_what_is_open(
         )
         flags += ["--layout", "LAYOUT"]
     if questions:
-        flags += [] if has_loss else ["--loss", "LOSS"]
         raise InputError(
-            f"{path} holds only arrays: {described(arrays)}. They leave open {', and '.join(questions)}."
-            f" Fill in and run:\n  {typed_command(str(path))} {shlex.join(flags)}"
+            f"{path} holds only arrays: {described(arrays)}. They leave open {', and '.join(questions)};"
+            f" {_to_complete(path, flags, has_loss)}"
         )
 
 
@@ -134,9 +138,9 @@ def _layer(
 
 
 def _activation(word: str) -> str | dict[str, Any]:
-    name, colon, parameter = word.lower().partition(":")
-    name = _SPELLINGS.get(name, name)
-    if name != "leaky_relu":
+    name, colon, parameter = word.partition(":")
+    name = activation_name(name)
+    if name not in ("leaky_relu", "leakyrelu"):
         return word if colon else name
     slope = number_in(parameter)
     if slope is None or not isfinite(slope):

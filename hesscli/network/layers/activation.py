@@ -46,7 +46,8 @@ def activate(graph: Builder, layer: BoundLayer, x: Tensor, option: str = "activa
     if chosen in KERAS_2_ACTIVATIONS and not layer.since(3):
         return graph.apply(KERAS_2_ACTIVATIONS[chosen], x)
     if chosen not in ACTIVATIONS:
-        raise UnsupportedError(f"the activation {chosen!r} is not one that hesscli knows")
+        known = ", ".join(sorted(["linear", *ACTIVATIONS, *ALONG_LAST_AXIS]))
+        raise UnsupportedError(f"the activation {chosen!r} is not one that hesscli knows: {known}")
     return graph.apply(ACTIVATIONS[chosen], x)
 
 

@@ -2,19 +2,21 @@
 
 import numpy as np
 
-from hesscli.arrays import Array
+from hesscli.arrays import Array, Indices
 from hesscli.errors import InputError
 from hesscli.network.builder import Builder, Tensor
 from hesscli.network.graph import Graph
 from hesscli.network.layers.options import SIZE, flag
 from hesscli.network.layers.registry import BoundLayer, layer_kind
-from hesscli.network.ops.base import Op
-from hesscli.network.ops.linear import Fold, Permute, Reshape, Transposed
+from hesscli.network.ops.base import Linear
+from hesscli.network.ops.linear import Fold, Permute, Reshape, Slice, Transposed
 from hesscli.network.ops.selection import Fixed
+
+_MOVES = (Reshape, Fold, Permute, Slice)
 
 
 class _TokenIds:
-    """Passes on ids that the table has. Those cut or computed from an input can be checked only here."""
+    """Passes on ids that the table has. Those computed from an input can be checked only here."""
 
     def __init__(self, vocabulary: int) -> None:
         self.vocabulary = vocabulary
@@ -40,19 +42,33 @@ def embedding(graph: Builder, layer: BoundLayer, x: Tensor) -> Tensor:
     return vectors.masked_by(graph.fixed(lambda ids: ids != 0, column) if layer["mask_zero"] else None)
 
 
-def vocabularies(graph: Graph) -> dict[int, int]:
-    """By node: how many ids the smallest table has, of those that look up all of the node's values."""
-    found: dict[int, int] = {}
-    for node in graph.nodes:
-        if isinstance(node.op, Fixed) and isinstance(ids := node.op.function, _TokenIds):
-            source = node.inputs[0]
-            while _keeps_ids(graph.nodes[source].op):
-                source = graph.nodes[source].inputs[0]
-            found[source] = min(ids.vocabulary, found.get(source, ids.vocabulary))
-    return found
+def vocabularies(graph: Graph) -> list[Indices | None]:
+    """For each entry of each input, the size of the smallest table that looks it up, or else 0.
+
+    An input without any ids has None. The walk goes back through the ops that only move values.
+    """
+    inverse_sizes: dict[int, Array] = {}  # 1 / size, so that the zeros of a transpose stand for no table
+    for step in reversed(graph.steps):
+        op, sources = graph.op(step), graph.nodes[step].inputs
+        if isinstance(op, Fixed) and isinstance(op.function, _TokenIds):
+            found = np.full((*graph.nodes[step].shape, 1), 1 / op.function.vocabulary)
+        elif step not in inverse_sizes:
+            continue
+        elif isinstance(op, Linear) and _only_moves(op):
+            found = op.apply_transpose(inverse_sizes.pop(step))
+        elif isinstance(op, Fixed) and op.function is np.trunc:
+            found = inverse_sizes.pop(step)
+        else:
+            continue
+        inverse_sizes[sources[0]] = np.maximum(found, inverse_sizes.get(sources[0], 0))
+    return [_sizes(inverse_sizes[node]) if node in inverse_sizes else None for node in graph.inputs]
 
 
-def _keeps_ids(op: Op | None) -> bool:
-    if isinstance(op, Transposed):
-        return isinstance(op.op, Fold)
-    return isinstance(op, Reshape | Fold | Permute) or (isinstance(op, Fixed) and op.function is np.trunc)
+def _only_moves(op: Linear) -> bool:
+    return isinstance(op.op, Fold) if isinstance(op, Transposed) else isinstance(op, _MOVES)
+
+
+def _sizes(inverses: Array) -> Indices:
+    """From (channel, positions..., 1) to Keras's order of axes."""
+    sizes = np.divide(1, inverses, out=np.zeros(inverses.shape), where=inverses > 0)
+    return np.moveaxis(sizes[..., 0], 0, -1).round().astype(np.int64)

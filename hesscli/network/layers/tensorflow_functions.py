@@ -21,6 +21,7 @@ _OPERATIONS = {
     "tf.concat": "Concatenate",
     "tf.compat.v1.transpose": "Transpose",
     "tf.compat.v1.squeeze": "Squeeze",
+    "tf.nn.bias_add": "Add",
     "tf.nn.relu": "Relu",
     "tf.nn.softmax": "Softmax",
 } | {
@@ -37,6 +38,7 @@ _OPERATIONS = {
 _KEYWORDS = {
     "y": "x2",
     "b": "x2",
+    "bias": "x2",
     "slice_spec": "key",
     "shape": "newshape",
     "perm": "axes",
@@ -48,6 +50,8 @@ _KEYWORDS = {
 @layer_kind(*_OPERATIONS)
 def tensorflow_function(graph: Builder, layer: BoundLayer, first: Any, **keywords: Any) -> list[Tensor]:
     kind = f"ops.{_OPERATIONS[layer.kind]}"
+    if keywords.get("data_format") == "NHWC":  # a bias along the last axis, as an addition broadcasts it
+        del keywords["data_format"]
     # A switch that is off, such as `transpose_b=False`, is the function's default.
     given = {
         _KEYWORDS.get(k, k): value for k, value in keywords.items() if k != "name" and value is not False

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from hesscli.errors import InputError
 from hesscli.loaders.data.options import DataOptions
-from hesscli.loaders.data.preparation import FoundData, Preparation
+from hesscli.loaders.data.records import FoundData, Preparation
 from hesscli.loaders.data.rows import Rows, listed, number_in, shape_text
 from hesscli.loaders.data.tables.reading import Group, open_table, read_groups
 from hesscli.loaders.data.tables.selection import columns_for, is_id, is_index, is_text
@@ -34,14 +34,15 @@ def new_inputs_in_table(
 ) -> FoundData:
     """The `usual` columns in any order and among any others; where names are lacking, the numeric ones."""
     table = open_table(path, replace(options, features=usual))
-    if table.headed and _are_names(usual):
-        if absent := _absent(usual, table):
-            raise InputError(f"{path} lacks columns that the model was given: {listed(absent)}")
-        return _find(table, inputs, (), replace(options, features=usual), flags=False)
-    if usual and not _are_names(usual) and len(table.names) > len(usual) and not _absent(usual, table):
-        return _find(table, inputs, (), replace(options, features=usual), flags=False)
+    absent = _absent(usual, table)
+    by_name = table.headed and _are_names(usual)
+    if by_name and absent:
+        raise InputError(f"{path} lacks columns that the model was given: {listed(absent)}")
+    by_position = not _are_names(usual) and not absent and 0 < len(usual) < len(table.names)
+    if by_name or by_position:
+        return _find(table, inputs, (), replace(options, features=usual), advise=False)
     others = [table.word(c) for c in range(len(table.names)) if is_text(table, c) or is_id(table, c)]
-    return _find(table, inputs, (), replace(options, drop=tuple(others)), flags=False)
+    return _find(table, inputs, (), replace(options, drop=tuple(others)), advise=False)
 
 
 def targets_in_table(
@@ -66,19 +67,17 @@ def targets_in_table(
 
 
 def _find(
-    table: Table, inputs: Sequence[Input], outputs: Sequence[str], options: DataOptions, flags: bool = True
+    table: Table, inputs: Sequence[Input], outputs: Sequence[str], options: DataOptions, advise: bool = True
 ) -> FoundData:
-    """`flags`: whether the user can be told to add any."""
+    """`advise`: whether this file takes flags, so that a refusal can suggest some."""
     targets = _target_columns(table, outputs, options)
     features, notes = _feature_columns(
         table, inputs, [column for part in targets for column in part], options
     )
-    spans = _spans(
-        table, inputs, features, _advice(table, features, bool(outputs and not targets)) if flags else ""
-    )
-    groups = [Group(features[span]) for span in spans] + [
-        _target_group(table, part, options) for part in targets
-    ]
+    advice = _advice(table, features, needs_target=bool(outputs and not targets)) if advise else ""
+    spans = _spans(table, inputs, features, advice)
+    groups = [Group(features[span]) for span in spans]
+    groups += [_target_group(table, part, options) for part in targets]
     rows = read_groups(table, groups, options.decimal)
     target_words = [[table.word(column) for column in part] for part in targets]
     summary = f"Input columns: {listed(table.names[column] for column in features)}."

@@ -39,7 +39,7 @@ class Grid:
                 break
         return top
 
-    def batches(self, start: int, width: int, notes: list[str]) -> Iterator[Batch]:
+    def batches(self, start: int, width: int) -> Iterator[Batch]:
         """The rows that are not blank, but for the first `start`."""
         rows = self.even_rows(start, width)
         while some := list(islice(rows, max(BLOCK_VALUES // width, 16))):
@@ -71,18 +71,18 @@ def table_in(grid: Grid, most_rows: int, options: DataOptions) -> Table:
     if heading.header is not None:
         _require_matching_header(grid.path, top[heading.header], kept[-1] + 1, width)
     titles = heading.start if heading.header is None else heading.header
-    notes = (
-        [f"The table in {grid.path.name} starts at row {top[titles][0]}, below its title."] if titles else []
-    )
+    notes = []
+    if titles:
+        notes.append(f"The table in {grid.path.name} starts at row {top[titles][0]}, below its title.")
     return Table(
         grid.path,
         tuple(_name(header[column], place, heading.header is not None) for place, column in enumerate(kept)),
         heading.header is not None,
         tuple([row[column] for row in body] for column in kept),
-        lambda: ([batch[column] for column in kept] for batch in grid.batches(heading.start, width, notes)),
+        lambda: ([batch[column] for column in kept] for batch in grid.batches(heading.start, width)),
         most_rows,
         lambda row: next(islice(grid.filled(), heading.start + row, None), (0, ()))[0],
-        notes,
+        tuple(notes),
         grid.separator,
     )
 
@@ -106,6 +106,5 @@ def _require_matching_header(path: Path, header: Record, used: int, width: int) 
 def _name(cell: str, place: int, headed: bool) -> str:
     if not headed:
         return str(place + 1)
-    return (
-        cell.removeprefix("# ") if place == 0 else cell
-    ) or f"Unnamed: {place}"  # as NumPy and pandas have it
+    name = cell.removeprefix("# ") if place == 0 else cell  # `np.savetxt` writes its header as a comment
+    return name or f"Unnamed: {place}"  # as pandas calls it

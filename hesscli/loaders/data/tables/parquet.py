@@ -11,6 +11,7 @@ from hesscli.errors import InputError
 from hesscli.loaders.data.options import DataOptions
 from hesscli.loaders.data.rows import BLOCK_VALUES
 from hesscli.loaders.data.tables.table import SAMPLE_ROWS, Batch, Table, tidy
+from hesscli.loaders.signatures import damaged
 
 _BUFFER_BYTES = 1 << 16  # without a buffer, Arrow reads a row group's whole column at once
 
@@ -35,7 +36,7 @@ def read_parquet(path: Path, options: DataOptions) -> Table:
     if top is None:
         raise InputError(f"{path} has no rows of data")
     sample = tuple([tidy(cell or "") for cell in column.cast(pa.string()).to_pylist()] for column in top)
-    return Table(path, tuple(map(tidy, names)), True, sample, batches, rows, lambda row: row + 1, [])
+    return Table(path, tuple(map(tidy, names)), True, sample, batches, rows, lambda row: row + 1)
 
 
 def _plain(column: pa.Array) -> pa.Array:
@@ -56,5 +57,4 @@ def _reading(path: Path) -> Iterator[None]:
     try:
         yield
     except (pa.ArrowException, OSError, UnicodeError) as error:
-        reason = " ".join(str(error).split())[:200]
-        raise InputError(f"{path} is a damaged or truncated Parquet file: {reason}") from None
+        raise damaged(path, "Parquet file", error) from None

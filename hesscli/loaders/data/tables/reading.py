@@ -76,7 +76,7 @@ def read_groups(table: Table, groups: Sequence[Group], decimal: str | None) -> l
 def _coded(cells: pa.Array, codes: dict[str, int]) -> Array:
     encoded = cells.cast(pa.string()).dictionary_encode(null_encoding="encode")
     numbers = [codes.setdefault(tidy(word or ""), len(codes)) for word in encoded.dictionary.to_pylist()]
-    return np.array(numbers)[np.from_dlpack(encoded.indices)]
+    return np.array(numbers)[np.from_dlpack(encoded.indices).astype(np.intp)]
 
 
 def _rows(table: Table, group: Group, values: Array) -> Rows:
@@ -90,14 +90,11 @@ def _advice(table: Table, group: Group, column: int, cell: str) -> str:
     if cell and table.headed and cell.casefold() == table.names[column].casefold():
         return "remove the repeated header"
     if group.is_target:
-        return (
-            "correct it, or if these are class names list them with --classes"
-            if cell
-            else "fill it in or remove the row"
-        )
-    return (
-        f"{'correct it' if cell else 'fill it in'}, remove the row, or add --drop {table.shell_word(column)}"
-    )
+        if cell:
+            return "correct it, or if these are class names list them with --classes"
+        return "fill it in or remove the row"
+    remedy = "correct it" if cell else "fill it in"
+    return f"{remedy}, remove the row, or add --drop {table.shell_word(column)}"
 
 
 def _refuse_summary_row(table: Table, batch: Batch, row: int, used: Collection[int]) -> None:

@@ -42,9 +42,8 @@ def is_index(table: Table, column: int) -> bool:
 
 def is_id(table: Table, column: int) -> bool:
     cells = table.sample[column]
-    return bool(_ID_NAME.fullmatch(table.names[column])) and 2 < len(cells) == len(
-        set(filter(str.isdecimal, cells))
-    )
+    distinct_whole_numbers = len(set(cells)) == len(cells) > 2 and all(map(str.isdecimal, cells))
+    return distinct_whole_numbers and bool(_ID_NAME.fullmatch(table.names[column]))
 
 
 def _columns(word: str, table: Table, by_name: dict[str, list[int]], flag: str) -> list[int]:

@@ -25,7 +25,7 @@ class Table:
     batches: Callable[[], Iterator[Batch]]
     most_rows: int  # a bound, known before they are read
     row_number: Callable[[int], int]  # as an editor or a spreadsheet counts, for a data row from 0
-    notes: list[str]  # complete once the batches have been read
+    notes: tuple[str, ...] = ()
     separator: str | None = None
 
     @cached_property

@@ -36,22 +36,20 @@ def read_text(path: Path, options: DataOptions) -> Table:
 class _Delimited(Grid):
     encoding: str = "utf-8-sig"
 
-    def batches(self, start: int, width: int, notes: list[str]) -> Iterator[Batch]:
-        blank, checked = 0, False
+    def batches(self, start: int, width: int) -> Iterator[Batch]:
+        checked = False
         try:
             for record_batch in self._reader(start, width):
                 batch = record_batch.columns
                 if not checked and any(map(_has_line_break, batch)):
-                    checked = self._check_every_row(start, width)  # an unclosed quote swallows rows
+                    self._check_every_row(start, width)  # an unclosed quote swallows rows
+                    checked = True
                 if (keep := _not_blank(batch)) is not None:
-                    blank += keep.false_count
                     batch = [column.filter(keep) for column in batch]
                 yield batch
         except (pa.ArrowInvalid, UnicodeError) as error:
             self._check_every_row(start, width)
             raise InputError(f"{self.path} cannot be read as a table: {str(error).splitlines()[0]}") from None
-        if blank:
-            notes.append(f"{blank:,} {'row' if blank == 1 else 'rows'} of empty cells passed over.")
 
     def _reader(self, start: int, width: int) -> pyarrow.csv.CSVStreamingReader:
         names = list(map(str, range(width)))
@@ -74,9 +72,10 @@ class _Delimited(Grid):
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
         )
 
-    def _check_every_row(self, start: int, width: int) -> bool:
+    def _check_every_row(self, start: int, width: int) -> None:
         records = partial(_records, self.path, self.encoding, self.separator, strict=True)
-        return all(Grid(self.path, records, self.separator).even_rows(start, width))
+        for _ in Grid(self.path, records, self.separator).even_rows(start, width):
+            pass
 
 
 def _records(path: Path, encoding: str, separator: str | None, strict: bool = False) -> Iterator[Record]:
@@ -119,9 +118,8 @@ def _plausibility(path: Path, encoding: str, separator: str | None) -> tuple[flo
     rows = [list(filter(None, map(tidy, cells))) for _, cells in top[len(top) // 2 :][-8:]]
     cells = [cell for row in rows for cell in row]
     share = sum(map(is_numeric, cells)) / max(len(cells), 1)
-    if separator is None and any(mark in cell for cell in cells for mark in ";|"):
-        return -1.0, 0
-    if separator is None and (share <= 0.5 or any(cell.endswith(",") for cell in cells)):
+    has_separators = any(";" in cell or "|" in cell or cell.endswith(",") for cell in cells)
+    if separator is None and (share <= 0.5 or has_separators):
         return -1.0, 0
     return share, len(cells)
 

@@ -17,6 +17,7 @@ from hesscli.loaders.data.rows import listed, quoted
 from hesscli.loaders.data.tables.grid import Grid, Record, table_in
 from hesscli.loaders.data.tables.heading import is_numeric
 from hesscli.loaders.data.tables.table import Table
+from hesscli.loaders.signatures import damaged
 
 MAX_CELLS = 100_000_000
 _BYTES_PER_CELL = 32  # calamine holds the whole rectangle, its empty cells included
@@ -30,7 +31,7 @@ def read_workbook(path: Path, options: DataOptions) -> Table:
         with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as workbook:
             sheet = _chosen_sheet(workbook, path, options.sheet)
     except CalamineError as error:
-        raise InputError(f"{path} is a damaged workbook: {' '.join(str(error).split())}") from None
+        raise damaged(path, "workbook", error) from None
 
     def records() -> Iterator[Record]:
         for number, cells in enumerate(sheet.iter_rows(), 1):
