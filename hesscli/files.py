@@ -53,13 +53,13 @@ def discard_unfinished() -> None:
 
 def _target(path: str | Path) -> Path:
     """Where the bytes go: through a symbolic link, so that the link survives the rename."""
-    target = Path(os.path.realpath(path))
-    if target.exists() and not target.is_file():
+    named, target = Path(path), Path(os.path.realpath(path))
+    if named.exists() and not named.is_file():
         raise InputError(
-            f"cannot write {path}: it is {'a folder' if target.is_dir() else 'not a regular file'}"
+            f"cannot write {path}: it is {'a folder' if named.is_dir() else 'not a regular file'}"
         )
     if not target.parent.is_dir():
-        raise InputError(f"cannot write {path}: there is no folder {Path(path).parent}")
+        raise InputError(f"cannot write {path}: there is no folder {named.parent}")
     return target
 
 

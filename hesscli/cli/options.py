@@ -12,6 +12,8 @@ from hesscli.files import require_writable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_NOT_REPORTS = {".h5", ".hdf5", ".keras", ".safetensors", ".npz", ".npy", ".csv", ".tsv", ".parquet", ".xlsx"}
+
 
 class OutputPath(click.Path):
     """The type of every option that names a file to write, which is tried as soon as it is parsed."""
@@ -23,6 +25,15 @@ class OutputPath(click.Path):
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         if not (ctx and ctx.resilient_parsing):
             require_writable(value)
+        return super().convert(value, param, ctx)
+
+
+class ReportPath(OutputPath):
+    """Taken for a flag, as in `--html epoch-*.keras`, the option would overwrite the first model."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if Path(value).suffix.lower() in _NOT_REPORTS:
+            self.fail(f"it names the report to write, and {value} looks like a model or data", param, ctx)
         return super().convert(value, param, ctx)
 
 
@@ -51,7 +62,7 @@ json_option = click.option(
 
 html_option = click.option(
     "--html",
-    type=OutputPath(),
+    type=ReportPath(),
     callback=_require_report_extra,
     help="Also write the report as one page with figures.",
 )

@@ -21,6 +21,8 @@ def owning_the_process() -> Iterator[None]:
     sys.stdout, sys.stderr = _prepared(sys.stdout), _prepared(sys.stderr)
     # OpenBLAS's threads spin for 2^26 cycles or more after loading and after each call, on our cores.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
+    # A notebook passes on its own backend, and Matplotlib refuses to start where that is not installed.
+    os.environ["MPLBACKEND"] = "svg"
     stop_on_signals()
     try:
         yield

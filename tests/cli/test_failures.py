@@ -66,11 +66,26 @@ def test_the_traceback_is_there_on_request(model, monkeypatch):
 
 def test_outputs_are_refused_before_the_work(model, monkeypatch):
     fail_with(monkeypatch, AssertionError("the work began"))
-    assert_one_line(run("exact", model, "--html", model), 2, "is an input")
-    both = model.with_name("H.npy")
-    assert_one_line(run("exact", model, "--html", both, "--save", both), 2, "both name")
+    page = model.with_name("page.html")
+    assert_one_line(run("check", model, "--html", page, "--junit", page), 2, "both name")
+    page.symlink_to(model)
+    assert_one_line(run("exact", model, "--html", page), 2, "is an input")
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     assert_one_line(run("exact", model, "--html", model.with_name("H.html")), 2, "hesscli[report]")
+
+
+@pytest.mark.parametrize("option", ["--html"])
+def test_a_report_option_taken_for_a_flag_does_not_overwrite_the_first_model(model, option):
+    first = random_model(model.with_name("first.h5"))
+    before = first.read_bytes()
+    assert_one_line(run("check", option, first, model), 2, option, "first.h5")
+    assert first.read_bytes() == before
+
+
+def test_a_page_is_written_whatever_backend_a_notebook_passes_on(model):
+    notebook = {**os.environ, "MPLBACKEND": "not_installed_here"}
+    result = run_process("exact", model, "--html", model.with_name("H.html"), env=notebook)
+    assert result.returncode == 0, result.stderr
 
 
 @pytest.mark.parametrize("name", ["H.npy", "H.h5"])
