@@ -96,6 +96,7 @@ def _by_matrix(problem: Problem, objective: Objective, complete: bool, path: Pat
         curvature = from_matrix(objective, evaluation, matrix, complete)
     with watch("blocks"):
         norms = block_norms(matrix, problem.layout)
+    with watch("layers"):
         layers = blocks_of_matrix(objective, matrix, curvature, complete)
     with watch("differences"):
         discrepancy = spot_check(objective, matrix, problem.seed)
@@ -131,8 +132,9 @@ def _by_products(problem: Problem, objective: Objective, obstacle: str) -> Exact
     with watch("eigenvalues"):
         found = spectrum_of(objective, evaluation, Wanted(route="products", seed=problem.seed))
     with watch("blocks"):
-        layers = blocks_without_matrix(objective, found.layers)
         norms = estimated_block_norms(objective, problem.seed)
+    with watch("layers"):
+        layers = blocks_without_matrix(objective, found.layers)
     with watch("differences"):
         discrepancy = spot_check(objective, None, problem.seed)
     setting, timings = problem.setting(evaluation), {"load": problem.load_seconds, **watch.seconds}

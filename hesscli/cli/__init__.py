@@ -10,7 +10,7 @@ import click
 from hesscli.cli.failures import exit_status_of_failures
 from hesscli.cli.process import import_quickly, owning_the_process
 from hesscli.cli.progress_bar import progress_bars
-from hesscli.cli.usage import examples
+from hesscli.cli.usage import WithExamples, examples
 from hesscli.typed_command import typed_words
 
 COMMANDS = {
@@ -25,7 +25,7 @@ COMMANDS = {
 }
 
 
-class _Commands(click.Group):
+class _Commands(WithExamples, click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 

@@ -27,7 +27,10 @@ from hesscli.report import exact as report
 @model_argument
 @load_options
 @click.option(
-    "--all-eigenvalues", is_flag=True, help="Find them all above 5,000 weights too, and for every layer."
+    "--all-eigenvalues",
+    is_flag=True,
+    help="Find every eigenvalue, of each layer too, however long it takes. Without this, a model of over "
+    "5,000 weights gets only both ends.",
 )
 @save_option("Write the matrix: H.npy alone, or H.h5 with labels, gradient, eigenvalues and settings.")
 @scheduler_option

@@ -2,8 +2,9 @@
 
 import click
 
-# The options for loading are the same in every command, and would bury its own.
+# These options are the same in every command that has them, and would bury its own.
 _HEADINGS = {
+    "General": ("json", "html", "seed", "scheduler", "help"),
     "Data": ("data", "target", "split", "synthetic", "rows", "standardize", "scale", "reshape", "classes"),
     "Tables": ("features", "drop", "header", "decimal", "encoding", "sheet"),
     "Model and loss": ("loss", "reduction", "layers", "architecture"),
@@ -11,12 +12,22 @@ _HEADINGS = {
 }
 
 
-class Command(click.Command):
+class WithExamples(click.Command):
+    """Its epilog holds example commands, one a line, which must not be rewrapped."""
+
+    def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Examples"):
+            formatter.write_text(f"\b\n{self.epilog}")
+
+
+class Command(WithExamples):
     """Lists its own options first, and the shared ones under headings."""
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         options = [parameter for parameter in self.get_params(ctx) if isinstance(parameter, click.Option)]
-        records = {option.name: record for option in options if (record := option.get_help_record(ctx))}
+        records = {
+            _long_name(option): record for option in options if (record := option.get_help_record(ctx))
+        }
         shared = {
             heading: [records.pop(name) for name in names if name in records]
             for heading, names in _HEADINGS.items()
@@ -27,6 +38,9 @@ class Command(click.Command):
                     formatter.write_dl(rows)
 
 
+def _long_name(option: click.Option) -> str:
+    return max(option.opts, key=len).removeprefix("--")
+
+
 def examples(*commands: str) -> str:
-    """A command's epilog. The backspace stops click from rewrapping the lines."""
-    return "\n  ".join(["\b\nExamples:", *commands])
+    return "\n".join(commands)

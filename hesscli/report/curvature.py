@@ -121,9 +121,11 @@ def _plot(curvature: Curvature) -> Plot:
         Series(name, ranks[signs == sign], values[signs == sign], "points")
         for name, sign in (("positive", 1), ("negative", -1), ("zero", 0))
     ]
-    nearest = np.abs(values[signs != 0]).min(initial=np.inf)
-    up = Axis("eigenvalue", "signed-log", nearest if signs.any() else None)
+    sizes = np.abs(values[signs != 0])
+    up = Axis("eigenvalue", "signed-log", sizes.min() if sizes.size else None)
     if curvature.complete:
         return Plot("Spectrum", Axis("rank, from the largest"), up, series, in_terminal=True)
+    if sizes.size and sizes.max() < 10 * sizes.min():  # too few powers of ten to read by
+        up = Axis("eigenvalue")
     across = Axis("from the largest to the smallest, with the middle left out")
     return Plot("Ends of the spectrum", across, up, series)

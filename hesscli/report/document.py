@@ -43,6 +43,10 @@ class BlockGrid(NamedTuple):
     values: Array  # (tensors, tensors), symmetric and not negative
     caption: str = ""
 
+    @property
+    def as_numbers(self) -> bool:
+        return len(self.labels) <= 12
+
 
 class Listing(NamedTuple):
     """Lines that are never wrapped, such as a command to paste."""

@@ -13,7 +13,7 @@ from hesscli.report.layer_blocks import layer_keys, layer_section
 from hesscli.report.opening import opening, setting_keys, subject, tensor_keys, time_facts
 from hesscli.report.text import counted, number
 
-_STAGES = ("load", "hessian", "eigenvalues", "blocks", "differences", "save")
+_STAGES = ("load", "hessian", "eigenvalues", "blocks", "layers", "differences", "save")
 _SUSPICIOUS = 1e-5  # relative discrepancy
 
 
@@ -56,7 +56,7 @@ def _hessian(result: ExactResult) -> Section:
     if result.hessian is None:
         return Section("Hessian", [facts])
     spans = [(tensor.label, tensor.size) for tensor in result.layout.tensors]
-    caption = "Blue is positive and red negative, on a log scale. Lines part the tensors."
+    caption = "Blue is positive and red negative, on a log scale. Lines mark where each tensor ends."
     return Section("Hessian", [facts, HeatMap("The matrix", result.hessian, spans, caption=caption)])
 
 
@@ -81,6 +81,7 @@ def _blocks(result: ExactResult) -> Section:
     caption = "The Frobenius norm of each block."
     if error:
         caption = f"Estimates of each block's Frobenius norm, with standard errors of up to {error:.0%}."
+    caption += " A block's shape is its row's size by its column's."
     labels, sizes = [tensor.label for tensor in tensors], [tensor.size for tensor in tensors]
     return Section("Blocks", [BlockGrid(labels, sizes, result.blocks.norms, caption)])
 

@@ -84,7 +84,8 @@ def _loss(setting: Setting) -> Iterator[tuple[str, Cell]]:
         text = f"{loss.output}: {loss.text}" if len(setting.losses) > 1 else loss.text
         yield "Loss", f"{text}, {loss.reduction} over the rows" if len(reductions) > 1 else text
     terms = [*reductions] if len(reductions) == 1 else []
-    terms += ["plus penalties"] * setting.penalties
+    if setting.penalties:
+        terms.append("plus penalties")
     remarks = "; ".join(filter(None, [", ".join(terms), _LOSS_SOURCES[setting.loss_source]]))
     yield "Loss", Note(remarks, "warn" if setting.loss_source == "fallback" else "plain")
 

@@ -162,3 +162,21 @@ def test_json_is_strict_and_plain():
 def test_numbers_are_short():
     values = [0.12436, 12345, 99999, -3.2e-7, 1.5e12, -0.0, None, np.nan, np.inf]
     assert list(map(number, values)) == ["0.1244", "12340", "1e5", "-3.2e-7", "1.5e12", "0", "-", "-", "inf"]
+
+
+def test_wide_characters_leave_the_grid_as_much_room_as_narrow_ones():
+    narrow, wide = (
+        as_text(document_of(grid_of(6)._replace(labels=[letter * 40] * 6))) for letter in ("n", "層")
+    )
+    assert wide.count("Size") == narrow.count("Size")
+
+
+def test_whole_numbers_get_whole_ticks():
+    plot = Plot("", Axis("rank"), Axis("y"), [Series("", [1, 2], [0.5, 0.25], "points")], in_terminal=True)
+    assert as_text(document_of(plot)).splitlines()[-2].split() == ["1", "2"]
+
+
+def test_a_long_name_does_not_push_the_grid_off_the_page():
+    page = render_page(document_of(grid_of(13)._replace(labels=["n" * 200] * 13)))
+    assert max(map(len, re.findall(r">(n[n.]+)<", page))) == 32
+    assert "The darkest is 1," in page

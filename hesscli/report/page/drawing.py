@@ -54,9 +54,11 @@ def as_data_url(figure: Figure) -> str:
                 sheet.set_figheight(1.1 + len(figure.labels) * (0.1 + 0.16 * len(figure.groups)))
                 _draw_bars(axes, figure)
             case HeatMap():
+                sheet.set_layout_engine("none")  # or long names would shrink the matrix
                 sheet.set_figheight(7.2)
                 draw_heat_map(axes, figure)
-        sheet.savefig(image, format="svg", dpi=150, metadata={"Date": None})
+        bounds = "tight" if isinstance(figure, HeatMap) else None
+        sheet.savefig(image, format="svg", dpi=150, bbox_inches=bounds, metadata={"Date": None})
     return f"data:image/svg+xml;base64,{b64encode(image.getvalue()).decode()}"
 
 

@@ -62,16 +62,15 @@ def _colour_range(pixels: Array, shared_end: float | None) -> tuple[float, Array
 
 def _mark_spans(axes: Axes, spans: Sequence[tuple[str, int]]) -> None:
     edges = np.cumsum([0, *(size for _, size in spans)])
-    width = np.clip(6 / len(spans), 0.15, 1)
+    width = min(6 / len(spans), 1)
     for colour, thickness in (("white", 2.6 * width), ("#1c2430", width)):  # shows on light and dark alike
         for draw in (axes.hlines, axes.vlines):
             draw(edges[1:-1], 0, edges[-1], colors=colour, linewidths=thickness)
     axes.spines[:].set_visible(True)
     centres = (edges[:-1] + edges[1:]) / 2
     named: list[int] = []
-    for index in np.argsort(
-        -np.diff(edges), kind="stable"
-    ):  # where names would collide, the larger span wins
+    largest_first = np.argsort(-np.diff(edges), kind="stable")  # which wins where names would collide
+    for index in largest_first:
         if np.all(np.abs(centres[named] - centres[index]) >= edges[-1] / _MOST_LABELS):
             named.append(index)
     names = [shortened(printable(spans[index][0]), 30) for index in named]

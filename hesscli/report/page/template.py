@@ -10,7 +10,7 @@ from markupsafe import Markup
 from hesscli.arrays import Array
 from hesscli.report.document import Document, as_note
 from hesscli.report.page.drawing import as_data_url
-from hesscli.report.text import number, printable
+from hesscli.report.text import number, printable, shortened
 
 _SHADED_DECADES = 4
 
@@ -30,8 +30,9 @@ def render_page(document: Document) -> str:
         "as_data_url": as_data_url,
         "number": number,
         "shades": _shades,
+        "shortened": shortened,
     }
-    return environment.get_template("page.html").render(document=document)
+    return environment.get_template("page.html").render(document=document, shaded_decades=_SHADED_DECADES)
 
 
 def _spell_out_controls(value: Any) -> Any:

@@ -10,14 +10,12 @@ from hesscli.report.document import BlockGrid
 from hesscli.report.terminal.pen import Pen
 from hesscli.report.text import number, shortened
 
-_MOST_AS_NUMBERS = 12
 _NUMBER_WIDTH, _BESIDE_A_LABEL = 9, 10  # typical widths, by which labels get their room
 
 
 def grid_lines(pen: Pen, grid: BlockGrid) -> Iterator[Text]:
     """Later panels leave out the rows that an earlier one shows in mirror image."""
-    count = len(grid.labels)
-    as_numbers = count <= _MOST_AS_NUMBERS
+    count, as_numbers = len(grid.labels), grid.as_numbers
     spare = pen.width - _BESIDE_A_LABEL - count * (_NUMBER_WIDTH if as_numbers else 2)
     stubs = _row_stubs(pen, grid, max(spare, pen.width // 3))
     room = pen.width - cell_len(stubs[0]) - 1
@@ -38,13 +36,18 @@ def grid_lines(pen: Pen, grid: BlockGrid) -> Iterator[Text]:
 def _row_stubs(pen: Pen, grid: BlockGrid, longest: int) -> list[str]:
     """The heading, then each row's number, label and size."""
     numbers = ["", *map(str, range(1, len(grid.labels) + 1))]
-    labels = ["", *(shortened(pen.safe(label), longest) for label in grid.labels)]
+    labels = ["", *(_fitted(pen.safe(label), longest) for label in grid.labels)]
     sizes = ["Size", *(f"{size:,}" for size in grid.sizes)]
     label_width, size_width = max(map(cell_len, labels)), max(map(len, sizes))
     return [
         f"{index:>{len(numbers[-1])}} {label}{' ' * (label_width - cell_len(label))} {size:>{size_width}}"
         for index, label, size in zip(numbers, labels, sizes, strict=True)
     ]
+
+
+def _fitted(label: str, cells: int) -> str:
+    """A character may be two cells wide."""
+    return next(text for width in range(cells, 0, -1) if cell_len(text := shortened(label, width)) <= cells)
 
 
 def _ruler(columns: range, cell_width: int, every: int) -> str:

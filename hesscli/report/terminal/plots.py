@@ -41,7 +41,10 @@ class _Ruler(NamedTuple):
         low, high = (shown.min(), shown.max()) if shown.size else (0.0, 0.0)
         if high - low <= 1e-4 * abs(high):  # the labels could not tell the ticks apart
             low, high = low - (abs(high) / 100 or 1), high + (abs(high) / 100 or 1)
-        ruler = cls(scale, low, high, scale.step(low, high, ticks), cells)
+        step = scale.step(low, high, ticks)
+        if np.array_equal(shown, shown.round()) and high - low >= 1:  # such as ranks or sweeps
+            step = max(step, 1)
+        ruler = cls(scale, low, high, step, cells)
         return ruler if len(ruler.labels()) > 1 else ruler.ending_on_ticks()
 
     def ending_on_ticks(self) -> "_Ruler":
