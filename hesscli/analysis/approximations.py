@@ -24,7 +24,8 @@ from hesscli.linalg.quadrature import length
 from hesscli.linalg.stochastic import error_bar, random_signs
 
 _MATRICES_HELD = 8
-_DEFAULT_ALPHA = 1e-4  # of the outer product's mean eigenvalue
+# Of the outer product's mean eigenvalue. With much less, the surgeon's steps leave the quadratic region.
+_DEFAULT_ALPHA = 1e-2
 _VALUES_OF_A_SAMPLE = 1 << 24
 
 

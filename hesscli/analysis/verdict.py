@@ -49,7 +49,7 @@ def judge(
         if signs.negative:
             shape = f"{'is saddle-shaped, curving' if signs.positive else 'curves'} down in {downward}"
         else:
-            shape = "curves down in no direction" if signs.exact else "no downward curvature was found"
+            shape = "nowhere curves down" if signs.exact else "no downward curvature was found"
         return Verdict("not stationary", f"Not at a stationary point: the loss still slopes, and {shape}.")
 
     # Along a valley of equal loss, a gradient g leaves a curvature of about |g| / |w| of either sign.
@@ -65,9 +65,8 @@ def judge(
     if level == 0:
         return Verdict("minimum", "A minimum: the loss is stationary, and curves up in every direction.")
     if signs.positive and level <= count_symmetries(objective):
-        return Verdict(
-            "minimum", f"A minimum: stationary, and level only in {_directions(level)} of symmetry."
-        )
+        rest = f"apart from {_directions(level)} that the model's symmetries leave level"
+        return Verdict("minimum", f"A minimum: the loss is stationary and curves up, {rest}.")
     return Verdict("flat", f"Flat: stationary, but in {_directions(level)} too level to tell up from down.")
 
 

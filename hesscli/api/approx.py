@@ -1,8 +1,6 @@
 """The diagonal, outer-product and inverse approximations with their errors, and saliencies for pruning."""
 
 from dataclasses import dataclass, replace
-from math import inf
-from numbers import Real
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -10,10 +8,10 @@ from hesscli.analysis.approximations import Approximations, approximations_of
 from hesscli.api.array_file import savable, save_arrays
 from hesscli.api.load import LoadOptions, ModelSource, as_problem
 from hesscli.api.load_options import whole_number
+from hesscli.api.precision import precision
 from hesscli.api.setting import Setting
 from hesscli.engine.cluster import connected
 from hesscli.engine.evaluation import evaluate
-from hesscli.errors import InputError
 from hesscli.network.layout import Layout
 
 
@@ -36,16 +34,14 @@ def approx(
 
     The inverse is that of the outer product plus `alpha` times the identity.
     """
-    if alpha is not None and not (isinstance(alpha, Real) and 0 < alpha < inf):
-        raise InputError(f"--alpha takes a number above 0, not {alpha!r}")
-    prune = whole_number(prune, "prune", 0)
+    alpha, prune = precision(alpha, "alpha"), whole_number(prune, "prune", 0)
     problem = as_problem(model, options)
     path = savable(save, "the diagonal approximation", 4 * problem.layout.size, problem.files)
     objective = problem.objective()
     with connected(scheduler) as cluster:
         objective = replace(objective, cluster=cluster)
         evaluation = evaluate(objective)
-        found = approximations_of(objective, evaluation, alpha and float(alpha), prune, problem.seed)
+        found = approximations_of(objective, evaluation, alpha, prune, problem.seed)
     setting = problem.setting(evaluation)
     if path is not None:
         _save(path, found, setting)

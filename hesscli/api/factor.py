@@ -2,17 +2,16 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from time import perf_counter
 from typing import Unpack
 
 import numpy as np
 
 from hesscli.analysis import effort
-from hesscli.api import learning_options as check
+from hesscli.analysis.stopwatch import Stopwatch
 from hesscli.api.load import RowOptions, load_rows
-from hesscli.api.load_options import Data, as_path
+from hesscli.api.load_options import Data, as_path, choice, whole_number
 from hesscli.arrays import Array
-from hesscli.ensemble.rules import RuleName
+from hesscli.ensemble.rules import DEFAULT_RULE, RULES, RuleName
 from hesscli.ensemble.unsupervised import HIDDEN, RESTARTS, SWEEPS, Factors, Settings, factor_analysis
 from hesscli.errors import InputError, LimitError
 from hesscli.files import require_writable
@@ -58,7 +57,7 @@ def factor(
     sources: int | None = None,
     hidden: int = HIDDEN,
     restarts: int = RESTARTS,
-    moments: RuleName = "gauss-hermite",
+    moments: RuleName = DEFAULT_RULE,
     sweeps: int = SWEEPS,
     save: str | Path | None = None,
     **options: Unpack[RowOptions],
@@ -68,15 +67,18 @@ def factor(
     By default there are two sources, or one for fewer than three columns. Of `restarts` seeded starts, the
     one with the lowest cost is kept.
     """
-    start = perf_counter()
-    prepared = load_rows(data, **options)
+    watch = Stopwatch()
+    with watch("load"):
+        prepared = load_rows(data, **options)
     rows = np.asarray(prepared.inputs[0], np.float64)
+    if sources is None:
+        sources = 2 if _varying(rows) > 2 else 1
     settings = Settings(
-        sources=(2 if _varying(rows) > 2 else 1) if sources is None else check.count(sources, "sources"),
-        hidden=check.count(hidden, "hidden"),
-        restarts=check.count(restarts, "restarts"),
-        rule=check.rule(moments),
-        sweeps=check.count(sweeps, "sweeps"),
+        sources=whole_number(sources, "sources", 1),
+        hidden=whole_number(hidden, "hidden", 1),
+        restarts=whole_number(restarts, "restarts", 1),
+        rule=choice({"moments": moments}, "moments", *RULES) or DEFAULT_RULE,
+        sweeps=whole_number(sweeps, "sweeps", 1),
         seed=int(options.get("seed") or 0),
     )
     columns = prepared.preparation.features or tuple(str(place + 1) for place in range(rows.shape[1]))
@@ -86,12 +88,11 @@ def factor(
     if saved:
         require_writable(saved, [path] if path else [])
 
-    loaded = perf_counter()
-    factors = factor_analysis(rows, settings)
-    timings = {"load": loaded - start, "learning": perf_counter() - loaded}
+    with watch("learning"):
+        factors = factor_analysis(rows, settings)
     if saved:
         _save(saved, factors, rows)
-    return FactorResult(path, rows, columns, prepared.notes, settings, factors, saved, timings)
+    return FactorResult(path, rows, columns, prepared.notes, settings, factors, saved, watch.seconds)
 
 
 def _varying(rows: Array) -> int:

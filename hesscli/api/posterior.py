@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from time import perf_counter
 from typing import Unpack
 
 import numpy as np
@@ -10,14 +9,15 @@ import numpy as np
 from hesscli.analysis.laplace import Laplace, too_large
 from hesscli.analysis.laplace import laplace as laplace_approximation
 from hesscli.analysis.likelihood import likelihood_of
-from hesscli.api import learning_options as check
+from hesscli.analysis.stopwatch import Stopwatch
 from hesscli.api.error_bars import Predictions, on_new_rows, on_own_rows
 from hesscli.api.load import LoadOptions, ModelSource, Problem, Setting, as_problem
-from hesscli.api.load_options import Data, as_path
+from hesscli.api.load_options import Data, as_path, choice, whole_number
+from hesscli.api.precision import precision
 from hesscli.arrays import Array
 from hesscli.engine.evaluation import evaluate
 from hesscli.ensemble.moments import Gaussians
-from hesscli.ensemble.rules import RuleName
+from hesscli.ensemble.rules import DEFAULT_RULE, RULES, RuleName
 from hesscli.ensemble.stack import NotAStackError, regression_stack
 from hesscli.ensemble.supervised import SWEEPS, Settings, WeightPosterior, weight_posterior
 from hesscli.errors import InputError, LimitError
@@ -71,7 +71,7 @@ def posterior(
     fit: bool = False,
     alpha: float | None = None,
     beta: float | None = None,
-    moments: RuleName = "gauss-hermite",
+    moments: RuleName = DEFAULT_RULE,
     sweeps: int = SWEEPS,
     laplace: bool = True,
     predict: Data | None = None,
@@ -84,9 +84,13 @@ def posterior(
     `predict` is a file or an array of new rows, which get predictions with error bars.
     """
     problem = as_problem(model, options)
-    precisions = check.precision(alpha, "alpha"), check.precision(beta, "beta")
     settings = Settings(
-        bool(fit), *precisions, check.rule(moments), check.count(sweeps, "sweeps"), problem.seed
+        fit=bool(fit),
+        alpha=precision(alpha, "alpha"),
+        beta=precision(beta, "beta"),
+        rule=choice({"moments": moments}, "moments", *RULES) or DEFAULT_RULE,
+        sweeps=whole_number(sweeps, "sweeps", 1),
+        seed=problem.seed,
     )
     objective = problem.objective()
     new_inputs = None if predict is None else problem.read_inputs(predict)
@@ -96,22 +100,19 @@ def posterior(
     evaluation = evaluate(objective)
     why_no_laplace = too_large(objective.size) if laplace else "--no-laplace was given"
 
-    start = perf_counter()
-    try:
-        ensemble = weight_posterior(objective, regression_stack(problem.model, objective), settings)
-        objective, why_no_ensemble = objective.at(ensemble.mean), None
-    except NotAStackError as error:
-        ensemble, why_no_ensemble = None, str(error)
+    watch, ensemble, why_no_ensemble, found = Stopwatch(), None, None, None
+    with watch("ensemble"):
+        try:
+            ensemble = weight_posterior(objective, regression_stack(problem.model, objective), settings)
+            objective = objective.at(ensemble.mean)
+        except NotAStackError as error:
+            why_no_ensemble = str(error)
     if why_no_ensemble and why_no_laplace:
-        raise (LimitError if laplace else InputError)(
-            f"ensemble learning does not apply ({why_no_ensemble}), and {why_no_laplace}"
-        )
-    learned = perf_counter()
-    found = (
-        None
-        if why_no_laplace
-        else laplace_approximation(likelihood_of(objective, settings.beta), settings.alpha)
-    )
+        refusal = LimitError if laplace else InputError
+        raise refusal(f"ensemble learning does not apply ({why_no_ensemble}), and {why_no_laplace}")
+    with watch("laplace"):
+        if not why_no_laplace:
+            found = laplace_approximation(likelihood_of(objective, settings.beta), settings.alpha)
     if found and not (ensemble or found.gaussian) and (saved or new_inputs):
         raise InputError(f"there is no posterior to save or predict from: {found.undefined}")
 
@@ -128,11 +129,7 @@ def posterior(
         own_rows=on_own_rows(objective, found, ensemble),
         new_rows=None if new_inputs is None else on_new_rows(objective.network, new_inputs, found, ensemble),
         saved=saved,
-        timings={
-            "load": problem.load_seconds,
-            "ensemble": learned - start,
-            "laplace": perf_counter() - learned,
-        },
+        timings={"load": problem.load_seconds, **watch.seconds},
     )
     if saved:
         _save(saved, problem, result)

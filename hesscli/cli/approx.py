@@ -25,7 +25,8 @@ from hesscli.report import approx as report
 @click.option(
     "--alpha",
     type=float,
-    help="The prior precision, added to the diagonal before inverting. Default: mean eigenvalue / 1e4.",
+    metavar="A",
+    help="Add A to the diagonal before inverting.  [default: mean eigenvalue / 100]",
 )
 @click.option(
     "--prune",

@@ -5,12 +5,12 @@ from collections.abc import Callable
 import click
 
 from hesscli.cli.options import Function
-from hesscli.ensemble.rules import RULES
+from hesscli.ensemble.rules import DEFAULT_RULE, RULES
 
 moments_option = click.option(
     "--moments",
     type=click.Choice(list(RULES)),
-    default="gauss-hermite",
+    default=DEFAULT_RULE,
     metavar="RULE",
     show_default=True,
     help="How a mean and variance pass an activation: gauss-hermite, or for tanh the original taylor.",

@@ -30,12 +30,12 @@ _OWN_OPTIONS = ("top", "bottom", "matrix", "density", "route", "products", "prob
     "models", metavar="MODEL...", nargs=-1, required=True, type=click.Path(path_type=Path, readable=False)
 )
 @load_options
-@click.option("--top", type=int, metavar="K", help="Find the K largest eigenvalues.")
+@click.option("--top", type=int, metavar="K", help="Find the K largest eigenvalues.  [default: 5]")
 @click.option(
     "--bottom",
     type=int,
     metavar="K",
-    help="Find the K smallest. With neither option: the top 5 and the bottom 1.",
+    help="Find the K smallest. Either option alone leaves out the other end.  [default: 1]",
 )
 @click.option(
     "--matrix",
@@ -48,12 +48,20 @@ _OWN_OPTIONS = ("top", "bottom", "matrix", "density", "route", "products", "prob
 @click.option(
     "--route",
     type=click.Choice(["products", "matrix"]),
-    help="Use only products, or form the matrix. By default, the cheaper.",
+    help="Use only products, or form the matrix.  [default: the cheaper]",
 )
 @click.option(
-    "--products", type=int, metavar="N", help="Give up the search for eigenvalues after N products."
+    "--products",
+    type=int,
+    metavar="N",
+    help="Give up the search for eigenvalues after N products.  [default: by size]",
 )
-@click.option("--probes", type=int, metavar="N", help="Random vectors for an estimated trace or density.")
+@click.option(
+    "--probes",
+    type=int,
+    metavar="N",
+    help="Random vectors for an estimated trace or density.  [default: by size]",
+)
 @save_option("Write the eigenvectors to FILE.npy, or with their values and the diagonal to FILE.h5.")
 @scheduler_option
 @json_option

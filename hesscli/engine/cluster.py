@@ -42,13 +42,13 @@ def connected(address: str | None) -> Iterator["DaskCluster | None"]:
         client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
         raise InputError(f"no Dask scheduler answers at {address}: {error}") from None
-    with _quiet("distributed.client"), client:
+    # Both log a traceback for a lost connection, which we recover from or report in one line.
+    with _quiet("distributed.client"), _quiet("distributed.batched"), client:
         yield DaskCluster(client)
 
 
 @contextmanager
 def _quiet(name: str) -> Iterator[None]:
-    """The client logs a traceback for each lost connection, which we recover from or report in one line."""
     logger = logging.getLogger(name)
     before, logger.disabled = logger.disabled, True
     try:

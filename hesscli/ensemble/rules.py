@@ -105,4 +105,5 @@ def _weighted(weights: Array, values: Array) -> Array:
     return (weights @ values.reshape(len(values), -1)).reshape(values.shape[1:])
 
 
+DEFAULT_RULE: RuleName = "gauss-hermite"
 RULES: dict[str, Rule] = {"gauss-hermite": gauss_hermite, "taylor": taylor}

@@ -13,7 +13,7 @@ from hesscli.engine.objective import Objective
 from hesscli.ensemble.cost import Ensemble, Group, Observations
 from hesscli.ensemble.moments import Gaussians
 from hesscli.ensemble.priors import fixed_prior, scale_prior
-from hesscli.ensemble.rules import RULES
+from hesscli.ensemble.rules import DEFAULT_RULE, RULES
 from hesscli.ensemble.stack import stack_inputs
 from hesscli.ensemble.start import affine_steps, root_mean_square, weight_groups
 from hesscli.ensemble.summary import Run, summarise
@@ -37,7 +37,7 @@ class Settings(NamedTuple):
     fit: bool = False
     alpha: float | None = None  # the prior precision of every weight; None: hierarchical priors
     beta: float | None = None  # the noise precision; None: learned for each output
-    rule: str = "gauss-hermite"
+    rule: str = DEFAULT_RULE
     sweeps: int = SWEEPS
     seed: int = 0
 
@@ -50,9 +50,7 @@ class WeightPosterior:
     mean: Array
     variance: Array
     prior_precision: Array
-    curvature: (
-        Array  # A_ii: the exact diagonal of the Hessian of noise-weighted error plus prior, at the means
-    )
+    curvature: Array  # A_ii: the exact Hessian's diagonal, of noise-weighted error plus prior, at the means
     ensemble: Ensemble
 
     @property
@@ -113,8 +111,8 @@ def starting_ensemble(objective: Objective, stack: Graph, settings: Settings) ->
 def _first_noise_std(observations: Observations, weights: Array, fit: bool) -> Array:
     """That of the errors. A poor network would then learn that all is noise, so a fit starts lower."""
     errors = np.sqrt(observations.squared_errors(weights) / observations.rows)
-    ceiling = _FIRST_NOISE_SHARE * observations.targets.std(1) * fit
-    return np.where(ceiling > 0, np.minimum(errors, ceiling), errors)
+    ceiling = _FIRST_NOISE_SHARE * observations.targets.std(1)
+    return np.where(fit & (ceiling > 0), np.minimum(errors, ceiling), errors)
 
 
 def _require_tanh(stack: Graph) -> None:

@@ -10,7 +10,7 @@ from hesscli.arrays import Array
 from hesscli.ensemble.cost import Ensemble, Group, Observations
 from hesscli.ensemble.moments import Gaussians
 from hesscli.ensemble.priors import scale_prior
-from hesscli.ensemble.rules import RULES
+from hesscli.ensemble.rules import DEFAULT_RULE, RULES
 from hesscli.ensemble.start import root_mean_square, weight_groups
 from hesscli.ensemble.summary import Run, summarise
 from hesscli.ensemble.updates import Learned, Schedule, learn
@@ -36,7 +36,7 @@ class Settings(NamedTuple):
     sources: int
     hidden: int
     restarts: int = RESTARTS  # the starts in all
-    rule: str = "gauss-hermite"
+    rule: str = DEFAULT_RULE
     sweeps: int = SWEEPS
     seed: int = 0
 

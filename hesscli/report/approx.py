@@ -25,7 +25,10 @@ def document(result: ApproxResult) -> Document:
             method += " Weights that a sample uses more than once take their curvature from 5.81."
         sections.append(_pruning("Cheapest to prune: brain damage", result.damage, method))
     if result.surgeon and result.surgeon.cheapest:
-        method = "One weight is set to zero, and the inverse moves the others to make up for it."
+        method = (
+            "One weight is set to zero, and the inverse moves the others to make up for it. Where that step"
+            " is too long for the prediction to hold, raise --alpha."
+        )
         sections.append(_pruning("Cheapest to prune: brain surgeon", result.surgeon, method))
     return Document("approx", subject(result.setting), sections, _verdict(result.errors))
 
@@ -84,7 +87,7 @@ def _errors(result: ApproxResult) -> list[Part]:
     ]
     caption = (
         "H is the exact Hessian. An error is the Frobenius norm of the difference over that of the truth."
-        " The equations are Bishop's."
+        " The equation numbers are those of Bishop's Pattern Recognition and Machine Learning."
     )
     table = Table(("Method", "Time", "Error", "Against"), rows, caption, text_columns=(0, 3))
     if matrices is None:
@@ -98,12 +101,15 @@ def _errors(result: ApproxResult) -> list[Part]:
     facts = [("Exact Hessian", times["hessian"]), ("Alpha", number(matrices.alpha)), ("Inverse", residual)]
     if matrices.inverse_method == "direct":
         facts.append(("", "found directly, since an update for each output of each row would take too long"))
-    advice = "Judge the inverse by its Newton step: both inverses are 1 / alpha wherever the loss is level."
+    advice = "The inverse can stand in for the exact one only if the error of its Newton step is small too."
     return [table, Facts(facts), Note(advice, "muted")]
 
 
 def _error(error: Error) -> str:
-    return number(error.value, 3) + f" +/- {number(error.bar, 1)}" * bool(error.bar)
+    if error.value is None:
+        return MISSING
+    bar = f" +/- {number(100 * error.bar, 1)}" if error.bar else ""
+    return f"{number(100 * error.value, 3)}{bar}%"
 
 
 def _figures(result: ApproxResult) -> list[Part]:
@@ -150,6 +156,6 @@ def _pruning(title: str, pruning: Pruning, method: str) -> Section:
         for one in pruning.cheapest
     ]
     caption = (
-        f"{method} The saliency predicts the change in loss at a minimum; the next column adds the gradient."
+        f"{method} The saliency is the change in loss at a minimum; the prediction adds the gradient's share."
     )
-    return Section(title, [Table(("Weight", "Value", "Saliency", "With slope", "Actual"), rows, caption)])
+    return Section(title, [Table(("Weight", "Value", "Saliency", "Predicted", "Actual"), rows, caption)])

@@ -64,8 +64,8 @@ def _histogram(density: Density, bins_per_decade: int) -> _Histogram:
 
 def _plot(density: Density, size: int) -> Plot:
     edges, shares, _ = _histogram(density, bins_per_decade=3 if density.exact else 2)
-    counts = np.maximum(shares * size, 0.1)  # an empty bin lies on the floor of the log scale
-    outline = Series("", np.repeat(edges, 2), np.pad(np.repeat(counts, 2), 1, constant_values=0.1), "area")
+    outline = Series("", np.repeat(edges, 2), np.pad(np.repeat(shares * size, 2), 1), "area")
     across = Axis("eigenvalue", "signed-log", float(np.abs(edges).min()))
     title = "Spectral density" if density.exact else "Spectral density (estimate)"
-    return Plot(title, across, Axis("eigenvalues in the bin", "log"), [outline], in_terminal=True)
+    up = Axis("eigenvalues in the bin", "signed-log", linear_below=1)
+    return Plot(title, across, up, [outline], in_terminal=True)

@@ -150,8 +150,10 @@ def _spreads(result: FactorResult) -> Array:
 def _summary(result: FactorResult) -> str:
     ours, pca = result.reconstruction_mse, result.pca_mse
     is_linear = pca <= (_EXACT * _spreads(result).max()) ** 2
-    beside = "; PCA leaves none" if is_linear else f", {number(ours / pca, 2)} times PCA's"
-    return f"The noise std is {number(result.noise_std, 3)} and the squared error {number(ours, 3)}{beside}."
+    beside = "PCA leaves none" if is_linear else f"that is {number(ours / pca, 2)} times PCA's"
+    return (
+        f"The noise std is {number(result.noise_std, 3)}. The squared error is {number(ours, 3)}; {beside}."
+    )
 
 
 def _cautions(result: FactorResult) -> Iterator[str]:

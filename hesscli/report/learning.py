@@ -40,7 +40,7 @@ def cost_plot(run: Run) -> Plot:
     return Plot(
         "Cost by sweep",
         Axis("sweep"),
-        Axis("nats above the last cost", "signed-log", linear_below=0.01),
+        Axis("cost less its final value (nats)", "signed-log", linear_below=0.01),
         [Series("", sweeps, excess)],
         caption=f"From {run.costs[0]:,.2f} to {run.costs[-1]:,.2f} nats.",
         in_terminal=len(run.costs) > 1,

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from hesscli.analysis.curvature import Curvature
 from hesscli.analysis.spectrum import Profile
 from hesscli.api.spectrum import Checkpoint, SpectrumResult
 from hesscli.arrays import Array
@@ -28,7 +29,11 @@ def document(result: SpectrumResult) -> Document:
         sections.append(density_section(result.density, result.curvature.size))
     if result.profile is not None:
         sections.append(_profile(result.profile))
-    return Document("spectrum", subject(result.setting), sections, curvature_verdict(result.curvature))
+    title, verdict = subject(result.setting), curvature_verdict(result.curvature)
+    if several:
+        title = f"{subject(result.checkpoints[0].setting)} ... {title}"
+        verdict = verdict and verdict._replace(detail=f"{verdict.detail} This is the last checkpoint.")
+    return Document("spectrum", title, sections, verdict)
 
 
 def json_keys(result: SpectrumResult) -> dict[str, Any]:
@@ -81,14 +86,20 @@ def _pairs(result: SpectrumResult) -> Iterator[Sequence[Cell]]:
     """In descending order throughout."""
     for name, pairs, order in (("Top", result.top, 1), ("Bottom", result.bottom, -1)):
         for index in range(len(pairs))[::order]:
-            value = pairs.values[index] * (abs(pairs.values[index]) > result.curvature.zero_tolerance)
+            value = _eigenvalue(pairs.values[index], result.curvature, digits=8)
             converged = "yes" if pairs.converged[index] else Note("no", "warn")
-            yield f"{name} {index + 1}", number(value, 8), number(pairs.residuals[index], 1), converged
+            yield f"{name} {index + 1}", value, number(pairs.residuals[index], 1), converged
+
+
+def _eigenvalue(value: float, curvature: Curvature, digits: int = 4) -> str:
+    return number(value if abs(value) > curvature.zero_tolerance else 0.0, digits)
 
 
 def _checkpoints(checkpoints: Sequence[Checkpoint]) -> Section:
     def end(checkpoint: Checkpoint, values: Array) -> str:
-        return number(values[0]) + "*" * (not checkpoint.curvature.converged) if len(values) else MISSING
+        if not len(values):
+            return MISSING
+        return _eigenvalue(values[0], checkpoint.curvature) + ("" if checkpoint.curvature.converged else "*")
 
     rows = [
         (

@@ -177,7 +177,7 @@ def test_error_bars_widen_away_from_the_data(sine, tmp_path):
     [
         (["--alpha", "0"], "--alpha takes a positive number"),
         (["--beta", "nan"], "--beta takes a positive number"),
-        (["--sweeps", "0"], "--sweeps takes a whole number"),
+        (["--sweeps", "0"], "--sweeps takes whole numbers"),
         (["--loss", "mae", "--no-laplace"], "the loss is mae"),
         (["--predict", "missing.csv"], "missing.csv"),
         (["--save", "MODEL"], "it is an input"),

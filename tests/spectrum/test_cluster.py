@@ -1,5 +1,6 @@
 """Against real worker processes, which these tests start on this machine."""
 
+import logging
 import os
 import socket
 from dataclasses import replace
@@ -107,6 +108,14 @@ def test_a_worker_that_leaves_between_two_products_changes_nothing():
         first = min(local.workers.values(), key=lambda nanny: nanny.worker_address)
         local.sync(first.close)
         assert relative_error(hessian_product(remote, direction), before) < 1e-13
+
+
+def test_a_lost_scheduler_is_an_input_error_and_no_traceback_is_logged():
+    with local_cluster(0) as local, connected(local.scheduler_address) as cluster:
+        assert not logging.getLogger("distributed.batched").isEnabledFor(logging.INFO)
+        local.close()
+        with pytest.raises(hesscli.InputError, match="was lost"):
+            hessian_product(replace(even_saddle().objective(), cluster=cluster), np.ones(2))
 
 
 def test_a_cluster_without_workers_is_refused(model, monkeypatch):

@@ -114,7 +114,8 @@ def _layer_parts(posterior: WeightPosterior, layout: Layout) -> list[Part]:
         "A hidden unit is off if a constant in its place would change nothing."
     )
     table = Table(("Layer", "Weights", "Std", "Prior std", "Well determined", "Units off"), rows, caption)
-    listed = [("Switched off", f"{name}: {units_text(found)}") for name, found in off.items() if len(found)]
+    lines = [f"{name}: {units_text(found)}" for name, found in off.items() if len(found)]
+    listed = [("" if index else "Switched off", line) for index, line in enumerate(lines)]
     return [table, Facts(listed)] if listed else [table]
 
 
@@ -126,7 +127,7 @@ def _equation_28(posterior: WeightPosterior) -> list[Part]:
         for name, mask in (("All", np.ones(len(well), bool)), *groups)
     ]
     caption = (
-        "Each variance times the exact Hessian's diagonal. Equation 28 of Lappalainen and Honkela makes it 1 "
+        "Each variance times the exact Hessian's diagonal. By the method's equation 28 it is 1 "
         "where the curvature is steady across the posterior, as it is for well-determined weights."
     )
     series = [
