@@ -21,8 +21,9 @@ _HUGE_PAGE = 2 << 20
 _blas = ThreadpoolController().select(user_api="blas")
 _thread = threading.local()
 
-# BLAS has already weighed the cores, the affinity mask and OMP_NUM_THREADS.
-COUNT: int = max((library["num_threads"] for library in _blas.info()), default=os.cpu_count() or 1)
+# BLAS has already weighed the cores, the affinity mask and OMP_NUM_THREADS. Our threads share Python's lock
+# between array operations, and each has a workspace, so there are at most eight.
+COUNT: int = min(8, max((library["num_threads"] for library in _blas.info()), default=os.cpu_count() or 1))
 
 
 def single_threaded_blas() -> AbstractContextManager[object]:
@@ -89,12 +90,11 @@ def _pool(process: int) -> ThreadPoolExecutor:
 
 def _start_worker() -> None:
     _thread.is_worker = True
-    np.seterr(all="ignore")
     _reserve_heap()
 
 
 def _reserve_heap() -> None:
-    """Make this thread's temporaries reuse huge pages. A page fault costs more than the arithmetic on the page.
+    """Make this thread's temporaries reuse huge pages: a page fault costs more than the page's arithmetic.
 
     glibc maps every large array afresh until it has seen a larger one freed, and then keeps twice that
     size (at most 64 MiB) in its heap. NumPy asks for huge pages under any large array, and the request

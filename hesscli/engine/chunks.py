@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 
 from hesscli import progress, threads
-from hesscli.arrays import Array
+from hesscli.arrays import Array, tiles
 from hesscli.engine.passes import ByNode, Trace, forward, pull_back
 from hesscli.engine.terms import Term, TermSite, stored_target
 from hesscli.network.graph import Graph, to_stored
@@ -118,12 +118,8 @@ class Shard:
             self._kept[key] = chunk
         return chunk
 
-    def split(self, most_rows: int, multiple: int = 1) -> list[slice]:
-        """Even chunks of at most `most_rows`, in a multiple of some count where the rows allow."""
-        rows = len(self.data)
-        count = -(-rows // max(1, min(most_rows, self.chunk_rows or _MOST_ROWS)))
-        count = min(rows, count + -count % multiple)
-        return [slice(rows * k // count, rows * (k + 1) // count) for k in range(count)]
+    def _split(self, most_rows: int, multiple: int = 1) -> list[slice]:
+        return tiles(0, len(self.data), min(most_rows, self.chunk_rows or _MOST_ROWS), multiple)
 
     def map(
         self, work: Callable[[Chunk], Result], description: str, copies: int = 1, keep: bool = False
@@ -134,7 +130,7 @@ class Shard:
         worthwhile = max(4 * self.weights.size * copies, _VALUES_PER_OP * len(self.graph.steps))
         values = min(max(CHUNK_VALUES, worthwhile), _MOST_VALUES)
         shared = per_sample * len(self.data) > _WORTH_A_THREAD
-        spans = self.split(values // per_sample, threads.COUNT if shared else 1)
+        spans = self._split(values // per_sample, threads.COUNT if shared else 1)
         run = threads.in_order if per_sample <= _ALONE_VALUES else map
         results = run(lambda rows: work(self.chunk(rows, keep)), spans)
         with progress.task(description, len(spans)) as advance:
@@ -152,7 +148,7 @@ class Shard:
 
     def waves(self, description: str, chunk_rows: int, wave_rows: int = _MOST_ROWS) -> Iterator[Wave]:
         """For a result too large to copy, which every chunk adds to in place."""
-        spans = self.split(min(chunk_rows, 4 * CHUNK_VALUES // self.graph.values_per_sample))
+        spans = self._split(min(chunk_rows, 4 * CHUNK_VALUES // self.graph.values_per_sample))
         wave_rows = min(wave_rows, _MOST_ROWS, 2 * CHUNK_VALUES // self.graph.values_per_sample)
         count = max(1, wave_rows // (spans[-1].stop - spans[-1].start))
         starts = range(0, len(spans), count)

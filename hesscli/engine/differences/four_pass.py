@@ -11,10 +11,10 @@ from functools import partial
 
 import numpy as np
 
-from hesscli.arrays import Array
+from hesscli.arrays import Array, tiles
 from hesscli.engine.chunks import Chunk, Shard
 from hesscli.engine.differences.directions import mixed_difference
-from hesscli.engine.differences.moves import SIGNS, Moves, UnitMoves, moves_by_matrix, store_losses, tiles
+from hesscli.engine.differences.moves import SIGNS, Moves, UnitMoves, moves_by_matrix, store_losses
 from hesscli.engine.objective import Objective
 from hesscli.engine.passes import forward_held
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from hesscli.arrays import Array
+from hesscli.arrays import Array, tiles
 from hesscli.engine.chunks import Chunk, Shard
 from hesscli.engine.evaluation import add_gradient
 from hesscli.engine.lead_in import lead_in
@@ -137,10 +137,3 @@ def store_losses(place: Array, chunk: Chunk, trace: Trace) -> None:
     """The loss has no leading axis where the moved weights do not reach it."""
     losses = chunk.loss(trace)
     place[...] = losses.reshape(place.shape) if losses.ndim else losses
-
-
-def tiles(start: int, stop: int, most: int) -> list[slice]:
-    """Even slices of at most `most` places, and at least one."""
-    length = stop - start
-    count = -(-length // max(1, most))
-    return [slice(start + length * k // count, start + length * (k + 1) // count) for k in range(count)]

@@ -6,7 +6,7 @@ from itertools import accumulate
 import numpy as np
 
 from hesscli import threads
-from hesscli.arrays import Array, Indices
+from hesscli.arrays import Array, Indices, tiles
 from hesscli.network.graph import Graph
 
 Seeds = tuple[slice, slice]  # some rows and channels of a weight matrix
@@ -52,6 +52,16 @@ class Blocks:
             part = self.block(matrix, other)[seeds]
             part += term.reshape(part.shape)
 
+    def add_own_transpose(self, matrix: int) -> None:
+        """Complete a diagonal block that holds one term of each mirrored pair, without a second copy."""
+        block = self.flat(matrix, matrix)
+
+        def add_strip(rows: slice) -> None:
+            total = block[rows, rows.start :] + block[rows.start :, rows].T
+            block[rows, rows.start :], block[rows.start :, rows] = total, total.T
+
+        threads.for_each(add_strip, tiles(0, len(block), _TILE))
+
     def finish(self, symmetric: list[int]) -> Array:
         """Mirror the blocks. A diagonal one needs only its upper triangle, unless listed as `symmetric`."""
         strips = [
@@ -96,10 +106,5 @@ def _move_to_places(matrix: Array, weight_of_row: Indices) -> None:
     def move_rows(columns: slice) -> None:
         matrix[:, columns] = matrix[source, columns]
 
-    threads.for_each(move_columns, _bands(size, _BAND_VALUES))
-    threads.for_each(move_rows, _bands(size, 4 * _BAND_VALUES))
-
-
-def _bands(size: int, values: int) -> list[slice]:
-    rows = max(1, values // max(size, 1))
-    return [slice(start, start + rows) for start in range(0, size, rows)]
+    threads.for_each(move_columns, tiles(0, size, _BAND_VALUES // size))
+    threads.for_each(move_rows, tiles(0, size, 4 * _BAND_VALUES // size))

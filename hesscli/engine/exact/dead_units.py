@@ -1,15 +1,17 @@
 """Takes dead ReLU units and all-zero input columns out of the graph: their rows of the matrix are zero."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
+from copy import copy
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from hesscli.arrays import Array, Indices, Shape
+from hesscli.arrays import Array, Indices
 from hesscli.engine.chunks import Chunk, Shard
 from hesscli.engine.lead_in import lead_in
 from hesscli.engine.passes import push_forward
-from hesscli.network.graph import Graph, Node, WeightMatrix
+from hesscli.network.graph import Graph, WeightMatrix
 from hesscli.network.ops.elementwise import Elementwise
 from hesscli.network.ops.weights import Affine
 
@@ -21,91 +23,95 @@ _WORTH_LOOKING = 2e9  # N W^2
 class _OnSomeChannels(Affine):
     """Reads only some channels of an input that has no derivative."""
 
-    def __init__(self, matrix: int, matrix_shape: Shape, positions: Shape, channels: Indices) -> None:
-        super().__init__(matrix, matrix_shape, positions, [len(channels)])
+    def __init__(self, use: Affine, channels: Indices) -> None:
+        super().__init__(use.matrix, (use.rows, 1, use.units), use.positions, [len(channels)])
         self.channels = channels
 
     def _by_group(self, z: Array) -> Array:
         return super()._by_group(z[self.channels])
 
 
+class _Feed(NamedTuple):
+    """The one input of a dense use, whose channels may be dead."""
+
+    reader: int
+    chain: tuple[int, ...]  # a dense use and the piecewise-linear ops from there; or one node, of data
+
+    @property
+    def is_data(self) -> bool:
+        return len(self.chain) == 1
+
+
 def without_dead_units(shard: Shard) -> Shard:
     """The same function of the same weights, whose graph does not use those that have no effect."""
-    samples = len(shard.data)
-    chains = _prunable(shard)
-    if samples * shard.weights.size**2 < _WORTH_LOOKING or not chains:
+    samples, size = len(shard.data), shard.weights.size
+    if samples * size**2 < _WORTH_LOOKING:
         return shard
-    sizes = [shard.graph.size(chain[-1]) for chain in chains.values()]
-    everywhere = np.zeros(sum(sizes), bool)
-    for alive in shard.map(
-        lambda chunk: np.concatenate([_alive(chunk, c) for c in chains.values()]), "Dead units"
-    ):
-        everywhere |= alive
-        if everywhere.all():
-            return shard
-    parts = np.split(everywhere, np.cumsum(sizes)[:-1])
-    graph = _pruned(
-        shard.graph,
-        chains,
-        {step: np.flatnonzero(part) for step, part in zip(chains, parts, strict=True) if part.any()},
-    )
+    graph = shard.graph
+    for feed, alive in _live_channels(shard).items():
+        if alive.any() and not alive.all():
+            graph = _pruned(graph, feed, np.flatnonzero(alive))
     kept = sum(matrix.positions.size for matrix in graph.matrices if matrix.positions is not None)
-    saved = samples * (1 - (kept / shard.weights.size) ** 2)
+    saved = samples * (1 - (kept / size) ** 2)
     return replace(shard, graph=graph) if saved > _SAMPLES_TO_RESTORE else shard
 
 
-def _prunable(shard: Shard) -> dict[int, tuple[int, ...]]:
-    """By dense use: its input if that is data, or the dense use and piecewise-linear ops that lead to it."""
+def _feeds(shard: Shard) -> Iterator[_Feed]:
     graph = shard.graph
     steps = [graph.uses[matrix][0] for matrix in graph.dense_matrices()]
     varying = graph.downstream(graph.use_steps)
-    chains = {
-        step: sources
-        for step in steps
-        if len(sources := graph.nodes[step].inputs) == 1 and sources[0] not in varying
-    }
+    for step in steps:
+        sources = graph.nodes[step].inputs
+        if len(sources) == 1 and sources[0] not in varying:
+            yield _Feed(step, sources)
     for lead in (lead_in(shard, step) for step in steps):
         ops = [graph.op(step) for step in lead.steps]
         if ops and lead.mixer in steps and all(isinstance(op, Elementwise) and not op.curved for op in ops):
-            chains[lead.mixer] = (lead.use, *lead.steps)
-    return chains
+            yield _Feed(lead.mixer, (lead.use, *lead.steps))
 
 
-def _alive(chunk: Chunk, chain: Sequence[int]) -> Array:
-    """Which channels at the chain's end have a value or a slope for some sample."""
-    trace, (first, *steps) = chunk.trace, chain
-    alive = trace.value(chain[-1]).reshape(-1, len(chunk)).any(1)
-    if steps:
-        slopes = push_forward(trace, {first: np.ones(trace.value(first).shape)}, steps)[chain[-1]]
-        alive |= slopes.reshape(-1, len(chunk)).any(1)
-    return alive
+def _live_channels(shard: Shard) -> dict[_Feed, Array]:
+    """Which channels of each feed have a value or a slope for some sample."""
+    live = {feed: np.zeros(shard.graph.size(feed.chain[-1]), bool) for feed in _feeds(shard)}
+    for found in (
+        shard.map(lambda chunk: [_live_in(chunk, feed) for feed in live], "Dead units") if live else ()
+    ):
+        for so_far, here in zip(live.values(), found, strict=True):
+            so_far |= here
+        if all(channels.all() for channels in live.values()):
+            break
+    return live
 
 
-def _pruned(graph: Graph, chains: dict[int, tuple[int, ...]], live_inputs: dict[int, Indices]) -> Graph:
+def _live_in(chunk: Chunk, feed: _Feed) -> Array:
+    trace, (first, *steps), end = chunk.trace, feed.chain, feed.chain[-1]
+    live = np.asarray(trace.value(end).reshape(-1, len(chunk)).any(axis=1))
+    if not feed.is_data:
+        slopes = push_forward(trace, {first: np.ones(trace.value(first).shape)}, steps)[end]
+        live |= slopes.reshape(-1, len(chunk)).any(axis=1)
+    return live
+
+
+def _pruned(graph: Graph, feed: _Feed, live: Indices) -> Graph:
+    """Keep the reader's rows for the live channels and its bias, and the units that make those channels."""
     nodes, matrices = list(graph.nodes), list(graph.matrices)
-    live_units = {}
-    for reader, channels in live_inputs.items():
-        if len(chains[reader]) > 1:
-            live_units[chains[reader][0]] = channels
-            for step in chains[reader]:
-                nodes[step] = replace(nodes[step], shape=(len(channels), *nodes[step].shape[1:]))
-    for step in {*live_inputs, *live_units}:
-        use = graph.affine(step)
-        positions = graph.matrices[use.matrix].positions
+
+    def narrow(step: int, rows: Indices | slice, units: Indices | slice) -> Affine:
+        use = copy(graph.affine(step))
+        positions = matrices[use.matrix].positions
         assert positions is not None
-        rows = [span.stop - span.start for span in use.spans]
-        if step in live_inputs:
-            positions, rows = (
-                np.concatenate([positions[live_inputs[step]], positions[rows[0] :]]),
-                [len(live_inputs[step])],
-            )
-        positions = positions[..., live_units.get(step, slice(None))]
-        if step in live_inputs and len(chains[step]) == 1:
-            op: Affine = _OnSomeChannels(use.matrix, positions.shape, use.positions, live_inputs[step])
-        else:
-            op = Affine(use.matrix, positions.shape, use.positions, rows)
-        nodes[step], matrices[use.matrix] = (
-            Node(op, nodes[step].inputs, nodes[step].shape),
-            WeightMatrix(positions),
-        )
+        matrices[use.matrix] = WeightMatrix(positions := positions[rows][..., units])
+        use.rows, _, use.units = positions.shape
+        nodes[step] = replace(nodes[step], op=use)
+        return use
+
+    reader = graph.affine(feed.reader)
+    reader = narrow(feed.reader, np.r_[live, reader.spans[0].stop : reader.rows], slice(None))
+    reader.spans = [slice(0, len(live))]
+    if feed.is_data:
+        nodes[feed.reader] = replace(nodes[feed.reader], op=_OnSomeChannels(reader, live))
+    else:
+        narrow(feed.chain[0], slice(None), live)
+        for step in feed.chain:
+            nodes[step] = replace(nodes[step], shape=(len(live), *nodes[step].shape[1:]))
     return Graph(tuple(nodes), tuple(matrices), graph.inputs, graph.steps)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from hesscli import threads
-from hesscli.arrays import Array
+from hesscli.arrays import Array, tiles
 from hesscli.engine.chunks import Chunk, Wave
 from hesscli.engine.exact.blocks import Blocks, Seeds
 
@@ -31,18 +31,22 @@ class Gram:
         tangents[...] = tangent.reshape(tangents.shape)
         cotangents += cotangent.reshape(tangents.shape)
 
-    def add(self) -> None:
+    def add(self, halved: bool = False) -> None:
+        """A diagonal block gets its upper triangle; or if `halved`, what its transpose will complete."""
         strips = [
-            (first, second, start)
+            (first, second, rows)
             for index, first in enumerate(self.matrices)
             for second in self.matrices[index:]
-            for start in range(0, len(self.blocks.flat(first, second)), _STRIP)
+            for rows in tiles(0, len(self.blocks.flat(first, second)), _STRIP)
         ]
-        threads.for_each(lambda strip: self._add_strip(*strip), strips)
+        threads.for_each(lambda strip: self._add_strip(*strip, halved), strips)
 
-    def _add_strip(self, first: int, second: int, start: int) -> None:
+    def _add_strip(self, first: int, second: int, rows: slice, halved: bool) -> None:
         block = self.blocks.flat(first, second)
-        rows, columns = slice(start, start + _STRIP), slice(start if first == second else 0, None)
+        columns = slice(rows.start if first == second else 0, None)
         tangents = self.factors[first][0].reshape(block.shape[0], -1)
         cotangents = self.factors[second][1].reshape(block.shape[1], -1)
-        block[rows, columns] += tangents[rows] @ cotangents[columns].T
+        strip = tangents[rows] @ cotangents[columns].T
+        if halved and first == second:
+            strip[:, : len(strip)] /= 2
+        block[rows, columns] += strip

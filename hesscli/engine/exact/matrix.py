@@ -8,7 +8,7 @@ from hesscli.engine.chunks import Shard
 from hesscli.engine.exact.blocks import Blocks
 from hesscli.engine.exact.dead_units import without_dead_units
 from hesscli.engine.exact.recurrence import find_stages
-from hesscli.engine.exact.stage_seeds import add_stage_rows
+from hesscli.engine.exact.stage_seeds import add_stage_rows, fits
 from hesscli.engine.exact.unit_seeds import add_unit_blocks
 from hesscli.engine.exact.weight_seeds import add_weight_rows
 from hesscli.engine.objective import Objective, require_finite
@@ -33,8 +33,8 @@ def _matrix(shard: Shard, gauss_newton: bool) -> Array:
         seeded = []
         for matrix in shared:
             others = blocks.later_uses(matrix).difference(shard.graph.uses[matrix])
-            if stages := find_stages(shard, matrix, others):
-                add_stage_rows(shard, blocks, matrix, stages, gauss_newton)
+            if (stages := find_stages(shard, matrix, others)) and fits(shard.graph, stages):
+                add_stage_rows(shard, blocks, stages, gauss_newton)
             else:
                 seeded.append(matrix)
         if seeded:

@@ -9,7 +9,7 @@ from itertools import pairwise
 import numpy as np
 
 from hesscli import threads
-from hesscli.arrays import Array
+from hesscli.arrays import Array, tiles
 from hesscli.engine.exact.blocks import shared_zeros
 
 _TILE_ROWS = 384
@@ -19,15 +19,14 @@ def add_triple(total: Array, left: Array, middle: Array, right: Array) -> None:
     """total[i, j, h, k] += sum_n left[i, n] middle[h, n] right[j, k, n]."""
     (units, columns, samples), flat_right = right.shape, right.reshape(-1, right.shape[-1])
     if len(left) < len(middle) > len(flat_right):
-        return add_triple(total.transpose(2, 1, 0, 3), middle, left, right)
+        total, left, middle = total.swapaxes(0, 2), middle, left
     if len(left) > max(len(middle), len(flat_right)):
-        step = max(1, _TILE_ROWS // (len(middle) * columns))
-        for start in range(0, units, step):
-            outer = middle[:, None] * right[start : start + step, None]  # (j, h, k, n)
-            part = total[:, start : start + step]
+        for some in tiles(0, units, _TILE_ROWS // (len(middle) * columns)):
+            outer = middle[:, None] * right[some, None]  # (j, h, k, n)
+            part = total[:, some]
             part += (left @ outer.reshape(-1, samples).T).reshape(part.shape)
-        return None
-    for rows in _even_slices(len(left), _TILE_ROWS // len(middle)):
+        return
+    for rows in tiles(0, len(left), _TILE_ROWS // len(middle)):
         outer = left[rows, None] * middle  # (i, h, n)
         part = total[rows].transpose(0, 2, 1, 3)
         if part.strides[1] < part.strides[3]:  # let the sum run along the axis that is contiguous in `total`
@@ -35,7 +34,6 @@ def add_triple(total: Array, left: Array, middle: Array, right: Array) -> None:
             part += (flat_right @ outer.reshape(-1, samples).T).reshape(part.shape)
         else:
             part += (outer.reshape(-1, samples) @ flat_right.T).reshape(part.shape)
-    return None
 
 
 class PackedBlock:
@@ -71,35 +69,30 @@ class PackedBlock:
     def add(self, z: Array, pairs: Array, group: slice, share: slice) -> None:
         """Add a chunk, for z (I, N) and one group's B (pairs, N), on a share of the row tiles."""
         total, starts = self.values[:, self.group_starts[group.start] :][:, : len(pairs)], self.row_starts
-        if 3 * len(pairs) < self.inputs:
-            for rows in _even_slices(self.inputs, min(_TILE_ROWS // len(pairs), self.inputs // 8))[share]:
+        if 3 * len(pairs) < self.inputs:  # few units and many inputs: multiply out z_i B_jk, not z_i z_h
+            for rows in tiles(0, self.inputs, min(_TILE_ROWS // len(pairs), self.inputs // 8))[share]:
                 outer = (z[rows, None] * pairs).reshape(-1, z.shape[1])
                 sums = (z[rows.start :] @ outer.T).reshape(-1, rows.stop - rows.start, len(pairs))
                 for offset, i in enumerate(range(rows.start, rows.stop)):
                     total[starts[i] : starts[i + 1]] += sums[offset:, offset]
             return
-        tiles = min(self.inputs, -(-starts[-1] // _TILE_ROWS))
-        cuts = np.searchsorted(starts, np.linspace(0, starts[-1], tiles + 1)).tolist()
+        count = min(self.inputs, -(-starts[-1] // _TILE_ROWS))
+        cuts = np.searchsorted(starts, np.linspace(0, starts[-1], count + 1)).tolist()
         for first, last in list(pairwise(cuts))[share]:
             outer = np.empty((starts[last] - starts[first], z.shape[1]))
             for i in range(first, last):
                 np.multiply(z[i], z[i:], out=outer[starts[i] - starts[first] : starts[i + 1] - starts[first]])
             total[starts[first] : starts[last]] += outer @ pairs.T
 
-    def unpack(self, block: Array) -> None:
+    def unpack(self, block: Array, add: bool = False) -> None:
+        """Write these sums to a whole (I, J, I, J) block, or add them to what it holds."""
+
         def unpack_row(i: int) -> None:
             squares = self.values[self.row_starts[i] : self.row_starts[i + 1]].take(self.column_of, axis=1)
-            block[i, :, i:] = squares.transpose(1, 0, 2)
-            block[i + 1 :, :, i] = squares[1:]
+            for part, sums in (
+                (block[i, :, i:], squares.swapaxes(0, 1)),
+                (block[i + 1 :, :, i], squares[1:]),
+            ):
+                part[...] = part + sums if add else sums
 
         threads.for_each(unpack_row, range(self.inputs))
-
-    def unpack_with_mirrored(self, block: Array, half: Array) -> None:
-        """Fill a flat block with these sums, plus `half` and its transpose."""
-        self.unpack(block.reshape(self.inputs, len(self.units), self.inputs, -1, copy=False))
-        block += half + half.T
-
-
-def _even_slices(length: int, most: int) -> list[slice]:
-    count = -(-length // max(1, most))
-    return [slice(length * k // count, length * (k + 1) // count) for k in range(count)]

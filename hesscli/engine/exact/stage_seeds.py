@@ -18,7 +18,7 @@ from itertools import chain
 import numpy as np
 
 from hesscli import threads
-from hesscli.arrays import Array
+from hesscli.arrays import Array, tiles
 from hesscli.engine.chunks import Chunk, Shard, Wave
 from hesscli.engine.exact.blocks import Blocks
 from hesscli.engine.exact.gram import Gram
@@ -29,7 +29,8 @@ from hesscli.engine.products import cross_terms
 from hesscli.network.graph import Graph
 
 _CHUNK_ROWS = 50
-_CHUNK_VALUES = 1 << 23  # in the stages' derivatives, and again in the exits' tangents
+_LEAST_ROWS = 4
+_WAVE_VALUES = 1 << 25  # in the stages' derivatives and the exits' tangents
 _SWEEP_COLUMNS = 170
 
 
@@ -43,49 +44,56 @@ class _Derivatives:
     unit_pairs: Array  # B's upper triangle: (pairs, N)
 
 
-def add_stage_rows(
-    shard: Shard, blocks: Blocks, matrix: int, stages: list[Stage], gauss_newton: bool
-) -> None:
-    graph = shard.graph
+def fits(graph: Graph, stages: list[Stage]) -> bool:
+    """Whether enough samples fit in memory at once for the sweep to beat weight seeds."""
+    return _chunk_rows(graph, stages) >= _LEAST_ROWS
+
+
+def add_stage_rows(shard: Shard, blocks: Blocks, stages: list[Stage], gauss_newton: bool) -> None:
+    matrix = shard.graph.use(stages[0].use).matrix
     inputs, units = blocks.shapes[matrix]
-    exits = [node for stage in stages for node in stage.exits]
-    per_row = max(2 * len(stages) * units**2, inputs * units * sum(map(graph.size, exits)))
-    rows = max(1, min(_CHUNK_ROWS, _CHUNK_VALUES // per_row, -(-len(shard.data) // threads.COUNT)))
-    height = max(1, _SWEEP_COLUMNS // units)
-    tasks = [slice(row, min(inputs, row + height)) for row in range(0, inputs, height)]
-    same_stage = PackedBlock(inputs, units, groups=1)
-    earlier = np.zeros((inputs, units, inputs, units))  # C
-
-    def add_wave(wave: Wave) -> None:
-        derivatives: dict[Chunk, list[_Derivatives]] = {}
-        threads.for_each(
-            lambda chunk: derivatives.update({chunk: _derivatives(chunk.trace, stages)}), wave.chunks
-        )
-        gram = Gram(wave, blocks, [matrix], exits)
-
-        def add_rows(task: slice, chunk: Chunk) -> None:
-            seeds = _sweep(chunk.trace, stages, derivatives[chunk], task, earlier[task])
-            cotangents = _add_rest(chunk, blocks, matrix, task, stages, seeds, gauss_newton)
-            for node in exits:
-                if node in cotangents:
-                    gram.record(matrix, (task, slice(None)), chunk, node, seeds[node], cotangents[node])
-
-        wave.run(add_rows, tasks)
-        gram.add()
-
-        def add_same_stage(share: slice, chunk: Chunk) -> None:
-            for stage in derivatives[chunk]:
-                same_stage.add(stage.z.T, stage.unit_pairs, slice(0, None), share)
-
-        wave.run(add_same_stage, [slice(k, None, threads.COUNT) for k in range(threads.COUNT)], share=0)
-
+    rows = min(_chunk_rows(shard.graph, stages), -(-len(shard.data) // threads.COUNT))
+    same_stage = None if gauss_newton else PackedBlock(inputs, units, groups=1)
     for wave in shard.waves("Hessian", rows, rows * threads.COUNT):
-        add_wave(wave)
-    if not gauss_newton:
-        through_exits = blocks.flat(matrix, matrix)
-        half = earlier.reshape(through_exits.shape)
-        half += np.triu(through_exits) - np.diag(through_exits.diagonal() / 2)
-        same_stage.unpack_with_mirrored(through_exits, half)
+        _add_wave(wave, blocks, matrix, stages, same_stage)
+    blocks.add_own_transpose(matrix)
+    if same_stage is not None:
+        same_stage.unpack(blocks.block(matrix, matrix), add=True)
+
+
+def _chunk_rows(graph: Graph, stages: list[Stage]) -> int:
+    use = graph.use(stages[0].use)
+    exits = sum(graph.size(node) for stage in stages for node in stage.exits)
+    values_per_row = 2 * len(stages) * use.units**2 + 2 * use.rows * use.units * exits
+    return min(_CHUNK_ROWS, _WAVE_VALUES // threads.COUNT // values_per_row)
+
+
+def _add_wave(
+    wave: Wave, blocks: Blocks, matrix: int, stages: list[Stage], same_stage: PackedBlock | None
+) -> None:
+    """Without `same_stage` it adds only the exits' term, which is all of the Gauss-Newton matrix."""
+    inputs, units = blocks.shapes[matrix]
+    found = threads.in_order(lambda chunk: _derivatives(chunk.trace, stages), wave.chunks)
+    derivatives = dict(zip(wave.chunks, found, strict=True))
+    gram = Gram(wave, blocks, [matrix], [node for stage in stages for node in stage.exits])
+
+    def add_rows(rows: slice, chunk: Chunk) -> None:
+        earlier, seeds = _sweep(chunk.trace, stages, derivatives[chunk], rows)
+        if same_stage is not None:
+            blocks.add_rows(matrix, (rows, slice(None)), [(matrix, earlier)])
+        cotangents = _add_rest(chunk, blocks, matrix, rows, stages, seeds, gauss_newton=same_stage is None)
+        for node in seeds.keys() & cotangents.keys():
+            gram.record(matrix, (rows, slice(None)), chunk, node, seeds[node], cotangents[node])
+
+    def add_same_stage(share: slice, chunk: Chunk) -> None:
+        assert same_stage is not None
+        for stage in derivatives[chunk]:
+            same_stage.add(stage.z.T, stage.unit_pairs, slice(0, None), share)
+
+    wave.run(add_rows, tiles(0, inputs, _SWEEP_COLUMNS // units, threads.COUNT))
+    if same_stage is not None:
+        wave.run(add_same_stage, [slice(k, None, threads.COUNT) for k in range(threads.COUNT)], share=0)
+    gram.add(halved=True)
 
 
 def _derivatives(trace: Trace, stages: list[Stage]) -> list[_Derivatives]:
@@ -118,13 +126,13 @@ def _derivatives(trace: Trace, stages: list[Stage]) -> list[_Derivatives]:
 
 
 def _sweep(
-    trace: Trace, stages: list[Stage], derivatives: list[_Derivatives], rows: slice, earlier: Array
-) -> dict[int, Array]:
-    """Add to C for the weights in some rows i, and return their tangents at the exits."""
+    trace: Trace, stages: list[Stage], derivatives: list[_Derivatives], rows: slice
+) -> tuple[Array, dict[int, Array]]:
+    """For the weights w in some rows i: C as (w, h, k), and their tangents at the exits."""
     graph = trace.graph
     exits: dict[int, Array] = {}
-    height, units, inputs, _ = earlier.shape
-    samples = len(derivatives[0].z)
+    (samples, inputs), units = derivatives[0].z.shape, graph.use(stages[0].use).units
+    height = rows.stop - rows.start
     carried = np.empty((samples, 0, height * units))  # S
     by_cotangent = np.zeros((inputs, units * height * units))  # (h, k, w)
     by_input = np.zeros((units, inputs, height * units))  # (k, h, w)
@@ -142,8 +150,7 @@ def _sweep(
         exits |= _by_node(graph, outputs, stage.outputs, only=stage.exits)
         carried = outputs[:, : sum(map(graph.size, stage.carried))]
     total = by_cotangent.reshape(inputs, units, -1) + by_input.swapaxes(0, 1)
-    earlier += total.transpose(2, 0, 1).reshape(earlier.shape)
-    return exits
+    return total.transpose(2, 0, 1), exits
 
 
 def _add_rest(
@@ -184,12 +191,10 @@ def _by_node(
 ) -> dict[int, Array]:
     """(N, the nodes' values end to end, T) to each node's tangents (T, *shape, N)."""
     spans = _spans(graph, nodes)
-    return {
-        node: np.ascontiguousarray(matrices[:, spans[node]].T).reshape(
-            -1, *graph.nodes[node].shape, len(matrices)
-        )
-        for node in (spans if only is None else only)
+    flat = {
+        node: np.ascontiguousarray(matrices[:, spans[node]].T) for node in (spans if only is None else only)
     }
+    return {node: x.reshape(len(x), *graph.nodes[node].shape, -1) for node, x in flat.items()}
 
 
 def _by_sample(

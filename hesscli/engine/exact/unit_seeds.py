@@ -24,6 +24,7 @@ from hesscli.engine.passes import ByNode, Trace, pull_back, push_forward
 
 # Each chunk adds to the whole matrix once, so it needs enough rows for that to cost little.
 _CHUNK_ROWS = 512
+_NARROW_VALUES = 1 << 19  # a narrow network takes more rows, or Python would be most of its time
 _TANGENT_VALUES = 1 << 20  # in the widest value's tangents
 _WORTH_SHARING = 1e7  # multiplications
 
@@ -41,7 +42,9 @@ class _Task:
 
 
 def add_unit_blocks(shard: Shard, blocks: Blocks, matrices: list[int], gauss_newton: bool) -> None:
-    graph, rows = shard.graph, min(_CHUNK_ROWS, len(shard.data))
+    graph = shard.graph
+    widest = max(max(blocks.shapes[matrix]) for matrix in matrices)
+    rows = min(max(_CHUNK_ROWS, _NARROW_VALUES // widest**2), len(shard.data))
     tasks = sorted(
         (task for m in matrices for task in _tasks(shard, blocks, m, rows)), key=lambda task: -task.cost
     )
@@ -53,10 +56,9 @@ def add_unit_blocks(shard: Shard, blocks: Blocks, matrices: list[int], gauss_new
         for second in blocks.later(first)[1:]:
             if graph.uses[second][0] < graph.uses[first][-1]:
                 blocks.flat(first, second)[...] += blocks.flat(second, first).T
-        if len(graph.uses[first]) == 1:
-            packed.unpack(blocks.block(first, first))
-        else:
-            packed.unpack_with_mirrored(blocks.flat(first, first), blocks.flat(first, first).copy())
+        if reused := len(graph.uses[first]) > 1:
+            blocks.add_own_transpose(first)
+        packed.unpack(blocks.block(first, first), add=reused)
 
 
 def _tasks(shard: Shard, blocks: Blocks, matrix: int, rows: int) -> list[_Task]:

@@ -9,11 +9,11 @@ backward pass then carries only the ops' own curvature, and in a ReLU network ha
 
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, product
+from itertools import chain
 
 import numpy as np
 
-from hesscli.arrays import Array
+from hesscli.arrays import Array, tiles
 from hesscli.engine.chunks import Chunk, Shard
 from hesscli.engine.exact.blocks import Blocks
 from hesscli.engine.exact.gram import Gram
@@ -41,8 +41,9 @@ def add_weight_rows(shard: Shard, blocks: Blocks, matrices: list[int], gauss_new
     head = graph.use_steps - seeded
     scored = [term.node for term in shard.terms]
     gram_cost = sum(map(graph.size, scored)) * sum(len(blocks.flat(matrix, matrix)) for matrix in matrices)
+    # The loss's term is taken apart if that costs under half a backward pass, and the other layers come last.
     apart = (
-        gram_cost < 2 * graph.products_per_sample + 10 * graph.values_per_sample  # half a backward pass
+        gram_cost < 2 * graph.products_per_sample + 10 * graph.values_per_sample
         and seeded.isdisjoint(graph.downstream(head))
         and blocks.ranking[: len(matrices)] == matrices
     )
@@ -67,16 +68,12 @@ def _tasks(shard: Shard, blocks: Blocks, matrix: int, tangents: int) -> list[_Ta
         lead_ins = [lead_in(shard, uses[0])]
     else:
         lead_ins = [LeadIn(step, (), channels, None) for step in uses]
-    height = max(1, round(tangents / channels))
-    width = channels if lead_ins[0].mixer is not None else -(-channels // -(-channels // tangents))
+    # Splitting the channels repeats the lead-in's pass, so a task takes them all if that is near its size.
+    width = tangents if lead_ins[0].mixer is None else 4 * tangents
     return [
-        _Task(
-            matrix,
-            lead_ins,
-            slice(row, min(rows, row + height)),
-            slice(channel, min(channels, channel + width)),
-        )
-        for row, channel in product(range(0, rows, height), range(0, channels, width))
+        _Task(matrix, lead_ins, some_rows, some_channels)
+        for some_rows in tiles(0, rows, round(tangents / channels))
+        for some_channels in tiles(0, channels, width)
     ]
 
 
@@ -97,9 +94,8 @@ def _add(
         use = graph.use(lead.use)
         design = use.design(trace.sites[lead.use].inputs, task.rows)[:, :, None]
         copies = np.broadcast_to(design, (len(design), use.groups, use.units, design.shape[-1]))
-        joint = push_forward(
-            trace, {lead.use: use.unflat(copies.reshape(len(design), lead.units, -1))}, lead.steps
-        )
+        start = use.unflat(copies.reshape(len(design), lead.units, -1))
+        joint = push_forward(trace, {lead.use: start}, lead.steps)
         seeds |= lead.seeds(trace, joint[lead.end], task.channels)
         if not gauss_newton:
             _add_lead_in_terms(task, lead, chunk, joint, blocks, wanted)
@@ -145,9 +141,7 @@ def _add_lead_in_terms(
         for matrix, term in cross_terms(trace, joint, frozenset([lead.mixer])):
             mixer = trace.graph.affine(lead.mixer)
             part = blocks.block(task.matrix, matrix)[task.rows, :, mixer.spans[0]]
-            diagonal = np.einsum(
-                "ijcjk->icjk", part.reshape(*part.shape[:2], -1, lead.units, mixer.units, copy=False)
-            )
-            diagonal[:, :, task.channels] += term[:, mixer.spans[0]].reshape(diagonal.shape)[
-                :, :, task.channels
-            ]
+            by_unit = part.reshape(*part.shape[:2], -1, lead.units, mixer.units, copy=False)
+            diagonal = np.einsum("ijcjk->icjk", by_unit)
+            own = term[:, mixer.spans[0]].reshape(diagonal.shape)
+            diagonal[:, :, task.channels] += own[:, :, task.channels]

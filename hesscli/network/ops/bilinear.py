@@ -52,4 +52,5 @@ def _contract(left: Array, left_axes: str, right: Array, right_axes: str, result
     )
     found = batch + rows + columns
     product = product.reshape([size[axis] for axis in found])
-    return np.ascontiguousarray(product.transpose([found.index(axis) for axis in result_axes]))
+    # A view: the next product would only copy it back to this order.
+    return product.transpose([found.index(axis) for axis in result_axes])
