@@ -91,6 +91,7 @@ class UnusableModel:
 class CheckResult:
     models: tuple[ModelCheck | UnusableModel, ...]
     settings: Settings
+    is_self_test: bool = False
 
     def __bool__(self) -> bool:
         """So that `assert hesscli.check(...)` cannot pass on a failure."""
@@ -144,9 +145,20 @@ def check(
     only one, and is otherwise listed as an `UnusableModel`, which does not pass.
     """
     seed = checked(options).seed or 0
-    step = None if isinstance(eps, str) and eps == "auto" else eps
-    limits = (max_discrepancy, max_eigenvalue, min_eigenvalue, max_condition, max_gradient_norm)
-    settings = Settings(step, tol, _methods(method), bool(full), bool(sweep), budget, seed, *limits)
+    settings = Settings(
+        eps=None if isinstance(eps, str) and eps == "auto" else eps,
+        tol=tol,
+        methods=_methods(method),
+        full=bool(full),
+        sweep=bool(sweep),
+        budget=budget,
+        seed=seed,
+        max_discrepancy=max_discrepancy,
+        max_eigenvalue=max_eigenvalue,
+        min_eigenvalue=min_eigenvalue,
+        max_condition=max_condition,
+        max_gradient_norm=max_gradient_norm,
+    )
     sources: dict[Kind, Source | None] = {"matrix": against, "gradient": against_gradient}
     given = {kind: source for kind, source in sources.items() if source is not None}
     if against_order not in ORDER_NAMES:
@@ -158,9 +170,8 @@ def check(
             raise InputError(
                 "--self-test has networks and rows of its own; it takes no MODEL, data or limits"
             )
-        return CheckResult(
-            tuple(_self_test(*named, settings) for named in built_in_models(seed).items()), settings
-        )
+        tested = tuple(_self_test(name, model, settings) for name, model in built_in_models(seed).items())
+        return CheckResult(tested, settings, is_self_test=True)
     chosen = models_to_check(models)
     with connected(scheduler) as cluster:
         check_one = partial(

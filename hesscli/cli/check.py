@@ -43,12 +43,12 @@ def _limit(flag: str, help: str) -> Callable[[Function], Function]:
 )
 @click.argument("models", metavar="[MODEL]...", nargs=-1, type=_FILE)
 @click.option("--against", type=_FILE, metavar="FILE", help="Your own Hessian: .npy, .npz, HDF5 or text.")
-@click.option("--against-gradient", type=_FILE, metavar="FILE", help="Your own gradient.")
+@click.option("--against-gradient", type=_FILE, metavar="FILE", help="Your own gradient, to verify likewise.")
 @click.option(
     "--against-order",
     type=click.Choice(ORDER_NAMES),
     default="keras",
-    help="Their kernels are (in, out) as in Keras, the default, or (out, in).",
+    help="How your files lay out a kernel: keras (the default) is (in, out), and torch is (out, in).",
 )
 @click.option(
     "--eps",
@@ -83,7 +83,7 @@ def _limit(flag: str, help: str) -> Callable[[Function], Function]:
     "--budget",
     default=BUDGET,
     metavar="OPERATIONS",
-    help=f"The effort for each model.  [default: {BUDGET:g}]",
+    help=f"The effort for each model. The default, {BUDGET:g}, takes a few seconds at most.",
 )
 @click.option(
     "--self-test", is_flag=True, help="Check built-in networks, and that a planted error is caught."
@@ -98,8 +98,9 @@ def command(
 ) -> None:
     """Verify the exact Hessian of each MODEL by finite differences, or your own Hessian against it.
 
-    With no MODEL it checks ./model.h5, or else every model in ./sample_models/. It exits 1 if a block is
-    wrong, if nothing could be confirmed, or if a limit is broken, and 2 if a model cannot be used.
+    A folder stands for the models in it. With no MODEL it checks ./model.h5, or else ./sample_models/. It
+    exits 1 if a block is wrong, if nothing could be confirmed, or if a limit is broken, and 2 if a model
+    cannot be used.
     """
     chosen = [] if options["self_test"] else models_to_check(models)
     inputs = [*chosen, *options["target"], *filter(None, map(options.get, _INPUT_OPTIONS))]

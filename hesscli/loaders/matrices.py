@@ -2,8 +2,8 @@
 
 import gzip
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from os import PathLike
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hesscli.arrays import Array, Shape
+from hesscli.arrays import Array, Indices, Shape
 from hesscli.errors import InputError
 from hesscli.loaders import limits
 from hesscli.loaders.archives import read_npy, read_npz
@@ -27,7 +27,8 @@ _NAMES: dict[Kind, tuple[str, ...]] = {
     "gradient": ("gradient", "g", "grad"),
 }
 _SEPARATORS = str.maketrans(',;"', "   ")
-_SAMPLED = 2000  # entries from which the count of printed digits is read
+_SAMPLED = 2000  # entries from which the precision is read
+_FULL_DIGITS = 16  # of a float64
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ def read_supplied(source: Source, kind: Kind, weights: int) -> Supplied:
         return Supplied(kind, None, values.astype(np.float64, copy=False), _stored_precision(values))
     path = Path(source)
     container = container_of(path)
+    printed: list[Decimal] = []
     if container == "npy":
         values = read_npy(path)
     elif container == "zip":
@@ -69,11 +71,9 @@ def read_supplied(source: Source, kind: Kind, weights: int) -> Supplied:
             datasets = arrays_in(file)
             values = read_array(datasets[_chosen(datasets, kind, shape, path)])
     else:
-        values = _read_text(path)
+        values, printed = _read_text(path)
     values = _fitted(values, shape, str(path))
-    precision = (
-        _stored_precision(values) if container in ("npy", "zip", "hdf5") else _printed_precision(values)
-    )
+    precision = _printed_precision(printed) or _stored_precision(values)
     return Supplied(kind, str(path), values.astype(np.float64, copy=False), precision)
 
 
@@ -114,59 +114,55 @@ def _size(shape: Shape) -> str:
     return " x ".join(map(str, shape)) or "1"
 
 
-def _read_text(path: Path) -> Array:
+def _read_text(path: Path) -> tuple[Array, list[Decimal]]:
+    """The values, and some of those that are not zero with the digits that they were printed to."""
     limits.check_fits_in_memory(str(path), path.stat().st_size)
     try:
-        with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig") as lines:
-            rows = list(_rows(lines, path))
+        with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
+            lines = [line.partition("#")[0].translate(_SEPARATORS).strip() for line in file]
     except (UnicodeError, OSError, EOFError, zlib.error):
         raise InputError(f"{path} is not .npy, .npz, HDF5 or UTF-8 text") from None
-    if not rows:
+    if not (lines := [line for line in lines if line]):
         raise InputError(f"{path} holds no numbers")
-    return np.array(rows)
-
-
-def _rows(lines: Iterable[str], path: Path) -> Iterator[Array]:
-    width = None
-    for number, line in enumerate(lines, 1):
-        words = line.partition("#")[0].translate(_SEPARATORS).split()
-        if not words:
-            continue
-        try:
-            row = np.array(words, np.float64)
-        except ValueError as error:
-            raise InputError(f"{path}, line {number}: {str(error)[:80]}; start any heading with #") from None
-        if ";" in line and "," in line.partition("#")[0]:
-            raise InputError(f"{path}, line {number}: write decimals with a point, not a comma")
-        if len(row) != (width := width or len(row)):
-            raise InputError(f"{path}, line {number}: {len(row)} numbers, where earlier lines have {width}")
-        yield row
+    try:
+        values = np.loadtxt(lines, ndmin=2)
+    except ValueError as error:
+        reason = str(error).partition(";")[0][:150].rstrip(".")
+        raise InputError(f"{path}: {reason}; start any heading with #") from None
+    printed = []
+    for row in range(0, len(lines), len(lines) // 100 + 1):
+        words = lines[row].split()
+        printed += [Decimal(words[column]) for column in _sampled_places(values[row], _SAMPLED // 100)]
+    return values, printed
 
 
 def _stored_precision(values: Array) -> Precision:
     """float32 numbers are known by their values, so that a later conversion to float64 changes nothing."""
-    sample = _sample(values)
+    flat = values.ravel(order="K")
+    sample = flat[_sampled_places(flat, _SAMPLED)]
     with np.errstate(over="ignore"):
-        narrow = values.dtype == np.float32 or (
-            len(sample) > 0 and (sample.astype(np.float32) == sample).all()
-        )
-    limit = np.finfo(np.float16 if values.dtype == np.float16 else np.float32 if narrow else np.float64)
+        is_narrow = len(sample) > 0 and (sample.astype(np.float32) == sample).all()
+    limit = np.finfo(np.float16 if values.dtype == np.float16 else np.float32 if is_narrow else np.float64)
     return Precision(limit.dtype.name, float(limit.eps) / 2, float(limit.tiny), float(limit.eps))
 
 
-def _printed_precision(values: Array) -> Precision:
-    """From the most digits and the most decimals that any entry has, since %g drops trailing zeros."""
-    stored = _stored_precision(values)
-    printed = [Decimal(repr(value)).normalize().as_tuple() for value in _sample(values).tolist()]
-    digits = max((len(number.digits) for number in printed), default=17)
-    if digits > 15:
-        return stored
-    decimals = max(-int(number.exponent) for number in printed)
+def _printed_precision(printed: list[Decimal]) -> Precision | None:
+    """From the most digits and decimals that any entry has, since %g drops zeros. None if none was lost."""
+    digits = max((len(number.as_tuple().digits) for number in printed), default=_FULL_DIGITS)
+    if digits >= _FULL_DIGITS:
+        return None
+    decimals = max(-int(number.as_tuple().exponent) for number in printed)
     name = f"at most {digits} digits and {max(decimals, 0)} decimals"
-    return Precision(name, 5 * 10.0**-digits, 0.5 * 10.0**-decimals, stored.epsilon)
+    precision = Precision(name, 5 * 10.0**-digits, 0.5 * 10.0**-decimals, float(np.finfo(np.float64).eps))
+    values = np.array(printed, np.float64)
+    with np.errstate(over="ignore"):
+        may_be_narrow = (
+            np.abs(values.astype(np.float32) - values) <= precision.resolution(abs(values))
+        ).all()
+    return replace(precision, epsilon=float(np.finfo(np.float32).eps)) if may_be_narrow else precision
 
 
-def _sample(values: Array) -> Array:
-    flat = values.ravel(order="K")
-    sample = flat[np.isfinite(flat) & (flat != 0)]
-    return sample[:: len(sample) // _SAMPLED + 1].astype(np.float64)
+def _sampled_places(values: Array, count: int) -> Indices:
+    """An even spread of the entries that are finite and not zero."""
+    places = np.flatnonzero(np.isfinite(values) & (values != 0))
+    return places[:: len(places) // count + 1]

@@ -12,7 +12,8 @@ from hesscli.engine.evaluation import evaluate
 from hesscli.engine.exact import exact_hessian
 from hesscli.errors import InputError
 from hesscli.network.layout import Layout
-from hesscli.network.records import Penalty
+from hesscli.network.records import LossSpec, Penalty
+from hesscli.network.stacks import dense_stack
 from tests.gate.hard_networks import with_block_scaled
 from tests.small_models import stack
 
@@ -91,6 +92,52 @@ def test_too_few_digits_neither_pass_nor_count_as_a_fault(tmp_path, format):
     assert PLAIN.check(tmp_path / "H.txt").cause == "factor"
 
 
+def problem_of(layers, x, y):
+    return hesscli.load(dense_stack(layers, LossSpec("mse")), data=(x, y))
+
+
+def cause_for(problem, against=None, **options):
+    return hesscli.check(problem, against=against, budget=1e9, **options).models[0].cause
+
+
+def test_round_numbers_printed_in_full_are_not_taken_for_coarse_ones(tmp_path):
+    problem = problem_of([(np.ones((1, 1)), np.zeros(1), "linear")], np.ones((1, 1)), np.zeros((1, 1)))
+    np.savetxt(tmp_path / "H.txt", np.full((2, 2), 3.0))
+    assert cause_for(problem, tmp_path / "H.txt") == "factor"
+
+
+def test_unscaled_inputs_do_not_excuse_a_fault_in_a_float32_matrix():
+    rng = np.random.default_rng(0)
+    layers = [
+        (rng.normal(size=(2, 3)) / 1e4, np.zeros(3), "tanh"),
+        (rng.normal(size=(3, 1)), np.ones(1), "linear"),
+    ]
+    problem = problem_of(layers, 1e4 * rng.normal(size=(20, 2)), rng.normal(size=(20, 1)))
+    right = exact_hessian(problem.objective()).astype(np.float32)
+    assert cause_for(problem, right) is None
+    assert cause_for(problem, with_block_scaled(right, problem.layout, (2, 2))) == "fault"
+
+
+@pytest.mark.parametrize("offset", [0, 1e-5])
+@pytest.mark.parametrize("format", ["%.18e", "%.8e", "%g"])
+def test_float32_round_off_in_a_block_that_cancels_is_no_fault(tmp_path, offset, format):
+    """On centred inputs, a linear model's kernel and bias have next to no curvature between them."""
+    x = np.random.default_rng(0).normal(size=(50, 3))
+    x += offset - x.mean(0)
+    problem = problem_of([(np.ones((3, 1)), np.zeros(1), "linear")], x, x[:, :1])
+    design = np.column_stack([x, np.ones(50)]).astype(np.float32)
+    for factor, cause in ((2, None), (1, "factor")):
+        np.savetxt(tmp_path / "H.txt", factor * design.T @ design / 50, format)
+        assert cause_for(problem, tmp_path / "H.txt") == cause
+
+
+def test_no_cause_is_fitted_to_a_gradient_that_is_all_round_off():
+    x = np.random.default_rng(0).normal(size=(9, 1))
+    problem = problem_of([(np.full((1, 1), 3.0), np.ones(1), "linear")], x, 3 * x + 1 + 1e-12)
+    gradient = 1e9 * evaluate(problem.objective()).gradient.astype(np.float32)
+    assert cause_for(problem, against_gradient=gradient) == "fault"
+
+
 def test_float16_is_too_coarse():
     assert PLAIN.check(H.astype(np.float16)).cause == "precision"
 
@@ -108,6 +155,7 @@ def test_asymmetry_is_reported_and_never_averaged_away():
     skew[20, 3] -= 0.01
     found = PLAIN.check(skew)
     assert not found.passed
+    assert "asymmetric, by up to 0.02" in found.message
     assert found.findings.asymmetries[0].absolute == pytest.approx(0.02)
 
 
@@ -203,9 +251,8 @@ def test_a_gradient_is_judged_in_the_same_way(cause, gradient):
     ("text", "words"),
     [
         ("1 2\n3 4\n", "2 x 2, but the model's 27 trainable weights need 27 x 27"),
-        ("a,b\n1,2\n", "line 1"),
-        ("1 2\n3\n", "line 2: 1 numbers"),
-        ("1,5;2,5\n", "not a comma"),
+        ("a,b\n1,2\n", "'a'.*heading"),
+        ("1 2\n3\n", "from 2 to 1"),
         ("# nothing\n", "no numbers"),
     ],
 )

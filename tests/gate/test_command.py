@@ -41,7 +41,8 @@ def test_all_three_methods_are_reported(model):
         None,
     ]
     text = run("check", model, "--eps", "1e-4").stdout
-    assert " against ".join(found["worst_entry"]) in text
+    assert "row {}, column {}".format(*found["worst_entry"]) in text
+    assert "Asymmetry" in text
     assert max(map(len, text.splitlines()[1:])) <= 80
 
 

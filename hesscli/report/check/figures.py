@@ -38,7 +38,7 @@ def sweep_parts(sweep: Sweep, settings: Settings) -> list[Part]:
     caption = "On the right, truncation falls as eps^2. On the left, round-off grows as the step shrinks."
     plot = Plot(
         "Discrepancy by step",
-        Axis("step", "log"),
+        Axis("step (--eps)", "log"),
         Axis("relative discrepancy", "log"),
         series,
         guides,

@@ -1,6 +1,7 @@
 """The tables and the verdict of `check`."""
 
 from collections.abc import Iterator
+from math import comb
 
 from hesscli.analysis.gate.blocks import Status, block_labels
 from hesscli.analysis.gate.methods.three_ways import MethodRun
@@ -11,7 +12,7 @@ from hesscli.api.check import CheckResult, ModelCheck, UnusableModel
 from hesscli.report.check.figures import discrepancy_map, sweep_parts
 from hesscli.report.curvature import eigenvalue_section
 from hesscli.report.document import Cell, Document, Facts, Listing, Note, Part, Section, Table, Verdict
-from hesscli.report.opening import opening
+from hesscli.report.opening import opening, time_facts
 from hesscli.report.text import counted, dimensions, duration, number
 
 _MOST_LISTED = 12  # blocks of one status
@@ -20,9 +21,9 @@ _MOST_LISTED = 12  # blocks of one status
 def document(result: CheckResult) -> Document:
     (first, *others), settings = result.models, result.settings
     if not others:
-        return Document("check", first.path, list(_sections(first, settings)), _verdict(first))
+        return Document("check", first.path, list(_sections(first, settings, is_alone=True)), _verdict(first))
     sections = [section for model in result.models for section in _among_several(model, settings)]
-    subject = counted(len(result.models), "model")
+    subject = "--self-test" if result.is_self_test else counted(len(result.models), "model")
     return Document("check", subject, [*sections, _summary(result)], _overall_verdict(result))
 
 
@@ -31,18 +32,20 @@ def _among_several(model: ModelCheck | UnusableModel, settings: Settings) -> lis
     if isinstance(model, UnusableModel) or not model.passed or settings.sweep:
         return [s._replace(title=f"{model.path}: {s.title.lower()}") for s in _sections(model, settings)]
     findings, head = model.findings, opening(model.setting, model.path)
-    times = ", ".join(f"{name} {duration(seconds)}" for name, seconds in findings.seconds.items())
-    rows: list[tuple[str, Cell]] = [("Times", times), *_maximum(model), *_blocks(model, settings)]
-    rows += [("Test", each.message) for each in findings.outcomes if each.test not in METHOD_NAMES]
+    rows = [*time_facts(findings.seconds), *_maximum(model), *_blocks(model, settings)]
+    rows += [("Passed", each.message) for each in findings.outcomes if each.test not in METHOD_NAMES]
     return [head._replace(parts=[*head.parts, Facts(rows), discrepancy_map(findings)])]
 
 
-def _sections(model: ModelCheck | UnusableModel, settings: Settings) -> Iterator[Section]:
+def _sections(
+    model: ModelCheck | UnusableModel, settings: Settings, is_alone: bool = False
+) -> Iterator[Section]:
     if isinstance(model, UnusableModel):
         sentence, *command = model.message.split("\n  ")
         yield Section("Unusable", [Note(sentence, "bad"), *([Listing(command)] if command else [])])
         return
     findings = model.findings
+    in_verdict = findings.failure if is_alone else None
     yield opening(model.setting)
     if findings.runs:
         yield Section("Methods", [_methods(findings, settings)])
@@ -52,7 +55,10 @@ def _sections(model: ModelCheck | UnusableModel, settings: Settings) -> Iterator
     yield Section("Blocks", [Facts(list(_blocks(model, settings)))])
     if findings.curvature is not None:
         yield eigenvalue_section(findings.curvature)
-    rows = [(each.test, _result(each.passed), each.message) for each in findings.outcomes]
+    rows = [
+        (each.test, _result(each.passed), "see the verdict" if each is in_verdict else each.message)
+        for each in findings.outcomes
+    ]
     yield Section("Tests", [Table(("Test", "Result", "Finding"), rows, text_columns=(0, 1, 2))])
 
 
@@ -62,14 +68,9 @@ def _methods(findings: Findings, settings: Settings) -> Table:
         entries = "all" if run.whole else f"{run.discrepancy.entries:,}"
         return METHOD_NAMES[run.method], entries, steps, run.limited_by, duration(run.seconds)
 
-    exact = (
-        "exact",
-        "all" if findings.plan.forms_exact else "products",
-        "",
-        "",
-        duration(findings.seconds["exact"]),
-    )
-    notes = ["Steps were chosen for each tensor."] * (settings.eps is None)
+    entries = "all" if findings.plan.forms_exact else "products"
+    exact = ("exact", entries, "", "", duration(findings.seconds["exact"]))
+    notes = ["Steps were chosen for each tensor."] if settings.eps is None else []
     if not all(run.whole for run in findings.runs):
         notes.append("A count is a sample of the entries; --full takes them all.")
     headings = ("Method", "Entries", "Step", "Limited by", "Time")
@@ -82,11 +83,12 @@ def _discrepancies(model: ModelCheck) -> Iterator[Part]:
     def row(each: Discrepancy) -> tuple[str, ...]:
         return f"{each.first} against {each.second}", number(each.absolute, 3), number(each.relative, 3)
 
-    rows = [row(each) for each in (*findings.asymmetries, *findings.discrepancies)]
+    rows = [row(each) for each in findings.discrepancies]
     yield Table(
         ("Between", "Max absolute", "Relative"), rows, "Relative is to the exact one's largest entry."
     )
-    yield Facts(_maximum(model))
+    asymmetries = [("Asymmetry", f"{number(a.absolute, 3)} in {a.first}") for a in findings.asymmetries]
+    yield Facts([*asymmetries, *_maximum(model)])
     yield discrepancy_map(findings)
 
 
@@ -94,17 +96,17 @@ def _maximum(model: ModelCheck) -> list[tuple[str, Cell]]:
     absolute, relative = number(model.max_discrepancy, 3), number(model.max_relative_discrepancy, 3)
     return [
         ("Discrepancy", f"at most {absolute} absolute, {relative} relative"),
-        ("Worst entry", " against ".join(model.worst_entry)),
+        ("Worst entry", "row {}, column {}".format(*model.worst_entry)),
     ]
 
 
 def _blocks(model: ModelCheck, settings: Settings) -> Iterator[tuple[str, Cell]]:
     findings, layout = model.findings, model.findings.layout
-    total, confirmed = (
-        len(layout.tensors) * (len(layout.tensors) + 1) // 2,
-        findings.blocks.having(Status.CONFIRMED),
+    confirmed, total = len(findings.blocks.having(Status.CONFIRMED)), comb(len(layout.tensors) + 1, 2)
+    yield (
+        "Confirmed",
+        f"{confirmed:,} of {total:,} tensor pairs, each to {number(settings.tol)} of its largest value",
     )
-    yield "Confirmed", f"{len(confirmed):,} of {total:,}, each to {number(settings.tol)} of its largest value"
     if zero := findings.blocks.having(Status.ZERO):
         yield "Zero", f"{len(zero):,}"
     for status, name in ((Status.WRONG, "Wrong"), (Status.UNRESOLVED, "Unresolved")):
@@ -155,8 +157,8 @@ def _result(passed: bool) -> Note:
 
 def _verdict(model: ModelCheck | UnusableModel) -> Verdict:
     sentence = f"{model.message[0].upper()}{model.message[1:]}."
-    if model.passed:
-        return Verdict("Passed", sentence, "good")
+    if isinstance(model, ModelCheck) and model.passed:
+        return Verdict("Passed", f"{sentence} Max discrepancy {number(model.max_discrepancy, 3)}.", "good")
     return Verdict(
         "Inconclusive" if model.cause == "inconclusive" else f"Failed: {model.cause}", sentence, "bad"
     )
@@ -165,7 +167,7 @@ def _verdict(model: ModelCheck | UnusableModel) -> Verdict:
 def _overall_verdict(result: CheckResult) -> Verdict:
     failed = [model.path for model in result.models if not model.passed]
     if not failed:
-        return Verdict("Passed", f"All {len(result.models):,} models passed.", "good")
+        return Verdict("Passed", f"No block is wrong in any of the {len(result.models):,} models.", "good")
     return Verdict(
         "Failed", f"{len(failed):,} of {len(result.models):,} did not pass: {', '.join(failed)}.", "bad"
     )

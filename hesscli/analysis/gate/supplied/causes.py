@@ -8,6 +8,7 @@ from math import prod
 import numpy as np
 
 from hesscli.analysis.gate.blocks import Status
+from hesscli.analysis.gate.outcomes import largest_magnitude
 from hesscli.analysis.gate.supplied.orders import Order
 from hesscli.analysis.gate.supplied.standard import Standard, strips
 from hesscli.arrays import Array, Indices
@@ -39,6 +40,8 @@ def diagnose(
     supplied: Array, exact: Array, objective: Objective, orders: Sequence[Order], standard: Standard
 ) -> Diagnosis | None:
     """`orders` begins with the one that the user named."""
+    if _SCREEN * largest_magnitude(exact) <= standard.round_off.min():  # any factor would fit such noise
+        return None
     for candidate in _candidates(exact, objective):
         for order in orders:
             factor = _fitted_factor(supplied, order.places, candidate, standard)
@@ -89,15 +92,11 @@ def _fitted_factor(
     """The least-squares factor, if the candidate then agrees in every block."""
     scaled, fixed = candidate.scaled, candidate.fixed
     fixed = np.broadcast_to(0.0, scaled.shape) if fixed is None else fixed
-    if supplied.ndim == 2:
-        diagonal = supplied.diagonal()[places]
-        screened = (
-            _fit([(diagonal - fixed.diagonal(), scaled.diagonal())]) * scaled.diagonal() + fixed.diagonal()
-        )
-        if np.abs(diagonal - screened).max() > _SCREEN * np.abs(diagonal).max():
-            return None
+    if supplied.ndim == 2 and not _is_near(supplied.diagonal()[places], scaled.diagonal(), fixed.diagonal()):
+        return None
     values, parts = reordered(supplied, places), strips(supplied)
     fitted = _fit((values[part] - fixed[part], scaled[part]) for part in parts)
+    # A factor of 1 is tried first, so that round-off is not reported as a factor of 0.9999999.
     for factor in (1.0, fitted) if abs(fitted - 1) < _SCREEN else (fitted,):
         pairs = ((values[part], factor * scaled[part] + fixed[part]) for part in parts)
         blocks = standard.judge(pairs, max(abs(factor), float(candidate.fixed is not None)))
@@ -106,6 +105,11 @@ def _fitted_factor(
         if factor and is_near and not blocks.is_wrong:
             return factor
     return None
+
+
+def _is_near(values: Array, scaled: Array, fixed: Array) -> bool:
+    misses = values - fixed - _fit([(values - fixed, scaled)]) * scaled
+    return largest_magnitude(misses) <= _SCREEN * largest_magnitude(values)
 
 
 def _fit(pairs: Iterable[tuple[Array, Array]]) -> float:
@@ -117,7 +121,9 @@ def _fit(pairs: Iterable[tuple[Array, Array]]) -> float:
 def _diagnosis(candidate: _Candidate, order: Order | None, factor: float, objective: Objective) -> Diagnosis:
     explanation = candidate.description
     if factor != 1:
-        explanation += f", times {factor:.6g}{_meaning(factor, objective)}"
+        is_whole = candidate.fixed is None
+        explanation = f"{factor:.6g} times {explanation}" if is_whole else f"{explanation} times {factor:.6g}"
+        explanation += _meaning(factor, objective)
     if order is not None:
         explanation += f", in another weight order: {order.description}"
     cause = "order" if order is not None and candidate.cause == "factor" else candidate.cause

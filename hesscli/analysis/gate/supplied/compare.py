@@ -19,7 +19,7 @@ from hesscli.analysis.gate.outcomes import Discrepancy, Outcome, largest_magnitu
 from hesscli.analysis.gate.settings import Settings
 from hesscli.analysis.gate.supplied.causes import diagnose, reordered
 from hesscli.analysis.gate.supplied.orders import Order
-from hesscli.analysis.gate.supplied.standard import Standard, strips
+from hesscli.analysis.gate.supplied.standard import Standard, matrix_round_off, strips
 from hesscli.arrays import Array
 from hesscli.engine.differences.directions import measure_round_off
 from hesscli.engine.evaluation import evaluate
@@ -49,17 +49,11 @@ def compare_matrix(
 ) -> Comparison:
     """`ours` and `doubts` are what differences showed of the exact matrix. It can confirm no more."""
     verified = ours.statuses != Status.UNRESOLVED
-    doubts, epsilon = np.where(verified | np.isinf(doubts), 0, doubts), supplied.precision.epsilon
-    # This round-off is a guess, so a block above it must still keep half its digits.
-    round_off = np.array(epsilon * largest_magnitude(exact))
-    standard = Standard(
-        tensor_starts(objective.network.layout),
-        settings.tol,
-        supplied.precision,
-        doubts,
-        round_off,
-        epsilon**0.5,
-    )
+    # Our own doubt excuses a miss only in the blocks that differences left unresolved.
+    doubts = np.where(verified | np.isinf(doubts), 0, doubts)
+    starts, precision = tensor_starts(objective.network.layout), supplied.precision
+    round_off = matrix_round_off(exact, starts, precision.epsilon)
+    standard = Standard(starts, settings.tol, precision, doubts, round_off)
     return _compare(supplied, exact, objective, orders, standard, verified)
 
 
@@ -87,21 +81,20 @@ def _compare(
 ) -> Comparison:
     layout, name = objective.network.layout, f"your {supplied.kind}"
     values, largest = reordered(supplied.values, orders[0].places), largest_magnitude(exact)
-    asymmetry = (
-        _discrepancy(name, "its transpose", np.abs(values - values.T), largest) if values.ndim == 2 else None
-    )
+    asymmetry = None
+    if values.ndim == 2:
+        asymmetry = _discrepancy(name, "its transpose", np.abs(values - values.T), largest)
     misses = np.abs(values - exact)
     blocks = standard.judge((values[part], exact[part]) for part in strips(exact))
-    blocks = replace(
-        blocks,
-        statuses=np.where(verified | (blocks.statuses == Status.WRONG), blocks.statuses, Status.UNRESOLVED),
-    )
+    is_settled = verified | (blocks.statuses == Status.WRONG)
+    blocks = replace(blocks, statuses=np.where(is_settled, blocks.statuses, Status.UNRESOLVED))
     outcome = _outcome(supplied, values, exact, blocks, standard, layout)
     if outcome.cause == "fault":
-        found = diagnose(supplied.values, exact, objective, orders, standard)
-        if found is not None:
+        if found := diagnose(supplied.values, exact, objective, orders, standard):
             message = f"{name} is {found.explanation}"
             outcome = replace(outcome, cause=found.cause, factor=found.factor, message=message)
+        else:
+            outcome = replace(outcome, message=outcome.message + _clues(asymmetry, standard))
     return Comparison(
         supplied, misses, _discrepancy("exact", name, misses, largest), asymmetry, blocks, outcome
     )
@@ -145,6 +138,16 @@ def _outcome(
             f", but round-off leaves unresolved {', '.join(layout.tensors[t].label for t, _ in hidden)}"
         )
     return Outcome(test, message)
+
+
+def _clues(asymmetry: Discrepancy | None, standard: Standard) -> str:
+    """What else is known of a fault that no cause explains."""
+    clues = ""
+    if asymmetry is not None and asymmetry.relative > standard.tolerance:
+        clues += f". It is asymmetric, by up to {asymmetry.absolute:.3g}"
+    if standard.precision.name == "float32":
+        clues += ". If it was computed in float32, try float64 to rule out round-off"
+    return clues
 
 
 def _worst_entry(values: Array, exact: Array, block: Block, layout: Layout) -> Entry:

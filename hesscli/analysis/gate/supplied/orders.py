@@ -55,10 +55,12 @@ def _order(layout: Layout, kinds: Kinds, name: OrderName, arrangement: str) -> O
         unit = (theirs - tensor.start) % (tensor.shape[-1] if tensor.shape else 1)
         sort_by = _ARRANGEMENTS[arrangement](numbers[tensor.layer], tensor.name.endswith("bias"), unit)
         positions.append(theirs)
-        keys.append(np.broadcast_arrays(unit, *sort_by)[1:])
+        keys.append([np.broadcast_to(key, theirs.shape) for key in sort_by])
+    # `lexsort` takes its first key last, and leaves ties as they were.
     listed = np.concatenate(positions)[np.lexsort(np.concatenate(keys, axis=1)[::-1])]
     kernels = "kernels as (out, in), as PyTorch stores them" if name == "torch" else "kernels as (in, out)"
-    return Order(f"{arrangement}, with {kernels}" if arrangement else kernels, np.argsort(listed))
+    description = f"{arrangement}, with {kernels}" if arrangement else f"{kernels} (--against-order {name})"
+    return Order(description, np.argsort(listed))
 
 
 def _torch_axes(tensor: WeightTensor, kinds: Kinds) -> tuple[int, ...]:

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hesscli.analysis.gate.blocks import BARS_TO_BE_WRONG, Blocks, Status, floor_under
+from hesscli.analysis.gate.blocks import BARS_TO_BE_WRONG, NEGLIGIBLE, Blocks, Status, floor_under
 from hesscli.analysis.gate.outcomes import nan_as_inf
-from hesscli.arrays import Array, Indices
-from hesscli.engine.differences.moves import tiles
+from hesscli.arrays import Array, Indices, tiles
 from hesscli.loaders.matrices import Precision
 
 _STRIP_VALUES = 1 << 18
+_FLOAT32_EPSILON = float(np.finfo(np.float32).eps)
+_MOST_GROWTH = 1000  # of round-off, in a block that keeps some digits: a 0.1% fault still shows in float32
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,6 @@ class Standard:
     precision: Precision
     doubts: Array  # how far the reference itself may be from the truth
     round_off: Array  # what a right computation in the supplied numbers' arithmetic may lose
-    excusable: float = np.inf  # the share of a visible block that may be put down to that
 
     def judge(self, pairs: Iterable[tuple[Array, Array]], factor: float = 1.0) -> Blocks:
         """From the `strips` of (supplied, reference), where the reference may be `factor` times ours."""
@@ -36,13 +36,34 @@ class Standard:
             miss, scale = (np.maximum.reduceat(x, self.starts, 0) for x in (miss, scale))
         allowed = self.tolerance * scale
         uncertain = BARS_TO_BE_WRONG * abs(factor) * self.doubts + 2 * self.precision.resolution(scale)
-        round_off = abs(factor) * self.round_off
-        excused = (miss <= round_off) & ((scale <= round_off) | (miss <= self.excusable * scale))
-        wrong = (miss > np.maximum(allowed + uncertain, floor_under(scale.max()))) & ~excused
+        least = np.maximum(abs(factor) * self.round_off, floor_under(scale.max()))
+        wrong = miss > np.maximum(allowed + uncertain, least)
         conditions = [wrong | np.isinf(miss), (miss == 0) & (scale == 0), miss <= allowed]
         statuses = np.select(conditions, [Status.WRONG, Status.ZERO, Status.CONFIRMED], Status.UNRESOLVED)
         errors = np.where(miss == 0, 0, miss / np.where(scale > 0, scale, miss))
         return Blocks(_from_both_sides(statuses), nan_as_inf(errors))
+
+
+def matrix_round_off(exact: Array, starts: Indices, epsilon: float) -> Array:
+    """What a right computation of each block may lose, in arithmetic of this precision.
+
+    The terms summed in block (i, j) are of size sqrt(c_i c_j), where c is a tensor's own curvature, however
+    far they cancel. Saturation shrinks c but not the error of 1 - tanh^2, so the loss may be as if c were
+    the last tensor's. One size for the whole matrix would let unscaled inputs excuse any fault.
+    """
+    by_row = np.concatenate([np.maximum.reduceat(np.abs(exact[part]), starts, 1) for part in strips(exact)])
+    scales = np.maximum.reduceat(by_row, starts, 0)
+    own = np.sqrt(scales.diagonal())
+    unsaturated = np.maximum(own, own[-1])
+    terms, most = np.outer(own, own), np.outer(unsaturated, unsaturated)
+    return np.select(
+        [
+            scales <= NEGLIGIBLE * most,  # zero, so --tol allows it nothing: let it have float32's noise
+            scales <= epsilon * most,  # it may be lost altogether
+        ],
+        [max(epsilon, _FLOAT32_EPSILON) * most, epsilon * most],
+        epsilon * np.minimum(most, _MOST_GROWTH * np.maximum(terms, scales)),
+    )
 
 
 def strips(values: Array) -> list[slice]:
