@@ -2,13 +2,13 @@
 
 import os
 import shutil
+import signal
+import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from hesscli.errors import InputError, LimitError
-
-_unfinished: set[Path] = set()
 
 
 def require_writable(path: str | Path, inputs: Iterable[str | Path] = (), size: int = 0) -> None:
@@ -20,8 +20,8 @@ def require_writable(path: str | Path, inputs: Iterable[str | Path] = (), size: 
                 raise InputError(f"cannot write {path}: it is an input of this command")
             if not os.access(target, os.W_OK):
                 raise InputError(f"cannot write {path}: the file is read-only")
-        _create_beside(target).unlink()
-        free = shutil.disk_usage(target.parent).free
+        with _temporary_beside(target) as trial:
+            free = shutil.disk_usage(trial.parent).free
     if size > free:
         raise LimitError(
             f"cannot write {path}: it needs {size / 1e6:,.0f} MB, and {free / 1e6:,.0f} MB are free"
@@ -33,22 +33,11 @@ def atomic_output(path: str | Path) -> Iterator[Path]:
     """Yield an empty temporary file with `path`'s suffix, which becomes `path` if the block succeeds."""
     with _reported(path):
         target = _target(path)
-        temporary = _create_beside(target)
-        try:
-            _unfinished.add(temporary)
+        with _temporary_beside(target) as temporary:
             yield temporary
             if target.exists():
                 shutil.copymode(target, temporary)
             temporary.replace(target)
-        finally:
-            temporary.unlink(missing_ok=True)
-            _unfinished.discard(temporary)
-
-
-def discard_unfinished() -> None:
-    """For a process that is about to end without unwinding."""
-    for temporary in _unfinished.copy():
-        temporary.unlink(missing_ok=True)
 
 
 def _target(path: str | Path) -> Path:
@@ -63,11 +52,33 @@ def _target(path: str | Path) -> Path:
     return target
 
 
-def _create_beside(target: Path) -> Path:
+@contextmanager
+def _temporary_beside(target: Path) -> Iterator[Path]:
     """A rename is atomic only within one file system. Unlike `mkstemp`, `touch` respects the umask."""
     temporary = target.with_name(f".hesscli-{os.urandom(6).hex()}{target.suffix}")
-    temporary.touch(exist_ok=False)
-    return temporary
+    with _removed_if_killed(temporary):
+        temporary.touch(exist_ok=False)
+        try:
+            yield temporary
+        finally:
+            temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def _removed_if_killed(temporary: Path) -> Iterator[None]:
+    """A signal that has no handler ends the process without running `finally` blocks."""
+
+    def remove_and_die(number: int, frame: object) -> None:
+        temporary.unlink(missing_ok=True)
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+    with ExitStack() as restore:
+        if threading.current_thread() is threading.main_thread():  # no other may set a handler
+            for number in (signal.SIGINT, signal.SIGTERM):
+                if signal.getsignal(number) == signal.SIG_DFL:
+                    restore.callback(signal.signal, number, signal.signal(number, remove_and_die))
+        yield
 
 
 @contextmanager

@@ -36,7 +36,7 @@ class _Commands(WithExamples, click.Group):
         with formatter.section("Commands"):
             formatter.write_dl(list(COMMANDS.items()))
 
-    # Failures are caught inside click's `main`, which would give Ctrl-C the status of a failed gate.
+    # Failures are caught inside click's `main`, which would give some of them the status of a failed gate.
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         ctx.call_on_close(partial(typed_words.reset, typed_words.set(["hesscli", *args])))
         with exit_status_of_failures():

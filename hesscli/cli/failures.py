@@ -22,7 +22,6 @@ class Status(IntEnum):
     GATE_FAILED = 1
     UNUSABLE = 2
     OUR_FAULT = 3
-    INTERRUPTED = 130
 
 
 @contextmanager
@@ -31,7 +30,7 @@ def exit_status_of_failures() -> Iterator[None]:
         yield
     except (Exit, NoArgsIsHelpError):
         raise
-    except (Exception, KeyboardInterrupt) as error:
+    except Exception as error:
         status, message = _explain(error)
         if os.environ.get(TRACEBACK_VARIABLE):
             _print_traceback(error)
@@ -47,10 +46,8 @@ def complain(message: str) -> None:
             print("\n".join(map(printable, lines)), file=sys.stderr, flush=True)
 
 
-def _explain(error: BaseException) -> tuple[Status, str]:
+def _explain(error: Exception) -> tuple[Status, str]:
     match error:
-        case KeyboardInterrupt() | click.Abort():
-            return Status.INTERRUPTED, "interrupted"
         case InputError():
             return Status.UNUSABLE, str(error)
         case click.UsageError(ctx=context):
@@ -64,7 +61,7 @@ def _explain(error: BaseException) -> tuple[Status, str]:
     return Status.OUR_FAULT, f"internal error ({summary}); set {TRACEBACK_VARIABLE}=1 for the traceback"
 
 
-def _print_traceback(error: BaseException) -> None:
+def _print_traceback(error: Exception) -> None:
     from traceback import format_exception
 
     for line in "".join(format_exception(error)).splitlines():

@@ -5,6 +5,7 @@ import gc
 import io
 import locale
 import os
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,8 +13,6 @@ from functools import cache
 from importlib import import_module
 from types import ModuleType
 from typing import Any, TextIO
-
-from hesscli.cli.signals import stop_on_signals
 
 
 @contextmanager
@@ -23,7 +22,9 @@ def owning_the_process() -> Iterator[None]:
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
     # A notebook passes on its own backend, and Matplotlib refuses to start where that is not installed.
     os.environ["MPLBACKEND"] = "svg"
-    stop_on_signals()
+    # Python acts on Ctrl-C only between calls, and one call of LAPACK can take minutes.
+    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:  # as it is for a script's background job
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
         yield
     finally:

@@ -48,6 +48,7 @@ class _Bar(threading.Thread):
         # Without a total the bar pulses, which suits one long call that cannot report.
         task = bar.add_task(printable(self.description), total=None, seconds=PATIENCE_SECONDS)
         with bar:
+            bar.console.show_cursor()  # or Ctrl-C would leave it hidden
             while not self.finished.wait(_REFRESH_SECONDS):
                 total = self.total if self.completed else None
                 bar.update(task, total=total, completed=self.completed, seconds=monotonic() - started)

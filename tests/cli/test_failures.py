@@ -49,7 +49,6 @@ def test_wrong_usage_and_unusable_input_are_one_line_and_exit_2(words, cause):
         (OSError(errno.ENOSPC, "No space left"), 2, "No space left"),
         (ValueError("two\n  lines"), 3, "HESSCLI_TRACEBACK=1"),
         (EOFError(), 3, "EOFError"),
-        (KeyboardInterrupt(), 130, "interrupted"),
     ],
 )
 def test_no_other_failure_looks_like_a_verdict(model, monkeypatch, error, status, word):
@@ -98,25 +97,32 @@ def test_a_full_disk_is_exit_2_and_leaves_no_file(model, name):
     assert list(model.parent.iterdir()) == [model]
 
 
-@pytest.mark.parametrize(
-    ("number", "stuck"), [(signal.SIGINT, False), (signal.SIGTERM, False), (signal.SIGINT, True)]
-)
-def test_a_signal_in_the_middle_of_saving_leaves_no_file(model, number, stuck):
+def run_patched(patch, *words):
     script = f"""
-import hashlib, signal, threading, numpy, hesscli.cli
+import os, signal, numpy, hesscli.cli
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
-def save(stream, matrix):
-    stream.write(b"half")
-    if {stuck}:
-        threading.Timer(0.2, signal.raise_signal, [{number}]).start()
-        hashlib.pbkdf2_hmac("sha512", b"", b"", 2**31 - 1)  # one call that would take many minutes
-    signal.raise_signal({number})
-numpy.save = save
-hesscli.cli.main()
-"""
-    words = [sys.executable, "-c", script, "exact", model, "--save", model.with_name("H.npy")]
-    assert subprocess.run(words, capture_output=True, timeout=60).returncode == 128 + number
+{patch}
+hesscli.cli.main()"""
+    return subprocess.run([sys.executable, "-c", script, *words], capture_output=True, timeout=60)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_in_the_middle_of_saving_leaves_no_file(model, number):
+    patch = f"numpy.save = lambda stream, matrix: (stream.write(b'half'), signal.raise_signal({number}))"
+    result = run_patched(patch, "exact", model, "--save", model.with_name("H.npy"))
+    assert (result.returncode, result.stderr) == (-number, b"")
     assert list(model.parent.iterdir()) == [model]
+
+
+def test_ctrl_c_ends_a_long_call_that_holds_the_interpreter(model):
+    """As SciPy's LAPACK does, and as `sum` does here."""
+    patch = """
+import itertools
+def endless(matrix):
+    os.system(f"(sleep 0.2; kill -INT {os.getpid()}) &")
+    sum(itertools.repeat(0))
+numpy.linalg.eigvalsh = endless"""
+    assert run_patched(patch, "exact", model).returncode == -signal.SIGINT
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ def test_the_page_loads_with_no_error_and_no_outside_request(command, browser, t
     assert (result.exit_code, result.stderr) == (0, "")
     page, problems, requests = browser.new_page(offline=True), [], []
     page.on("console", lambda message: problems.append(message.text))  # the security policy's refusals too
-    page.on("pageerror", problems.append)
+    page.on("pageerror", lambda error: problems.append(error.message))
     page.on("request", lambda request: requests.append(request.url))
 
     page.goto(path.as_uri())
