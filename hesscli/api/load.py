@@ -20,7 +20,7 @@ from hesscli.loaders.data.rows import listed, quoted
 from hesscli.loaders.data.synthetic import synthetic_data
 from hesscli.loaders.data.targets import Head, suited_loss
 from hesscli.loaders.model import NoArchitectureError, model_files, read_model
-from hesscli.network.lowering import lower, weight_layout
+from hesscli.network.lowering import lower_at_any_length, weight_layout
 from hesscli.network.records import LossSpec, Model, Reduction
 
 __all__ = [
@@ -76,7 +76,7 @@ def _load(source: str | Path | Model, request: Request) -> Problem:
     seed = request.seed or 0
     data, network, data_files = chosen_data(path, model, request.data, seed, selected)
     if network is None and not any(None in x.shape for x in model.inputs):
-        network = lower(model, [tuple(size or 1 for size in x.shape) for x in model.inputs], selected)
+        network = lower_at_any_length(model, selected)
     read = [*(model_files(path) if path else ()), request.architecture, *data_files]
     files = tuple(dict.fromkeys(filter(None, read)))
     data_path = request.data.data if isinstance(request.data.data, Path) else None

@@ -20,6 +20,8 @@ from hesscli.network.layers.registry import BoundLayer, naming
 from hesscli.network.layout import Layout
 from hesscli.network.records import Call, Layer, Model, Penalty, Ref
 
+_ANY_LENGTH = 32
+
 
 def check_model(model: Model) -> None:
     """Refuse records that are malformed whatever the inputs' shapes. `lower` finds the rest."""
@@ -107,6 +109,11 @@ def lower(model: Model, input_shapes: Sequence[Shape], selected: Collection[str]
         _weight_penalty(layers, stored, values, layout.size),
         tuple(activity_penalties),
     )
+
+
+def lower_at_any_length(model: Model, selected: Collection[str] | None = None) -> Network:
+    """For questions that do not depend on the sizes that the model leaves open."""
+    return lower(model, [tuple(size or _ANY_LENGTH for size in x.shape) for x in model.inputs], selected)
 
 
 def _input_tensors(builder: Builder, model: Model, shapes: Sequence[Shape]) -> dict[Ref, Tensor]:

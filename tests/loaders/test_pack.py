@@ -1,4 +1,7 @@
+import resource
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -58,3 +61,14 @@ def test_an_input_is_never_overwritten(tmp_path):
     model = shutil.copy(IRIS / "model.keras", tmp_path)
     with pytest.raises(hesscli.InputError, match="is an input"):
         hesscli.pack(model, data=IRIS / "data.npz", output=model)
+
+
+def test_a_disk_that_fills_up_gives_one_line_and_no_file(tmp_path):
+    words = "pack", IRIS / "model.keras", "--data", IRIS / "data.npz", "-o", tmp_path / "packed.h5"
+    result = subprocess.run(
+        [sys.executable, "-m", "hesscli", *words],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (8192, 8192)),
+        capture_output=True,
+        text=True,
+    )
+    assert (result.returncode, result.stderr.count("\n"), list(tmp_path.iterdir())) == (2, 1, [])

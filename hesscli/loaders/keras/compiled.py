@@ -8,9 +8,9 @@ from hesscli.loaders.assembly import checked_loss
 from hesscli.loaders.json_values import typed
 from hesscli.loaders.keras.serialized import Config, decoded, flatten, function_name, is_built_in
 from hesscli.loaders.keras.tree import Path
-from hesscli.loaders.keras.trials import lowered_at_any_length
 from hesscli.loaders.keras.writer import Writer
 from hesscli.network.loss_choice import BINARY, CATEGORICAL, OPTIONS, canonical_name
+from hesscli.network.lowering import lower_at_any_length
 from hesscli.network.records import LossSpec, Model
 
 _MEANS = ("auto", "sum_over_batch_size", "mean", "mean_with_sample_weight")
@@ -73,7 +73,7 @@ def _loss(entry: Any, weight: Any, model: Model, index: int, writer: Writer) -> 
         if not is_built_in(entry):
             raise UnsupportedError(f"the stored loss is the user class {name!r}")
     if name in ("crossentropy", "ce"):
-        name = BINARY if lowered_at_any_length(model).outputs[index].shape[-1:] == (1,) else CATEGORICAL
+        name = BINARY if lower_at_any_length(model).outputs[index].shape[-1:] == (1,) else CATEGORICAL
     name = _built_in(name, writer)
     reduction = config.get("reduction", "auto")
     if reduction != "sum" and reduction not in _MEANS:

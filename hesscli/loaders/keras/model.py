@@ -7,7 +7,7 @@ from hesscli.loaders.keras.containers import ListedWeights, Saved
 from hesscli.loaders.keras.layouts import in_tensorflow_layout
 from hesscli.loaders.keras.listed_weights import attach_listed
 from hesscli.loaders.keras.tree import leaves
-from hesscli.loaders.keras.trials import require_known_version
+from hesscli.loaders.keras.unknown_version import require_known_version
 from hesscli.loaders.keras.walked_weights import attach_walked
 from hesscli.loaders.keras.wiring import flattened
 from hesscli.loaders.keras.writer import identify_writer

@@ -26,7 +26,8 @@ def write_native(
     extras: Mapping[str, Array] | None = None,
 ) -> None:
     """Write the whole file or nothing. `extras` are further arrays by path, such as "posterior/mean"."""
-    with atomic_output(path) as temporary, h5py.File(temporary, "w") as file:
+    # Through a Python file a full disk is an OSError, where HDF5's own driver crashes the process.
+    with atomic_output(path) as temporary, temporary.open("r+b") as stream, h5py.File(stream, "w") as file:
         file.attrs["hesscli_format"] = spelling.FORMAT
         file.attrs["origin"] = model.origin
         if model.loss_refusal is not None:

@@ -1,18 +1,11 @@
-"""Questions that a config leaves open, and that building the network answers."""
+"""For an architecture that does not record its version: whether the doubt could change the numbers."""
 
 from dataclasses import replace
 
 from hesscli.errors import UnsupportedError
 from hesscli.loaders.keras.writer import Writer
-from hesscli.network.graph import Network
-from hesscli.network.lowering import lower
+from hesscli.network.lowering import lower_at_any_length
 from hesscli.network.records import Model
-
-_ANY_LENGTH = 32
-
-
-def lowered_at_any_length(model: Model) -> Network:
-    return lower(model, [tuple(size or _ANY_LENGTH for size in x.shape) for x in model.inputs])
 
 
 def require_known_version(model: Model, writer: Writer) -> None:
@@ -39,7 +32,7 @@ def _operations(model: Model, writer: Writer) -> object:
     """What the outputs are computed from, in a form that can be compared."""
     version = {"keras_version": list(writer.version)}
     layers = tuple(replace(layer, options={**layer.options, **version}) for layer in model.layers)
-    network = lowered_at_any_length(replace(model, layers=layers))
+    network = lower_at_any_length(replace(model, layers=layers))
     ends = [node for output in network.outputs for node in (output.node, output.mask) if node is not None]
     graph = network.graph.pruned(ends)
     return len(ends), [(type(graph.nodes[step].op), graph.nodes[step].shape) for step in graph.steps]
