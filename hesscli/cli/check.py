@@ -11,7 +11,7 @@ from hesscli.analysis.gate.supplied.orders import ORDER_NAMES
 from hesscli.api.check import UnusableModel, check, models_to_check
 from hesscli.cli.failures import Status, complain
 from hesscli.cli.load_options import load_options
-from hesscli.cli.options import Function, OutputPath, html_option, json_option, scheduler_option
+from hesscli.cli.options import Function, ReportPath, html_option, json_option, scheduler_option
 from hesscli.cli.output import present
 from hesscli.cli.usage import Command, examples
 from hesscli.files import atomic_output
@@ -89,7 +89,7 @@ def _limit(flag: str, help: str) -> Callable[[Function], Function]:
     "--self-test", is_flag=True, help="Check built-in networks, and that a planted error is caught."
 )
 @load_options
-@click.option("--junit", type=OutputPath(), help="Also write JUnit XML: a test for each model and method.")
+@click.option("--junit", type=ReportPath(), help="Also write JUnit XML: a test for each model and method.")
 @scheduler_option
 @json_option
 @html_option

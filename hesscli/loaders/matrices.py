@@ -141,7 +141,7 @@ def _stored_precision(values: Array) -> Precision:
     flat = values.ravel(order="K")
     sample = flat[_sampled_places(flat, _SAMPLED)]
     with np.errstate(over="ignore"):
-        is_narrow = len(sample) > 0 and (sample.astype(np.float32) == sample).all()
+        is_narrow = (sample.astype(np.float32) == sample).all() if sample.size else flat.dtype == np.float32
     limit = np.finfo(np.float16 if values.dtype == np.float16 else np.float32 if is_narrow else np.float64)
     return Precision(limit.dtype.name, float(limit.eps) / 2, float(limit.tiny), float(limit.eps))
 

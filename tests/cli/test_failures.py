@@ -73,7 +73,7 @@ def test_outputs_are_refused_before_the_work(model, monkeypatch):
     assert_one_line(run("exact", model, "--html", model.with_name("H.html")), 2, "hesscli[report]")
 
 
-@pytest.mark.parametrize("option", ["--html"])
+@pytest.mark.parametrize("option", ["--html", "--junit"])
 def test_a_report_option_taken_for_a_flag_does_not_overwrite_the_first_model(model, option):
     first = random_model(model.with_name("first.h5"))
     before = first.read_bytes()

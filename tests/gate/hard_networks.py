@@ -3,7 +3,7 @@
 The tests run a few, and benchmarks/gate_survey.py runs hundreds.
 """
 
-from itertools import combinations_with_replacement, pairwise
+from itertools import combinations_with_replacement, islice, pairwise
 
 import numpy as np
 
@@ -101,7 +101,7 @@ def with_block_scaled(matrix, layout, block, factor=1.001):
     return planted
 
 
-def planted_errors(objective):
+def planted_errors(objective, dtype=np.float64, first=None):
     """For each block that is not zero, what becomes of a 0.1% error in a user's matrix."""
     layout, exact, settings, orders = (
         objective.network.layout,
@@ -112,10 +112,10 @@ def planted_errors(objective):
     rule = Rule(objective, exact, plan_check(objective, settings), settings)
     rule.run()
     ours = rule.readings.blocks(*METHODS)
-    for block in combinations_with_replacement(range(len(layout.tensors)), 2):
+    for block in islice(combinations_with_replacement(range(len(layout.tensors)), 2), first):
         planted = with_block_scaled(exact, layout, block)
         if (planted != exact).any():
-            supplied = read_supplied(planted, "matrix", objective.size)
+            supplied = read_supplied(planted.astype(dtype), "matrix", objective.size)
             found = compare_matrix(
                 supplied, exact, objective, orders[:1], settings, ours, rule.readings.doubts
             )

@@ -138,6 +138,11 @@ def test_no_cause_is_fitted_to_a_gradient_that_is_all_round_off():
     assert cause_for(problem, against_gradient=gradient) == "fault"
 
 
+def test_a_matrix_that_underflows_float32_is_too_coarse_and_not_wrong():
+    problem = problem_of([(np.ones((1, 1)), None, "linear")], np.full((1, 1), 1e-30), np.zeros((1, 1)))
+    assert cause_for(problem, exact_hessian(problem.objective()).astype(np.float32)) == "precision"
+
+
 def test_float16_is_too_coarse():
     assert PLAIN.check(H.astype(np.float16)).cause == "precision"
 

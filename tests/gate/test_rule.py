@@ -55,6 +55,11 @@ def test_planted_errors_are_always_located_on_trained_models(name):
     assert set(planted_errors(reference(name, rows=40).objective())) == {"located"}
 
 
+def test_the_small_blocks_of_a_deep_model_are_judged_in_float32_too():
+    objective = reference("dense-activations-k2").objective()
+    assert set(planted_errors(objective, np.float32, first=16)) == {"located"}
+
+
 def corrupted(rule):
     return lambda *arguments: None if (found := rule(*arguments)) is None else 1.001 * found
 

@@ -61,8 +61,6 @@ class Rule:
         self.spans = [slice(tensors[g.start].start, tensors[g.stop - 1].span.stop) for g in self.groups]
         self.has_gradients = "gradient" in settings.methods
         self.group_steps = {method: np.full(len(self.groups), step) for method, step in _USUAL_STEP.items()}
-        # Whole matrices are formed at the best steps, unless one is given, and only whole ladders find those.
-        self.may_stop_early = not plan.whole or settings.eps is not None
         start = perf_counter()
         self.probes = self._draw_probes()
         self.seconds = {"exact": perf_counter() - start}
@@ -129,7 +127,8 @@ class Rule:
             negligible = (ladder.scales <= floor) & (ladder.misses <= ladder.bars).all(0)
             return bool(((statuses == Status.CONFIRMED) | (statuses == Status.ZERO) | negligible).all())
 
-        stop = is_settled if self.may_stop_early else None
+        # Whole matrices are formed at the best steps, unless one is given, and only whole ladders find those.
+        stop = None if self.plan.whole and self.settings.eps is None else is_settled
         with progress.task("Gradient differences", len(self.probes)) as advance:
             for p in self.probes:
                 direction = self._placed(p.group, p.direction)
@@ -175,7 +174,7 @@ class Rule:
         def cannot_object(ladder: Ladder) -> bool:
             return bool(ladder.agrees(self.settings.tol).all())
 
-        is_settled = cannot_object if self.has_gradients and self.may_stop_early else None
+        is_settled = cannot_object if self.has_gradients and not self.plan.whole else None
         return four_pass_ladder(
             self.objective, self.round_off, directions, steps, float(across @ product), is_settled
         )

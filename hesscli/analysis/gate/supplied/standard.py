@@ -12,7 +12,9 @@ from hesscli.loaders.matrices import Precision
 
 _STRIP_VALUES = 1 << 18
 _FLOAT32_EPSILON = float(np.finfo(np.float32).eps)
-_MOST_GROWTH = 1000  # of round-off, in a block that keeps some digits: a 0.1% fault still shows in float32
+# In a block that keeps some digits, round-off is at most so many epsilons of its terms, or of its values.
+# In float32 both are well below a 0.1% fault.
+_OF_TERMS, _OF_VALUES = 20, 2000
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ def matrix_round_off(exact: Array, starts: Indices, epsilon: float) -> Array:
             scales <= epsilon * most,  # it may be lost altogether
         ],
         [max(epsilon, _FLOAT32_EPSILON) * most, epsilon * most],
-        epsilon * np.minimum(most, _MOST_GROWTH * np.maximum(terms, scales)),
+        epsilon * np.minimum(most, np.maximum(_OF_TERMS * terms, _OF_VALUES * scales)),
     )
 
 
