@@ -107,20 +107,24 @@ def _update_means(
 
 
 def _line_search(start: Ensemble, direction: Array, slope: float, length: float) -> tuple[Ensemble, float]:
-    """Try `length`, then the lowest point of the parabola through the last trial, until the cost falls."""
+    """Try `length`, then the lowest point of the parabola through the last trial, until the cost falls.
+
+    A trial that is held short of that point does not end the search: conjugate gradients need the minimum.
+    """
     mean, variance = start.unknowns
-    best, best_length = start, 0.0
-    for attempt in range(_LINE_SEARCH_TRIES):
+    best, best_length, is_lowest_point = start, 0.0, False
+    for _ in range(_LINE_SEARCH_TRIES):
         if start.cost + slope * length == start.cost:  # any gain would be lost in round-off
             break
         trial = start.at(Gaussians(mean + length * direction, variance))
         if trial.cost < best.cost:
             best, best_length = trial, length
-        if attempt and best_length:
+        if is_lowest_point and best_length:
             break
         bend = np.nan_to_num(trial.cost - start.cost - slope * length, nan=np.inf)
         change = -slope * length / (2 * bend) if bend > 0 else np.inf
-        length *= min(max(change, 1 / _WIDEST_STEP_CHANGE), _WIDEST_STEP_CHANGE)
+        allowed = min(max(change, 1 / _WIDEST_STEP_CHANGE), _WIDEST_STEP_CHANGE)
+        length, is_lowest_point = length * allowed, allowed == change
     return best, best_length
 
 

@@ -42,6 +42,14 @@ def test_by_default_the_means_stay_at_the_saved_weights(sine, tmp_path):
     assert np.diff(report["costs"]).max() <= 0
 
 
+def test_a_fit_converges_on_many_strongly_correlated_inputs(rng):
+    x = rng.normal(size=(200, 20)) / 10 + rng.normal(size=(200, 1))
+    y = x @ rng.normal(size=(20, 1)) + rng.normal(size=(200, 1)) / 10
+    model = chain(20, dense("output", rng, 20, 1))
+    result = hesscli.posterior(model, data=(x, y), fit=True, alpha=problems.ALPHA, beta=problems.BETA)
+    assert np.abs(result.mean - problems.closed_form(x, y).mean).max() < 1e-6
+
+
 def test_dropout_and_separate_activations_change_nothing(rng):
     first, last = dense("a", rng, 3, 4, "relu"), dense("b", rng, 4, 2)
     apart = (replace(first, options={}), Layer("relu", "ReLU"), Layer("drop", "Dropout"), last)
