@@ -36,37 +36,40 @@ def by_layer(
     objective: Objective, extremes: Extremes, diagonal: Diagonal, matrix: Array | None, gauss_newton: bool
 ) -> tuple[LayerCurvature, ...]:
     spans, top = objective.network.layout.layer_spans(), extremes.top
+
+    def largest(name: str, span: slice) -> tuple[float, float]:
+        if matrix is not None:
+            return float(all_eigenvalues(matrix[span, span])[-1]), 0.0
+        pair = top if len(spans) == 1 else _search(objective, name, extremes.leading, gauss_newton)
+        return float(pair.values[0]), float(pair.residuals[0])
+
     layers = []
     with progress.task("Layers", len(spans)) as advance:
         for name, span in spans.items():
             trace, error = float(diagonal.values[span].sum()), diagonal.layer_errors.get(name, 0.0)
             layer = LayerCurvature(name, span.stop - span.start, trace, error)
             if len(top):
-                if matrix is not None:
-                    value, residual = all_eigenvalues(matrix[span, span])[-1], 0.0
-                else:
-                    pair = (
-                        top if len(spans) == 1 else _search(objective, name, extremes.leading, gauss_newton)
-                    )
-                    value, residual = pair.values[0], pair.residuals[0]
+                value, residual = largest(name, span)
                 share = float(np.square(top.vectors[0, span]).sum())
-                layer = layer._replace(largest=float(value), largest_residual=float(residual), share=share)
+                layer = layer._replace(largest=value, largest_residual=residual, share=share)
             layers.append(layer)
             advance(1)
     return tuple(layers)
 
 
 def _search(objective: Objective, layer: str, leading: Eigenpairs, gauss_newton: bool) -> Eigenpairs:
-    """Start from the top eigenvector of the layer's block of  sum value x x^T,  which is nearly right."""
     block, spans = restricted(objective, layer), objective.network.layout.layer_spans()
-    factors = (
-        np.sqrt(np.maximum(leading.values / (abs(leading.values[0]) or 1.0), 0))[:, None]
-        * leading.vectors[:, spans[layer]]
-    )
-    guess = np.linalg.eigh(factors @ factors.T)[1][:, -1] @ factors
-    noise = np.random.default_rng(0).standard_normal(block.size) / np.sqrt(block.size)
-    guess += noise * (np.linalg.norm(guess) / 100 or 1.0)
+    guess = _guess(leading, spans[layer])
     cheap = effort.affordable_products(block, effort.SLIGHT / len(spans), least=0, most=_FINE_PRODUCTS)
     most = effort.affordable_products(block, effort.PATIENT / 4 / len(spans), least=1, most=_ROUGH_PRODUCTS)
     product = partial(hessian_product, block, gauss_newton=gauss_newton)
     return largest_eigenpair(product, guess, _FINE if cheap > most else _ROUGH, max(cheap, most))
+
+
+def _guess(leading: Eigenpairs, span: slice) -> Array:
+    """The top eigenvector of a layer's block of  sum value x x^T,  with a little of every other direction."""
+    sizes = np.sqrt(np.maximum(leading.values / (abs(leading.values[0]) or 1.0), 0))
+    factors = sizes[:, None] * leading.vectors[:, span]
+    guess = np.linalg.eigh(factors @ factors.T).eigenvectors[:, -1] @ factors
+    noise = np.random.default_rng(0).standard_normal(guess.size) / np.sqrt(guess.size)
+    return guess + noise * (np.linalg.norm(guess) / 100 or 1.0)

@@ -6,16 +6,13 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from hesscli.analysis.symmetries import count_symmetries
 from hesscli.arrays import Array
 from hesscli.engine.evaluation import Evaluation
-from hesscli.engine.lead_in import lead_in
 from hesscli.engine.objective import Objective
 from hesscli.engine.products import hessian_product
 from hesscli.linalg.eigenpairs import Bounds, zero_tolerance
 from hesscli.linalg.quadrature import coefficients, gauss_rule
-from hesscli.network.losses import SoftmaxCrossEntropy
-from hesscli.network.ops.softmax import LogSoftmax, Softmax
-from hesscli.network.ops.weights import Affine
 
 Kind = Literal["minimum", "saddle", "flat", "not stationary", "undecided"]
 
@@ -92,38 +89,12 @@ def is_stationary(objective: Objective, evaluation: Evaluation, diagonal: Array,
     for alpha, beta in islice(steps, _MOST_PRODUCTS):
         found.append((alpha, beta))
         nodes, weights = gauss_rule(found)  # of the best step within the directions met so far
-        falls = slope * weights @ (1 / (np.abs(nodes) + damping)) > negligible
+        falls = float(slope * weights @ (1 / (np.abs(nodes) + damping))) > negligible
         # Between a negative and a positive eigenvalue a node can land on zero, but not twice running.
         if falls and (fell or beta == 0):
             return False
         fell = falls
     return True
-
-
-def count_symmetries(objective: Objective) -> int:
-    """Directions in which the graph leaves the loss level, whatever the data and the weights.
-
-    Each row of the weights under a softmax can be shifted, and a piecewise-linear unit can be scaled up
-    on its way in and down on its way out. A weight penalty breaks both.
-    """
-    shard = objective.shard
-    graph, penalised = shard.graph, objective.network.penalty.curvature > 0
-    logits = {term.node for term in shard.terms if isinstance(term.formula, SoftmaxCrossEntropy)}
-    logits |= {graph.nodes[s].inputs[0] for s in graph.steps if isinstance(graph.op(s), Softmax | LogSoftmax)}
-
-    def free_rows(step: int) -> Array:
-        return np.logical_not(penalised[graph.matrices[graph.use(step).matrix].positions].any(axis=(1, 2)))
-
-    count = 0
-    for first, *others in graph.uses.values():
-        if others or not isinstance(graph.use(first), Affine):
-            continue
-        lead = lead_in(shard, first)
-        if first in logits:
-            count += int(free_rows(first).sum())
-        elif lead.mixer in graph.use_steps and not any(graph.op(step).curved for step in lead.steps):
-            count += lead.units * bool(free_rows(first).all() and free_rows(lead.mixer).all())
-    return count
 
 
 def _length(objective: Objective) -> float:

@@ -1,7 +1,8 @@
 """Both ends of a spectrum from products, with repeated eigenvalues listed as often as they occur.
 
 One Lanczos run serves both ends. It sees a repeated eigenvalue only once, so a short run from a second start
-then asks whether a copy is hidden, and while one is, further runs fetch it.
+then asks whether a copy is hidden, and while one is, further runs fetch it. SciPy's `eigsh` does not ask, and
+so can report the wrong values as converged.
 """
 
 from dataclasses import dataclass, replace

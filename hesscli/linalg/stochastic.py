@@ -29,10 +29,12 @@ class Density(NamedTuple):
 
 
 def error_bar(samples: Array) -> Array:
-    """Half the 95% interval of the mean over the first axis, from a series for Student's t."""
-    freedom, unit = len(samples) - 1, np.abs(samples).max() or 1.0
+    """Half the 95% interval of the mean over the first axis."""
+    freedom = len(samples) - 1
+    student_t = 1.96 + 2.37 / freedom + 2.82 / freedom**2  # Fisher's series, which spares importing SciPy
+    unit = np.abs(samples).max() or 1.0  # keeps the squares within the range of a float
     deviation = unit * (samples / unit).std(0, ddof=1)
-    return (1.96 + 2.37 / freedom + 2.82 / freedom**2) * deviation / np.sqrt(len(samples))
+    return student_t * deviation / np.sqrt(len(samples))
 
 
 def diagonal_samples(product: Product, wanted: Array, leading: Eigenpairs, seed: int) -> Iterator[Array]:

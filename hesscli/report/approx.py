@@ -120,7 +120,7 @@ def _figures(result: ApproxResult) -> list[Part]:
             _against("Diagonal approximation", result.diagonal[known], result.exact_diagonal[known])
         )
     if result.matrices is not None:
-        spans = [(name, span.stop - span.start) for name, span in result.layout.layer_spans().items()]
+        spans = [(tensor.label, tensor.size) for tensor in result.layout.tensors]
         figures += _matrix_figures(result.matrices, spans)
     return figures
 
@@ -133,8 +133,12 @@ def _matrix_figures(matrices: Matrices, spans: list[tuple[str, int]]) -> list[Pa
         figures.append(_against("Inverse", matrices.inverse, matrices.exact_inverse))
     return [
         *figures,
-        HeatMap("Exact Hessian", hessian, spans, largest=largest),
-        HeatMap("Outer product", outer, spans, largest=largest),
+        HeatMap(
+            "Exact Hessian", hessian, spans, largest=largest, caption="Blue is positive and red negative."
+        ),
+        HeatMap(
+            "Outer product", outer, spans, largest=largest, caption="On the same log scale as the exact one."
+        ),
     ]
 
 

@@ -7,7 +7,7 @@ import hesscli
 from hesscli.analysis import curvature as curvatures
 from hesscli.analysis import effort
 from hesscli.analysis.curvature import curvature, from_matrix, from_products
-from hesscli.analysis.verdict import count_symmetries
+from hesscli.analysis.symmetries import count_symmetries
 from hesscli.engine.evaluation import evaluate
 from hesscli.engine.exact import exact_hessian
 from hesscli.network.graph import WeightPenalty

@@ -6,7 +6,12 @@ from hesscli.api.posterior import PosteriorResult
 from hesscli.report.document import Document, Facts, Section
 from hesscli.report.learning import concluded
 from hesscli.report.opening import opening, setting_keys, subject, tensor_keys
-from hesscli.report.posterior.ensemble import ensemble_cautions, ensemble_keys, ensemble_sections
+from hesscli.report.posterior.ensemble import (
+    count_astray,
+    ensemble_cautions,
+    ensemble_keys,
+    ensemble_sections,
+)
 from hesscli.report.posterior.error_bars import error_bar_sections, prediction_keys
 from hesscli.report.posterior.laplace import laplace_cautions, laplace_keys, laplace_section
 from hesscli.report.text import counted, number
@@ -52,7 +57,10 @@ def _finding(result: PosteriorResult) -> tuple[str, str]:
     weights = counted(result.layout.size, "weight")
     noise = "" if result.noise_std is None else f" The noise std is {number(result.noise_std, 3)}."
     if result.ensemble:
-        return f"{result.ensemble.well_determined.sum():,} of {weights} well determined", noise.strip()
+        well = f"{result.ensemble.well_determined.sum():,} of {weights} well determined"
+        if count_astray(result.ensemble):
+            return "Variances in doubt", f"The exact curvature shows {well}.{noise}"
+        return well, noise.strip()
     if gaussian := result.laplace.gaussian if result.laplace else None:
         return f"{gaussian.effective_weights:,.1f} of {weights} effective", f"By Laplace's method.{noise}"
     return "No posterior", "Ensemble learning does not apply."

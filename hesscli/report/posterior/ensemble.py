@@ -57,11 +57,16 @@ def ensemble_sections(result: PosteriorResult) -> list[Section]:
     ]
 
 
+def count_astray(posterior: WeightPosterior) -> int:
+    """The well-determined weights for which equation 28 is far from holding."""
+    ratios = posterior.ratios[posterior.well_determined]
+    return int(np.count_nonzero((ratios > _FAR_FROM_ONE) | (ratios < 1 / _FAR_FROM_ONE)))
+
+
 def ensemble_cautions(posterior: WeightPosterior) -> Iterator[str]:
     yield from run_cautions(posterior.run)
-    ratios = posterior.ratios[posterior.well_determined]
-    if astray := np.count_nonzero((ratios > _FAR_FROM_ONE) | (ratios < 1 / _FAR_FROM_ONE)):
-        weights = counted(int(astray), "well-determined weight")
+    if astray := count_astray(posterior):
+        weights = counted(astray, "well-determined weight")
         yield f"For {weights}, variance and exact curvature disagree by a factor over {_FAR_FROM_ONE}."
 
 

@@ -98,4 +98,5 @@ def _plot(predictions: Predictions) -> Plot:
         Axis("input" if has_axis else "rows, in order of prediction"),
         Axis(f"{first.output}[0]"),
         series,
+        caption="Where the two methods agree, their bands lie on one another." if len(shown) > 1 else "",
     )
