@@ -24,7 +24,7 @@ from hesscli.engine.objective import Objective
 from hesscli.errors import LimitError
 from hesscli.network.layout import Layout
 
-_LONGEST_WAIT = 3 * effort.PATIENT
+_LONGEST_WAIT = 3 * effort.PATIENT  # in operations, not seconds, so that the route never varies
 _PRODUCTS_INSTEAD = 1000  # about what the report takes without the matrix
 
 
@@ -46,6 +46,10 @@ class ExactResult:
     def eigenvalues(self) -> Array:
         """Ascending: all of them if `curvature.complete`, and otherwise both ends."""
         return self.curvature.eigenvalues
+
+    @property
+    def trace(self) -> float:
+        return self.curvature.trace
 
 
 def exact(

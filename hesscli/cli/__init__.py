@@ -38,11 +38,12 @@ class _Commands(WithExamples, click.Group):
 
     # Failures are caught inside click's `main`, which would give some of them the status of a failed gate.
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        ctx.call_on_close(partial(typed_words.reset, typed_words.set(["hesscli", *args])))
+        ctx.meta["typed"] = ["hesscli", *args]
         with exit_status_of_failures():
             return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
+        ctx.call_on_close(partial(typed_words.reset, typed_words.set(ctx.meta["typed"])))
         with exit_status_of_failures(), progress_bars():
             return super().invoke(ctx)
 

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from hesscli.typed_command import typed_words
 from tests.cli.models import random_model
 from tests.commands import PROGRAM, run, run_process
 
@@ -54,6 +55,11 @@ def test_wrong_usage_and_unusable_input_are_one_line_and_exit_2(words, cause):
 def test_no_other_failure_looks_like_a_verdict(model, monkeypatch, error, status, word):
     fail_with(monkeypatch, error)
     assert_one_line(run("exact", model), status, word)
+
+
+def test_a_mistyped_command_is_not_remembered():
+    run("--jsno")
+    assert typed_words.get() == ()
 
 
 def test_the_traceback_is_there_on_request(model, monkeypatch):
