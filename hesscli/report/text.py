@@ -50,8 +50,8 @@ def dimensions(shape: Sequence[int | None]) -> str:
 
 
 def shortened(name: str, width: int) -> str:
-    """Cut out the middle, since names differ most at their ends."""
+    """Keep mostly the end, where labels such as `attention_7/query/kernel` differ."""
     if len(name) <= width:
         return name
-    head = (width - 2) // 2
+    head = (width - 2) // 4
     return f"{name[:head]}..{name[len(name) - (width - 2 - head) :]}"

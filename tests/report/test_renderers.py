@@ -180,3 +180,9 @@ def test_a_long_name_does_not_push_the_grid_off_the_page():
     page = render_page(document_of(grid_of(13)._replace(labels=["n" * 200] * 13)))
     assert max(map(len, re.findall(r">(n[n.]+)<", page))) == 32
     assert "The darkest is 1," in page
+
+
+def test_shortened_labels_keep_the_number_that_tells_their_layers_apart():
+    labels = [f"multi_head_attention_{index}/query/kernel" for index in range(40)]
+    text = as_text(document_of(grid_of(40)._replace(labels=labels)))
+    assert all(f"_{index}/query/kernel" in text for index in range(40))
