@@ -115,6 +115,8 @@ def checked(options: Mapping[str, Any], known: Iterable[str] = LoadOptions.__ann
 def as_path(value: object, what: str) -> Path:
     if not isinstance(value, str | os.PathLike):
         raise InputError(f"{what} must be a file's path, not {type(value).__name__}")
+    if "\0" in str(value):
+        raise InputError(f"{what} holds a NUL, which no path can")
     return Path(value)
 
 
@@ -186,7 +188,7 @@ def _data(value: Any) -> Path | dict[str, Array] | None:
     if value is None:
         return None
     if isinstance(value, str | os.PathLike):
-        return Path(value)
+        return as_path(value, "--data")
     if isinstance(value, tuple):
         if len(value) != 2:
             raise InputError("data in memory must be (x, y), x alone, or a mapping from names to arrays")

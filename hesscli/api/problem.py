@@ -55,6 +55,7 @@ class Problem:
         if self.data is None:
             lacks.append(f"no data (it takes {self._expected_arrays()}; --synthetic 200 makes up rows)")
             flags += ["--data", "DATA.npz"]
+            hints = ("A table needs --data TABLE.csv --target COLUMN.",)
         elif self._outputs_without_targets():
             lacks.append(
                 f"no targets (it takes {self._expected_arrays()}; an autoencoder takes --target input)"
@@ -104,7 +105,12 @@ class Problem:
             data_path=None if self.data_path is None else str(self.data_path),
             samples=None if data is None else len(data),
             classes={model.outputs[index].name: names for index, names in classes.items()},
-            notes=(*self.notes, *self._notes_on_logits(), *(() if data is None else data.notes)),
+            notes=(
+                *self.notes,
+                *self._notes_on_logits(),
+                *(() if data is None else data.notes),
+                *(() if evaluation is None else self._notes_on_accuracy(evaluation)),
+            ),
             seed=self.seed,
             loss=None if evaluation is None else evaluation.loss,
             weight_penalty=None if evaluation is None else evaluation.weight_penalty,
@@ -163,6 +169,18 @@ class Problem:
                 yield (
                     f"{head.loss} reads the logits beneath the {unsuited} of {head.name}, as Keras does on"
                     " TensorFlow. On JAX or PyTorch it reads the probabilities, and gives another loss."
+                )
+
+    def _notes_on_accuracy(self, evaluation: Evaluation) -> Iterator[str]:
+        """Rows that were prepared otherwise than for training most often show as an accuracy at chance."""
+        if self.network is None or self.data is None or self.data.source != "file":
+            return
+        for index, output in enumerate(self.model.outputs):
+            head = Head.of(self.network, index, output.loss)
+            if evaluation.accuracy.get(head.name, 1.0) <= 1 / head.classes:
+                yield (
+                    f"The accuracy of {head.name} is no better than chance. If the model is trained, prepare"
+                    " the rows as for training: see --standardize, --scale, --features and --classes."
                 )
 
     def _loss_setting(self, index: int, spec: LossSpec) -> LossSetting:

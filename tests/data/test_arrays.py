@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from hesscli.api.load import load, load_rows
-from hesscli.engine.evaluation import evaluate
 from hesscli.network.records import Layer
 from tests.commands import run
 from tests.small_models import (
@@ -169,6 +168,7 @@ def test_ids_in_some_columns_are_made_up_checked_and_never_scaled():
         ((np.ma.masked_less(X, 1), Y), "masked"),
         ({"features": X}, "needs the inputs as x, and holds: features"),
         (X, "no targets"),
+        ("a\0.npy", "NUL"),
     ],
 )
 def test_bad_rows_are_refused_by_name(data, words):
@@ -209,4 +209,4 @@ def test_rows_load_without_a_model():
 
 def test_arrays_that_are_not_used_are_named():
     problem = load(stack(), data={"x": X, "y": Y, "sample_weight": Y})
-    assert problem.setting(evaluate(problem.objective())).notes == ("Arrays not used: sample_weight.",)
+    assert problem.setting().notes == ("Arrays not used: sample_weight.",)

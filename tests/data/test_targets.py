@@ -130,3 +130,13 @@ def test_a_cross_entropy_that_depends_on_the_backend_is_pointed_out(final, loss)
 
 def test_arrays_that_could_be_the_missing_targets_are_named():
     assert "Arrays not used: labels." in refusal(stack(), data={"x": X, "labels": Y})
+
+
+def test_an_accuracy_at_chance_points_to_the_preparation():
+    def notes(labels):
+        problem = load(model, data=(np.eye(3), labels))
+        return " ".join(problem.setting(problem.evaluation()).notes)
+
+    model = dense_stack([(np.eye(3), None, "softmax")], LossSpec(CATEGORICAL))
+    assert "no better than chance" in notes([0, 0, 0])
+    assert not notes([0, 1, 1])
