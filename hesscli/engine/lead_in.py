@@ -11,7 +11,7 @@ import numpy as np
 from hesscli.arrays import Array
 from hesscli.engine.chunks import Shard
 from hesscli.engine.passes import ByNode, Trace, pull_back
-from hesscli.network.ops.weights import Affine
+from hesscli.network.ops.weights import Affine, matrix_product
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class LeadIn:
         """What the mixer makes of `spread`, without forming the zeros: (T * units, K, *positions, N)."""
         kernel = matrix[mixer.spans[0], 0].reshape(-1, self.units, mixer.units)[:, units].transpose(1, 2, 0)
         source = self.by_unit(mixer.flat(joint), 1)[:, :, units].swapaxes(1, 2)
-        product = kernel * source if kernel.shape[-1] == 1 else kernel @ source  # (T, units, K, M)
+        product = matrix_product(kernel, source)  # (T, units, K, M)
         return mixer.unflat(product.reshape(-1, *product.shape[2:]))
 
 

@@ -55,16 +55,11 @@ class PackedBlock:
             self.group_starts.append(stop)
         self.values = shared_zeros(self.row_starts[-1], stop)
 
-    def pairs(self, group: slice, samples: int, rows: Array | None, diagonal: Array | None = None) -> Array:
-        """One group's B as (pairs, N), from its rows (units, J, N) and a term (J, N) of the diagonal."""
+    def empty_pairs(self, group: slice, samples: int) -> tuple[Array, dict[int, Array]]:
+        """Room for one group's B as (pairs, N), and by unit j the view of it that holds k >= j."""
         start, stop = self.group_starts[group.start : group.start + 2]
-        if rows is None:
-            pairs = np.zeros((stop - start, samples))
-        else:
-            pairs = np.concatenate([row[j:] for row, j in zip(rows, self.units[group], strict=True)])
-        if diagonal is not None:
-            pairs[self.column_of.diagonal()[group] - start] += diagonal[group]
-        return pairs
+        pairs, firsts = np.empty((stop - start, samples)), (self.column_of.diagonal() - start).tolist()
+        return pairs, {j: pairs[firsts[j] :][: len(self.units) - j] for j in self.units[group]}
 
     def add(self, z: Array, pairs: Array, group: slice, share: slice) -> None:
         """Add a chunk, for z (I, N) and one group's B (pairs, N), on a share of the row tiles."""

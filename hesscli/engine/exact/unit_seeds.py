@@ -21,9 +21,10 @@ from hesscli.engine.exact.blocks import Blocks
 from hesscli.engine.exact.sample_sums import PackedBlock, add_triple
 from hesscli.engine.lead_in import LeadIn, lead_in
 from hesscli.engine.passes import ByNode, Trace, pull_back, push_forward
+from hesscli.network.ops.weights import matrix_product
 
 # Each chunk adds to the whole matrix once, so it needs enough rows for that to cost little.
-_CHUNK_ROWS = 512
+_CHUNK_ROWS = 640
 _NARROW_VALUES = 1 << 19  # a narrow network takes more rows, or Python would be most of its time
 _TANGENT_VALUES = 1 << 20  # in the widest value's tangents
 _WORTH_SHARING = 1e7  # multiplications
@@ -97,15 +98,20 @@ def _add(task: _Task, chunk: Chunk, blocks: Blocks, uses: list[int], gauss_newto
         joint = push_forward(trace, {lead.use: np.ones((1, *trace.value(lead.use).shape))}, lead.steps)
         tangents = push_forward(trace, lead.seeds(trace, joint[lead.end], task.units))
 
-        own = None
+        # B_jk = R_j(d^l_k). Where the lead-in only scales each unit, the pass stops at the mixer, and
+        # only the pairs k >= j are carried back from there.
+        is_plain = trace.graph.size(lead.end) == lead.units
+        source = lead.mixer if is_plain and lead.mixer is not None else lead.use
+        own, wanted = None, later - {lead.use} | {source}
         curved = None if gauss_newton else tangents
-        for step, cotangent in pull_back(trace, chunk.loss_curvature(tangents), later, curved):
-            if step == lead.use:
+        for step, cotangent in pull_back(trace, chunk.loss_curvature(tangents), wanted, curved):
+            if step == source:
                 own = _flat(cotangent)
-            elif step in later:  # z^l_i z^m_h R_j(d^m_k)
+            if step in later and step != lead.use:  # z^l_i z^m_h R_j(d^m_k)
                 add_triple(parts[step], z[task.share], _inputs(trace, step), _flat(cotangent))
+
         bend = None if gauss_newton else lead.curvature(trace, joint)
-        pairs = task.packed.pairs(task.units, len(chunk), own, None if bend is None else _flat(bend)[0])
+        pairs = _unit_pairs(task, chunk, own, None if source == lead.use else (source, joint[lead.end]), bend)
         task.packed.add(z, pairs, task.units, task.share)
 
         for step in () if gauss_newton else later:  # z^l_i R_j(z^m_h) d^m_k
@@ -113,6 +119,28 @@ def _add(task: _Task, chunk: Chunk, blocks: Blocks, uses: list[int], gauss_newto
                 trace, lead, task.units, joint, tangents, step, parts[step]
             ):
                 add_triple(part, z[task.share], middle, right)
+
+
+def _unit_pairs(
+    task: _Task, chunk: Chunk, cotangents: Array | None, via: tuple[int, Array] | None, bend: Array | None
+) -> Array:
+    """B_jk for k >= j, from R_j(d) at the use, or at a mixer `via` (its step, the lead-in's slopes).
+
+    `bend` is the lead-in's own curvature, which joins each unit only to itself.
+    """
+    pairs, by_unit = task.packed.empty_pairs(task.units, len(chunk))
+    for index, (j, from_j) in enumerate(by_unit.items()):
+        if cotangents is None:
+            from_j.fill(0)
+        elif via is None:
+            from_j[...] = cotangents[index, j:]
+        else:
+            kernel, slopes = chunk.trace.sites[via[0]].matrix[:, 0], _flat(via[1])[0]
+            matrix_product(kernel[j : len(slopes)], cotangents[index], out=from_j)
+            from_j *= slopes[j:]
+        if bend is not None:
+            from_j[0] += _flat(bend)[0, j]
+    return pairs
 
 
 def _cross_factors(

@@ -71,7 +71,7 @@ class Affine(WeightUse):
 
     def apply_transpose(self, matrix: Array, cotangent: Array, towards: int) -> Array:
         kernel = matrix[..., self.spans[towards], :, :].swapaxes(-3, -2)  # (..., G, I, J)
-        return self._as_value(_product(kernel, self._by_unit(cotangent)).swapaxes(-3, -2))
+        return self._as_value(matrix_product(kernel, self._by_unit(cotangent)).swapaxes(-3, -2))
 
     def weight_gradient(self, inputs: Tangents, cotangent: Array, with_bias: bool = True) -> Array:
         """With tangents as inputs, pass `with_bias=False`: the ones have no tangent."""
@@ -104,7 +104,7 @@ class Affine(WeightUse):
     def _times_inputs(self, matrix: Array, inputs: Tangents) -> Array:
         """(..., G, J, M), in a new array."""
         products = [
-            _product(matrix[..., span, :, :].swapaxes(-3, -2).mT, self._by_group(z))
+            matrix_product(matrix[..., span, :, :].swapaxes(-3, -2).mT, self._by_group(z))
             for span, z in zip(self.spans, inputs, strict=True)
             if z is not None
         ]
@@ -157,9 +157,9 @@ class Lookup(WeightUse):
         return inputs[0].reshape(-1).astype(np.intp)
 
 
-def _product(left: Array, right: Array) -> Array:
+def matrix_product(left: Array, right: Array, out: Array | None = None) -> Array:
     """left @ right. Over an inner axis of one, broadcasting is several times faster than BLAS."""
-    return left * right if left.shape[-1] == 1 else left @ right
+    return np.multiply(left, right, out=out) if left.shape[-1] == 1 else np.matmul(left, right, out=out)
 
 
 def _sum_over_samples(z: Array, d: Array) -> Array:
