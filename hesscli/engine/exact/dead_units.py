@@ -73,9 +73,10 @@ def _feeds(shard: Shard) -> Iterator[_Feed]:
 def _live_channels(shard: Shard) -> dict[_Feed, Array]:
     """Which channels of each feed have a value or a slope for some sample."""
     live = {feed: np.zeros(shard.graph.size(feed.chain[-1]), bool) for feed in _feeds(shard)}
-    for found in (
-        shard.map(lambda chunk: [_live_in(chunk, feed) for feed in live], "Dead units") if live else ()
-    ):
+    if not live:
+        return live
+    feeding = replace(shard, graph=shard.graph.pruned(feed.chain[-1] for feed in live), terms=())
+    for found in feeding.map(lambda chunk: [_live_in(chunk, feed) for feed in live], "Dead units"):
         for so_far, here in zip(live.values(), found, strict=True):
             so_far |= here
         if all(channels.all() for channels in live.values()):
