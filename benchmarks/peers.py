@@ -79,10 +79,12 @@ def jax_hessian(case):
         return best_time(compiled(batch, parts, columns))[0]
 
     batch = min((None, 2, 4, 8, 16, 32), key=lambda batch: trial(batch, 1))
-    splits = [(count, 4) for count in (batch, 16) if len(case.x) % 4 == 0]
-    batch, parts = min([(batch, 1), *splits], key=lambda settings: trial(*settings))
-    time, matrix = _timed(compiled(batch, parts, np.arange(size)))
-    time = min(time, trial(batch, parts)) if len(columns) == size else time
+    finalists = [(batch, 1)]
+    if len(case.x) % 4 == 0:
+        finalists.append((min((batch, 16), key=lambda batch: trial(batch, 4)), 4))
+    # The trial cannot rank a split of the rows against none, so both are run whole.
+    runs = {settings: _timed(compiled(*settings, np.arange(size))) for settings in finalists}
+    (batch, parts), (time, matrix) = min(runs.items(), key=lambda run: run[1][0])
     return time, np.asarray(matrix), f"batch {batch or 1}, rows in {parts}"
 
 
@@ -116,7 +118,7 @@ def torch_hessian(case, give_up_above):
 def _timed(work):
     """The best of three runs, or of one if it is long."""
     first, result = best_time(work, 1)
-    return (first, result) if first > 5 else (min(first, best_time(work, 2)[0]), result)
+    return (first, result) if first > 3 else (min(first, best_time(work, 2)[0]), result)
 
 
 def _trial_columns(size):

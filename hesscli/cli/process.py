@@ -1,6 +1,7 @@
 """Settings of the whole process, which the command line makes and the Python API never does."""
 
 import codecs
+import ctypes
 import gc
 import io
 import locale
@@ -20,6 +21,7 @@ def owning_the_process() -> Iterator[None]:
     sys.stdout, sys.stderr = _prepared(sys.stdout), _prepared(sys.stderr)
     # OpenBLAS's threads spin for 2^26 cycles or more after loading and after each call, on our cores.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
+    _keep_freed_memory()
     # A notebook passes on its own backend, and Matplotlib refuses to start where that is not installed.
     os.environ["MPLBACKEND"] = "svg"
     # Python acts on Ctrl-C only between calls, and one call of LAPACK can take minutes.
@@ -40,6 +42,14 @@ def import_quickly(name: str) -> ModuleType:
     finally:
         gc.freeze()
         gc.enable()
+
+
+def _keep_freed_memory() -> None:
+    """glibc unmaps a thread's spare heap after every Hessian product, and the next one faults it in again."""
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3  # from malloc.h
+        for setting, mebibytes in ((trim_threshold, 64), (top_pad, 64), (mmap_threshold, 32)):
+            mallopt(setting, mebibytes << 20)
 
 
 def _prepared(stream: TextIO) -> TextIO:

@@ -10,7 +10,7 @@ from hesscli.linalg.eigenpairs import Bounds, Eigenpairs, Extremes
 from hesscli.linalg.quadrature import length
 
 # Up to this many rows NumPy's copies fit in the working memory, and its import of LAPACK is already paid for.
-_COPIED_ROWS = 5000
+_COPIED_ROWS = 3500
 _ROWS_AT_ONCE = 256
 _THREADED_ROWS = 600
 

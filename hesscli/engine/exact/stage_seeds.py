@@ -30,7 +30,7 @@ from hesscli.network.graph import Graph
 
 _CHUNK_ROWS = 50
 _LEAST_ROWS = 4
-_WAVE_VALUES = 1 << 25  # in the stages' derivatives and the exits' tangents
+_WAVE_VALUES = 3 << 23  # in the stages' derivatives and the exits' tangents
 _SWEEP_COLUMNS = 170
 
 
