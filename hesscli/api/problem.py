@@ -18,7 +18,7 @@ from hesscli.loaders.data.rows import listed, shape_text
 from hesscli.loaders.data.targets import Head, suited_loss
 from hesscli.network.graph import Network
 from hesscli.network.layout import Layout
-from hesscli.network.loss_choice import BINARY, canonical_name, choose_loss
+from hesscli.network.loss_choice import BINARY, canonical_name, choose_loss, reduction_of
 from hesscli.network.lowering import weight_layout
 from hesscli.network.records import LossSpec, Model, Penalty
 from hesscli.typed_command import typed_command
@@ -189,7 +189,7 @@ class Problem:
         return LossSetting(
             self.model.outputs[index].name,
             name,
-            spec.reduction or ("sum" if name == "sse" else "mean"),
+            reduction_of(spec),
             spec.weight,
             chosen is not None and chosen.from_logits,
             {key: spec.options[key] for key in ("delta", "label_smoothing") if spec.options.get(key)},

@@ -71,7 +71,7 @@ def _forward_terms(chunk: Chunk, lead: LeadIn, with_loss: bool, with_ops: bool) 
     """D as (units, N), from the loss, the curved ops, or both."""
     trace = chunk.differentiated if with_ops else chunk.trace
     graph, second = trace.graph, np.zeros((lead.units, len(chunk)))
-    joint = push_forward(trace, {lead.use: np.ones((1, *trace.value(lead.use).shape))}, lead.steps)
+    joint = lead.unit_tangents(trace)
     if with_ops and (bend := lead.curvature(trace, joint)) is not None:
         second += bend.reshape(second.shape)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from hesscli.arrays import Array
 from hesscli.engine.chunks import Shard
-from hesscli.engine.passes import ByNode, Trace, pull_back
+from hesscli.engine.passes import ByNode, Trace, pull_back, push_forward
 from hesscli.network.ops.weights import Affine, matrix_product
 
 
@@ -24,6 +24,10 @@ class LeadIn:
     @property
     def end(self) -> int:
         return self.steps[-1] if self.steps else self.use
+
+    def unit_tangents(self, trace: Trace) -> dict[int, Array]:
+        """The joint tangents (1, C, ..., N) along the lead-in when every unit moves by one."""
+        return push_forward(trace, {self.use: np.ones((1, *trace.value(self.use).shape))}, self.steps)
 
     def seeds(self, trace: Trace, joint: Array, units: slice) -> dict[int, Array]:
         """Where some units' separate tangents start, given their joint tangent (T, C, ..., N) at the end."""

@@ -63,6 +63,11 @@ def canonical_name(name: str) -> str:
         raise UnsupportedError(f"the loss {name!r} is not one of {', '.join(NAMES)}") from None
 
 
+def reduction_of(spec: LossSpec) -> Reduction:
+    """The one asked for, or else the loss's own."""
+    return spec.reduction or ("sum" if canonical_name(spec.name) == "sse" else "mean")
+
+
 def final_activation(graph: Graph, output: NetworkOutput) -> FinalActivation:
     node = graph.nodes[output.node]
     if isinstance(node.op, Softmax):
@@ -88,7 +93,7 @@ def choose_loss(spec: LossSpec, graph: Graph, output: NetworkOutput) -> ChosenLo
     for option in spec.options.keys() - defaults.keys():
         raise UnsupportedError(f"the loss {name} has the option {option!r}, which hesscli does not know")
     options = {**defaults, **spec.options}
-    reduction = spec.reduction or ("sum" if name == "sse" else "mean")
+    reduction = reduction_of(spec)
     if name == "huber":
         return ChosenLoss(losses.huber(options["delta"]), output.node, reduction)
     if name in losses.WITHOUT_OPTIONS:

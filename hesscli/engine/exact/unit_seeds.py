@@ -95,7 +95,7 @@ def _add(task: _Task, chunk: Chunk, blocks: Blocks, uses: list[int], gauss_newto
             for step in later
         }
         z = _inputs(trace, lead.use)
-        joint = push_forward(trace, {lead.use: np.ones((1, *trace.value(lead.use).shape))}, lead.steps)
+        joint = lead.unit_tangents(trace)
         tangents = push_forward(trace, lead.seeds(trace, joint[lead.end], task.units))
 
         # B_jk = R_j(d^l_k). Where the lead-in only scales each unit, the pass stops at the mixer, and
