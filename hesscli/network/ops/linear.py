@@ -36,7 +36,7 @@ class Add(Op):
 
 class Concatenate(Op):
     def __init__(self, shape: Shape, axis: int, sizes: Sequence[int]) -> None:
-        self.shape = shape
+        self.shape, self.axis = shape, axis
         after = (slice(None),) * (-axis - 1)
         self.parts: list[tuple[Any, ...]] = [
             (..., slice(stop - size, stop), *after)
