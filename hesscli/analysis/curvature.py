@@ -6,20 +6,23 @@ from functools import partial
 import numpy as np
 
 from hesscli.analysis import effort
+from hesscli.analysis.scaled_hessian import ScaledHessian
 from hesscli.analysis.traces import Diagonal, diagonal_from_products
-from hesscli.analysis.verdict import Signs, Verdict, judge
+from hesscli.analysis.verdict import Verdict, judge
 from hesscli.arrays import Array
 from hesscli.engine.evaluation import Evaluation
 from hesscli.engine.exact import exact_hessian
 from hesscli.engine.objective import Objective
 from hesscli.engine.products import hessian_product
-from hesscli.linalg.dense import all_eigenvalues, live_rows
-from hesscli.linalg.eigenpairs import Bounds, Extremes, zero_tolerance
-from hesscli.linalg.extremes import extreme_eigenpairs
+from hesscli.linalg.dense import dense_extremes, live_rows
+from hesscli.linalg.eigenpairs import Bounds, Extremes, Signs, are_far_apart
+from hesscli.linalg.quadrature import Product
+from hesscli.linalg.scaled_search import scaled_extremes
 
 # Above this many rows that are not zero, all the eigenvalues cost far more than the matrix did.
 COMPLETE_UP_TO = 5000
 TOP, BOTTOM = 5, 1  # how many are sought from each end otherwise
+_SOLVED_COPIES = 6  # of the matrix, while it is scaled and decomposed with its eigenvectors
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +31,7 @@ class Curvature:
     eigenvalues: Array  # ascending: all of them, or `bottom_count` from the bottom and the rest from the top
     bottom_count: int
     complete: bool
-    converged: bool  # if not, some `eigenvalues` are estimates that lie too far in
+    converged: bool  # if not, some `eigenvalues` are estimates, and the true ends may lie beyond them
     smallest: Bounds
     largest: Bounds
     signs: Signs
@@ -53,90 +56,74 @@ def curvature(
 
 
 def from_matrix(
-    objective: Objective, evaluation: Evaluation | None, matrix: Array, complete: bool = False
+    objective: Objective, evaluation: Evaluation, matrix: Array, complete: bool = False
 ) -> Curvature:
     """Every eigenvalue if `complete` or if that is quick, and otherwise both ends."""
-    diagonal = Diagonal.of_matrix(matrix)
-    if complete or len(live_rows(matrix)) <= COMPLETE_UP_TO:
-        return _summary(objective, evaluation, all_eigenvalues(matrix), diagonal)
-    return from_extremes(objective, evaluation, _both_ends(objective, seed=0), diagonal)
+    scales, live = objective.scales, len(live_rows(matrix))
+    has_room = not are_far_apart(scales) or effort.matrix_fits(live, _SOLVED_COPIES + 1)
+    if (complete or live <= COMPLETE_UP_TO) and has_room:
+        extremes = dense_extremes(matrix, scales)
+    else:
+        extremes = _both_ends(objective, seed=0)
+    verdict = verdict_on(objective, evaluation, extremes, matrix)
+    return summary_of(extremes, Diagonal.of_matrix(matrix), verdict)
 
 
 def from_products(objective: Objective, evaluation: Evaluation, seed: int = 0) -> Curvature:
     """Both ends, without the matrix."""
     extremes = _both_ends(objective, seed)
     diagonal = diagonal_from_products(objective, extremes.leading, seed=seed)
-    return from_extremes(objective, evaluation, extremes, diagonal)
+    return summary_of(extremes, diagonal, verdict_on(objective, evaluation, extremes))
 
 
-def from_extremes(
-    objective: Objective, evaluation: Evaluation | None, extremes: Extremes, diagonal: Diagonal
-) -> Curvature:
-    """Without an evaluation there is no verdict."""
-    size, values, smallest = objective.size, extremes.ritz_values, extremes.smallest
-    if len(values) == size:
-        return _summary(objective, evaluation, values, diagonal)
-    ends = np.concatenate([extremes.bottom.values, extremes.top.values[::-1]])
-    norm = float(np.abs(values).max())
-    tolerance = zero_tolerance(size, norm)
-    if smallest.low > tolerance:
-        signs = Signs(0, 0, size, exact=True)
-        condition = Bounds(extremes.largest.low / smallest.high, extremes.largest.high / smallest.low)
-    else:
-        # Ritz values interlace the eigenvalues, and each has an eigenvalue within its residual.
-        negative, positive = (max(int((s * v > tolerance).sum()) for v in (values, ends)) for s in (-1, 1))
-        signs = Signs(negative, 0, positive, exact=False)
-        clear = np.abs(values) - extremes.ritz_residuals > tolerance
-        nearest = float((np.abs(values) + extremes.ritz_residuals)[clear].min(initial=norm))
-        condition = Bounds(norm / nearest if norm else 1.0, np.inf)
+def verdict_on(
+    objective: Objective,
+    evaluation: Evaluation,
+    extremes: Extremes,
+    matrix: Array | None = None,
+    max_products: int | None = None,
+    may_form: bool = True,
+) -> Verdict:
+    """Its questions go to Lanczos for as long as that is cheaper than solving the matrix."""
+    size, most = objective.size, max_products or effort.search_budget(objective, TOP + BOTTOM)
+    cost = effort.decomposition_cost(objective, vectors=True)
+    product: Product = partial(hessian_product, objective)
+    form_hessian = None
+    if matrix is not None and effort.matrix_fits(size, _SOLVED_COPIES) and 4 * size**3 <= effort.PATIENT:
+        product, form_hessian, most = matrix.__matmul__, lambda: matrix, size // 20
+    elif may_form and cost <= effort.PATIENT:
+        form_hessian = partial(exact_hessian, objective)
+        most = effort.affordable_products(objective, cost, 1, most)
+    return judge(
+        objective, evaluation, ScaledHessian(product, objective.scales, most, form_hessian), extremes
+    )
+
+
+def summary_of(extremes: Extremes, diagonal: Diagonal, verdict: Verdict | None = None) -> Curvature:
+    values, bottom_count = extremes.eigenvalues, diagonal.values.size // 2
+    if values is None:
+        values = np.sort(np.concatenate([extremes.bottom.values, extremes.top.values]))
+        bottom_count = len(extremes.bottom)
     return Curvature(
-        size=size,
-        eigenvalues=np.sort(ends),
-        bottom_count=len(extremes.bottom),
-        complete=False,
+        size=diagonal.values.size,
+        eigenvalues=values,
+        bottom_count=bottom_count,
+        complete=extremes.eigenvalues is not None,
         converged=extremes.converged,
-        smallest=smallest,
+        smallest=extremes.smallest,
         largest=extremes.largest,
-        signs=signs,
-        zero_tolerance=tolerance,
-        condition=condition,
+        signs=extremes.signs,
+        zero_tolerance=extremes.zero_tolerance,
+        condition=extremes.condition,
         trace=diagonal.trace,
         trace_error=diagonal.trace_error,
-        verdict=judge(objective, evaluation, diagonal.values, norm, smallest, signs) if evaluation else None,
+        verdict=verdict,
     )
 
 
 def _both_ends(objective: Objective, seed: int) -> Extremes:
     top = min(TOP, objective.size)
     product = partial(hessian_product, objective)
-    return extreme_eigenpairs(
-        product, objective.size, top, BOTTOM, effort.search_budget(objective, top + BOTTOM), seed
-    )
-
-
-def _summary(
-    objective: Objective, evaluation: Evaluation | None, values: Array, diagonal: Diagonal
-) -> Curvature:
-    """From all the eigenvalues, ascending."""
-    magnitudes = np.abs(values)
-    norm = float(magnitudes.max())
-    tolerance = zero_tolerance(len(values), norm)
-    negative, positive = int((values < -tolerance).sum()), int((values > tolerance).sum())
-    signs = Signs(negative, len(values) - negative - positive, positive, exact=True)
-    smallest, largest = (Bounds(float(value), float(value)) for value in (values[0], values[-1]))
-    ratio = float(norm / magnitudes[magnitudes > tolerance].min()) if norm else None
-    return Curvature(
-        size=len(values),
-        eigenvalues=values,
-        bottom_count=len(values) // 2,
-        complete=True,
-        converged=True,
-        smallest=smallest,
-        largest=largest,
-        signs=signs,
-        zero_tolerance=tolerance,
-        condition=None if ratio is None else Bounds(ratio, ratio),
-        trace=diagonal.trace,
-        trace_error=diagonal.trace_error,
-        verdict=judge(objective, evaluation, diagonal.values, norm, smallest, signs) if evaluation else None,
+    return scaled_extremes(
+        product, objective.scales, top, BOTTOM, effort.search_budget(objective, top + BOTTOM), seed
     )

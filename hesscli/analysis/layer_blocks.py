@@ -7,13 +7,15 @@ from typing import NamedTuple
 import numpy as np
 
 from hesscli.analysis import effort
-from hesscli.analysis.curvature import COMPLETE_UP_TO, Curvature, from_matrix
+from hesscli.analysis.curvature import COMPLETE_UP_TO, Curvature, summary_of
 from hesscli.analysis.layer_curvature import LayerCurvature
+from hesscli.analysis.traces import Diagonal
 from hesscli.arrays import Array
 from hesscli.engine.exact import exact_hessian
 from hesscli.engine.objective import Objective
 from hesscli.engine.products import hessian_product
 from hesscli.engine.restriction import restricted
+from hesscli.linalg.dense import dense_extremes
 from hesscli.linalg.extremes import largest_eigenpair
 
 # The blocks may together cost as much as one of 2,300 weights, or a third of what the whole spectrum does.
@@ -33,7 +35,8 @@ def blocks_of_matrix(
     objective: Objective, matrix: Array, whole: Curvature, complete: bool = False
 ) -> tuple[LayerBlock, ...]:
     """`complete` solves every block that there is room to copy, whatever it costs."""
-    blocks = {name: matrix[span, span] for name, span in objective.network.layout.layer_spans().items()}
+    spans = objective.network.layout.layer_spans()
+    blocks = {name: matrix[span, span] for name, span in spans.items()}
     if len(blocks) == 1 and whole.complete:
         return tuple(_solved(name, whole) for name in blocks)
     costs: dict[str, float] = {
@@ -44,7 +47,7 @@ def blocks_of_matrix(
     budget = max(_ALWAYS_SOLVED**3, _SHARE_OF_THE_WHOLE * len(matrix) ** 3 * whole.complete)
     chosen = _cheapest(costs, np.inf if complete else budget)
     return tuple(
-        _solved(name, from_matrix(restricted(objective, name), None, block, complete=True))
+        _solved(name, _curvature(block, objective.scales[spans[name]]))
         if name in chosen
         else _top_only(name, restricted(objective, name), block)
         for name, block in blocks.items()
@@ -56,9 +59,11 @@ def blocks_without_matrix(
 ) -> tuple[LayerBlock, ...]:
     """A model too large for its matrix usually has some layers that are small enough for theirs."""
     costs = {layer.name: effort.decomposition_cost(restricted(objective, layer.name)) for layer in summaries}
-    chosen = _cheapest(costs, _WORTH_FORMING)
+    chosen, spans = _cheapest(costs, _WORTH_FORMING), objective.network.layout.layer_spans()
     return tuple(
-        _formed(restricted(objective, layer.name), layer) if layer.name in chosen else LayerBlock(layer, None)
+        _formed(restricted(objective, layer.name), objective.scales[spans[layer.name]], layer)
+        if layer.name in chosen
+        else LayerBlock(layer, None)
         for layer in summaries
     )
 
@@ -69,8 +74,12 @@ def _cheapest(costs: dict[str, float], budget: float) -> set[str]:
     return {name for name, total in zip(names, spent, strict=True) if total <= budget}
 
 
-def _formed(layer: Objective, rough: LayerCurvature) -> LayerBlock:
-    return _solved(rough.name, from_matrix(layer, None, exact_hessian(layer), complete=True), rough.share)
+def _formed(layer: Objective, scales: Array, rough: LayerCurvature) -> LayerBlock:
+    return _solved(rough.name, _curvature(exact_hessian(layer), scales), rough.share)
+
+
+def _curvature(block: Array, scales: Array) -> Curvature:
+    return summary_of(dense_extremes(block, scales), Diagonal.of_matrix(block))
 
 
 def _solved(name: str, block: Curvature, share: float | None = None) -> LayerBlock:

@@ -1,5 +1,6 @@
 """Which layer is to blame: its trace, its own largest eigenvalue, and its share of the top eigenvector."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -55,6 +56,25 @@ def by_layer(
             layers.append(layer)
             advance(1)
     return tuple(layers)
+
+
+class Sharpest(NamedTuple):
+    layer: LayerCurvature | None  # with the largest eigenvalue of its own; None if that lies between layers
+    is_spread: bool  # whether that is under half of the model's
+
+
+def sharpest_layer(layers: Sequence[LayerCurvature], largest: float) -> Sharpest | None:
+    """Return where the model's `largest` eigenvalue comes from; None with one layer, or no such eigenvalue.
+
+    A positive semi-definite matrix's is at most the sum of its diagonal blocks'. One of twice that sum comes
+    from the blocks between layers.
+    """
+    own = [layer.largest for layer in layers if layer.largest is not None]
+    if len(own) < 2 or largest <= 0:
+        return None
+    if largest > 2 * sum(max(value, 0) for value in own):
+        return Sharpest(None, is_spread=True)
+    return Sharpest(layers[int(np.argmax(own))], is_spread=largest > 2 * max(own))
 
 
 def _search(objective: Objective, layer: str, leading: Eigenpairs, gauss_newton: bool) -> Eigenpairs:

@@ -7,10 +7,11 @@ import numpy as np
 
 from hesscli import progress
 from hesscli.analysis import effort
-from hesscli.analysis.curvature import BOTTOM, TOP, Curvature, from_extremes
+from hesscli.analysis.curvature import BOTTOM, TOP, Curvature, summary_of, verdict_on
 from hesscli.analysis.layer_curvature import LayerCurvature, by_layer
 from hesscli.analysis.stopwatch import Stopwatch
 from hesscli.analysis.traces import Diagonal, diagonal_from_products
+from hesscli.analysis.verdict import Verdict
 from hesscli.arrays import Array
 from hesscli.engine.evaluation import Evaluation
 from hesscli.engine.exact import exact_hessian
@@ -20,7 +21,8 @@ from hesscli.engine.products import hessian_product
 from hesscli.errors import LimitError
 from hesscli.linalg.dense import dense_extremes
 from hesscli.linalg.eigenpairs import Eigenpairs, Extremes
-from hesscli.linalg.extremes import basis_length, extreme_eigenpairs
+from hesscli.linalg.extremes import basis_length
+from hesscli.linalg.scaled_search import scaled_extremes
 from hesscli.linalg.stochastic import Density, estimate_density
 
 Route = Literal["matrix", "products"]
@@ -71,7 +73,9 @@ def spectrum_of(objective: Objective, evaluation: Evaluation, wanted: Wanted | N
     work = _Work(replace(objective), wanted)
     extremes = work.extremes()
     diagonal = work.diagonal(extremes)
-    summary = from_extremes(work.objective, None if wanted.gauss_newton else evaluation, extremes, diagonal)
+    summary = summary_of(
+        extremes, diagonal, None if wanted.gauss_newton else work.verdict(evaluation, extremes)
+    )
     density = work.density(summary) if wanted.density or wanted.figures else None
     work.objective = objective
     layers: tuple[LayerCurvature, ...] = ()
@@ -97,6 +101,7 @@ class _Work:
 
     def __init__(self, objective: Objective, wanted: Wanted) -> None:
         self.objective, self.wanted = objective, wanted
+        self.scales = objective.scales
         self.matrix: Array | None = None
         self.products = 0
         self.watch = Stopwatch()
@@ -124,7 +129,16 @@ class _Work:
                 if found.converged or not fall_back:
                     return found
             self.matrix = exact_hessian(objective, wanted.gauss_newton)
-            return dense_extremes(self.matrix, wanted.top, wanted.bottom)
+            return dense_extremes(self.matrix, self.scales, wanted.top, wanted.bottom)
+
+    def verdict(self, evaluation: Evaluation, extremes: Extremes) -> Verdict:
+        objective, wanted = self.objective, self.wanted
+        most = wanted.products
+        if most is None and not wanted.bottom:  # the top alone was asked for, so the verdict may cost no more
+            most = effort.affordable_products(objective, effort.SLIGHT, max(self.products, 2), 2000)
+        may_form = wanted.route is None and wanted.products is None and bool(wanted.bottom)
+        with self.watch("eigenvalues"):
+            return verdict_on(objective, evaluation, extremes, self.matrix, most, may_form)
 
     def diagonal(self, extremes: Extremes) -> Diagonal:
         wanted = self.wanted
@@ -154,11 +168,18 @@ class _Work:
                 f"{count:,} eigenvectors of {size:,} weights do not fit in memory; ask for fewer"
             )
 
-        def counted(direction: Array) -> Array:
-            self.products += 1
-            return self.product(direction)
+        def counted(directions: Array) -> Array:
+            self.products += directions.size // size
+            return self.product(directions)
 
-        return extreme_eigenpairs(counted, size, wanted.top, wanted.bottom, most_products, wanted.seed)
+        found = scaled_extremes(counted, self.scales, wanted.top, wanted.bottom, most_products, wanted.seed)
+        if not wanted.bottom or size > effort.affordable_products(
+            self.objective, effort.SLIGHT, 0, most_products
+        ):
+            return found
+        # A product for each weight costs next to nothing here, and makes the counts exact.
+        whole = dense_extremes(counted(np.eye(size)), self.scales, wanted.top, wanted.bottom)
+        return whole._replace(top=found.top, bottom=found.bottom) if found.converged else whole
 
 
 def _profile(objective: Objective, evaluation: Evaluation, top: Eigenpairs) -> Profile:

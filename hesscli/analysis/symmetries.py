@@ -1,8 +1,11 @@
-"""Directions in which the graph leaves the loss level, whatever the data and the weights."""
+"""Directions in which the graph leaves the loss level, whatever the data."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from hesscli.arrays import Array
+from hesscli.arrays import Array, Indices
 from hesscli.engine.lead_in import lead_in
 from hesscli.engine.objective import Objective
 from hesscli.network.losses import SoftmaxCrossEntropy
@@ -10,26 +13,39 @@ from hesscli.network.ops.softmax import LogSoftmax, Softmax
 from hesscli.network.ops.weights import Affine
 
 
-def count_symmetries(objective: Objective) -> int:
-    """Each row of the weights under a softmax can be shifted. A piecewise-linear unit can be scaled up on
-    its way in and down on its way out. A weight penalty breaks both.
+class Directions(NamedTuple):
+    """K sparse directions, no two of which move the same weight."""
+
+    positions: Indices  # (K, M)
+    values: Array  # (K, M)
+
+
+def symmetries(objective: Objective) -> Iterator[Directions]:
+    """Yield each layer's level directions. A weight penalty breaks both kinds.
+
+    Each row of the weights under a softmax can be shifted. A piecewise-linear unit can be scaled up on its
+    way in and down on its way out.
     """
-    shard = objective.shard
-    graph, penalised = shard.graph, objective.network.penalty.curvature > 0
+    shard, network = objective.shard, objective.network
+    graph, penalised = shard.graph, (network.penalty.l1 + network.penalty.l2) > 0
     logits = {term.node for term in shard.terms if isinstance(term.formula, SoftmaxCrossEntropy)}
     logits |= {graph.nodes[s].inputs[0] for s in graph.steps if isinstance(graph.op(s), Softmax | LogSoftmax)}
-
-    def unpenalised_rows(step: int) -> Array:
-        return np.logical_not(penalised[graph.matrices[graph.use(step).matrix].positions].any(axis=(1, 2)))
-
-    count = 0
-    for first, *others in graph.uses.values():
-        if others or not isinstance(graph.use(first), Affine):
+    used_once = {
+        uses[0]: positions.reshape(len(positions), -1)  # (inputs, units)
+        for matrix, uses in graph.uses.items()
+        if len(uses) == 1 and isinstance(graph.use(uses[0]), Affine)
+        if (positions := graph.matrices[matrix].positions) is not None
+    }
+    for step, positions in used_once.items():
+        lead = lead_in(shard, step)
+        if step in logits:
+            values = np.ones(positions.shape)
+        elif lead.mixer in used_once and not any(graph.op(step).curved for step in lead.steps):
+            outgoing = used_once[lead.mixer][graph.affine(lead.mixer).spans[0]]
+            outgoing = lead.by_unit(outgoing, 1).swapaxes(0, 1).reshape(lead.units, -1)
+            values = np.hstack([network.weights[positions.T], -network.weights[outgoing]])
+            positions = np.hstack([positions.T, outgoing])
+        else:
             continue
-        lead = lead_in(shard, first)
-        if first in logits:
-            count += int(unpenalised_rows(first).sum())
-        elif lead.mixer in graph.use_steps and not any(graph.op(step).curved for step in lead.steps):
-            is_free = unpenalised_rows(first).all() and unpenalised_rows(lead.mixer).all()
-            count += lead.units if is_free else 0
-    return count
+        is_level = values.any(1) & ~penalised[positions].any(1)
+        yield Directions(positions[is_level], values[is_level])

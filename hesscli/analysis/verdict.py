@@ -1,105 +1,183 @@
-"""What kind of point the weights are at. No rule here changes when the loss is multiplied by a constant."""
+"""What kind of point the weights are at.
 
-from functools import partial
-from itertools import islice
+No rule here changes when the loss is multiplied by a constant or has one added, or when an input column is
+rescaled with its weights. Weights, gradient and Hessian are taken as w s, g / s and H / (s s^T).
+"""
+
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from hesscli.analysis.symmetries import count_symmetries
+from hesscli.analysis.scaled_hessian import ScaledHessian
+from hesscli.analysis.symmetries import symmetries
 from hesscli.arrays import Array
+from hesscli.engine.differences.shifted import count_crossings, losses_at
 from hesscli.engine.evaluation import Evaluation
+from hesscli.engine.loss_value import loss_at, loss_floor
 from hesscli.engine.objective import Objective
-from hesscli.engine.products import hessian_product
-from hesscli.linalg.eigenpairs import Bounds, zero_tolerance
-from hesscli.linalg.quadrature import coefficients, gauss_rule
+from hesscli.linalg.eigenpairs import Extremes, Signs, zero_tolerance
+from hesscli.linalg.quadrature import length
 
 Kind = Literal["minimum", "saddle", "flat", "not stationary", "undecided"]
 
-_NEGLIGIBLE_FALL = 1e-3  # of the loss
+_NEGLIGIBLE_FALL = 1e-3  # of the loss above its floor
 _WEIGHT_PRECISION = 1e-5  # relative: about what training in float32 can settle a weight to
+_ON_A_KINK = 1e-11  # a distance that only round-off explains, relative to the weights
 _NEAR = 0.01  # of the weights' norm
 _REACH = 1e8  # times the weights' norm: a slope that needs a longer step to matter is round-off
-_MOST_PRODUCTS = 30
+_NEARLY_ALL = 0.85  # of the weights. Behind one dead layer, only the last biases are left.
 
 
 class Verdict(NamedTuple):
-    kind: Kind  # "undecided" only from products, at a stationary point whose lowest eigenvalue is not known
-    sentence: str
+    kind: Kind
+    headline: str
+    detail: str
+
+    @property
+    def sentence(self) -> str:
+        return f"{self.headline}: {self.detail}"
 
 
-class Signs(NamedTuple):
-    """How many eigenvalues have each sign: at least so many, unless `exact`."""
-
-    negative: int
-    zero: int
-    positive: int
-    exact: bool
+_KINKED = Verdict(
+    "undecided",
+    "Undecided",
+    "the weights rest on a kink, such as a ReLU's, where derivatives cannot tell whether it is a minimum.",
+)
 
 
-def judge(
-    objective: Objective, evaluation: Evaluation, diagonal: Array, norm: float, smallest: Bounds, signs: Signs
-) -> Verdict:
-    """`norm` is the largest magnitude of an eigenvalue."""
-    downward = f"{'' if signs.exact else 'at least '}{_directions(signs.negative)}"
-    if not is_stationary(objective, evaluation, diagonal, norm):
-        if signs.negative:
-            shape = f"{'is saddle-shaped, curving' if signs.positive else 'curves'} down in {downward}"
-        else:
-            shape = "nowhere curves down" if signs.exact else "no downward curvature was found"
-        return Verdict("not stationary", f"Not at a stationary point: the loss still slopes, and {shape}.")
-
-    # Along a valley of equal loss, a gradient g leaves a curvature of about |g| / |w| of either sign.
-    slack = evaluation.gradient_norm * np.sqrt(objective.size) / _length(objective)
-    if signs.negative and smallest.high < -slack:
-        top = "" if signs.positive or not signs.exact else ", and up in none"
-        return Verdict("saddle", f"A saddle: the loss is stationary, and curves down in {downward}{top}.")
-    if not signs.exact:
-        if smallest.low < -max(slack, 1e-7 * norm):
-            return Verdict("undecided", "Undecided: stationary, but the lowest eigenvalue is not known.")
-        return Verdict("flat", "Flat, or a minimum: stationary, with a lowest curvature of about zero.")
-    level = signs.zero + signs.negative
-    if level == 0:
-        return Verdict("minimum", "A minimum: the loss is stationary, and curves up in every direction.")
-    if signs.positive and level <= count_symmetries(objective):
-        rest = f"apart from {_directions(level)} that the model's symmetries leave level"
-        return Verdict("minimum", f"A minimum: the loss is stationary and curves up, {rest}.")
-    return Verdict("flat", f"Flat: stationary, but in {_directions(level)} too level to tell up from down.")
+@np.errstate(all="ignore")  # a diverged network's squares may overflow, and then compare as they should
+def judge(objective: Objective, evaluation: Evaluation, hessian: ScaledHessian, found: Extremes) -> Verdict:
+    """Return the verdict. A positive one is given only by tests that finished."""
+    verdict = _Point(objective, evaluation, hessian, found).verdict()
+    image = hessian.product(hessian.probe)  # each entry is about the norm of its row
+    from_data = image - objective.network.penalty.curvature / hessian.scales**2 * hessian.probe
+    # A loss's own curvature is about 1, so a diverged row does not make the others dead.
+    dead = int((np.abs(from_data) <= zero_tolerance(1, min(np.abs(image).max(), 1))).sum())
+    if dead < _NEARLY_ALL * objective.size:
+        return verdict
+    detail = f"these rows give none to {dead:,} of {objective.size:,}, as in a dead or saturated network."
+    return Verdict(verdict.kind, "Nearly every weight has no curvature", f"{detail} {verdict.sentence}")
 
 
-def is_stationary(objective: Objective, evaluation: Evaluation, diagonal: Array, norm: float) -> bool:
-    """Whether a Newton step may be short, and promises a negligible fall,  g^T (|H| + damping)^-1 g / 2.
+class _Point:
+    def __init__(
+        self, objective: Objective, evaluation: Evaluation, hessian: ScaledHessian, found: Extremes
+    ) -> None:
+        self.objective, self.hessian, self.found, self.loss = objective, hessian, found, evaluation.loss
+        weights, l1, gradient = objective.network.weights, objective.network.penalty.l1, evaluation.gradient
+        # An L1 penalty holds a weight at zero against any slope up to its own: take the least subgradient.
+        self.gradient = (gradient - (weights == 0) * gradient.clip(-l1, l1)) / hessian.scales
+        self.slope = np.float64(length(self.gradient))
+        self.weights = weights * hessian.scales
+        self.length = np.float64(max(length(self.weights), 1.0))  # floored for a network that is all but zero
 
-    A small gradient alone would say nothing, since it scales with the loss and with the inputs.
-    """
-    # A perfect fit has no loss to take a share of. There the weights' own precision sets the floor.
-    floor = np.abs(diagonal) @ np.square(_WEIGHT_PRECISION * objective.network.weights) / 2
-    negligible = max(_NEGLIGIBLE_FALL * abs(evaluation.loss), floor)
-    # Only enough that round-off, in the curvature or in the gradient, promises nothing.
-    damping = max(zero_tolerance(objective.size, norm), negligible / (_REACH * _length(objective)) ** 2)
-    slope = evaluation.gradient_norm**2 / 2
-    if slope <= negligible * damping:
-        return True
-    # The step is at least |g| / norm long, and promises at least slope / norm.
-    is_far = evaluation.gradient_norm > _NEAR * _length(objective) * norm
-    if is_far or slope > negligible * (norm + damping):
-        return False
-    steps = coefficients(partial(hessian_product, objective), evaluation.gradient)
-    found, fell = [], False
-    for alpha, beta in islice(steps, _MOST_PRODUCTS):
-        found.append((alpha, beta))
-        nodes, weights = gauss_rule(found)  # of the best step within the directions met so far
-        falls = float(slope * weights @ (1 / (np.abs(nodes) + damping))) > negligible
-        # Between a negative and a positive eigenvalue a node can land on zero, but not twice running.
-        if falls and (fell or beta == 0):
+    def verdict(self) -> Verdict:
+        falls = self._newton_step_falls(self._negligible_fall())
+        shape = _shape(self.found.signs)
+        if falls is None:
+            detail = f"the search for a lower loss ran out of products. The loss {shape}."
+            return Verdict("undecided", "Undecided", detail)
+        if not falls:
+            return self._at_stationary_point()
+        if self._is_stopped_by_kink():
+            return _KINKED
+        return Verdict("not stationary", "Not at a stationary point", f"the loss still slopes, and {shape}.")
+
+    def _negligible_fall(self) -> float:
+        """A perfect fit has no loss to take a share of. There it is what the weights' own precision costs."""
+        share = _NEGLIGIBLE_FALL * abs(self.loss - loss_floor(self.objective))
+        errors = _WEIGHT_PRECISION * self.objective.network.weights * np.sign(self.hessian.probe)
+        if self.found.norm.high * (errors @ errors) / 2 <= share:
+            return share
+        return max(share, np.abs(errors) @ np.abs(self.hessian.hessian_product(errors)) / 2)
+
+    def _newton_step_falls(self, negligible: float) -> bool | None:
+        """Return whether a Newton step is long, or promises more than a negligible fall.
+
+        It promises  g^T (|H| + damping)^-1 g / 2.  The gradient alone would say nothing, since it scales
+        with the loss.
+        """
+        if self.slope * _REACH * self.length <= negligible:
             return False
-        fell = falls
-    return True
+        # In the weights' own units the step promises at least |g|^2 / (2 |H|), which needs no product.
+        if length(self.gradient * self.hessian.scales) > np.sqrt(2 * negligible) * np.sqrt(
+            self.found.norm.high
+        ):
+            return True
+        # Only enough that round-off, in the curvature or in the gradient, promises nothing.
+        damping = max(self.hessian.zero_tolerance, negligible / (_REACH * self.length) ** 2)
+        limit = 2 * negligible / self.slope / self.slope
+        if limit * damping >= 1:
+            return False
+        if self.slope > _NEAR * self.length * self.hessian.norm:
+            return True
+        return self.hessian.inverse_form_exceeds(self.gradient / self.slope, damping, limit)
+
+    def _is_stopped_by_kink(self) -> bool:
+        """Return whether a step down the slope, of the weights' precision, gains only with the kinks held."""
+        objective = self.objective
+        step = -_WEIGHT_PRECISION * self.length * (self.gradient / self.slope) / self.hessian.scales
+        moved = loss_at(objective, objective.network.weights + step)
+        if not moved >= self.loss:
+            return False
+        return bool(
+            losses_at(objective, step[None])[0] < self.loss and count_crossings(objective, step[None])
+        )
+
+    def _is_on_kink(self, objective: Objective) -> bool:
+        nudge = _ON_A_KINK * self.length / np.sqrt(objective.size) * self.hessian.probe / self.hessian.scales
+        return count_crossings(objective, np.array([nudge, -nudge])) > 0
+
+    def _at_stationary_point(self) -> Verdict:
+        objective, hessian, signs = self.objective, self.hessian, self.found.signs
+        if self._is_on_kink(
+            objective.without_penalties()
+        ):  # a penalty's kink is convex, and spoils no minimum
+            return _KINKED
+        if signs.positive == objective.size:
+            return Verdict(
+                "minimum", "A minimum", "the loss is stationary, and curves up in every direction."
+            )
+
+        # Along a valley of equal loss, a gradient g leaves a curvature of about |g| / |w| of either sign.
+        slack = max(self.slope * np.sqrt(objective.size) / self.length, hessian.zero_tolerance)
+        is_level_or_up = not hessian.norm or (signs.exact and not signs.negative) or hessian.is_above(-slack)
+        if is_level_or_up is False:
+            if self._is_on_kink(objective):
+                return _KINKED
+            top = "" if signs.positive or not signs.exact else ", and up in none"
+            return Verdict(
+                "saddle", "A saddle", f"the loss is stationary, and curves {_downward(signs)}{top}."
+            )
+
+        level = list(symmetries(objective))
+        count = sum(len(directions.values) for directions in level)
+        curves_up = (
+            signs.zero <= count and bool(hessian.norm) and hessian.is_above(hessian.zero_tolerance, level)
+        )
+        if curves_up:
+            rest = (
+                f", apart from {_directions(count)} that the model's symmetries leave level" if count else ""
+            )
+            return Verdict("minimum", "A minimum", f"the loss is stationary and curves up{rest}.")
+        if curves_up is None or is_level_or_up is None:
+            return Verdict(
+                "undecided", "Undecided", "stationary, but the search for the lowest curvature ran out."
+            )
+        some = _directions(max(signs.zero + signs.negative, 1)) if signs.exact else "some directions"
+        return Verdict("flat", "Flat", f"stationary, but in {some} too level to tell up from down.")
 
 
-def _length(objective: Objective) -> float:
-    """The weights' norm, with a floor for a network that is all but zero."""
-    return max(float(np.linalg.norm(objective.network.weights)), 1.0)
+def _shape(signs: Signs) -> str:
+    """Complete "the loss ..."."""
+    if signs.negative:
+        return f"{'is saddle-shaped, curving' if signs.positive else 'curves'} {_downward(signs)}"
+    return "curves down in no direction" if signs.exact else "was not found to curve down"
+
+
+def _downward(signs: Signs) -> str:
+    is_exact = signs.exact and signs.negative
+    return f"down in {'' if is_exact else 'at least '}{_directions(max(signs.negative, 1))}"
 
 
 def _directions(count: int) -> str:

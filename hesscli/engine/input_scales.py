@@ -4,19 +4,23 @@ H_ij / (s_i s_j) does not change when an input column is rescaled and its weight
 congruent to H, so its eigenvalues have the same signs. Whatever must be told from round-off is judged there.
 """
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from hesscli.arrays import Array
 from hesscli.engine.chunks import Chunk, Shard
-from hesscli.engine.objective import Objective
 from hesscli.network.graph import Graph
 from hesscli.network.ops.linear import Concatenate
 from hesscli.network.ops.weights import Affine
 
+if TYPE_CHECKING:
+    from hesscli.engine.objective import Objective
+
 _RANGE = (1e-100, 1e100)  # keeps s_i s_j within a float
 
 
-def input_scales(objective: Objective) -> Array:
+def input_scales(objective: "Objective") -> Array:
     """Return s, (W,): the root mean square of each weight's input, over its values that are not zero.
 
     It is 1 for a bias, an embedding and an input that is all zero. Two floors keep a small input from

@@ -10,6 +10,7 @@ import numpy as np
 
 from hesscli.arrays import Array
 from hesscli.engine.chunks import Shard
+from hesscli.engine.input_scales import input_scales
 from hesscli.engine.terms import Term
 from hesscli.errors import InputError
 from hesscli.network.graph import Network, WeightPenalty
@@ -55,6 +56,11 @@ class Objective:
             return self.cluster.total(self.shard, job, *arguments)
         with np.errstate(all="ignore"):
             return job(self.shard, *arguments)
+
+    @cached_property
+    def scales(self) -> Array:
+        """`input_scales`, (W,), measured once."""
+        return input_scales(self)
 
     @cached_property
     def chosen_losses(self) -> dict[int, ChosenLoss]:

@@ -6,7 +6,8 @@ import numpy as np
 
 from hesscli import progress, threads
 from hesscli.arrays import Array, Indices
-from hesscli.linalg.eigenpairs import Bounds, Eigenpairs, Extremes
+from hesscli.linalg.eigenpairs import Bounds, Eigenpairs, Extremes, Signs
+from hesscli.linalg.graded import resolved
 from hesscli.linalg.quadrature import length
 
 # Up to this many rows NumPy's copies fit in the working memory, and its import of LAPACK is already paid for.
@@ -27,36 +28,45 @@ def live_rows(matrix: Array) -> Indices:
     return np.flatnonzero(live)
 
 
-def all_eigenvalues(matrix: Array) -> Array:
-    """Ascending. The matrix is as it was afterwards, and no more than half of a large one is copied."""
-    live = live_rows(matrix)
-    with progress.task("Eigenvalues", 1), lapack_threads(len(live)):
-        if len(live) <= _COPIED_ROWS:
-            values = np.linalg.eigvalsh(_part(matrix, live))
-        else:
-            values = _in_place(_part(matrix, live) if 2 * len(live) ** 2 <= matrix.size else matrix)
-    return np.sort(np.pad(values, (0, len(matrix) - len(values))))
+def dense_extremes(matrix: Array, scales: Array, top: int = 0, bottom: int = 0) -> Extremes:
+    """Return every eigenvalue, and the vectors of the `top` largest and `bottom` smallest.
 
-
-def dense_extremes(matrix: Array, top: int, bottom: int) -> Extremes:
-    """From the whole decomposition, so `ritz_values` are all the eigenvalues."""
+    Signs are judged with row and column i divided by `scales[i]`. The matrix is as it was afterwards.
+    Without vectors, and with scales that are close, no more than half of a large one is copied.
+    """
     size, live = len(matrix), live_rows(matrix)
-    dead = np.setdiff1d(np.arange(size), live)
+    if len(live) > _COPIED_ROWS and 2 * len(live) ** 2 > matrix.size and not (top or bottom):
+        live = np.arange(size)
+    dead, part = np.setdiff1d(np.arange(size), live), _part(matrix, live)
     with progress.task("Eigenvalues", 1), lapack_threads(len(live)):
-        values, columns = np.linalg.eigh(_part(matrix, live))
+        if top or bottom:
+            values, columns = np.linalg.eigh(part)
+        else:
+            values, columns = np.linalg.eigvalsh(part) if len(live) <= _COPIED_ROWS else _in_place(part), None
+        tolerance, has_gap = resolved(part, scales[live], values, columns, size)
     values = np.pad(values, (0, len(dead)))
     order = np.argsort(values, kind="stable")
 
     def pairs(chosen: Indices) -> Eigenpairs:
         vectors, found = np.zeros((len(chosen), size)), chosen < len(live)
-        vectors[np.ix_(found, live)] = columns[:, chosen[found]].T
+        if columns is not None:
+            vectors[np.ix_(found, live)] = columns[:, chosen[found]].T
         vectors[~found, dead[chosen[~found] - len(live)]] = 1
         residuals = np.array([length(left) for left in vectors @ matrix - values[chosen, None] * vectors])
         return Eigenpairs(values[chosen], vectors, residuals, np.ones(len(chosen), bool))
 
-    highest, lowest = pairs(order[::-1][: max(top, 1)]), pairs(order[:bottom])
+    highest, lowest = pairs(order[::-1][:top]), pairs(order[:bottom])
     largest, smallest = (Bounds(float(value), float(value)) for value in (values.max(), values.min()))
-    return Extremes(highest[:top], lowest, largest, smallest, values[order], np.zeros(size), highest)
+    negative, positive = int((values < -tolerance).sum()), int((values > tolerance).sum())
+    signs = Signs(negative, size - negative - positive, positive, exact=True)
+    least = float(np.abs(values)[np.abs(values) > tolerance].min(initial=np.inf))
+    nearest = Bounds(least if has_gap else 0.0, least)
+    return Extremes(highest, lowest, highest, largest, smallest, signs, tolerance, nearest, values[order])
+
+
+def all_eigenvalues(matrix: Array) -> Array:
+    """Return the eigenvalues (W,), ascending, of a matrix whose rows are of one scale."""
+    return np.asarray(dense_extremes(matrix, np.ones(len(matrix))).eigenvalues)
 
 
 def _part(matrix: Array, rows: Indices) -> Array:

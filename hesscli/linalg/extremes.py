@@ -13,12 +13,15 @@ import numpy as np
 
 from hesscli import progress, threads
 from hesscli.arrays import Array, Indices
-from hesscli.linalg.eigenpairs import Bounds, Eigenpairs, Extremes
+from hesscli.linalg.eigenpairs import Bounds, Eigenpairs, Extremes, Signs, zero_tolerance
 from hesscli.linalg.lanczos import Lanczos, Ritz
-from hesscli.linalg.quadrature import Product, ceiling, coefficients, reaches
+from hesscli.linalg.quadrature import EXHAUSTED, OVERSIGHT, Product, ceiling, coefficients, reaches
 
-# The residual of a converged pair, as a share of the matrix's norm. A zero has no scale of its own.
+# The residual of a converged pair is within this share of the matrix's norm, and within 100 times this share
+# of its own value. A zero has no scale of its own, so its residual must reach round-off.
 TOLERANCE = 1e-8
+_OF_ITS_VALUE = 100
+_USUAL_OVERLAP = 3  # over sqrt(W): a random start seldom has more in common with one eigenvector
 
 _BASIS_BYTES = 300 << 20
 _LONGEST_BASIS = 120
@@ -45,15 +48,19 @@ def extreme_eigenpairs(
         highest = search.with_copies(announced, run.highest, top, most_products)
         lowest = -search.with_copies(lambda v: -announced(v), -run.lowest, bottom, most_products)
     mirrored = [(-alpha, beta) for alpha, beta in run.coefficients]
-    return Extremes(
-        highest,
-        lowest,
-        search.bounds(run.highest, run.coefficients),
-        -search.bounds(-run.lowest, mirrored),
-        run.ritz.values,
-        run.ritz.residuals,
-        run.highest,
-    )
+    largest = search.bounds(run.highest, run.excess_residuals[-1], run.coefficients)
+    smallest = -search.bounds(-run.lowest, run.excess_residuals[0], mirrored)
+    values, tolerance = run.ritz.values, zero_tolerance(size, search.scale)
+    if smallest.low > tolerance:
+        signs, nearest = Signs(0, 0, size, exact=True), smallest
+    else:
+        # Ritz values interlace the eigenvalues, and each has an eigenvalue within its residual.
+        found = (values, highest.values, lowest.values)
+        negative, positive = (max(int((sign * v > tolerance).sum()) for v in found) for sign in (-1, 1))
+        signs, errors = Signs(negative, 0, positive, exact=False), run.ritz.residuals + search.round_off
+        clear = np.abs(values) - errors > tolerance
+        nearest = Bounds(0.0, float((np.abs(values) + errors)[clear].min(initial=np.inf)))
+    return Extremes(highest, lowest, run.highest, largest, smallest, signs, tolerance, nearest)
 
 
 def largest_eigenpair(product: Product, guess: Array, tolerance: float, most_products: int) -> Eigenpairs:
@@ -67,6 +74,7 @@ class _Run(NamedTuple):
     highest: Eigenpairs  # both with spare pairs
     lowest: Eigenpairs
     ritz: Ritz
+    excess_residuals: Array
     coefficients: list[tuple[float, float]]
 
 
@@ -77,6 +85,11 @@ class _Search:
     tolerance: float
     scale: float = 0.0
     products: int = 0
+
+    @property
+    def round_off(self) -> float:
+        """Of any eigenvalue that products give."""
+        return EXHAUSTED * self.scale
 
     def run(
         self,
@@ -100,7 +113,8 @@ class _Search:
                 continue
             ritz = lanczos.ritz()
             self.scale = max(self.scale, lanczos.scale)
-            converged = self._converged(ritz, random_start=guess is None) | lanczos.complete
+            excess = self._excess_residuals(ritz, random_start=guess is None)
+            converged = excess <= self._allowed(ritz.values)
             if last or (converged[::-1][:top].all() and converged[:bottom].all()):
                 break
             if full:
@@ -109,10 +123,11 @@ class _Search:
         def end(inwards: Indices, count: int) -> Eigenpairs:
             chosen = inwards[: count + min(_SPARE, capacity // 6) if count else 1]
             vectors = lanczos.vectors(ritz.coordinates[chosen])
-            return Eigenpairs(ritz.values[chosen], vectors, ritz.residuals[chosen], converged[chosen])
+            residuals = np.maximum(ritz.residuals[chosen], self.round_off)
+            return Eigenpairs(ritz.values[chosen], vectors, residuals, converged[chosen])
 
         order = np.arange(lanczos.length)
-        return _Run(end(order[::-1], top), end(order, bottom), ritz, lanczos.coefficients)
+        return _Run(end(order[::-1], top), end(order, bottom), ritz, excess, lanczos.coefficients)
 
     def with_copies(self, product: Product, pairs: Eigenpairs, count: int, most_products: int) -> Eigenpairs:
         """The top `count`, with the copies that the run which found `pairs` could not see."""
@@ -131,25 +146,37 @@ class _Search:
             pairs = known.merged(more[more.converged])
         return pairs[:count]
 
-    def bounds(self, pairs: Eigenpairs, from_start: list[tuple[float, float]]) -> Bounds:
-        """Of the largest eigenvalue. No Ritz value is above it."""
+    def bounds(self, pairs: Eigenpairs, residual: float, from_start: list[tuple[float, float]]) -> Bounds:
+        """Return bounds on the largest eigenvalue. No Ritz value is above it.
+
+        A residual locates only some eigenvalue. But the Ritz vector is q(H) start, for a polynomial that
+        grows beyond its value. An eigenvalue d further out, whose eigenvector overlaps the start by c,
+        would thus leave a residual of at least d c / |x . start|, and c > OVERSIGHT / sqrt(W).
+        """
         seen = float(pairs.values[0])
+        high = ceiling(from_start, seen, self.scale, self.size)
         if pairs.converged[0]:
-            return Bounds(seen, seen + float(pairs.residuals[0]))
-        return Bounds(seen, ceiling(from_start, seen, self.scale, self.size))
+            high = min(high, seen + float(residual) * _USUAL_OVERLAP / OVERSIGHT)
+        return Bounds(seen - self.round_off, high + self.round_off)
 
-    def _converged(self, ritz: Ritz, random_start: bool) -> Array:
-        """A vector that blends n close eigenvectors shows each one's distance only 1 / sqrt(n) as large.
+    def _excess_residuals(self, ritz: Ritz, random_start: bool) -> Array:
+        """Return the residuals (m,) beyond round-off, raised where a vector may be a blend.
 
+        A vector that blends n close eigenvectors shows each one's distance only 1 / sqrt(n) as large.
         Its overlap with a random start is about sqrt(n / W), which tells how much stricter to be.
         """
-        blend = np.maximum(1, ritz.overlaps * np.sqrt(self.size) / 3) if random_start else 1
-        return ritz.residuals * blend <= self.tolerance * self.scale
+        blend = np.maximum(1, ritz.overlaps * np.sqrt(self.size) / _USUAL_OVERLAP) if random_start else 1
+        return np.maximum(ritz.residuals * blend - np.finfo(float).eps * self.scale, 0)
+
+    def _allowed(self, values: Array) -> Array:
+        """Return the residual at which each value has converged."""
+        return self.tolerance * np.minimum(self.scale, _OF_ITS_VALUE * np.abs(values))
 
     def _hides_copy(self, product: Product, pairs: Eigenpairs, count: int, most_products: int) -> bool | None:
         """Whether H, with the pairs taken out, still has a value that belongs above the last one wanted."""
         values = pairs.values
-        above = values[:count][values[:count] > values[count - 1] + 2 * self.tolerance * self.scale]
+        resolution = 2 * (self._allowed(values[:count]) + self.round_off)
+        above = values[:count][values[:count] > values[count - 1] + resolution]
         if not above.size or np.count_nonzero(pairs.converged) == self.size:
             return False
         margin = float(above[-1] - values[count - 1]) / 2

@@ -17,7 +17,7 @@ _COLUMNS_AT_ONCE = 1 << 14
 class Ritz(NamedTuple):
     values: Array  # (m,), ascending
     coordinates: Array  # (m, m): a row for each vector, in the basis
-    residuals: Array  # (m,): |H x - theta x|
+    residuals: Array  # (m,): |H x - theta x|, which goes on falling below the round-off of the products
     overlaps: Array  # (m,): |x . start|
 
 
@@ -63,7 +63,7 @@ class Lanczos:
         m = self.length
         values, columns = np.linalg.eigh(self._projected[:m, :m])
         self.scale = max(self.scale, float(np.abs(values).max()))
-        residuals = np.maximum(np.abs(self._projected[m, :m] @ columns), np.finfo(float).eps * self.scale)
+        residuals = np.abs(self._projected[m, :m] @ columns)
         return Ritz(values, columns.T, residuals, np.abs(self._start[:m] @ columns))
 
     def vectors(self, coordinates: Array) -> Array:

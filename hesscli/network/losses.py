@@ -26,6 +26,10 @@ class Loss(ABC):
         """Which smooth piece each entry is on; None for a smooth loss."""
         return None
 
+    def best_prediction(self, y: Array) -> Array:
+        """Return the a that fits y perfectly. The loss there is a constant, such as the targets' entropy."""
+        return y
+
     @abstractmethod
     def value(self, a: Array, y: Array, piece: Any) -> Array:
         """The terms: (..., positions..., N)."""
@@ -47,6 +51,10 @@ class Pointwise(Loss):
     bend: Rule | None = None
     find_piece: Callable[[Array, Array], Array] | None = None
     summed: bool = False
+    link: Callable[[Array], Array] | None = None  # the best prediction, where that is not y itself
+
+    def best_prediction(self, y: Array) -> Array:
+        return y if self.link is None else self.link(y)
 
     def piece(self, a: Array, y: Array) -> Array | None:
         return None if self.find_piece is None else self.find_piece(a, y)
@@ -70,6 +78,9 @@ class Pointwise(Loss):
 class SoftmaxCrossEntropy(Loss):
     """-sum_k y_k log softmax(a)_k, with M = sum(y) (diag p - p p^T)."""
 
+    def best_prediction(self, y: Array) -> Array:
+        return _log(y)
+
     def value(self, a: Array, y: Array, piece: Any) -> Array:
         return -weighted_sum(log_softmax(a, -y.ndim), y, -y.ndim)
 
@@ -83,6 +94,10 @@ class SoftmaxCrossEntropy(Loss):
 
 
 EPSILON = 1e-7  # Keras's
+
+
+def _log(x: Array) -> Array:
+    return np.log(np.maximum(x, np.finfo(float).tiny))
 
 
 def _side(x: Array, low: float, high: float) -> Array:
@@ -189,6 +204,7 @@ def _kl_divergence() -> Pointwise:
         lambda a, y, side: (side == 0) * ratio(a, y, side) / _clipped(a, side, EPSILON, 1),
         lambda a, y: _side(a, EPSILON, 1),
         summed=True,
+        link=lambda y: y / np.maximum(y.sum(0), EPSILON),
     )
 
 
@@ -226,6 +242,7 @@ SIGMOID_CROSS_ENTROPY = Pointwise(
     lambda a, y, _: y * softplus(-a) + (1 - y) * softplus(a),
     lambda a, y, _: (1 - y) * sigmoid(a) - y * sigmoid(-a),  # p - y, without the cancellation
     lambda a, y, _: sigmoid_slope(a),
+    link=lambda y: _log(y) - _log(1 - y),
 )
 WITHOUT_OPTIONS: dict[str, Loss] = {
     "mse": _squared_error(1.0, summed=False),
@@ -240,6 +257,7 @@ WITHOUT_OPTIONS: dict[str, Loss] = {
         lambda a, y, _: a - y * np.log(a + EPSILON),
         lambda a, y, _: (a + EPSILON - y) / (a + EPSILON),
         lambda a, y, _: y / np.square(a + EPSILON),
+        link=lambda y: np.maximum(y, 0),
     ),
     "kl_divergence": _kl_divergence(),
 }

@@ -1,5 +1,6 @@
 """A `Curvature` as text, figures and JSON keys. A number that is only bounded is shown as its bounds."""
 
+from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 from math import isfinite
 from typing import Any
 
@@ -27,12 +28,17 @@ def bounded(bounds: Bounds | None, digits: int = 4) -> str:
     if bounds is None:
         return MISSING
     if not isfinite(bounds.high):
-        return f">= {number(bounds.low, digits)}"
+        return f">= {_outwards(bounds.low, ROUND_FLOOR)}"
     if not isfinite(bounds.low):
-        return f"<= {number(bounds.high, digits)}"
+        return f"<= {_outwards(bounds.high, ROUND_CEILING)}"
     if bounds.high - bounds.low <= abs(bounds.high) / 10**digits:
         return number(bounds.low, digits)
-    return f"{number(bounds.low, 2)} to {number(bounds.high, 2)}"
+    return f"{_outwards(bounds.low, ROUND_FLOOR)} to {_outwards(bounds.high, ROUND_CEILING)}"
+
+
+def _outwards(bound: float, rounding: str) -> str:
+    """Rounded away from the truth, so that the printed interval still holds it."""
+    return number(float(Context(3, rounding).create_decimal(bound)))
 
 
 def eigenvalue_section(curvature: Curvature) -> Section:
@@ -43,17 +49,18 @@ def eigenvalue_section(curvature: Curvature) -> Section:
 
 
 def curvature_facts(curvature: Curvature) -> list[tuple[str, Cell]]:
-    """The signs, trace, condition number and stable step."""
+    """The signs, trace, condition number and ceiling on the learning rate."""
     signs, step = curvature.signs, stable_step(curvature)
     if signs.exact:
         counts = f"{signs.negative:,} negative, {signs.zero:,} zero, {signs.positive:,} positive"
-        counts += f" (zero: within {number(curvature.zero_tolerance, 1)})" if signs.zero else ""
     else:
         counts = (
             f"at least {signs.negative:,} negative and {signs.positive:,} positive, of {curvature.size:,}"
         )
     condition = bounded(curvature.condition) if curvature.condition else "none: every eigenvalue is zero"
-    if curvature.condition and signs.zero:
+    if curvature.condition and signs.zero and not isfinite(curvature.condition.high):
+        condition += ": the eigenvalues run down into round-off"
+    elif curvature.condition and signs.zero:
         condition += f" over the non-zero eigenvalues (rank {curvature.size - signs.zero:,})"
     rows: list[tuple[str, Cell]] = [
         ("Signs", counts),
@@ -61,7 +68,10 @@ def curvature_facts(curvature: Curvature) -> list[tuple[str, Cell]]:
         ("Condition", condition),
     ]
     if step:
-        rows.append(("Stable step", f"gradient descent needs a rate below {number(step)}"))
+        rows.append(
+            ("Rate ceiling", f"{number(step)}: full-batch gradient descent is unstable here above it")
+        )
+        rows.append(("", Note("a local limit, not a safe rate: training can diverge well below it", "muted")))
     return rows
 
 
@@ -74,8 +84,8 @@ def stable_step(curvature: Curvature) -> float | None:
 def curvature_verdict(curvature: Curvature) -> Verdict | None:
     if curvature.verdict is None:
         return None
-    headline, _, detail = curvature.verdict.sentence.partition(": ")
-    return Verdict(headline, detail[:1].upper() + detail[1:], _TONES[curvature.verdict.kind])
+    kind, headline, detail = curvature.verdict
+    return Verdict(headline, detail[:1].upper() + detail[1:], _TONES[kind])
 
 
 def curvature_keys(curvature: Curvature) -> dict[str, Any]:

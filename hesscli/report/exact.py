@@ -10,6 +10,7 @@ from hesscli.report.curvature import curvature_keys, curvature_verdict, eigenval
 from hesscli.report.document import BlockGrid, Cell, Document, Facts, Note, Section
 from hesscli.report.figures import HeatMap
 from hesscli.report.layer_blocks import layer_keys, layer_section
+from hesscli.report.layer_curvature import sharpness_keys
 from hesscli.report.opening import opening, setting_keys, subject, tensor_keys, time_facts
 from hesscli.report.text import counted, number
 
@@ -23,7 +24,7 @@ def document(result: ExactResult) -> Document:
         _hessian(result),
         _blocks(result),
         _eigenvalues(result),
-        layer_section(result.layers, has_matrix=result.hessian is not None),
+        layer_section(result.layers, result.curvature, has_matrix=result.hessian is not None),
     ]
     return Document("exact", subject(result.setting), sections, curvature_verdict(result.curvature))
 
@@ -43,6 +44,7 @@ def json_keys(result: ExactResult) -> dict[str, Any]:
         ],
         "block_norm_error": result.blocks.relative_error,
         "layers": [layer_keys(layer) for layer in result.layers],
+        **sharpness_keys([layer.summary for layer in result.layers], result.curvature),
         "directions": result.discrepancy.directions,
         "max_discrepancy": result.discrepancy.max_discrepancy,
         "max_relative_discrepancy": result.discrepancy.max_relative_discrepancy,

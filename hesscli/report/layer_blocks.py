@@ -1,17 +1,19 @@
 """The table of `exact` that says which layer is sharp, and which is ill-conditioned."""
 
 from collections.abc import Sequence
+from math import isfinite
 from typing import Any
 
+from hesscli.analysis.curvature import Curvature
 from hesscli.analysis.layer_blocks import LayerBlock
-from hesscli.report.curvature import bounded
 from hesscli.report.document import Cell, Facts, Section, Table
+from hesscli.report.layer_curvature import sharpness_facts
 from hesscli.report.text import MISSING, counted, number, percent
 
 _SETTLED = 1e-4  # a residual that is this share of an eigenvalue changes no digit that is shown
 
 
-def layer_section(layers: Sequence[LayerBlock], has_matrix: bool) -> Section:
+def layer_section(layers: Sequence[LayerBlock], whole: Curvature, has_matrix: bool) -> Section:
     headings = (
         "Layer",
         "Weights",
@@ -22,6 +24,11 @@ def layer_section(layers: Sequence[LayerBlock], has_matrix: bool) -> Section:
         "Rank" if has_matrix else "Share",
     )
     caption = "Each layer's diagonal block. Condition is over its non-zero eigenvalues."
+    if any(
+        block and block.condition and _condition(LayerBlock(summary, block)) is None
+        for summary, block in layers
+    ):
+        caption += " A singular block's run down into round-off."
     if not has_matrix:
         caption += " Share is of the model's sharpest direction."
     if any(layer.summary.trace_error or _is_rough(layer) for layer in layers):
@@ -31,7 +38,7 @@ def layer_section(layers: Sequence[LayerBlock], has_matrix: bool) -> Section:
             " unless --all-eigenvalues asks." if has_matrix else "."
         )
     table = Table(headings, [_row(layer, has_matrix) for layer in layers], caption)
-    standouts = _standouts(layers)
+    standouts = [*sharpness_facts([layer.summary for layer in layers], whole), *_worst_condition(layers)]
     return Section("Layers", [table, Facts(standouts)] if standouts else [table])
 
 
@@ -41,7 +48,7 @@ def layer_keys(layer: LayerBlock) -> dict[str, Any]:
         **layer.summary._asdict(),
         "smallest": block and block.smallest.low,
         "rank": block and block.size - block.signs.zero,
-        "condition": block and block.condition and block.condition.low,
+        "condition": _condition(layer),
     }
 
 
@@ -53,7 +60,8 @@ def _row(layer: LayerBlock, has_matrix: bool) -> list[Cell]:
     smallest = condition = last = MISSING
     if block is not None:
         smallest = number(_beyond_round_off(block.smallest.low, layer), 3)
-        condition, last = bounded(block.condition, 3), f"{block.size - block.signs.zero:,}"
+        condition = number(_condition(layer), 3) if _condition(layer) or not block.condition else "singular"
+        last = f"{block.size - block.signs.zero:,}"
     if not has_matrix:
         last = percent(summary.share or 0)
     return [summary.name, f"{summary.weights:,}", trace, _largest(layer), smallest, condition, last]
@@ -75,18 +83,16 @@ def _largest(layer: LayerBlock) -> str:
     return f"~{number(_sharpness(layer), 3)}" if _is_rough(layer) else number(_sharpness(layer))
 
 
-def _standouts(layers: Sequence[LayerBlock]) -> list[tuple[str, Cell]]:
-    """The answers to "which layer?", where there is more than one to choose from."""
-    rows: list[tuple[str, Cell]] = []
-    sharpest = max(layers, key=_sharpness)
-    if len(layers) > 1 and _sharpness(sharpest) > 0:
-        rows.append(("Sharpness", f"greatest in {sharpest.summary.name}, at {_largest(sharpest)}"))
-    conditions = [
-        (block.condition.low, summary.name) for summary, block in layers if block and block.condition
-    ]
-    if len(conditions) > 1:
-        condition, name = max(conditions)
-        unsolved = sum(layer.curvature is None for layer in layers)
-        doubt = f" ({counted(unsolved, 'layer')} not measured)" if unsolved else ""
-        rows.append(("Condition", f"worst in {name}, at {number(condition, 3)}{doubt}"))
-    return rows
+def _condition(layer: LayerBlock) -> float | None:
+    """None where it is unknown, or would only measure the threshold of zero."""
+    condition = layer.curvature and layer.curvature.condition
+    return condition.low if condition and isfinite(condition.high) else None
+
+
+def _worst_condition(layers: Sequence[LayerBlock]) -> list[tuple[str, Cell]]:
+    conditions = [(condition, layer.summary.name) for layer in layers if (condition := _condition(layer))]
+    if len(conditions) < 2:
+        return []
+    (condition, name), unknown = max(conditions), len(layers) - len(conditions)
+    doubt = f" (leaving out {counted(unknown, 'layer')})" if unknown else ""
+    return [("Condition", f"worst in {name}, at {number(condition, 3)}{doubt}")]

@@ -13,7 +13,7 @@ from hesscli.report.curvature import curvature_facts, curvature_keys, curvature_
 from hesscli.report.density import density_keys, density_section
 from hesscli.report.document import Cell, Document, Facts, Note, Part, Section, Table
 from hesscli.report.figures import Axis, Plot, Series
-from hesscli.report.layer_curvature import layer_section
+from hesscli.report.layer_curvature import layer_section, sharpness_keys
 from hesscli.report.opening import opening, setting_keys, subject, time_facts
 from hesscli.report.text import MISSING, counted, number
 
@@ -24,7 +24,7 @@ def document(result: SpectrumResult) -> Document:
     several = len(result.checkpoints) > 1
     sections = [_checkpoints(result.checkpoints)] if several else []
     sections.append(opening(result.setting, "The last checkpoint" if several else "Setting"))
-    sections += [_eigenvalues(result), layer_section(result.layers)]
+    sections += [_eigenvalues(result), layer_section(result.layers, result.curvature)]
     if result.density is not None:
         sections.append(density_section(result.density, result.curvature.size))
     if result.profile is not None:
@@ -49,6 +49,7 @@ def json_keys(result: SpectrumResult) -> dict[str, Any]:
         **curvature_keys(result.curvature),
         "converged": result.converged,
         "layers": result.layers,
+        **sharpness_keys(result.layers, result.curvature),
         "density": result.density and density_keys(result.density),
         "route": result.route,
         "products": result.products,
@@ -73,7 +74,10 @@ def _eigenvalues(result: SpectrumResult) -> Section:
     if not result.curvature.converged:
         advice = f"Try --products {4 * result.products}, or fewer --rows."
         parts.append(
-            Note(f"A value that has not converged is an estimate, and lies too far in. {advice}", "warn")
+            Note(
+                f"A value that has not converged is an estimate of its end. {advice}",
+                "warn",
+            )
         )
     route = (
         "from the whole matrix" if result.route == "matrix" else f"from {counted(result.products, 'product')}"

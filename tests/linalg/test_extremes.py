@@ -114,8 +114,8 @@ def test_large_matrices_are_solved_in_place_and_restored(dead, monkeypatch):
 
 def test_zero_rows_have_eigenvectors_but_a_zero_diagonal_is_not_a_zero_row():
     matrix = np.array([[0, 0, 2], [0, 0, 0], [2, 0, 0.0]])
-    found = dense.dense_extremes(matrix, 3, 1)
+    found = dense.dense_extremes(matrix, np.ones(3), 3, 1)
     assert np.allclose(found.top.values, [2, 0, -2])
     assert np.allclose(found.top.vectors @ found.top.vectors.T, np.eye(3))
     assert found.top.residuals.max() < 1e-15
-    assert (dense.dense_extremes(np.zeros((2, 2)), 1, 1).ritz_values == 0).all()
+    assert (dense.dense_extremes(np.zeros((2, 2)), np.ones(2), 1, 1).eigenvalues == 0).all()

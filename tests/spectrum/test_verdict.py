@@ -7,7 +7,7 @@ import hesscli
 from hesscli.analysis import curvature as curvatures
 from hesscli.analysis import effort
 from hesscli.analysis.curvature import curvature, from_matrix, from_products
-from hesscli.analysis.symmetries import count_symmetries
+from hesscli.analysis.symmetries import symmetries
 from hesscli.engine.evaluation import evaluate
 from hesscli.engine.exact import exact_hessian
 from hesscli.network.graph import WeightPenalty
@@ -20,6 +20,10 @@ Y = X @ RNG.normal(size=(3, 2)) + RNG.normal(size=(60, 2)) / 10
 
 def summary(objective):
     return from_matrix(objective, evaluate(objective), exact_hessian(objective))
+
+
+def count_symmetries(objective):
+    return sum(len(directions.values) for directions in symmetries(objective))
 
 
 def newton(objective, steps=25):
@@ -149,9 +153,12 @@ def test_products_establish_a_minimum_only_if_they_reach_the_bottom(monkeypatch)
     objective = least_squares(x, np.sin(x[:, :1])).objective()
     found = from_products(objective, evaluate(objective))
     assert not found.complete and found.verdict.kind == "minimum"
-    assert found.condition.high == pytest.approx(summary(objective).condition.high, rel=1e-5)
+    assert found.condition.low <= summary(objective).condition.high <= found.condition.high
+    assert found.condition.high < 1.001 * found.condition.low
+    assert (
+        hesscli.spectrum(least_squares(x, np.sin(x[:, :1])), products=8).curvature.verdict.kind == "undecided"
+    )
     monkeypatch.setattr(effort, "search_budget", lambda *_: 8)
-    assert from_products(objective, evaluate(objective)).verdict.kind == "undecided"
     monkeypatch.setattr(effort, "search_cost", lambda *_: 0)
     assert curvature(objective, evaluate(objective)).complete
 
@@ -160,7 +167,8 @@ def test_a_large_matrix_gives_its_ends_unless_all_are_asked_for(monkeypatch):
     monkeypatch.setattr(curvatures, "COMPLETE_UP_TO", 10)
     objective = random_problem((8, 20, 4)).objective()
     ends, whole = (
-        from_matrix(objective, None, exact_hessian(objective), complete) for complete in (False, True)
+        from_matrix(objective, evaluate(objective), exact_hessian(objective), complete)
+        for complete in (False, True)
     )
     assert whole.complete and not ends.complete
     assert np.allclose(ends.eigenvalues, whole.eigenvalues[[0, -5, -4, -3, -2, -1]], rtol=0, atol=1e-9)

@@ -1,0 +1,97 @@
+"""The small eigenvalues of a graded matrix H = S A S, whose scales S = diag(s) are far apart.
+
+A solver errs by eps |H| in every eigenvalue, so one large scale drowns the others. But A has the same signs
+(Sylvester's law of inertia), and H's inverse can be taken through A with no loss of digits.
+"""
+
+import numpy as np
+
+from hesscli.arrays import Array
+from hesscli.linalg.eigenpairs import are_far_apart, zero_tolerance
+
+_BAND = 1e-8  # one decomposition gives seven digits down to this share of its largest eigenvalue
+_GAP = 1e3  # the least non-zero eigenvalue is so many tolerances clear of the zeros, or may be one of many
+_ALWAYS_SCALED_ROWS = 500  # a second decomposition of so few takes milliseconds
+
+
+def resolved(
+    matrix: Array, scales: Array, values: Array, columns: Array | None, size: int
+) -> tuple[float, bool]:
+    """Return the magnitude up to which an eigenvalue is zero, and whether a gap sets the zeros apart.
+
+    `values` (n,) and `columns` (n, n) are a plain solver's, ascending. Those lost to round-off are mended
+    in place. `size` counts the zero rows too, which `matrix` leaves out.
+    """
+    norm = float(np.abs(values).max(initial=0))
+    tolerance = zero_tolerance(size, norm)
+    if not norm or not _scaling_matters(values, scales, tolerance):
+        return tolerance, _has_gap(values, tolerance)
+    scaled = np.linalg.eigvalsh(matrix / np.outer(scales, scales))
+    scaled_norm = float(np.abs(scaled).max())
+    tolerance = zero_tolerance(size, scaled_norm)
+    nonzero, has_gap = np.abs(scaled) > tolerance, _has_gap(scaled, tolerance)
+    values[~nonzero] = 0
+    # Worth mending where digits are lacking, and scaling would bring at least two.
+    if (np.abs(values) / norm < np.minimum(_BAND, np.abs(scaled) / scaled_norm / 100))[nonzero].any():
+        _mend(matrix, scales, values, columns, nonzero)
+        # A null vector's error in the largest scale reaches the least eigenvalue at second order.
+        leak = (np.finfo(float).eps * scales.max() * scaled_norm) ** 2 / np.abs(scaled[nonzero]).min()
+        has_gap &= bool(nonzero.all() or np.abs(values[nonzero]).min() > _GAP * leak)
+    return min(tolerance * float(scales.min()) ** 2, float(np.abs(values[nonzero]).min()) / 2), has_gap
+
+
+def _scaling_matters(values: Array, scales: Array, tolerance: float) -> bool:
+    """Scaling moves an eigenvalue by at most the square of the scales' ratio, so few can change sides."""
+    magnitudes, reach = np.abs(values), (scales.max() / scales.min()) ** 2
+    if are_far_apart(scales):
+        return bool(magnitudes.min() < _BAND * magnitudes.max())
+    is_near = (tolerance / reach < magnitudes) & (magnitudes < tolerance * reach)
+    return len(values) <= _ALWAYS_SCALED_ROWS and bool(is_near.any())
+
+
+def _has_gap(values: Array, tolerance: float) -> bool:
+    magnitudes = np.abs(values)
+    zero = magnitudes <= tolerance
+    return not zero.any() or bool(magnitudes[~zero].min(initial=np.inf) > _GAP * tolerance)
+
+
+def _mend(matrix: Array, scales: Array, values: Array, columns: Array | None, nonzero: Array) -> None:
+    """Find the non-zero eigenvalues a band of magnitudes at a time, as those of (H - shift)^-1."""
+    reduced, sizes, basis = _without_null_space(matrix, scales, nonzero)
+    rank, edge = len(reduced), _BAND * np.abs(values).max()
+    if columns is not None:
+        columns[:, ~nonzero] = basis[:, rank:]
+    lost = np.flatnonzero(nonzero & (np.abs(values) <= edge))
+    while lost.size and edge:
+        top = np.abs(values[lost]).max() + 100 * _BAND * edge  # the second term bounds their error
+        shift, edge = -np.sqrt(_BAND / np.e) * top, _BAND * top  # mid-band, and on no round number
+        outer = np.outer(*[np.sqrt(sizes**2 - shift)] * 2)
+        inverse = np.linalg.inv((reduced - shift * np.eye(rank)) / outer) / outer
+        inverse = (inverse + inverse.T) / 2
+        inverted, vectors = (
+            (np.linalg.eigvalsh(inverse), None) if columns is None else np.linalg.eigh(inverse)
+        )
+        with np.errstate(divide="ignore", over="ignore"):
+            found = shift + 1 / inverted
+        smallest = np.argsort(np.abs(found))[: lost.size]
+        ascending = smallest[np.argsort(found[smallest])]
+        values[lost] = found[ascending]
+        if columns is not None and vectors is not None:
+            columns[:, lost] = basis[:, :rank] @ vectors[:, ascending]
+        lost = lost[np.abs(values[lost]) <= edge]
+
+
+def _without_null_space(matrix: Array, scales: Array, nonzero: Array) -> tuple[Array, Array, Array]:
+    """Return T (r, r), the scales of its rows (r,) and an orthogonal Q (n, n), with H = Q_r T Q_r^T.
+
+    H = X J X^T, for X = S V sqrt|mu| and J = sign(mu) over A's non-zero eigenpairs. With sorted rows and
+    column pivoting, X = Q R keeps each row's digits (Cox and Higham), and T = R J R^T.
+    """
+    from scipy.linalg import qr
+
+    mu, vectors = np.linalg.eigh(matrix / np.outer(scales, scales))
+    mu, rows = mu[nonzero], np.argsort(-scales, kind="stable")
+    factor = scales[rows, None] * vectors[np.ix_(rows, nonzero)] * np.sqrt(np.abs(mu))
+    q, r, pivots = qr(factor, overwrite_a=True, pivoting=True)
+    r = r[: len(mu)]
+    return r * np.sign(mu[pivots]) @ r.T, np.abs(r.diagonal()), q[np.argsort(rows)]

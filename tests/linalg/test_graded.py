@@ -1,0 +1,66 @@
+"""Matrices S A S whose scales span eleven decades, against exact rational arithmetic."""
+
+from fractions import Fraction
+
+import numpy as np
+import pytest
+
+from hesscli.linalg.dense import dense_extremes
+from hesscli.linalg.extremes import extreme_eigenpairs
+from hesscli.linalg.scaled_search import scaled_extremes
+
+
+def graded(seed):
+    """Small integers times powers of two, so that the matrix and its rank are exact."""
+    rng = np.random.default_rng(seed)
+    size = rng.integers(4, 11)
+    factor = rng.integers(-9, 10, (size, size if seed % 2 else size - 2))
+    signs = np.ones(factor.shape[1]) if seed % 3 == 0 else rng.choice([-1, 1, 1], factor.shape[1])
+    scales = 2.0 ** np.r_[-13, 23, rng.integers(-13, 24, size - 2)]
+    counts = (signs < 0).sum(), size - len(signs), (signs > 0).sum()
+    return (factor * signs @ factor.T) * np.outer(scales, scales), scales, counts
+
+
+def count_below(matrix, level):
+    """The negative pivots of H - level I (Sylvester)."""
+    rows = np.array([[Fraction(x) for x in row] for row in matrix]) - Fraction(level) * np.eye(
+        len(matrix), dtype=int
+    )
+    count = 0
+    while len(rows):
+        count += rows[0, 0] < 0
+        rows = rows[1:, 1:] - np.outer(rows[1:, 0], rows[0, 1:]) / rows[0, 0]
+    return count
+
+
+@pytest.mark.parametrize("seed", range(18))
+def test_every_eigenvalue_of_a_graded_matrix_has_six_digits(seed):
+    matrix, scales, counts = graded(seed)
+    found = dense_extremes(matrix, scales, top=len(matrix))
+    assert found.signs == (*counts, True)
+    for rank, value in enumerate(found.eigenvalues):
+        if value:
+            below, above = (count_below(matrix, value + side * 1e-6 * abs(value)) for side in (-1, 1))
+            assert below <= rank < above
+    assert np.allclose(found.top.vectors @ found.top.vectors.T, np.eye(len(matrix)), atol=1e-6)
+
+
+@pytest.mark.parametrize("most", [4, 2000])
+@pytest.mark.parametrize("seed", range(18))
+def test_what_products_claim_of_a_graded_matrix_is_true(seed, most):
+    matrix, scales, _ = graded(seed)
+    truth, found = dense_extremes(matrix, scales), scaled_extremes(matrix.__matmul__, scales, 3, 1, most)
+    for name in ("smallest", "largest", "condition"):
+        (low, high), value = getattr(found, name), getattr(truth, name).low
+        assert low - 1e-6 * abs(value) <= value <= high + 1e-6 * abs(value)
+    for pairs, values in ((found.top, truth.eigenvalues[::-1][:3]), (found.bottom, truth.eigenvalues[:1])):
+        assert pairs.values[pairs.converged] == pytest.approx(values[pairs.converged], rel=1e-4, abs=0)
+    assert most == 4 or found.bottom.converged.all()
+
+
+def test_an_outlier_does_not_make_the_rest_look_converged():
+    values = np.r_[1e9, 1e9, 2, 2, np.linspace(-0.25, 1, 3000)]
+    found = extreme_eigenpairs(lambda v: v * values, len(values), 4, 1, 3000)
+    assert found.converged
+    assert np.r_[found.top.values, found.bottom.values] == pytest.approx(values[:5], rel=1e-4)
+    assert not extreme_eigenpairs(lambda v: v * values, len(values), 4, 1, 6).converged
