@@ -78,10 +78,11 @@ class ScaledHessian:
     def inverse_form_exceeds(self, vector: Array, damping: float, limit: float) -> bool | None:
         """Return whether  v^T (|A| + damping)^-1 v > limit,  for a unit vector v.
 
-        Gauss quadrature gives the part within the Krylov space of v. What that space leaves out is at most
+        Gauss quadrature gives the part within the Krylov space of v. A Ritz value can pass through zero
+        between eigenvalues of both signs, so |A x| stands for it. What the space leaves out is at most
         r^2 / damping, where r^2 = 1 / sum_j p_j(0)^2 is the least squared residual of A x = v.
         """
-        found, exceeded, checkpoint = [], False, 1
+        found, checkpoint = [], 1
         previous, current, coupling, squares = 0.0, 1.0, 0.0, 1.0
         with progress.task("Newton step", self.max_products) as advance:
             for alpha, beta in islice(coefficients(self.product, vector), self.max_products):
@@ -92,12 +93,11 @@ class ScaledHessian:
                     coupling, squares = beta, squares + current * current
                 is_finished = not beta or squares * damping * limit > 100
                 if is_finished or len(found) >= checkpoint:
-                    nodes, weights = gauss_rule(found)
-                    exceeds = bool(weights @ (1 / (np.abs(nodes) + damping)) > limit)
-                    # Between eigenvalues of both signs a node can land on zero, but not twice running.
-                    if (exceeds and exceeded) or not beta or (is_finished and not exceeds):
+                    nodes, weights, residuals = gauss_rule(found)
+                    exceeds = bool(weights @ (1 / (np.hypot(nodes, residuals) + damping)) > limit)
+                    if exceeds or is_finished:
                         return exceeds
-                    exceeded, checkpoint = exceeds, len(found) + 1 + len(found) // 8 * (not exceeds)
+                    checkpoint += 1 + checkpoint // 4
         if self._matrix is None:
             return None
         with lapack_threads(len(self._matrix)):

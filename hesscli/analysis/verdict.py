@@ -10,7 +10,6 @@ import numpy as np
 
 from hesscli.analysis.scaled_hessian import ScaledHessian
 from hesscli.analysis.symmetries import symmetries
-from hesscli.arrays import Array
 from hesscli.engine.differences.shifted import count_crossings, losses_at
 from hesscli.engine.evaluation import Evaluation
 from hesscli.engine.loss_value import loss_at, loss_floor

@@ -6,8 +6,8 @@ import numpy as np
 
 from hesscli import progress, threads
 from hesscli.arrays import Array, Indices
-from hesscli.linalg.eigenpairs import Bounds, Eigenpairs, Extremes, Signs
-from hesscli.linalg.graded import resolved
+from hesscli.linalg.eigenpairs import DIGITS, Bounds, Eigenpairs, Extremes, Signs
+from hesscli.linalg.graded import resolve
 from hesscli.linalg.quadrature import length
 
 # Up to this many rows NumPy's copies fit in the working memory, and its import of LAPACK is already paid for.
@@ -43,9 +43,15 @@ def dense_extremes(matrix: Array, scales: Array, top: int = 0, bottom: int = 0) 
             values, columns = np.linalg.eigh(part)
         else:
             values, columns = np.linalg.eigvalsh(part) if len(live) <= _COPIED_ROWS else _in_place(part), None
-        tolerance, has_gap = resolved(part, scales[live], values, columns, size)
+        tolerance, has_gap, error = resolve(part, scales[live], values, columns, size)
     values = np.pad(values, (0, len(dead)))
-    order = np.argsort(values, kind="stable")
+    order, is_accurate = np.argsort(values, kind="stable"), (error <= DIGITS * np.abs(values)) | (values == 0)
+
+    def bounds(index: np.intp) -> Bounds:
+        """They keep the value's sign, which is known."""
+        value, slack = abs(float(values[index])), 0.0 if is_accurate[index] else error
+        magnitude = Bounds(max(value - slack, tolerance) if slack else value, value + slack)
+        return -magnitude if values[index] < 0 else magnitude
 
     def pairs(chosen: Indices) -> Eigenpairs:
         vectors, found = np.zeros((len(chosen), size)), chosen < len(live)
@@ -53,14 +59,14 @@ def dense_extremes(matrix: Array, scales: Array, top: int = 0, bottom: int = 0) 
             vectors[np.ix_(found, live)] = columns[:, chosen[found]].T
         vectors[~found, dead[chosen[~found] - len(live)]] = 1
         residuals = np.array([length(left) for left in vectors @ matrix - values[chosen, None] * vectors])
-        return Eigenpairs(values[chosen], vectors, residuals, np.ones(len(chosen), bool))
+        return Eigenpairs(values[chosen], vectors, residuals, is_accurate[chosen])
 
     highest, lowest = pairs(order[::-1][:top]), pairs(order[:bottom])
-    largest, smallest = (Bounds(float(value), float(value)) for value in (values.max(), values.min()))
+    largest, smallest = bounds(values.argmax()), bounds(values.argmin())
     negative, positive = int((values < -tolerance).sum()), int((values > tolerance).sum())
     signs = Signs(negative, size - negative - positive, positive, exact=True)
-    least = float(np.abs(values)[np.abs(values) > tolerance].min(initial=np.inf))
-    nearest = Bounds(least if has_gap else 0.0, least)
+    least = bounds(np.where(np.abs(values) > tolerance, np.abs(values), np.inf).argmin())
+    nearest = Bounds(min(map(abs, least)) if has_gap else 0.0, max(map(abs, least)))
     return Extremes(highest, lowest, highest, largest, smallest, signs, tolerance, nearest, values[order])
 
 

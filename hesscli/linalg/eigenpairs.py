@@ -7,6 +7,8 @@ import numpy as np
 
 from hesscli.arrays import Array
 
+DIGITS = 1e-4  # the relative error at which the four digits that reports print are true
+
 
 @dataclass(frozen=True, eq=False)
 class Eigenpairs:

@@ -4,6 +4,8 @@ A solver errs by eps |H| in every eigenvalue, so one large scale drowns the othe
 (Sylvester's law of inertia), and H's inverse can be taken through A with no loss of digits.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from hesscli.arrays import Array
@@ -14,30 +16,35 @@ _GAP = 1e3  # the least non-zero eigenvalue is so many tolerances clear of the z
 _ALWAYS_SCALED_ROWS = 500  # a second decomposition of so few takes milliseconds
 
 
-def resolved(
-    matrix: Array, scales: Array, values: Array, columns: Array | None, size: int
-) -> tuple[float, bool]:
-    """Return the magnitude up to which an eigenvalue is zero, and whether a gap sets the zeros apart.
+class Resolution(NamedTuple):
+    zero_tolerance: float  # an eigenvalue of at most this magnitude is round-off
+    has_gap: bool  # whether the others are clear of the zeros, or run down into them
+    error: float = 0.0  # what the least of the others may still be off by
 
-    `values` (n,) and `columns` (n, n) are a plain solver's, ascending. Those lost to round-off are mended
-    in place. `size` counts the zero rows too, which `matrix` leaves out.
+
+def resolve(matrix: Array, scales: Array, values: Array, columns: Array | None, size: int) -> Resolution:
+    """Return how far the eigenvalues can be told from zero, and mend in place those lost to round-off.
+
+    `values` (n,) and `columns` (n, n) are a plain solver's, ascending. `size` counts the zero rows too,
+    which `matrix` leaves out.
     """
     norm = float(np.abs(values).max(initial=0))
     tolerance = zero_tolerance(size, norm)
     if not norm or not _scaling_matters(values, scales, tolerance):
-        return tolerance, _has_gap(values, tolerance)
+        return Resolution(tolerance, _has_gap(values, tolerance))
     scaled = np.linalg.eigvalsh(matrix / np.outer(scales, scales))
-    scaled_norm = float(np.abs(scaled).max())
+    scaled_norm, error = float(np.abs(scaled).max()), 0.0
     tolerance = zero_tolerance(size, scaled_norm)
-    nonzero, has_gap = np.abs(scaled) > tolerance, _has_gap(scaled, tolerance)
-    values[~nonzero] = 0
+    nonzero = np.abs(scaled) > tolerance
     # Worth mending where digits are lacking, and scaling would bring at least two.
     if (np.abs(values) / norm < np.minimum(_BAND, np.abs(scaled) / scaled_norm / 100))[nonzero].any():
         _mend(matrix, scales, values, columns, nonzero)
-        # A null vector's error in the largest scale reaches the least eigenvalue at second order.
-        leak = (np.finfo(float).eps * scales.max() * scaled_norm) ** 2 / np.abs(scaled[nonzero]).min()
-        has_gap &= bool(nonzero.all() or np.abs(values[nonzero]).min() > _GAP * leak)
-    return min(tolerance * float(scales.min()) ** 2, float(np.abs(values[nonzero]).min()) / 2), has_gap
+        # A null vector's round-off in the largest scale reaches the other eigenvalues at second order.
+        leak = float(np.finfo(float).eps * scales.max()) * scaled_norm
+        error = 0.0 if nonzero.all() else leak / float(np.abs(scaled[nonzero]).min()) * leak
+    least = np.abs(scaled) * scales.min() ** 2  # Ostrowski's bound on each magnitude
+    values[:] = np.where(nonzero, np.sign(scaled) * np.maximum(np.sign(scaled) * values, least), 0)
+    return Resolution(tolerance * float(scales.min()) ** 2, _has_gap(scaled, tolerance), error)
 
 
 def _scaling_matters(values: Array, scales: Array, tolerance: float) -> bool:

@@ -43,11 +43,11 @@ def coefficients(product: Product, start: Array) -> Iterator[tuple[float, float]
         previous, current = current, following / beta
 
 
-def gauss_rule(found: Coefficients) -> tuple[Array, Array]:
-    """Nodes and weights with sum_i weight_i f(node_i) ~ v^T f(H) v, for v the normalised start."""
+def gauss_rule(found: Coefficients) -> tuple[Array, Array, Array]:
+    """Return nodes, weights and residuals, with sum_i weight_i f(node_i) ~ v^T f(H) v for the start v."""
     alphas, betas = np.array(list(found)).T
     nodes, vectors = np.linalg.eigh(np.diag(alphas) + np.diag(betas[:-1], -1))
-    return nodes, np.square(vectors[0])
+    return nodes, np.square(vectors[0]), betas[-1] * np.abs(vectors[-1])
 
 
 def reaches(from_random_start: Coefficients, level: float, size: int) -> bool | None:

@@ -5,11 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from hesscli.arrays import Array
-from hesscli.linalg.eigenpairs import Bounds, Eigenpairs, Extremes, Signs, are_far_apart
+from hesscli.linalg.eigenpairs import DIGITS, Bounds, Eigenpairs, Extremes, Signs, are_far_apart
 from hesscli.linalg.extremes import extreme_eigenpairs
 from hesscli.linalg.quadrature import EXHAUSTED, Product, length
 
-_DIGITS = 1e-4  # the relative error at which the four digits that reports print are true
 _MAX_SHIFTS = 40  # about one for each decade that the scales span, and three to converge
 
 
@@ -25,7 +24,7 @@ def scaled_extremes(
         return found
 
     def with_digits(pairs: Eigenpairs) -> Eigenpairs:
-        has_digits = _DIGITS * np.abs(pairs.values) > EXHAUSTED * found.norm.low
+        has_digits = DIGITS * np.abs(pairs.values) > EXHAUSTED * found.norm.low
         return replace(pairs, converged=pairs.converged & has_digits)
 
     found = found._replace(
@@ -65,16 +64,16 @@ def _with_lowest(found: Extremes, product: Product, scales: Array, max_products:
             value, vector = quotient, x / length(x)
         high = min(high, shift + mu_high / length(x) ** 2)
         low = max(low, shift + mu_low * float(units.min() if mu_low > 0 else units.max()) ** 2)
-        if high - low <= _DIGITS * abs(value) or not search.converged or spent >= max_products:
+        if high - low <= DIGITS * abs(value) or not search.converged or spent >= max_products:
             break
-        shift = high - _DIGITS / 2 * abs(high)
+        shift = high - DIGITS / 2 * abs(high)
         units = np.sqrt(scales**2 + max(-shift, 0) / scaled.norm.low)
         search = extreme_eigenpairs(shifted, scales.size, 0, 1, max_products - spent, seed)
 
     bottom = found.bottom[np.arange(len(found.bottom))]  # a copy
     bottom.values[:] = np.maximum(bottom.values, min(value, high))
     bottom.values[0], bottom.vectors[0], bottom.residuals[0] = min(value, high), vector, high - low
-    bottom.converged[0] = high - low <= _DIGITS * abs(value)
+    bottom.converged[0] = high - low <= DIGITS * abs(value)
     smallest, nearest = Bounds(low, high), Bounds(0.0, found.nearest_zero.high)
     signs = Signs._make(map(max, found.signs, scaled.signs))  # each is a lower bound, or true
     if signs.exact:

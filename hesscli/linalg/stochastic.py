@@ -56,7 +56,7 @@ def estimate_density(product: Product, size: int, probes: int, steps: int, seed:
     nodes, weights = np.zeros((2, probes, steps))
     with progress.task("Density", probes) as advance, threads.single_threaded_blas():
         for probe in range(probes):
-            at, mass = gauss_rule(islice(coefficients(product, random_signs(rng, 1, size)[0]), steps))
+            at, mass, _ = gauss_rule(islice(coefficients(product, random_signs(rng, 1, size)[0]), steps))
             nodes[probe, : len(at)], weights[probe, : len(at)] = at, mass
             advance(1)
     return Density(nodes, weights, exact=False)

@@ -71,7 +71,7 @@ def curvature_facts(curvature: Curvature) -> list[tuple[str, Cell]]:
         rows.append(
             ("Rate ceiling", f"{number(step)}: full-batch gradient descent is unstable here above it")
         )
-        rows.append(("", Note("a local limit, not a safe rate: training can diverge well below it", "muted")))
+        rows.append(("", Note("local, and no safe rate: training can diverge well below it", "muted")))
     return rows
 
 
@@ -117,7 +117,9 @@ def _ends(curvature: Curvature) -> list[tuple[str, Cell]]:
         ("Smallest", bottom, curvature.smallest),
     ):
         rows.append((name, ", ".join(map(number, end[:_AT_EACH_END]))))
-        if not curvature.converged and (text := bounded(bounds)) != number(bounds.low):
+        if (curvature.complete or not curvature.converged) and (text := bounded(bounds)) != number(
+            bounds.low
+        ):
             rows.append(("", Note(f"an estimate; the true one is {text}", "warn")))
     return rows
 

@@ -55,7 +55,7 @@ def _limit_outcome(test: str, quantity: str, found: Bounds, limit: float) -> Out
 def _eigenvalue_outcomes(found: Curvature, settings: Settings) -> Iterator[Outcome]:
     def without_round_off(bounds: Bounds) -> Bounds:
         """Every softmax model has zero eigenvalues, and their signs are noise."""
-        return Bounds(*(x if abs(x) > found.zero_tolerance else 0.0 for x in (bounds.low, bounds.high)))
+        return Bounds(*(x if abs(x) >= found.zero_tolerance else 0.0 for x in bounds))
 
     if settings.max_eigenvalue is not None:
         largest = without_round_off(found.largest)
