@@ -3,10 +3,9 @@
 The unit is one operation of a large matrix product. Other work is weighted by how much slower it runs.
 """
 
-from contextlib import suppress
 from math import inf, prod
-from pathlib import Path
 
+from hesscli import memory
 from hesscli.engine.chunks import CACHE_VALUES
 from hesscli.engine.objective import Objective
 
@@ -19,7 +18,7 @@ _PER_STEP = 2e6  # Python's share of an op
 _PER_WEIGHT = 1000  # sums and orthogonalisation of vectors as long as the weights
 
 _WORKSPACE_BYTES = 500 << 20
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_UNPROBED_BYTES = 64 << 20  # less than the interpreter and NumPy already hold
 
 
 def product_cost(objective: Objective) -> float:
@@ -63,19 +62,15 @@ def search_cost(objective: Objective, count: int) -> float:
     return max(SLIGHT, (60 + 6 * count) * product_cost(objective))
 
 
-def memory_bytes() -> int:
-    """The machine's memory, or the container's. What is free just now would vary from run to run."""
-    import psutil
-
-    total = int(psutil.virtual_memory().total)
-    with suppress(OSError, ValueError):  # the file is absent, or holds "max"
-        return min(total, int(_CONTAINER_LIMIT.read_text()))
-    return total
-
-
 def fits_in_memory(values: float) -> bool:
-    """Whether so many float64 values and the workspace leave a quarter of the memory free."""
-    return 8 * values <= _WORKSPACE_BYTES / 2 or 8 * values + _WORKSPACE_BYTES <= 0.75 * memory_bytes()
+    """Whether so many float64 values and the workspace leave a quarter of the memory free.
+
+    Small arrays need less workspace than that, and may take a quarter of even a small memory.
+    """
+    if 8 * values <= _UNPROBED_BYTES:
+        return True
+    total = memory.total_bytes()
+    return 8 * values <= max(0.75 * total - _WORKSPACE_BYTES, min(total / 4, _WORKSPACE_BYTES / 2))
 
 
 def matrix_fits(size: int, copies: float = 1.5) -> bool:

@@ -8,6 +8,7 @@ from hesscli.analysis.approximations import Approximations, approximations_of
 from hesscli.api.array_file import savable, save_arrays
 from hesscli.api.load import LoadOptions, ModelSource, as_problem
 from hesscli.api.load_options import whole_number
+from hesscli.api.outputs import Destination
 from hesscli.api.precision import precision
 from hesscli.api.setting import Setting
 from hesscli.engine.cluster import connected
@@ -27,6 +28,7 @@ def approx(
     alpha: float | None = None,
     prune: int = 5,
     save: str | Path | None = None,
+    force: bool = False,
     scheduler: str | None = None,
     **options: Unpack[LoadOptions],
 ) -> ApproxResult:
@@ -36,20 +38,22 @@ def approx(
     """
     alpha, prune = precision(alpha, "alpha"), whole_number(prune, "prune", 0)
     problem = as_problem(model, options)
-    path = savable(save, "the diagonal approximation", 4 * problem.layout.size, problem.files)
+    output = savable(
+        save, "approx", "the diagonal approximation", 4 * problem.layout.size, problem.files, force
+    )
     objective = problem.objective()
     with connected(scheduler) as cluster:
         objective = replace(objective, cluster=cluster)
         evaluation = evaluate(objective)
         found = approximations_of(objective, evaluation, alpha, prune, problem.seed)
     setting = problem.setting(evaluation)
-    if path is not None:
-        _save(path, found, setting)
+    if output is not None:
+        _save(output, found, setting)
     fields: dict[str, Any] = {**vars(found), "timings": {"load": problem.load_seconds, **found.timings}}
     return ApproxResult(**fields, setting=setting, layout=problem.layout)
 
 
-def _save(path: Path, found: Approximations, setting: Setting) -> None:
+def _save(output: Destination, found: Approximations, setting: Setting) -> None:
     arrays = {
         "diagonal_approximation": found.diagonal,
         "diagonal": found.exact_diagonal,
@@ -60,4 +64,4 @@ def _save(path: Path, found: Approximations, setting: Setting) -> None:
     if (matrices := found.matrices) and found.surgeon:
         arrays |= {"outer_product": matrices.outer_product, "inverse": matrices.inverse}
         arrays["brain_surgeon"], attributes["alpha"] = found.surgeon.saliencies, matrices.alpha
-    save_arrays(path, arrays, setting, **attributes)
+    save_arrays(output, arrays, setting, **attributes)

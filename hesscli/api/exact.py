@@ -7,6 +7,7 @@ from typing import Unpack
 import h5py
 import numpy as np
 
+from hesscli import memory
 from hesscli.analysis import effort
 from hesscli.analysis.blocks import BlockNorms, block_norms, estimated_block_norms
 from hesscli.analysis.curvature import Curvature, from_matrix
@@ -15,6 +16,7 @@ from hesscli.analysis.layer_blocks import LayerBlock, blocks_of_matrix, blocks_w
 from hesscli.analysis.stopwatch import Stopwatch
 from hesscli.api.array_file import savable, save_arrays
 from hesscli.api.load import LoadOptions, ModelSource, Problem, as_problem
+from hesscli.api.outputs import Destination
 from hesscli.api.setting import Setting
 from hesscli.arrays import Array
 from hesscli.engine.cluster import connected
@@ -56,6 +58,7 @@ def exact(
     model: ModelSource,
     *,
     save: str | Path | None = None,
+    force: bool = False,
     all_eigenvalues: bool = False,
     scheduler: str | None = None,
     **options: Unpack[LoadOptions],
@@ -70,27 +73,29 @@ def exact(
     obstacle = _obstacle(objective, insisted=save is not None or all_eigenvalues)
     if save is not None and obstacle:
         raise LimitError(f"cannot save: {obstacle}; choose fewer weights with --layers, or leave out --save")
-    path = savable(save, "the matrix", objective.size**2, problem.files)
+    output = savable(save, "exact", "the matrix", objective.size**2, problem.files, force)
     with connected(scheduler) as cluster:
         objective = replace(objective, cluster=cluster)
         if obstacle:
             return _by_products(problem, objective, obstacle)
-        return _by_matrix(problem, objective, all_eigenvalues, path)
+        return _by_matrix(problem, objective, all_eigenvalues, output)
 
 
 def _obstacle(objective: Objective, insisted: bool) -> str | None:
     """Why the matrix is not to be formed."""
     matrix = f"the matrix of {objective.size:,} weights"
     if not effort.matrix_fits(objective.size):
-        needed, memory = 8 * objective.size**2 / 1e9, effort.memory_bytes() / 1e9
-        return f"{matrix} takes {needed:,.1f} GB, too much to work on in {memory:,.1f} GB of memory"
+        needed, total = 8 * objective.size**2 / 1e9, memory.total_bytes() / 1e9
+        return f"{matrix} takes {needed:,.1f} GB, too much to work on in {total:,.1f} GB of memory"
     patience = max(_LONGEST_WAIT, _PRODUCTS_INSTEAD * effort.product_cost(objective))
     if not insisted and effort.matrix_cost(objective) > patience:
         return f"{matrix} would take minutes or more to form (--save and --all-eigenvalues form it anyway)"
     return None
 
 
-def _by_matrix(problem: Problem, objective: Objective, complete: bool, path: Path | None) -> ExactResult:
+def _by_matrix(
+    problem: Problem, objective: Objective, complete: bool, output: Destination | None
+) -> ExactResult:
     watch = Stopwatch()
     with watch("hessian"):  # first, so that the forward pass is part of the time
         matrix = exact_hessian(objective)
@@ -104,7 +109,7 @@ def _by_matrix(problem: Problem, objective: Objective, complete: bool, path: Pat
         layers = blocks_of_matrix(objective, matrix, curvature, complete)
     with watch("differences"):
         discrepancy = spot_check(objective, matrix, problem.seed)
-    if path is not None:
+    if output is not None:
         with watch("save"):
             arrays = {
                 "hessian": matrix,
@@ -113,7 +118,7 @@ def _by_matrix(problem: Problem, objective: Objective, complete: bool, path: Pat
                 "gradient": evaluation.gradient,
                 "eigenvalues": curvature.eigenvalues,
             }
-            save_arrays(path, arrays, setting, eigenvalues_complete=curvature.complete)
+            save_arrays(output, arrays, setting, eigenvalues_complete=curvature.complete)
     timings = {"load": problem.load_seconds, **watch.seconds}
     return ExactResult(
         setting,
@@ -125,7 +130,7 @@ def _by_matrix(problem: Problem, objective: Objective, complete: bool, path: Pat
         discrepancy,
         timings,
         matrix,
-        path,
+        output.path if output else None,
     )
 
 

@@ -1,6 +1,7 @@
 """Nonlinear factor analysis: a few hidden sources, and the network that makes the data from them."""
 
 from dataclasses import dataclass
+from os import PathLike, fspath
 from pathlib import Path
 from typing import Unpack
 
@@ -10,11 +11,11 @@ from hesscli.analysis import effort
 from hesscli.analysis.stopwatch import Stopwatch
 from hesscli.api.load import RowOptions, load_rows
 from hesscli.api.load_options import Data, as_path, choice, whole_number
+from hesscli.api.outputs import Destination, destination
 from hesscli.arrays import Array
 from hesscli.ensemble.rules import DEFAULT_RULE, RULES, RuleName
 from hesscli.ensemble.unsupervised import HIDDEN, RESTARTS, SWEEPS, Factors, Settings, factor_analysis
 from hesscli.errors import InputError, LimitError
-from hesscli.files import require_writable
 from hesscli.network.records import Dataset
 
 # Learning holds a few dozen arrays as long as the unknowns, and a chunk's Jacobians for each hidden unit.
@@ -60,6 +61,7 @@ def factor(
     moments: RuleName = DEFAULT_RULE,
     sweeps: int = SWEEPS,
     save: str | Path | None = None,
+    force: bool = False,
     **options: Unpack[RowOptions],
 ) -> FactorResult:
     """Explain the rows of a file or an array by `sources` unknown inputs to a tanh network.
@@ -83,15 +85,14 @@ def factor(
     )
     columns = prepared.preparation.features or tuple(str(place + 1) for place in range(rows.shape[1]))
     _require_learnable(rows, settings)
-    path = str(data) if isinstance(data, str | Path) else None
+    path = fspath(data) if isinstance(data, str | PathLike) else None
     saved = None if save is None else as_path(save, "--save")
-    if saved:
-        require_writable(saved, [path] if path else [])
+    output = destination(saved, "factor", [Path(path)] if path else [], force) if saved else None
 
     with watch("learning"):
         factors = factor_analysis(rows, settings)
-    if saved:
-        _save(saved, factors, rows)
+    if output:
+        _save(output, factors, rows)
     return FactorResult(path, rows, columns, prepared.notes, settings, factors, saved, watch.seconds)
 
 
@@ -114,10 +115,11 @@ def _require_learnable(rows: Array, settings: Settings) -> None:
         raise LimitError(f"--sources {sources} with --hidden {hidden:,} does not fit in memory on these rows")
 
 
-def _save(path: Path, factors: Factors, rows: Array) -> None:
+def _save(output: Destination, factors: Factors, rows: Array) -> None:
     """The sources' means are the decoder's inputs, and the rows are its targets."""
     from hesscli.api.posterior import posterior_arrays
     from hesscli.loaders.native import write_native
 
     extras = posterior_arrays(factors.weights) | {"posterior/source_variance": factors.sources.variance}
-    write_native(path, factors.decoder, Dataset((factors.sources.mean,), (rows,)), extras)
+    data = Dataset((factors.sources.mean,), (rows,))
+    write_native(output.path, factors.decoder, data, extras, output.hdf5_attributes)

@@ -6,6 +6,7 @@ from typing import Unpack
 
 from hesscli.api.load import LoadOptions, Problem, as_problem
 from hesscli.api.load_options import as_path
+from hesscli.api.outputs import destination
 from hesscli.api.setting import Setting
 from hesscli.engine.evaluation import evaluate
 from hesscli.files import require_writable
@@ -20,7 +21,9 @@ class PackResult:
     size_bytes: int
 
 
-def pack(model: str | Path | Problem, *, output: str | Path, **options: Unpack[LoadOptions]) -> PackResult:
+def pack(
+    model: str | Path | Problem, *, output: str | Path, force: bool = False, **options: Unpack[LoadOptions]
+) -> PackResult:
     """Write everything that an analysis needs to `output`. Layers left out by `layers` are stored frozen."""
     path = as_path(output, "output")
     require_writable(path)
@@ -28,9 +31,11 @@ def pack(model: str | Path | Problem, *, output: str | Path, **options: Unpack[L
     objective = problem.objective()
     arrays = [array for layer in problem.model.layers for array in layer.weights.values()]
     arrays += [rows for rows in (*objective.data.inputs, *objective.data.targets) if rows is not None]
-    require_writable(path, problem.files, size=sum(array.nbytes for array in arrays))
+    target = destination(path, "pack", problem.files, force, size=sum(array.nbytes for array in arrays))
     setting = problem.setting(evaluate(objective))
-    write_native(path, _frozen_except(problem.model, problem.selected), objective.data)
+    write_native(
+        path, _frozen_except(problem.model, problem.selected), objective.data, remarks=target.hdf5_attributes
+    )
     return PackResult(setting, path, path.stat().st_size)
 
 

@@ -1,6 +1,7 @@
 """How well the data determine each weight: ensemble learning, beside the Laplace approximation."""
 
 from dataclasses import dataclass, replace
+from os import PathLike
 from pathlib import Path
 from typing import Unpack
 
@@ -13,6 +14,7 @@ from hesscli.analysis.stopwatch import Stopwatch
 from hesscli.api.error_bars import Predictions, on_new_rows, on_own_rows
 from hesscli.api.load import LoadOptions, ModelSource, Problem, Setting, as_problem
 from hesscli.api.load_options import Data, as_path, choice, whole_number
+from hesscli.api.outputs import Destination, destination
 from hesscli.api.precision import precision
 from hesscli.arrays import Array
 from hesscli.engine.evaluation import evaluate
@@ -21,7 +23,6 @@ from hesscli.ensemble.rules import DEFAULT_RULE, RULES, RuleName
 from hesscli.ensemble.stack import NotAStackError, regression_stack
 from hesscli.ensemble.supervised import SWEEPS, Settings, WeightPosterior, weight_posterior
 from hesscli.errors import InputError, LimitError
-from hesscli.files import require_writable
 from hesscli.network.layout import Layout
 
 
@@ -76,6 +77,7 @@ def posterior(
     laplace: bool = True,
     predict: Data | None = None,
     save: str | Path | None = None,
+    force: bool = False,
     **options: Unpack[LoadOptions],
 ) -> PosteriorResult:
     """Give every weight a Gaussian posterior, at the saved weights unless `fit` lets the means move.
@@ -95,8 +97,8 @@ def posterior(
     objective = problem.objective()
     new_inputs = None if predict is None else problem.read_inputs(predict)
     saved = None if save is None else as_path(save, "--save")
-    if saved:
-        require_writable(saved, [*problem.files, *([predict] if isinstance(predict, str | Path) else [])])
+    inputs = [*problem.files, *([Path(predict)] if isinstance(predict, str | PathLike) else [])]
+    output = destination(saved, "posterior", inputs, force) if saved else None
     evaluation = evaluate(objective)
     why_no_laplace = too_large(objective.size) if laplace else "--no-laplace was given"
 
@@ -131,8 +133,8 @@ def posterior(
         saved=saved,
         timings={"load": problem.load_seconds, **watch.seconds},
     )
-    if saved:
-        _save(saved, problem, result)
+    if output:
+        _save(output, problem, result)
     return result
 
 
@@ -141,7 +143,7 @@ def posterior_arrays(weights: Gaussians) -> dict[str, Array]:
     return {"posterior/mean": weights.mean, "posterior/variance": weights.variance}
 
 
-def _save(path: Path, problem: Problem, result: PosteriorResult) -> None:
+def _save(output: Destination, problem: Problem, result: PosteriorResult) -> None:
     """Layers outside the posterior are stored frozen, so that its arrays follow the file's weight order."""
     from hesscli.loaders.native import write_native
 
@@ -156,4 +158,6 @@ def _save(path: Path, problem: Problem, result: PosteriorResult) -> None:
         for layer in problem.model.layers
     )
     extras = posterior_arrays(Gaussians(result.mean, result.variance))
-    write_native(path, replace(problem.model, layers=layers), problem.data, extras)
+    write_native(
+        output.path, replace(problem.model, layers=layers), problem.data, extras, output.hdf5_attributes
+    )

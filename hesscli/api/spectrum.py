@@ -12,6 +12,7 @@ from hesscli.analysis.spectrum import Route, Spectrum, Wanted, spectrum_of
 from hesscli.api.array_file import savable, save_arrays
 from hesscli.api.load import LoadOptions, ModelSource, Problem, as_problem
 from hesscli.api.load_options import choice, whole_number
+from hesscli.api.outputs import Destination
 from hesscli.api.setting import Setting
 from hesscli.arrays import Array
 from hesscli.engine.cluster import connected
@@ -54,6 +55,7 @@ def spectrum(
     products: int | None = None,
     probes: int | None = None,
     save: str | Path | None = None,
+    force: bool = False,
     scheduler: str | None = None,
     **options: Unpack[LoadOptions],
 ) -> SpectrumResult:
@@ -80,13 +82,15 @@ def spectrum(
     )
     problem = as_problem(last, options)
     vectors = sum(min(count, problem.layout.size) for count in (wanted.top, wanted.bottom))
-    path = savable(save, "the eigenvectors", (vectors + 2) * problem.layout.size, problem.files)
+    output = savable(
+        save, "spectrum", "the eigenvectors", (vectors + 2) * problem.layout.size, problem.files, force
+    )
     brief = wanted._replace(layers=False, density=False, figures=False)
     with connected(scheduler) as cluster:
         rows = [_row(*_analysed(as_problem(source, options), brief, cluster)) for source in earlier]
         setting, found = _analysed(problem, wanted, cluster)
-    if path is not None:
-        _save(path, found, setting, matrix)
+    if output is not None:
+        _save(output, found, setting, matrix)
     fields: dict[str, Any] = {**vars(found), "timings": {"load": problem.load_seconds, **found.timings}}
     return SpectrumResult(**fields, setting=setting, matrix=matrix, checkpoints=(*rows, _row(setting, found)))
 
@@ -109,7 +113,7 @@ def _row(setting: Setting, found: Spectrum) -> Checkpoint:
     return Checkpoint(setting, found.top.values, found.bottom.values, found.curvature)
 
 
-def _save(path: Path, found: Spectrum, setting: Setting, matrix: Matrix) -> None:
+def _save(output: Destination, found: Spectrum, setting: Setting, matrix: Matrix) -> None:
     ends = (found.top, found.bottom)
     arrays = {
         "eigenvectors": np.concatenate([end.vectors for end in ends]),
@@ -119,4 +123,4 @@ def _save(path: Path, found: Spectrum, setting: Setting, matrix: Matrix) -> None
         "diagonal": found.diagonal.values,
         "diagonal_exact": found.diagonal.exact,
     }
-    save_arrays(path, arrays, setting, matrix=matrix, top=len(found.top), bottom=len(found.bottom))
+    save_arrays(output, arrays, setting, matrix=matrix, top=len(found.top), bottom=len(found.bottom))

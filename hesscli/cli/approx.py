@@ -9,7 +9,14 @@ import click
 from hesscli.api.approx import approx
 from hesscli.api.load import load
 from hesscli.cli.load_options import load_options
-from hesscli.cli.options import html_option, json_option, model_argument, save_option, scheduler_option
+from hesscli.cli.options import (
+    force_option,
+    html_option,
+    json_option,
+    model_argument,
+    save_option,
+    scheduler_option,
+)
 from hesscli.cli.output import present
 from hesscli.cli.usage import Command, examples
 from hesscli.report import approx as report
@@ -40,6 +47,7 @@ from hesscli.report import approx as report
 @scheduler_option
 @json_option
 @html_option
+@force_option
 def command(
     model: Path,
     alpha: float | None,
@@ -48,6 +56,7 @@ def command(
     scheduler: str | None,
     as_json: bool,
     html: Path | None,
+    force: bool,
     **options: Any,
 ) -> None:
     """Measure the diagonal, outer-product and inverse approximations against MODEL's exact Hessian.
@@ -56,5 +65,5 @@ def command(
     with the predicted and the actual change in loss.
     """
     problem = load(model, **options)
-    work = partial(approx, problem, alpha=alpha, prune=prune, save=save, scheduler=scheduler)
+    work = partial(approx, problem, alpha=alpha, prune=prune, save=save, force=force, scheduler=scheduler)
     present(work, report, inputs=problem.files, as_json=as_json, html=html)

@@ -9,16 +9,17 @@ import click
 from hesscli.analysis.gate.settings import BUDGET, METHODS, TOLERANCE
 from hesscli.analysis.gate.supplied.orders import ORDER_NAMES
 from hesscli.api.check import UnusableModel, check, models_to_check
+from hesscli.api.outputs import JUNIT
 from hesscli.cli.failures import Status, complain
 from hesscli.cli.load_options import load_options
-from hesscli.cli.options import Function, ReportPath, html_option, json_option, scheduler_option
+from hesscli.cli.options import Function, OutputPath, force_option, html_option, json_option, scheduler_option
 from hesscli.cli.output import present
 from hesscli.cli.usage import Command, examples
 from hesscli.files import atomic_output
+from hesscli.loaders.model import model_files
 from hesscli.report import check as report
 
 _FILE = click.Path(path_type=Path, readable=False)
-_INPUT_OPTIONS = ("data", "architecture", "against", "against_gradient")
 
 
 def _step(context: click.Context, parameter: click.Parameter, text: str) -> float | str:
@@ -89,12 +90,20 @@ def _limit(flag: str, help: str) -> Callable[[Function], Function]:
     "--self-test", is_flag=True, help="Check built-in networks, and that a planted error is caught."
 )
 @load_options
-@click.option("--junit", type=ReportPath(), help="Also write JUnit XML: a test for each model and method.")
+@click.option(
+    "--junit", type=OutputPath(JUNIT), help="Also write JUnit XML: a test for each model and method."
+)
 @scheduler_option
 @json_option
 @html_option
+@force_option
 def command(
-    models: tuple[Path, ...], junit: Path | None, as_json: bool, html: Path | None, **options: Any
+    models: tuple[Path, ...],
+    junit: Path | None,
+    as_json: bool,
+    html: Path | None,
+    force: bool,
+    **options: Any,
 ) -> None:
     """Verify the exact Hessian of each MODEL by finite differences, or your own Hessian against it.
 
@@ -103,7 +112,7 @@ def command(
     cannot be used.
     """
     chosen = [] if options["self_test"] else models_to_check(models)
-    inputs = [*chosen, *options["target"], *filter(None, map(options.get, _INPUT_OPTIONS))]
+    inputs = [*(file for model in chosen for file in model_files(model)), *options["target"]]
     result = present(lambda: check(*models, **options), report, inputs=inputs, as_json=as_json, html=html)
     if junit:
         from hesscli.report.junit import render_junit

@@ -9,7 +9,14 @@ import click
 from hesscli.api.exact import exact
 from hesscli.api.load import load
 from hesscli.cli.load_options import load_options
-from hesscli.cli.options import html_option, json_option, model_argument, save_option, scheduler_option
+from hesscli.cli.options import (
+    force_option,
+    html_option,
+    json_option,
+    model_argument,
+    save_option,
+    scheduler_option,
+)
 from hesscli.cli.output import present
 from hesscli.cli.usage import Command, examples
 from hesscli.report import exact as report
@@ -36,6 +43,7 @@ from hesscli.report import exact as report
 @scheduler_option
 @json_option
 @html_option
+@force_option
 def command(
     model: Path,
     all_eigenvalues: bool,
@@ -43,6 +51,7 @@ def command(
     scheduler: str | None,
     as_json: bool,
     html: Path | None,
+    force: bool,
     **options: Any,
 ) -> None:
     """Compute the exact Hessian of MODEL's loss.
@@ -51,5 +60,7 @@ def command(
     ill-conditioned. A model too large for the matrix gets the same report from Hessian products.
     """
     problem = load(model, **options)
-    work = partial(exact, problem, save=save, all_eigenvalues=all_eigenvalues, scheduler=scheduler)
+    work = partial(
+        exact, problem, save=save, force=force, all_eigenvalues=all_eigenvalues, scheduler=scheduler
+    )
     present(work, report, inputs=problem.files, as_json=as_json, html=html)

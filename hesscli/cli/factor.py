@@ -9,7 +9,7 @@ import click
 from hesscli.api.factor import factor
 from hesscli.cli.learning_options import moments_option, sweeps_option
 from hesscli.cli.load_options import row_options
-from hesscli.cli.options import html_option, json_option, save_option
+from hesscli.cli.options import force_option, html_option, json_option, save_option
 from hesscli.cli.output import present
 from hesscli.cli.usage import Command, examples
 from hesscli.ensemble.unsupervised import HIDDEN, RESTARTS, SWEEPS
@@ -40,6 +40,7 @@ from hesscli.report import factor as report
 @save_option("Write the decoder, with the sources as its data, to a native file.")
 @json_option
 @html_option
+@force_option
 def command(data: Path, as_json: bool, html: Path | None, **options: Any) -> None:
     """Find a few hidden sources that explain the rows of DATA.
 

@@ -9,7 +9,7 @@ import click
 from hesscli.api.info import info
 from hesscli.api.load import load
 from hesscli.cli.load_options import load_options
-from hesscli.cli.options import html_option, json_option, model_argument
+from hesscli.cli.options import force_option, html_option, json_option, model_argument
 from hesscli.cli.output import present
 from hesscli.cli.usage import Command, examples
 from hesscli.report import info as report
@@ -29,7 +29,10 @@ from hesscli.report import info as report
 @click.option("--weight-order", is_flag=True, help="List every weight, in the order of the Hessian's rows.")
 @json_option
 @html_option
-def command(model: Path, weight_order: bool, as_json: bool, html: Path | None, **options: Any) -> None:
+@force_option
+def command(
+    model: Path, weight_order: bool, as_json: bool, html: Path | None, force: bool, **options: Any
+) -> None:
     """Show what was read from MODEL: its layers, weight order and loss.
 
     With data it also gives the loss value and the accuracy, which show at once whether the rows were

@@ -7,33 +7,24 @@ from typing import Any, TypeVar
 
 import click
 
+from hesscli.api.outputs import PAGE
 from hesscli.errors import InputError
 from hesscli.files import require_writable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_NOT_REPORTS = {".h5", ".hdf5", ".keras", ".safetensors", ".npz", ".npy", ".csv", ".tsv", ".parquet", ".xlsx"}
-
 
 class OutputPath(click.Path):
     """The type of every option that names a file to write, which is tried as soon as it is parsed."""
 
-    def __init__(self) -> None:
+    def __init__(self, kind: str | None = None) -> None:
         super().__init__(path_type=Path, readable=False)
         self.name = "file"
+        self.kind = kind  # of report; None for the command's own result
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         if not (ctx and ctx.resilient_parsing):
             require_writable(value)
-        return super().convert(value, param, ctx)
-
-
-class ReportPath(OutputPath):
-    """Taken for a flag, as in `--html epoch-*.keras`, the option would overwrite the first model."""
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        if Path(value).suffix.lower() in _NOT_REPORTS:
-            self.fail(f"it names the report to write, and {value} looks like a model or data", param, ctx)
         return super().convert(value, param, ctx)
 
 
@@ -56,13 +47,17 @@ def save_option(help: str) -> Callable[[Function], Function]:
     return click.option("--save", type=OutputPath(), help=help)
 
 
+force_option = click.option(
+    "--force", is_flag=True, help="Let an output replace a file that this command did not write."
+)
+
 json_option = click.option(
     "--json", "as_json", is_flag=True, help="Print one JSON object instead of the report."
 )
 
 html_option = click.option(
     "--html",
-    type=ReportPath(),
+    type=OutputPath(PAGE),
     callback=_require_report_extra,
     help="Also write the report as one page with figures.",
 )

@@ -7,9 +7,10 @@ from typing import Any, Protocol, TypeVar
 
 import click
 
+from hesscli.api.outputs import require_replaceable, result_of
 from hesscli.cli.options import OutputPath
 from hesscli.errors import InputError
-from hesscli.files import atomic_output, require_writable
+from hesscli.files import atomic_output
 from hesscli.report import strict_json
 from hesscli.report.document import Document
 
@@ -33,9 +34,9 @@ def present(
     as_json: bool,
     html: Path | None = None,
 ) -> Result:
-    """Do the work and show its result, unless an output would overwrite an input or another output."""
+    """Do the work and show its result, unless an output is unsafe. `inputs` are the files that it reads."""
     context = click.get_current_context()
-    _require_separate_outputs(context, list(inputs))
+    require_safe_outputs(context, inputs)
     result = work()
     if as_json:
         print(strict_json.render(context.info_name or "", report.json_keys(result)), flush=True)
@@ -54,11 +55,17 @@ def present(
     return result
 
 
-def _require_separate_outputs(context: click.Context, inputs: list[str | Path]) -> None:
-    taken: dict[Path, str] = {}
+def require_safe_outputs(context: click.Context, inputs: Iterable[str | Path] = ()) -> None:
+    """Refuse an output that would replace another output, one of `inputs`, a named input or a user's file."""
+    inputs, outputs = list(inputs), {}
     for option in context.command.params:
-        if isinstance(option.type, OutputPath) and (path := context.params.get(option.name or "")):
-            require_writable(path, inputs)
-            other = taken.setdefault(path.resolve(), option.opts[0])
-            if other != option.opts[0]:
-                raise InputError(f"{other} and {option.opts[0]} both name {path}")
+        if value := context.params.get(option.name or ""):
+            if isinstance(option.type, OutputPath):
+                outputs[option.opts[0]] = value, option.type.kind or result_of(context.command.name or "")
+            elif isinstance(option.type, click.Path):
+                inputs += value if isinstance(value, tuple) else [value]
+    taken: dict[Path, str] = {}
+    for flag, (path, kind) in outputs.items():
+        if (other := taken.setdefault(path.resolve(), flag)) != flag:
+            raise InputError(f"{other} and {flag} both name {path}")
+        require_replaceable(path, kind, inputs, context.params["force"])

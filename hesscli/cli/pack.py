@@ -9,7 +9,7 @@ import click
 from hesscli.api.load import load
 from hesscli.api.pack import pack
 from hesscli.cli.load_options import load_options
-from hesscli.cli.options import OutputPath, html_option, json_option, model_argument
+from hesscli.cli.options import OutputPath, force_option, html_option, json_option, model_argument
 from hesscli.cli.output import present
 from hesscli.cli.usage import Command, examples
 from hesscli.report import pack as report
@@ -28,10 +28,17 @@ from hesscli.report import pack as report
 @load_options
 @json_option
 @html_option
-def command(model: Path, output: Path, as_json: bool, html: Path | None, **options: Any) -> None:
+@force_option
+def command(model: Path, output: Path, as_json: bool, html: Path | None, force: bool, **options: Any) -> None:
     """Write MODEL, its loss and its prepared data into one file.
 
     Later commands need no flags for that file. Layers that --layers leaves out are stored frozen.
     """
     problem = load(model, **options)
-    present(partial(pack, problem, output=output), report, inputs=problem.files, as_json=as_json, html=html)
+    present(
+        partial(pack, problem, output=output, force=force),
+        report,
+        inputs=problem.files,
+        as_json=as_json,
+        html=html,
+    )

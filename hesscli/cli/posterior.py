@@ -10,13 +10,13 @@ from hesscli.api.load import load
 from hesscli.api.posterior import posterior
 from hesscli.cli.learning_options import moments_option, sweeps_option
 from hesscli.cli.load_options import load_options
-from hesscli.cli.options import html_option, json_option, model_argument, save_option
+from hesscli.cli.options import force_option, html_option, json_option, model_argument, save_option
 from hesscli.cli.output import present
 from hesscli.cli.usage import Command, examples
 from hesscli.ensemble.supervised import SWEEPS
 from hesscli.report import posterior as report
 
-_OWN = ("fit", "alpha", "beta", "moments", "sweeps", "laplace", "predict", "save")
+_OWN = ("fit", "alpha", "beta", "moments", "sweeps", "laplace", "predict", "save", "force")
 
 
 @click.command(
@@ -47,6 +47,7 @@ _OWN = ("fit", "alpha", "beta", "moments", "sweeps", "laplace", "predict", "save
 @save_option("Write the model, its data and the posterior to a native file.")
 @json_option
 @html_option
+@force_option
 def command(model: Path, as_json: bool, html: Path | None, **options: Any) -> None:
     """Show how well the data determine each weight of MODEL.
 

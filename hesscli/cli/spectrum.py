@@ -9,12 +9,23 @@ import click
 from hesscli.api.load import load
 from hesscli.api.spectrum import spectrum
 from hesscli.cli.load_options import load_options
-from hesscli.cli.options import html_option, json_option, save_option, scheduler_option
+from hesscli.cli.options import force_option, html_option, json_option, save_option, scheduler_option
 from hesscli.cli.output import present
 from hesscli.cli.usage import Command, examples
 from hesscli.report import spectrum as report
 
-_OWN_OPTIONS = ("top", "bottom", "matrix", "density", "route", "products", "probes", "save", "scheduler")
+_OWN_OPTIONS = (
+    "top",
+    "bottom",
+    "matrix",
+    "density",
+    "route",
+    "products",
+    "probes",
+    "save",
+    "force",
+    "scheduler",
+)
 
 
 @click.command(
@@ -66,6 +77,7 @@ _OWN_OPTIONS = ("top", "bottom", "matrix", "density", "route", "products", "prob
 @scheduler_option
 @json_option
 @html_option
+@force_option
 def command(models: tuple[Path, ...], as_json: bool, html: Path | None, **options: Any) -> None:
     """Find the extreme eigenvalues and the trace of MODEL's Hessian, at any size.
 

@@ -1,10 +1,12 @@
-"""The layout of help text."""
+"""The class of every command, and the layout of its help."""
+
+from typing import Any
 
 import click
 
 # These options are the same in every command that has them, and would bury its own.
 _HEADINGS = {
-    "General": ("json", "html", "seed", "scheduler", "help"),
+    "General": ("json", "html", "force", "seed", "scheduler", "help"),
     "Data": ("data", "target", "split", "synthetic", "rows", "standardize", "scale", "reshape", "classes"),
     "Tables": ("features", "drop", "header", "decimal", "encoding", "sheet"),
     "Model and loss": ("loss", "reduction", "layers", "architecture"),
@@ -22,6 +24,12 @@ class WithExamples(click.Command):
 
 class Command(WithExamples):
     """Lists its own options first, and the shared ones under headings."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        from hesscli.cli.output import require_safe_outputs  # `hesscli --help` starts sooner without it
+
+        require_safe_outputs(ctx)  # before anything is loaded
+        return super().invoke(ctx)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         options = [parameter for parameter in self.get_params(ctx) if isinstance(parameter, click.Option)]

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from hesscli import memory
 from hesscli.errors import LimitError
 
 MEBIBYTE = 2**20
@@ -31,11 +32,7 @@ def check_unpacked_size(path: Path, declared_bytes: int) -> None:
 
 
 def check_fits_in_memory(name: str, size_bytes: int) -> None:
-    if size_bytes <= ALWAYS_ALLOWED_BYTES:
-        return
-    import psutil
-
-    if size_bytes > (free := psutil.virtual_memory().available):
+    if size_bytes > ALWAYS_ALLOWED_BYTES and size_bytes > (free := memory.free_bytes()):
         raise LimitError(
             f"{name} needs {size_bytes // MEBIBYTE:,} MiB, and {free // MEBIBYTE:,} MiB are free"
         )

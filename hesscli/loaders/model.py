@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -34,10 +35,13 @@ def read_model(path: Path, architecture: Path | None = None) -> Model:
 
 
 def model_files(path: Path) -> list[Path]:
-    """The path of a model that has been read, and any other files that hold parts of it."""
-    if path.is_dir():
-        return [path, *path.iterdir()]
-    return [path, *containers.shards_of(path)] if container_of(path) == "json" else [path]
+    """The path of a model, and any other files that hold parts of it. Its faults are for `read_model`."""
+    with suppress(InputError, OSError):
+        if path.is_dir():
+            return [path, *path.iterdir()]
+        if container_of(path) == "json":
+            return [path, *containers.shards_of(path)]
+    return [path]
 
 
 def _read(path: Path, architecture: Path | None) -> Model:

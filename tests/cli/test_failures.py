@@ -83,7 +83,7 @@ def test_outputs_are_refused_before_the_work(model, monkeypatch):
 def test_a_report_option_taken_for_a_flag_does_not_overwrite_the_first_model(model, option):
     first = random_model(model.with_name("first.h5"))
     before = first.read_bytes()
-    assert_one_line(run("check", option, first, model), 2, option, "first.h5")
+    assert_one_line(run("check", option, first, model), 2, "--force", "first.h5")
     assert first.read_bytes() == before
 
 

@@ -175,5 +175,5 @@ def test_a_large_matrix_gives_its_ends_unless_all_are_asked_for(monkeypatch):
 
 
 def test_the_matrix_must_leave_room_in_memory(monkeypatch):
-    monkeypatch.setattr(effort, "memory_bytes", lambda: 8 << 30)
+    monkeypatch.setattr("hesscli.memory.total_bytes", lambda: 8 << 30)
     assert effort.matrix_fits(20_000) and not effort.matrix_fits(25_000)

@@ -24,12 +24,13 @@ def write_native(
     model: Model,
     data: Dataset | None = None,
     extras: Mapping[str, Array] | None = None,
+    remarks: Mapping[str, str | int] | None = None,
 ) -> None:
     """Write the whole file or nothing. `extras` are further arrays by path, such as "posterior/mean"."""
     # Through a Python file a full disk is an OSError, where HDF5's own driver crashes the process.
     with atomic_output(path) as temporary, temporary.open("r+b") as stream, h5py.File(stream, "w") as file:
         file.attrs["hesscli_format"] = spelling.FORMAT
-        file.attrs["origin"] = model.origin
+        file.attrs.update(remarks or {}, origin=model.origin)
         if model.loss_refusal is not None:
             file.attrs["loss_refusal"] = model.loss_refusal
         _write_graph(file, model)

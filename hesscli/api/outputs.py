@@ -1,0 +1,117 @@
+"""Which existing file an output may replace: an earlier result of its own kind, told by its content.
+
+Every `--save`, `pack -o`, `--html` and `--junit` is decided here. A file that is not recognised could be a
+model or data, and is kept unless `force` is given. An input is kept even then.
+"""
+
+import os
+import re
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import h5py
+
+from hesscli.errors import InputError
+from hesscli.files import require_writable
+from hesscli.loaders.hdf5 import open_hdf5, read_attribute
+from hesscli.loaders.signatures import container_of, read_file
+
+PAGE, JUNIT = "an HTML page", "a JUnit report"
+_OPENINGS = {PAGE: rb"(?i)\s*<!doctype html", JUNIT: rb"(<\?xml[^>]*>)?\s*<testsuites?[\s>]"}
+
+# A native file takes any attribute that begins with `_` for a remark.
+_WRITER, _SOURCE = "_written_by", "_made_from"
+_TRAILER = re.compile(rb"\nwritten by hesscli ([a-z]{1,20})\n\Z")
+_MAIN_ARRAYS = {"hessian": "exact", "eigenvectors": "spectrum", "diagonal_approximation": "approx"}
+
+
+class Provenance(NamedTuple):
+    kind: str | None  # `result_of` a command, PAGE or JUNIT; None for anything else
+    source: int | None = None  # as in `Destination`
+
+
+@dataclass(frozen=True)
+class Destination:
+    """A path that `command` may write, and the marks by which its next run will know the file."""
+
+    path: Path
+    command: str
+    source: int | None = None  # a checksum of the input's path, if `command` wrote the input too
+
+    @property
+    def hdf5_attributes(self) -> dict[str, str | int]:
+        return {_WRITER: self.command} | ({} if self.source is None else {_SOURCE: self.source})
+
+    @property
+    def npy_trailer(self) -> bytes:
+        """Follows the array's bytes, where `np.load` does not read."""
+        return f"\nwritten by hesscli {self.command}\n".encode()
+
+
+def result_of(command: str) -> str:
+    return f"a result of `hesscli {command}`"
+
+
+def destination(path: Path, command: str, inputs: Sequence[Path], force: bool, size: int = 0) -> Destination:
+    """Where `command` will save `size` bytes, or a refusal. The first of `inputs` is its main argument."""
+    kind = result_of(command)
+    earlier = require_replaceable(path, kind, inputs, force, size)
+    if not inputs or provenance(inputs[0]).kind != kind:
+        return Destination(path, command)
+    # `pack -o epoch-*.h5` on packed files: the first is a model like the second, and not made from it.
+    source = zlib.crc32(os.fsencode(inputs[0].resolve()))
+    if earlier.kind == kind and earlier.source != source and not force:
+        raise InputError(
+            f"cannot write {path}: it holds a model like {inputs[0]}, and was not made from it;"
+            " name another output, or add --force to replace it"
+        )
+    return Destination(path, command, source)
+
+
+def require_replaceable(
+    path: Path, kind: str, inputs: Sequence[str | Path], force: bool, size: int = 0
+) -> Provenance:
+    """What is at `path` now, once it is known that an output of this `kind` may replace it."""
+    require_writable(path, inputs, size)
+    earlier = provenance(path)
+    if earlier.kind != kind and not force and path.exists() and path.stat().st_size:
+        what = f"is {earlier.kind}" if earlier.kind else "exists and may be a model or data"
+        raise InputError(
+            f"cannot write {path}: it {what}, not {kind}; name another output, or add --force to replace it"
+        )
+    return earlier
+
+
+def provenance(path: Path) -> Provenance:
+    """What a file's content says that it is. An absent, damaged or unreadable one says nothing."""
+    try:
+        match container_of(path):
+            case "hdf5":
+                with open_hdf5(path) as file:
+                    command = read_attribute(file, _WRITER) or _unmarked_writer(file)
+                    return Provenance(result_of(command) if command else None, read_attribute(file, _SOURCE))
+            case "npy":
+                with path.open("rb") as stream:
+                    stream.seek(max(path.stat().st_size - 64, 0))
+                    mark = _TRAILER.search(stream.read())
+                return Provenance(result_of(mark[1].decode()) if mark else None)
+        head = read_file(path, 256)
+    except InputError:
+        return Provenance(None)
+    return Provenance(next((kind for kind, opening in _OPENINGS.items() if re.match(opening, head)), None))
+
+
+def _unmarked_writer(file: h5py.File) -> str | None:
+    """The command that wrote a file of release 0.1, known by entries that nobody writes by hand."""
+    if "hesscli_format" not in file.attrs:
+        has_setting = '"loss_source":' in str(read_attribute(file, "settings"))
+        return next((command for name, command in _MAIN_ARRAYS.items() if has_setting and name in file), None)
+    spelt_out = {"/": {"origin"}, "layers/0": {"name", "kind", "trainable"}, "outputs/0": {"name", "source"}}
+    if not all(name in file and names <= set(file[name].attrs) for name, names in spelt_out.items()):
+        return None
+    if "posterior" in file:
+        return "factor" if "posterior/source_variance" in file else "posterior"
+    return "pack" if "data" in file else None
