@@ -10,8 +10,8 @@ from typing import Any, Literal, NamedTuple, TypedDict
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hesscli.arrays import Array
 from hesscli.errors import InputError
+from hesscli.loaders.data.in_memory import MemoryArray
 from hesscli.loaders.data.options import DataOptions, Scale, split_list
 from hesscli.loaders.data.rows import listed, number_in, quoted
 from hesscli.network.loss_choice import canonical_name
@@ -184,7 +184,7 @@ def _class_names(words: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(split_list(words) if len(words) == 1 else words)
 
 
-def _data(value: Any) -> Path | dict[str, Array] | None:
+def _data(value: Any) -> Path | dict[str, MemoryArray] | None:
     if value is None:
         return None
     if isinstance(value, str | os.PathLike):
@@ -194,21 +194,4 @@ def _data(value: Any) -> Path | dict[str, Array] | None:
             raise InputError("data in memory must be (x, y), x alone, or a mapping from names to arrays")
         value = {"x": value[0]} if value[1] is None else {"x": value[0], "y": value[1]}
     arrays = value if isinstance(value, Mapping) else {"x": value}
-    return {str(name): _read_only(array, str(name)) for name, array in arrays.items()}
-
-
-def _read_only(value: Any, name: str) -> Array:
-    """A view that nothing of ours can write through, since scaling works in place where it can."""
-    if np.ma.is_masked(value):
-        raise InputError(f"{name!r} in the data has masked values; fill them in or remove their rows")
-    try:
-        array = np.asarray(value)
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise InputError(f"{name!r} in the data is not an array: {' '.join(str(error).split())}") from None
-    if array.dtype.kind in "OST":  # how pandas and Python hold text
-        array = np.array(array.tolist(), dtype=object).astype(str)
-    if array.dtype.kind not in "biufU":
-        raise InputError(f"{name!r} in the data holds {array.dtype}, not real numbers")
-    view = array.view()
-    view.flags.writeable = False
-    return view
+    return {str(name): MemoryArray(arrays, name) for name in arrays}

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from math import prod
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from hesscli.arrays import Array
+from hesscli.arrays import Array, Shape
 from hesscli.errors import InputError, UnsupportedError
 from hesscli.loaders import limits
 from hesscli.loaders.signatures import PICKLE_ADVICE, container_of, damaged
@@ -49,19 +49,35 @@ def read_member(archive: "ZipFile", name: str) -> bytes:
         return member.read(size + 1)  # the extra byte reaches the end, where the checksum is tested
 
 
-def read_npz(path: Path) -> dict[str, Array]:
-    """Every array, by name, in the order saved: real numbers in their stored type, or text as `str`."""
-    arrays = {}
-    with open_zip(path) as archive, _decoding(path, ".npz file"):
-        for member in archive.infolist():
-            if not member.filename.endswith(".npy"):
-                raise InputError(
-                    f"{path} is a zip archive but not an .npz file: it holds {member.filename!r}"
-                )
-            name = member.filename.removesuffix(".npy")
-            with archive.open(member) as stream:
-                arrays[name] = _read_array(stream, member.file_size, f"{name!r} in {path}")
-    return arrays
+class NpzArray(NamedTuple):
+    """An array of an open .npz file. Whatever it holds, it does not matter until it is read."""
+
+    archive: "ZipFile"
+    member: str
+
+    @property
+    def shape(self) -> Shape:
+        with _decoding(self.archive.filename, ".npz file"), self.archive.open(self.member) as stream:
+            return _header(stream)[0]
+
+    def read(self) -> Array:
+        """Real numbers in their stored type, or text as `str`. Anything else is refused."""
+        name = f"{self.member.removesuffix('.npy')!r} in {self.archive.filename}"
+        with _decoding(self.archive.filename, ".npz file"), self.archive.open(self.member) as stream:
+            return _read_array(stream, self.archive.getinfo(self.member).file_size, name)
+
+
+@contextmanager
+def open_npz(path: Path) -> Iterator[dict[str, NpzArray]]:
+    """Every array, unread, by name, in the order saved."""
+    with open_zip(path) as archive:
+        members = archive.namelist()
+        arrays = {
+            name.removesuffix(".npy"): NpzArray(archive, name) for name in members if name.endswith(".npy")
+        }
+        if members and not arrays:
+            raise InputError(f"{path} is a zip archive but not an .npz file: it holds {members[0]!r}")
+        yield arrays
 
 
 def read_npy(path: Path) -> Array:
@@ -77,10 +93,15 @@ def from_bfloat16(halves: Array) -> Array:
     return (halves.view("<u2").astype(np.uint32) << 16).view(np.float32)
 
 
-def _read_array(stream: IO[bytes], size: int, name: str) -> Array:
+def _header(stream: IO[bytes]) -> tuple[Shape, np.dtype]:
     npy = np.lib.format
     read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
     shape, _, dtype = read_header(stream)
+    return shape, dtype
+
+
+def _read_array(stream: IO[bytes], size: int, name: str) -> Array:
+    shape, dtype = _header(stream)
     if dtype.hasobject:
         raise UnsupportedError(
             f"{name} is a pickled array: hesscli never unpickles, since that can run code;"
@@ -93,7 +114,7 @@ def _read_array(stream: IO[bytes], size: int, name: str) -> Array:
         raise InputError(f"{name} is truncated: it is too short for its shape {shape}")
     limits.check_fits_in_memory(name, declared)
     stream.seek(0)
-    array = npy.read_array(stream, allow_pickle=False)
+    array = np.lib.format.read_array(stream, allow_pickle=False)
     return np.char.decode(array, "utf-8") if dtype.kind == "S" else array
 
 

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from hesscli.arrays import Array, Indices, Shape
 from hesscli.errors import InputError
 from hesscli.loaders import limits
-from hesscli.loaders.archives import read_npy, read_npz
+from hesscli.loaders.archives import open_npz, read_npy
 from hesscli.loaders.hdf5 import arrays_in, open_hdf5, read_array
 from hesscli.loaders.signatures import container_of
 
@@ -64,8 +64,8 @@ def read_supplied(source: Source, kind: Kind, weights: int) -> Supplied:
     if container == "npy":
         values = read_npy(path)
     elif container == "zip":
-        arrays = read_npz(path)
-        values = arrays[_chosen(arrays, kind, shape, path)]
+        with open_npz(path) as arrays:
+            values = arrays[_chosen(arrays, kind, shape, path)].read()
     elif container == "hdf5":
         with open_hdf5(path) as file:
             datasets = arrays_in(file)

@@ -76,7 +76,7 @@ def _file_contents(path: Path) -> Model | containers.Saved | None:
                 names = archive.namelist()
                 read = partial(read_member, archive)
                 saved = containers.from_archive(set(names), read, lambda name: open_hdf5(path, read(name)))
-            if saved is None and not all(name.endswith(".npy") for name in names):
+            if saved is None and names and not any(name.endswith(".npy") for name in names):
                 raise InputError(f"{path} is a zip archive, but neither a .keras model nor an .npz file")
             return saved
         case "json":

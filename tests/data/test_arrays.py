@@ -182,8 +182,9 @@ def test_a_pickled_array_is_refused_and_not_run(tmp_path):
 
     np.savez(tmp_path / "weights.npz", W1=np.ones((4, 3)), b1=np.ones(3))
     np.savez(tmp_path / "data.npz", x=X, y=np.array([Trap()] * 30))
+    np.savez(tmp_path / "trap.npz", W1=np.array([Trap()]))
     flags = ["--activations", "softmax", "--loss", "mse"]
-    for words in ([tmp_path / "weights.npz", "--data", tmp_path / "data.npz"], [tmp_path / "data.npz"]):
+    for words in ([tmp_path / "weights.npz", "--data", tmp_path / "data.npz"], [tmp_path / "trap.npz"]):
         result = run("info", *words, *flags)
         assert result.exit_code == 2
         assert "pickled array" in result.stderr

@@ -251,12 +251,31 @@ def test_workbooks(tmp_path):
     assert "row 35, column 'b'" in refusal(stack(), data=path, target="species", sheet="test")
 
 
-def test_a_workbook_of_vast_extent_is_refused_before_it_is_read(tmp_path):
-    with xlsxwriter.Workbook(path := tmp_path / "vast.xlsx") as book:
-        sheet = book.add_worksheet()
-        sheet.write("A1", 1)
-        sheet.write("XFD1048576", 1)
-    assert "more than 100,000,000 cells" in refusal(stack(), data=path, target="species")
+def with_stray(path, cell, value, sheet="iris"):
+    """The clean table on the sheet "iris". A value of None only formats the cell."""
+    with xlsxwriter.Workbook(path) as book:
+        sheets = {name: book.add_worksheet(name) for name in ("notes", "iris")}
+        sheets["notes"].write("A1", "Read me")
+        for row, cells in enumerate([HEADER, *ROWS]):
+            sheets["iris"].write_row(row, 0, cells)
+        sheets[sheet].write(cell, value, book.add_format({"bold": True}))
+    return path
+
+
+@pytest.mark.parametrize("value", [1, "x", "=1+1"])
+@pytest.mark.parametrize("cell", ["CA1048576", "XFD1048576", "A1048576", "XFD3", "B33", "H500"])
+def test_a_stray_cell_is_named(tmp_path, cell, value):
+    path = with_stray(tmp_path / "t.xlsx", cell, value)
+    assert f"cell {cell} of sheet 'iris'" in refusal(stack(), data=path, target="species")
+
+
+def test_formatted_cells_and_strays_on_other_sheets_do_not_matter(tmp_path):
+    path = tmp_path / "t.xlsx"
+    assert_clean(with_stray(path, "XFD1048576", None))
+    assert_clean(with_stray(path, "B40", " "))
+    assert_clean(with_stray(path, "XFD1048576", "x", "notes"))
+    assert_clean(with_stray(path, "XFD1048576", 1, "notes"), sheet="iris")
+    assert "choose one with --sheet" in refusal(stack(), data=path, target="species")
 
 
 def test_targets_in_a_table_of_their_own(saved):
@@ -299,7 +318,6 @@ def test_a_packed_file_remembers_how_its_rows_were_prepared(saved, tmp_path):
         np.testing.assert_allclose(again.inputs[0], standard[:2])
         assert again.targets[0].tolist() == [2, 1]
     np.testing.assert_array_equal(load(packed, data=shuffled, scale=1).data.inputs[0], X[:2])
-    assert "Unlike the packed rows, these are not scaled." in load(packed, data=(X, Y)).data.notes
 
 
 def test_new_inputs_are_the_numeric_columns_where_none_are_known(saved):

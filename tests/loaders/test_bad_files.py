@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from hesscli import InputError, LimitError
-from hesscli.loaders.archives import read_npy, read_npz
+from hesscli.loaders.archives import open_npz, read_npy
 from hesscli.loaders.json_values import parse_json
 from tests.commands import run
 from tests.loaders.handmade import KERNEL, dense, keras_hdf5, keras_members, native_file, sequential, zip_file
@@ -153,6 +153,11 @@ def test_nesting_is_limited(tmp_path):
     for depth in (201, 100_000):
         with pytest.raises(LimitError, match="200 levels"):
             parse_json("[" * depth + "]" * depth, "it")
+
+
+def read_npz(path):
+    with open_npz(path) as arrays:
+        return arrays["x"].read()
 
 
 class Trap:

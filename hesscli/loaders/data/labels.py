@@ -70,7 +70,9 @@ def _positions(rows: Rows, values: np.ndarray, meanings: Sequence[object], class
     if len(place) < len(classes):
         raise InputError("--classes names one class twice")
     known = values[[meaning in place for meaning in meanings]]
-    rows.require(lambda y: np.isin(y, known), "which is not among --classes")
+    rows.require(
+        lambda y: np.isin(y, known), f"which is not among --classes ({listed(map(str, classes), 8)})"
+    )
     labels = np.array([place.get(meaning, 0) for meaning in meanings])
     dtype = np.min_scalar_type(len(classes))
     return rows.holding(mapped(rows.values, lambda y: labels[np.searchsorted(values, y)], dtype))

@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from hesscli.arrays import Array
 from hesscli.errors import InputError
+from hesscli.loaders.data.in_memory import MemoryArray
 from hesscli.loaders.data.options import DataOptions, split_list
-from hesscli.loaders.data.records import FoundData
+from hesscli.loaders.data.records import FoundData, Preparation
 from hesscli.loaders.data.rows import Rows, listed, quoted
 
 TRAINING_SPLIT = "train"
@@ -15,15 +17,18 @@ _SPLIT_OF_X = re.compile(r"x_(\w+)|(\w+)[_/]x", re.IGNORECASE)
 
 
 class NamedArrays:
-    def __init__(
-        self, arrays: Mapping[str, Any], where: str, read: Callable[[Any], Array] = lambda x: x
-    ) -> None:
+    def __init__(self, arrays: Mapping[str, Any], where: str, read: Callable[[Any], Array]) -> None:
         """`read` turns a value of `arrays` into an array. Only those that are used are read."""
         self.arrays, self.where, self.read = arrays, where, read
         self.used: set[str] = set()
 
-    def find(self, inputs: Sequence[str], outputs: Sequence[str], options: DataOptions) -> FoundData:
-        """`inputs` and `outputs` are the model's names for them."""
+    def find(
+        self, inputs: Sequence[str], outputs: Sequence[str], options: DataOptions, usual: Preparation
+    ) -> FoundData:
+        """`inputs` and `outputs` are the model's names. The `usual` arrays are taken if all are here."""
+        if all(self._chosen_key(name, options.split) for name in (*usual.input_arrays, *usual.target_arrays)):
+            target = options.target or (usual.target_arrays if outputs else ())
+            options = replace(options, features=options.features or usual.input_arrays, target=target)
         input_keys = self._keys(options.features, inputs, "x", options.split, "--features")
         if None in input_keys:
             raise InputError(self._no_input(inputs, options.split))
@@ -37,7 +42,13 @@ class NamedArrays:
         targets = tuple(None if key is None else self._rows(key) for key in target_keys)
         if outputs and (unused := [name for name in self.arrays if name not in self.used]):
             notes.append(f"Arrays not used: {listed(unused)}.")
-        return FoundData(found_inputs, targets, notes=tuple(notes), training_inputs=training_inputs)
+        first = self.arrays[input_keys[0] or ""]
+        done = Preparation(
+            features=first.column_names() if isinstance(first, MemoryArray) and len(inputs) == 1 else (),
+            input_arrays=tuple(split_list(options.features, self.arrays)),
+            target_arrays=tuple(split_list(options.target, self.arrays)),
+        )
+        return FoundData(found_inputs, targets, "file", tuple(notes), done, training_inputs)
 
     def targets(self, outputs: Sequence[str], split: str | None) -> tuple[Rows | None, ...]:
         """For a file that holds only targets, where a lone array needs no particular name."""
@@ -64,13 +75,16 @@ class NamedArrays:
         names = split_list(chosen, self.arrays)
         if len(names) != len(layers):
             raise InputError(f"{flag} names {len(names)} arrays, and needs one for each of: {listed(layers)}")
-        keys = [self._key(name, split) or (self._key(name, None) if flag else None) for name in names]
+        keys = [self._chosen_key(name, split) if flag else self._key(name, split) for name in names]
         if flag and None in keys:
             raise InputError(
                 f"{flag} {quoted(names[keys.index(None)])} is not an array in {self.where}, which holds:"
                 f" {listed(self.arrays)}"
             )
         return keys
+
+    def _chosen_key(self, name: str, split: str | None) -> str | None:
+        return self._key(name, split) or self._key(name, None)
 
     def _key(self, name: str, split: str | None) -> str | None:
         forms = [f"{name}_{split}", f"{split}_{name}", f"{split}/{name}"] if split else [name]

@@ -1,14 +1,15 @@
 """Rows that have no targets: new inputs for a prediction, and a table without a model."""
 
+from dataclasses import replace
 from math import prod
 from pathlib import Path
 
 from hesscli.arrays import Array
+from hesscli.loaders.data.following import in_recorded_order, recorded_shape
 from hesscli.loaders.data.inputs import fit_inputs, lowered_for
 from hesscli.loaders.data.options import DataOptions
 from hesscli.loaders.data.records import Preparation, PreparedData
 from hesscli.loaders.data.sampling import sampled_and_scaled
-from hesscli.loaders.data.shapes import squeezed
 from hesscli.loaders.data.sources import find_data
 from hesscli.loaders.data.tables import table_format
 from hesscli.network.graph import NetworkInput
@@ -21,15 +22,13 @@ def read_new_inputs(options: DataOptions, model: Model, done: Preparation) -> tu
     if source is not None and (kind := table_format(source)):
         from hesscli.loaders.data.tables.columns import new_inputs_in_table
 
-        found = new_inputs_in_table(
-            source, model.inputs, done.features, options if kind == "text" else DataOptions()
-        )
+        found = new_inputs_in_table(source, model.inputs, done, options if kind == "text" else DataOptions())
     else:
-        found = find_data(source, model.inputs, (), DataOptions(options.data))
-    flat = any(
-        len(squeezed(rows.shape)) == 1 and prod(rows.shape) == prod(done.reshape) for rows in found.inputs
-    )
-    inputs = fit_inputs(found, model.inputs, done.reshape if flat else ())
+        found = find_data(
+            source, model.inputs, (), DataOptions(options.data), replace(done, target_arrays=())
+        )
+    found = in_recorded_order(found, done)
+    inputs = fit_inputs(found, model.inputs, recorded_shape(found, done))
     lowered_for(model, inputs, None)
     scalings = {} if found.preparation.scalings else done.scalings  # packed rows are scaled already
     return tuple(

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import NamedTuple
 
-from hesscli.arrays import Array, Shape
+from hesscli.arrays import Shape
 from hesscli.errors import InputError
+from hesscli.loaders.data.in_memory import MemoryArray
 
 THE_INPUT = "input"  # the --target of an autoencoder
 TABLE_FORMAT = ("header", "decimal", "encoding", "sheet")
@@ -24,7 +25,7 @@ class Scale(NamedTuple):
 class DataOptions:
     """Each field is the flag of its name. None or empty: not given."""
 
-    data: Path | Mapping[str, Array] | None = None
+    data: Path | Mapping[str, MemoryArray] | None = None
     target: tuple[str, ...] = ()
     features: tuple[str, ...] = ()
     drop: tuple[str, ...] = ()

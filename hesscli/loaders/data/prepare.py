@@ -30,7 +30,9 @@ def prepare(
     network = lowered_for(model, inputs, selected)
     heads = [Head.of(network, index, output.loss) for index, output in enumerate(model.outputs)]
     classes = _classes_by_output(options, heads)
-    reproduces = found.preparation.target == (THE_INPUT,) or _scales_a_copy(found, options)
+    reproduces = found.preparation.target == (THE_INPUT,) or (
+        bool(packed or options.given("scale", "standardize")) and _target_is_a_copy(found)
+    )
     targets = [
         None if rows is None or reproduces else fit_target(rows, head, names, options.reshape)
         for rows, head, names in zip(found.targets, heads, classes, strict=True)
@@ -54,11 +56,9 @@ def _classes_by_output(options: DataOptions, heads: Sequence[Head]) -> list[tupl
     return [options.classes.get(name) or options.classes.get(None, ()) for name in names]
 
 
-def _scales_a_copy(found: FoundData, options: DataOptions) -> bool:
-    """Whether y is a copy of an x that is about to be scaled, and so must be scaled with it."""
-    if not options.given("scale", "standardize") or len(found.inputs) + len(found.targets) != 2:
-        return False
-    if found.targets[0] is None:
+def _target_is_a_copy(found: FoundData) -> bool:
+    """Whether y is a copy of x, and so must be scaled with it."""
+    if len(found.inputs) + len(found.targets) != 2 or found.targets[0] is None:
         return False
     x, y = found.inputs[0].values, found.targets[0].values
     return x.shape == y.shape and all((x[block] == y[block]).all() for block in blocks(x))

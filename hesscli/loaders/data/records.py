@@ -17,6 +17,9 @@ class Preparation:
     reshape: Shape = ()
     classes: Mapping[int, tuple[str, ...]] = field(default_factory=dict)  # by output
     scalings: Mapping[int, Scaling] = field(default_factory=dict)  # by input
+    columns: tuple[str, ...] = ()  # all of the table's, in its own order
+    input_arrays: tuple[str, ...] = ()  # the names that --features and --target chose among arrays
+    target_arrays: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +33,7 @@ class FoundData:
     preparation: Preparation = field(default_factory=Preparation)  # what has been done so far
     training_inputs: tuple[Rows, ...] = ()  # of the training split, where another was chosen
     files: tuple[Path, ...] = ()
+    from_table: bool = False
 
 
 @dataclass(frozen=True)

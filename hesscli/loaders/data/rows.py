@@ -88,6 +88,11 @@ def blocks(array: Array) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, len(array), step))
 
 
+def evenly_spaced(array: Array) -> Array:
+    """A sample of the rows, of about a million values at most."""
+    return array[:: 1 + array.size // (16 * BLOCK_VALUES)]
+
+
 def mapped(array: Array, function: Callable[[Array], Array], dtype: np.dtype | type) -> Array:
     """An elementwise function of a large array, without its temporaries."""
     result = np.empty(array.shape, dtype)

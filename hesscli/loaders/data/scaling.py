@@ -16,6 +16,17 @@ class Scaling(NamedTuple):
     offset: Array
     divisor: Array
 
+    @property
+    def factor(self) -> Scale | None:
+        """What `--scale` takes to do the same; None for a standardization."""
+        divisors = np.unique(self.divisor[self.divisor != 1])
+        spares_tokens = not self.offset.any() and len(divisors) <= 1 and (self.divisor == 1).any()
+        return (
+            Scale(1, float(divisors[0]) if len(divisors) else 1)
+            if spares_tokens or not self.offset.ndim
+            else None
+        )
+
     def sparing(self, vocabulary: Indices | None) -> "Scaling":
         """The same, except on the entries that are token ids."""
         if vocabulary is None:

@@ -6,8 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from hesscli.errors import InputError
-from hesscli.loaders.archives import read_npy, read_npz
+from hesscli.loaders.archives import NpzArray, open_npz, read_npy
 from hesscli.loaders.data import stored
+from hesscli.loaders.data.in_memory import MemoryArray
 from hesscli.loaders.data.named_arrays import NamedArrays
 from hesscli.loaders.data.options import TABLE_FORMAT, THE_INPUT, DataOptions
 from hesscli.loaders.data.records import FoundData, Preparation
@@ -25,9 +26,10 @@ def find_data(
     inputs: Sequence[Input],
     outputs: Sequence[str],
     options: DataOptions,
-    usual: tuple[str, ...] = (),
+    usual: Preparation | None = None,
 ) -> FoundData:
-    """From a file, or with no `source` from `options.data`. `usual` are the packed rows' columns."""
+    """From a file, or with no `source` from `options.data`. `usual` tells what the packed rows were."""
+    usual = usual or Preparation()
     target_file = _target_file(options)
     elsewhere = target_file is not None or options.target == (THE_INPUT,)
     own = replace(options, target=()) if elsewhere else options
@@ -41,7 +43,7 @@ def find_data(
         found = find_in_table(source, inputs, () if elsewhere else outputs, own, usual)
     else:
         options.refuse("drop", to="arrays, only to a table's columns")
-        found = _find_in_arrays(source, [x.name for x in inputs], () if elsewhere else outputs, own)
+        found = _find_in_arrays(source, [x.name for x in inputs], () if elsewhere else outputs, own, usual)
     if options.target and source not in tables:  # what was recorded is about other targets
         found = replace(found, preparation=replace(found.preparation, target=(), classes={}))
     found = replace(found, files=() if source is None else (source,))
@@ -68,14 +70,19 @@ def stored_preparation(path: Path, inputs: int, outputs: int) -> Preparation | N
 
 
 def _find_in_arrays(
-    source: Path | None, inputs: Sequence[str], outputs: Sequence[str], options: DataOptions
+    source: Path | None,
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+    options: DataOptions,
+    usual: Preparation,
 ) -> FoundData:
     if source is None:
         assert isinstance(options.data, dict)
-        return NamedArrays(options.data, "the data").find(inputs, outputs, options)
+        return NamedArrays(options.data, "the data", MemoryArray.read).find(inputs, outputs, options, usual)
     container = container_of(source)
     if container == "zip":
-        return NamedArrays(read_npz(source), str(source)).find(inputs, outputs, options)
+        with open_npz(source) as members:
+            return NamedArrays(members, str(source), NpzArray.read).find(inputs, outputs, options, usual)
     if container == "npy":
         options.refuse("features", "split", to=f"{source}, which holds one array")
         if options.target:
@@ -90,9 +97,12 @@ def _find_in_arrays(
     with open_hdf5(source) as file:
         arrays = stored.stored_arrays(file)
         rows = stored.rows_among(arrays) or arrays_in(file)
-        found = NamedArrays(rows, str(source), read_array).find(inputs, outputs, options)
+        found = NamedArrays(rows, str(source), read_array).find(inputs, outputs, options, usual)
         preparation, notes = stored.read_preparation(arrays, len(inputs), len(outputs))
-    return replace(found, notes=(*notes, *found.notes), preparation=preparation)
+    recorded = len(stored.rows_among(arrays)) < len(arrays)
+    return replace(
+        found, notes=(*notes, *found.notes), preparation=preparation if recorded else found.preparation
+    )
 
 
 def _target_file(options: DataOptions) -> Path | None:
@@ -114,7 +124,8 @@ def _targets_in(
     if (container := container_of(path)) == "npy":
         return _the_only_array(Rows.of(read_npy(path), str(path)), outputs)
     if container == "zip":
-        return NamedArrays(read_npz(path), str(path)).targets(outputs, options.split)
+        with open_npz(path) as members:
+            return NamedArrays(members, str(path), NpzArray.read).targets(outputs, options.split)
     with open_hdf5(path) as file:
         arrays = stored.rows_among(stored.stored_arrays(file)) or arrays_in(file)
         return NamedArrays(arrays, str(path), read_array).targets(outputs, options.split)

@@ -13,6 +13,7 @@ from hesscli.network.records import Dataset, Model
 
 GROUP = "data"
 _RECORD = "preparation/"
+_NAME_LISTS = ("features", "target", "columns", "input_arrays", "target_arrays")  # fields of `Preparation`
 
 
 def write_data(file: h5py.File, model: Model, data: Dataset) -> None:
@@ -22,7 +23,7 @@ def write_data(file: h5py.File, model: Model, data: Dataset) -> None:
         if array is not None:
             group[end] = array
     done = data.preparation if isinstance(data, PreparedData) else Preparation()
-    texts = {"notes": data.notes, "features": done.features, "target": done.target}
+    texts = {"notes": data.notes} | {name: getattr(done, name) for name in _NAME_LISTS}
     texts |= {f"classes/{index}": names for index, names in done.classes.items()}
     for name, words in texts.items():
         if words:
@@ -59,7 +60,8 @@ def read_preparation(
         for index in range(inputs)
         if (name := f"{_RECORD}scaling/{index}") in arrays
     }
-    return Preparation(words("features"), words("target"), reshape, classes, scalings), words("notes")
+    lists = {name: words(name) for name in _NAME_LISTS}
+    return Preparation(reshape=reshape, classes=classes, scalings=scalings, **lists), words("notes")
 
 
 def _scaling(stored: h5py.Dataset) -> Scaling:

@@ -1,13 +1,14 @@
 """Every array of an HDF5, .npz or safetensors file, by name."""
 
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from hesscli.arrays import Array
-from hesscli.errors import UnsupportedError
-from hesscli.loaders.archives import from_bfloat16, read_npz
+from hesscli.errors import InputError, UnsupportedError
+from hesscli.loaders.archives import NpzArray, from_bfloat16, open_npz
 from hesscli.loaders.data.stored import GROUP
 from hesscli.loaders.hdf5 import arrays_in, open_hdf5, read_array
 from hesscli.loaders.signatures import container_of, damaged, read_file
@@ -15,17 +16,33 @@ from hesscli.loaders.signatures import container_of, damaged, read_file
 _SAFETENSORS_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "I64": "<i8", "I32": "<i4", "BOOL": "?"}
 
 
-def read_arrays(path: Path) -> tuple[dict[str, Array], str]:
-    """The arrays, and the container's name. HDF5's /data is rows, not weights."""
+def read_arrays(path: Path) -> tuple[dict[str, Array], dict[str, InputError], str]:
+    """The arrays of numbers, the fault of each other array, and the container's name."""
     match container_of(path):
         case "hdf5":
-            with open_hdf5(path) as file:
-                stored = arrays_in(file).items()
-                return {name: read_array(a) for name, a in stored if not name.startswith(f"{GROUP}/")}, "HDF5"
+            with open_hdf5(path) as file:  # its /data is rows, not weights
+                stored = {name: a for name, a in arrays_in(file).items() if not name.startswith(f"{GROUP}/")}
+                return *_numeric(stored, read_array), "HDF5"
         case "safetensors":
-            return _read_safetensors(path), "safetensors"
+            return _read_safetensors(path), {}, "safetensors"
         case _:
-            return read_npz(path), ".npz"
+            with open_npz(path) as members:
+                return *_numeric(members, NpzArray.read), ".npz"
+
+
+def _numeric(
+    stored: Mapping[str, Any], read: Callable[[Any], Array]
+) -> tuple[dict[str, Array], dict[str, InputError]]:
+    arrays: dict[str, Array] = {}
+    faults: dict[str, InputError] = {}
+    for name, each in stored.items():
+        try:
+            if (array := read(each)).dtype.kind == "U":
+                raise UnsupportedError(f"the array {name!r} holds text, not real numbers")
+            arrays[name] = array
+        except UnsupportedError as fault:
+            faults[name] = fault
+    return arrays, faults
 
 
 def _read_safetensors(path: Path) -> dict[str, Array]:

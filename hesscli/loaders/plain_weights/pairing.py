@@ -72,6 +72,10 @@ def paired_as_listed(names: Sequence[str], arrays: Mapping[str, Array], layers: 
     return pairs
 
 
+def is_named_as_weights(name: str) -> bool:
+    return _parse(name)[0] is not None or name.startswith("arr_")
+
+
 def described(arrays: Mapping[str, Array]) -> str:
     return listed((f"{name} {array.shape}" for name, array in arrays.items()), most=40)
 

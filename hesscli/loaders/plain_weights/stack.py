@@ -16,7 +16,13 @@ from hesscli.loaders.data.rows import listed, number_in
 from hesscli.loaders.naming import activation_name
 from hesscli.loaders.plain_weights.chaining import LAYOUTS, Chain, KernelLayout, chains, runs_by_number
 from hesscli.loaders.plain_weights.containers import read_arrays
-from hesscli.loaders.plain_weights.pairing import Pair, described, paired_as_listed, paired_by_name
+from hesscli.loaders.plain_weights.pairing import (
+    Pair,
+    described,
+    is_named_as_weights,
+    paired_as_listed,
+    paired_by_name,
+)
 from hesscli.network.records import Model
 from hesscli.network.stacks import dense_stack
 from hesscli.typed_command import typed_command
@@ -32,7 +38,10 @@ def read_plain_weights(
     has_loss: bool,
 ) -> tuple[Model, tuple[str, ...]]:
     """The model, and notes on how it was put together. The other arguments are the flags of their names."""
-    arrays, container = read_arrays(path)
+    arrays, faults, container = read_arrays(path)
+    for name, fault in faults.items():
+        if name in split_list(weights, faults) if weights else is_named_as_weights(name) or not arrays:
+            raise fault
     limits.check_count(len(arrays), 2 * limits.MAX_LAYERS, f"arrays in {path}")
     if weights:
         runs = [paired_as_listed(split_list(weights, arrays), arrays, len(activations))]
@@ -55,7 +64,7 @@ def read_plain_weights(
             "for log_softmax and NLLLoss, end --activations with softmax and use a cross-entropy"
         )
     model = assembled(replace(dense_stack(layers), origin=f"plain weights, {container}"))
-    return model, _notes(model, chain, arrays)
+    return model, _notes(model, chain, [*arrays, *faults])
 
 
 def _every_pair(
@@ -150,7 +159,7 @@ def _activation(word: str) -> str | dict[str, Any]:
     return {"kind": "LeakyReLU", "options": {"negative_slope": slope}}
 
 
-def _notes(model: Model, chain: Chain, arrays: Mapping[str, Array]) -> tuple[str, ...]:
+def _notes(model: Model, chain: Chain, arrays: Sequence[str]) -> tuple[str, ...]:
     layers = zip(model.layers, chain.pairs, strict=True)
     notes = [f"Layers: {listed(f'{layer.name} = ' + ' and '.join(pair.names) for layer, pair in layers)}."]
     if chain.layout == "out-in":

@@ -12,37 +12,36 @@ from hesscli.loaders.data.options import DataOptions
 from hesscli.loaders.data.records import FoundData, Preparation
 from hesscli.loaders.data.rows import Rows, listed, number_in, shape_text
 from hesscli.loaders.data.tables.reading import Group, open_table, read_groups
+from hesscli.loaders.data.tables.recorded import with_recorded_columns
 from hesscli.loaders.data.tables.selection import columns_for, is_id, is_index, is_text
 from hesscli.loaders.data.tables.table import Table
 from hesscli.network.records import Input
 
 
 def find_in_table(
-    path: Path, inputs: Sequence[Input], outputs: Sequence[str], options: DataOptions, usual: tuple[str, ...]
+    path: Path, inputs: Sequence[Input], outputs: Sequence[str], options: DataOptions, usual: Preparation
 ) -> FoundData:
-    """The `usual` columns are the features if the table has them all and no flag says otherwise."""
-    table = open_table(path, options)
-    if not options.features and _are_names(usual) and not _absent(usual, table):
-        dropped = {table.names[column].casefold() for column in columns_for(options.drop, table, "--drop")}
-        if dropped.isdisjoint(map(str.casefold, usual)):
-            options = replace(options, features=usual, drop=())
-    return _find(table, inputs, outputs, options)
+    """The `usual` columns are the features and the target, unless a flag says otherwise."""
+    table = open_table(
+        path,
+        replace(options, features=options.features or usual.features, target=options.target or usual.target),
+    )
+    fix = "name the inputs, in the model's order, with --features"
+    chosen = with_recorded_columns(table, usual, options, fix)
+    return _find(table, inputs, outputs, chosen if outputs else replace(chosen, target=()))
 
 
 def new_inputs_in_table(
-    path: Path, inputs: Sequence[Input], usual: tuple[str, ...], options: DataOptions
+    path: Path, inputs: Sequence[Input], usual: Preparation, options: DataOptions
 ) -> FoundData:
-    """The `usual` columns in any order and among any others; where names are lacking, the numeric ones."""
-    table = open_table(path, replace(options, features=usual))
-    absent = _absent(usual, table)
-    by_name = table.headed and _are_names(usual)
-    if by_name and absent:
-        raise InputError(f"{path} lacks columns that the model was given: {listed(absent)}")
-    by_position = not _are_names(usual) and not absent and 0 < len(usual) < len(table.names)
-    if by_name or by_position:
-        return _find(table, inputs, (), replace(options, features=usual), advise=False)
-    others = [table.word(c) for c in range(len(table.names)) if is_text(table, c) or is_id(table, c)]
-    return _find(table, inputs, (), replace(options, drop=tuple(others)), advise=False)
+    """The `usual` columns in any order and among any others; where none are known, the numeric ones."""
+    table = open_table(path, replace(options, features=usual.features))
+    if usual.features:
+        options = with_recorded_columns(table, usual, options, "give it a header with the model's names")
+    else:
+        others = [table.word(c) for c in range(len(table.names)) if is_text(table, c) or is_id(table, c)]
+        options = replace(options, drop=tuple(others))
+    return _find(table, inputs, (), replace(options, target=()), advise=False)
 
 
 def targets_in_table(
@@ -86,6 +85,7 @@ def _find(
     preparation = Preparation(
         tuple(map(table.word, features)),
         tuple(target_words[0] if len(targets) == 1 else map(",".join, target_words)),
+        columns=tuple(map(table.word, range(len(table.names)))),
     )
     return FoundData(
         tuple(rows[: len(spans)]),
@@ -97,6 +97,7 @@ def _find(
             summary,
         ),
         preparation=preparation,
+        from_table=True,
     )
 
 
@@ -210,12 +211,3 @@ def _target_group(table: Table, columns: Sequence[int], options: DataOptions) ->
     has_names = any(number_in(name) is None for names in options.classes.values() for name in names)
     named = len(columns) == 1 and (is_text(table, columns[0]) or (has_names and len(options.classes) == 1))
     return Group(columns, is_target=True, is_text=named)
-
-
-def _are_names(columns: Sequence[str]) -> bool:
-    return not all(map(str.isdecimal, columns))
-
-
-def _absent(columns: Sequence[str], table: Table) -> list[str]:
-    present = {name.casefold() for name in table.names}
-    return [name for name in columns if name.casefold() not in present]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from hesscli.errors import InputError
+from hesscli.loaders.data.column_names import loose
 from hesscli.loaders.data.options import split_list
 from hesscli.loaders.data.rows import listed, quoted
 from hesscli.loaders.data.tables.heading import is_numeric
@@ -46,8 +47,18 @@ def is_id(table: Table, column: int) -> bool:
     return distinct_whole_numbers and bool(_ID_NAME.fullmatch(table.names[column]))
 
 
+def _reworded(word: str, table: Table) -> list[int]:
+    """A pattern's brackets and a range's dash are not separators."""
+    if _POSITIONS.fullmatch(word) or word == "-1":
+        return []
+    same_letters = [c for c, name in enumerate(table.names) if name.casefold() == word.casefold()]
+    if same_letters or "[" in word:
+        return same_letters
+    return [column for column, name in enumerate(table.names) if loose(name) == loose(word)]
+
+
 def _columns(word: str, table: Table, by_name: dict[str, list[int]], flag: str) -> list[int]:
-    named = by_name.get(word) or [c for c, name in enumerate(table.names) if _loose(name) == _loose(word)]
+    named = by_name.get(word) or _reworded(word, table)
     if len(named) > 1:
         positions = listed(str(column + 1) for column in named)
         raise InputError(
@@ -74,7 +85,3 @@ def _columns(word: str, table: Table, by_name: dict[str, list[int]], flag: str) 
     else:
         columns = f"it has no header (or add --header), so give a position from 1 to {width}"
     raise InputError(f"{flag} {quoted(word)} is not a column of {table.path}: {columns}")
-
-
-def _loose(name: str) -> str:
-    return re.sub(r"[\s_]+", " ", name.casefold())
