@@ -269,6 +269,13 @@ def test_a_stray_cell_is_named(tmp_path, cell, value):
     assert f"cell {cell} of sheet 'iris'" in refusal(stack(), data=path, target="species")
 
 
+def test_a_stray_cell_beside_the_table_is_named_if_its_column_is_read(tmp_path):
+    path = with_stray(tmp_path / "t.xlsx", "H5", 7)
+    assert_clean(path, features="1-4")
+    with pytest.raises(InputError, match="stray '7' in row 5"):
+        load_rows(path, drop="species")
+
+
 def test_formatted_cells_and_strays_on_other_sheets_do_not_matter(tmp_path):
     path = tmp_path / "t.xlsx"
     assert_clean(with_stray(path, "XFD1048576", None))

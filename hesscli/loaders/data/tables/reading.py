@@ -89,6 +89,10 @@ def _rows(table: Table, group: Group, values: Array) -> Rows:
 def _advice(table: Table, group: Group, column: int, cell: str) -> str:
     if cell and table.headed and cell.casefold() == table.names[column].casefold():
         return "remove the repeated header"
+    filled = [row for row, text in enumerate(table.sample[column]) if text]
+    if not cell and len(filled) == 1 and len(table.sample[column]) > 2 and not group.is_target:
+        stray = f"{quoted(table.sample[column][filled[0]])} in row {table.row_number(filled[0])}"
+        return f"delete the column's stray {stray}, or add --drop {table.shell_word(column)}"
     if group.is_target:
         if cell:
             return "correct it, or if these are class names list them with --classes"

@@ -15,6 +15,7 @@ from hesscli.loaders.signatures import damaged
 # A rectangle of fewer cells is read in a tenth of a second. No table that can be used is 98% empty.
 _SMALL_AREA = 100_000
 _MAX_AREA_PER_CELL = 50
+_MAX_SPAN_PER_ROW = 4  # twice what a blank row after each row gives
 
 # A cell with a value or a formula. One that is only formatted has neither, and calamine passes over it.
 _FILLED = re.compile(
@@ -44,7 +45,8 @@ def sheet_extent(path: Path, sheet: str) -> Extent:
     rows = {row: (letters, row) for row, letters in by_row.items()}
     columns = {_column_number(letters): (letters, row) for letters, row in by_letters.items()}
     area = _span(rows) * _span(columns)
-    if area <= max(_SMALL_AREA, _MAX_AREA_PER_CELL * filled):
+    is_dense = area <= _MAX_AREA_PER_CELL * filled and _span(rows) <= _MAX_SPAN_PER_ROW * len(rows)
+    if area <= _SMALL_AREA or is_dense:
         return Extent(filled, area, has_numbers, None)
     emptier = max(rows, columns, key=lambda axis: _span(axis) / len(axis))
     middle = median_low(emptier)
