@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -34,10 +35,13 @@ def read_model(path: Path, architecture: Path | None = None) -> Model:
 
 
 def model_files(path: Path) -> list[Path]:
-    """The path of a model that has been read, and any other files that hold parts of it."""
-    if path.is_dir():
-        return [path, *path.iterdir()]
-    return [path, *containers.shards_of(path)] if container_of(path) == "json" else [path]
+    """The path of a model, and any other files that hold parts of it. Its faults are for `read_model`."""
+    with suppress(InputError, OSError):
+        if path.is_dir():
+            return [path, *path.iterdir()]
+        if container_of(path) == "json":
+            return [path, *containers.shards_of(path)]
+    return [path]
 
 
 def _read(path: Path, architecture: Path | None) -> Model:
@@ -72,7 +76,7 @@ def _file_contents(path: Path) -> Model | containers.Saved | None:
                 names = archive.namelist()
                 read = partial(read_member, archive)
                 saved = containers.from_archive(set(names), read, lambda name: open_hdf5(path, read(name)))
-            if saved is None and not all(name.endswith(".npy") for name in names):
+            if saved is None and names and not any(name.endswith(".npy") for name in names):
                 raise InputError(f"{path} is a zip archive, but neither a .keras model nor an .npz file")
             return saved
         case "json":
