@@ -20,6 +20,7 @@ from hesscli.network.records import Dataset
 
 # Learning holds a few dozen arrays as long as the unknowns, and a chunk's Jacobians for each hidden unit.
 _COPIES = 40
+_COPIES_A_START = 3  # means, variances and their positions, kept while the starts are compared
 _VALUES_A_UNIT_AND_SOURCE = 1500
 
 
@@ -64,10 +65,10 @@ def factor(
     force: bool = False,
     **options: Unpack[RowOptions],
 ) -> FactorResult:
-    """Explain the rows of a file or an array by `sources` unknown inputs to a tanh network.
+    """Explain the rows of a file or an array by at most `sources` unknown inputs to a tanh network.
 
-    By default there are two sources, or one for fewer than three columns. Of `restarts` seeded starts, the
-    one with the lowest cost is kept.
+    By default that is two, or one for fewer than three columns. Each number of sources, down to none, is
+    learned from seeded starts, and the model with the lowest cost is kept.
     """
     watch = Stopwatch()
     with watch("load"):
@@ -111,7 +112,8 @@ def _require_learnable(rows: Array, settings: Settings) -> None:
     if not (np.abs(rows).max() < 1e100 and np.ptp(rows, axis=0).max() > 1e-100):
         raise InputError("the data's squares would overflow or vanish; rescale them with --scale")
     unknowns = count * sources + hidden * (sources + columns)
-    if not effort.fits_in_memory(_COPIES * unknowns + _VALUES_A_UNIT_AND_SOURCE * hidden * sources):
+    copies = _COPIES + _COPIES_A_START * sources * (settings.restarts + 1)
+    if not effort.fits_in_memory(copies * unknowns + _VALUES_A_UNIT_AND_SOURCE * hidden * sources):
         raise LimitError(f"--sources {sources} with --hidden {hidden:,} does not fit in memory on these rows")
 
 

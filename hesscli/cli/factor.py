@@ -25,14 +25,16 @@ from hesscli.report import factor as report
     ),
 )
 @click.argument("data", type=click.Path(path_type=Path, readable=False))
-@click.option("--sources", type=int, metavar="K", help="Hidden sources.  [default: 2, or 1 for two columns]")
+@click.option(
+    "--sources", type=int, metavar="K", help="Try up to K sources.  [default: 2, or 1 for two columns]"
+)
 @click.option("--hidden", default=HIDDEN, metavar="H", show_default=True, help="Tanh units of the decoder.")
 @click.option(
     "--restarts",
     default=RESTARTS,
     metavar="R",
     show_default=True,
-    help="Learn from R random starts, and keep the lowest cost.",
+    help="Random starts for each number of sources.",
 )
 @moments_option
 @sweeps_option(SWEEPS)

@@ -161,14 +161,14 @@ class Ensemble:
             centre[positions], precision[positions] = prior.location.mean, prior.precision[:, None]
         return centre, precision
 
-    def sampled_cost(self, rng: np.random.Generator) -> tuple[float, float]:
+    def sampled_cost(self, rng: np.random.Generator, pairs: int = _SAMPLED_PAIRS) -> tuple[float, float]:
         """A Monte Carlo estimate of C that uses no propagated moments, and its standard error.
 
         The other terms are exact, so only the misfit is sampled. Draws come in mirrored pairs, which
         cancels the part of the error that is linear in the unknowns.
         """
         mean, std = self.unknowns.mean, np.sqrt(self.unknowns.variance)
-        errors, gaps = self.observations.squared_errors, np.empty(_SAMPLED_PAIRS)
+        errors, gaps = self.observations.squared_errors, np.empty(pairs)
         with progress.task("Sampling the cost", len(gaps)) as advance:
             for pair in range(len(gaps)):
                 shift = std * rng.standard_normal(len(std))

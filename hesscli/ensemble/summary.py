@@ -41,10 +41,10 @@ class Run:
         return bool(abs(self.sampled_cost - self.costs[-1]) <= _HARMLESS_GAP + 3 * self.sampled_cost_error)
 
 
-def summarise(learned: Learned, layout: Layout, rule: str, seed: int, unit: float = 1.0) -> Run:
-    """In the data's own units, where learning saw them divided by `unit`."""
+def summarise(learned: Learned, layout: Layout, rule: str, seed: int, unit: Array | float = 1.0) -> Run:
+    """In the data's own units, where learning saw them divided by `unit`, which may differ by output."""
     ensemble = learned.ensemble
-    change_of_units = ensemble.observations.targets.size * float(np.log(unit))
+    change_of_units = ensemble.observations.targets.size * float(np.mean(np.log(unit)))
     sampled, error = ensemble.sampled_cost(np.random.default_rng(seed))
     return Run(
         rule=rule,

@@ -1,5 +1,6 @@
 """Nonlinear factor analysis: each row is B tanh(U s + a) + b plus noise, and the sources s are unknown."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -7,35 +8,32 @@ import numpy as np
 
 from hesscli import progress
 from hesscli.arrays import Array
-from hesscli.ensemble.cost import Ensemble, Group, Observations
+from hesscli.ensemble.candidates import (
+    Candidate,
+    decoder,
+    principal_components,
+    with_sources,
+    without_sources,
+)
+from hesscli.ensemble.independence import columns_depend
 from hesscli.ensemble.moments import Gaussians
-from hesscli.ensemble.priors import scale_prior
-from hesscli.ensemble.rules import DEFAULT_RULE, RULES
-from hesscli.ensemble.start import root_mean_square, weight_groups
+from hesscli.ensemble.rules import DEFAULT_RULE
+from hesscli.ensemble.selection import Selection, select
+from hesscli.ensemble.start import root_mean_square
 from hesscli.ensemble.summary import Run, summarise
-from hesscli.ensemble.updates import Learned, Schedule, learn
-from hesscli.ensemble.usage import sources_in_use
-from hesscli.network.graph import Network
-from hesscli.network.layout import Layout
-from hesscli.network.lowering import lower
-from hesscli.network.records import LossSpec, Model
-from hesscli.network.stacks import dense_stack
+from hesscli.network.records import Model
 
 SWEEPS = 1000
 RESTARTS = 2
 HIDDEN = 10
 
-_HOLD_SOURCES = 50
-_HOLD_HYPERPARAMETERS = 100
-_FIRST_VARIANCE = 1e-4
-_FIRST_NOISE_STD = 0.1
-_FIRST_OUTPUT_SCALE = 0.1
+_MAX_SHARED_SPREAD = 10  # the largest column's deviation over the smallest's, for columns that share a unit
 
 
 class Settings(NamedTuple):
-    sources: int
+    sources: int  # at most
     hidden: int
-    restarts: int = RESTARTS  # the starts in all
+    restarts: int = RESTARTS  # the random starts for each number of sources
     rule: str = DEFAULT_RULE
     sweeps: int = SWEEPS
     seed: int = 0
@@ -43,116 +41,103 @@ class Settings(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Factors:
-    """Everything is in the data's own units."""
+    """The model with the sources in use, in the data's own units.
 
-    run: Run  # the start that ended lowest
-    restart_costs: Array
+    Its arrays have the K sources and H units of the settings. Those that it lacks have weights of zero.
+    """
+
+    run: Run
+    restart_costs: Array  # where each start with that many sources stopped, corrected by sampling
+    costs_by_sources: Array  # the lowest with none, with one, and so on as far as was tried
+    dependent: bool  # whether the columns are shown to depend on one another; if not, no source is tried
+    decided: bool  # False if more sweeps might change the number in use
     decoder: Model  # at the posterior means
     weights: Gaussians  # (W,), in the order of the decoder's layout
-    sources: Gaussians  # (N, K)
+    sources: Gaussians  # (N, K); N(0, 1) where not in use
     in_use: Array  # (K,)
     reconstruction_errors: Array  # the mean squared error of each column, at the posterior means
-    pca_errors: Array  # the same for as many principal components as sources
+    pca_errors: Array  # the same for as many principal components as sources in use
 
 
 class _Units(NamedTuple):
-    """From what is learned back to the data. Constant columns are left out, as their noise would be zero.
-
-    All columns share one unit: scaling each on its own can ruin the principal components as a start.
-    """
+    """From what is learned back to the data. Constant columns are left out, as their noise would be zero."""
 
     varying: Array  # a mask of the columns
-    centre: Array
-    unit: float
+    scales: Array  # of those that vary
 
-    def widened(self, values: Array) -> Array:
-        """With zeros for the constant columns, along the last axis."""
+    def restored(self, values: Array, power: int) -> Array:
+        """Return means (power 1) or variances (2), with zeros for constant columns along the last axis."""
         wide = np.zeros((*values.shape[:-1], len(self.varying)))
-        wide[..., self.varying] = values
+        wide[..., self.varying] = values * self.scales**power
         return wide
-
-    def tensors(self, flat: Array, layout: Layout, power: int) -> list[Array]:
-        """The decoder's four arrays of means (power 1) or of variances (power 2), without the centre."""
-        kernel, bias, *output = (tensor.of(flat) for tensor in layout.tensors)
-        return [kernel, bias, *(self.widened(array) * self.unit**power for array in output)]
 
 
 def factor_analysis(rows: Array, settings: Settings) -> Factors:
-    """For rows of shape (N, columns)."""
+    """Return the best model with at most `settings.sources`, for rows of shape (N, columns)."""
     varying = np.ptp(rows, axis=0) > 0
     centre = np.where(varying, rows.mean(0), rows[0])
     centred = np.ascontiguousarray((rows - centre).T[varying])
-    units = _Units(varying, centre, root_mean_square(centred))
-    targets = centred / units.unit
-    scores, pca_errors = _principal_components(targets, settings.sources)
-    best, layout, restart_costs = _best_start(targets, scores, settings)
+    units = _Units(varying, _column_scales(centred))
+    targets = centred / units.scales[:, None]
+    dependent = columns_depend(targets)
+    best, candidates, decided = _selection(targets, settings, settings.sources if dependent else 0)
 
-    run = summarise(best, layout, settings.rule, settings.seed, units.unit)
-    observations, unknowns = best.ensemble.observations, best.ensemble.unknowns
-    means, variances = units.tensors(unknowns.mean, layout, 1), units.tensors(unknowns.variance, layout, 2)
+    observations, unknowns = best.learned.ensemble.observations, best.learned.ensemble.unknowns
+    means = _tensors(best, unknowns.mean, settings, units, 1)
+    variances = _tensors(best, unknowns.variance, settings, units, 2)
     means[-1] += centre
-    errors = observations.squared_errors(unknowns.mean) / len(rows)
+    run = summarise(best.learned, best.layout, settings.rule, settings.seed, units.scales)
+    lacking = np.arange(best.layout.tensors[1].size if best.sources else 0, settings.hidden)
+    off = np.concatenate([*run.switched_off.values(), lacking])
+    costs = np.array([one.cost for one in candidates]) - best.learned.ensemble.cost + run.costs[-1]
+    counts = np.array([one.sources for one in candidates])
+    sources, spare = observations.sources_of(unknowns), ((0, 0), (0, settings.sources - best.sources))
     return Factors(
-        run=replace(run, noise_stds=units.widened(run.noise_stds)),
-        restart_costs=restart_costs - best.ensemble.cost + run.costs[-1],
-        decoder=_decoder(*means),
+        run=replace(run, noise_stds=units.restored(run.noise_stds, 0), switched_off={"dense": off}),
+        restart_costs=costs[counts == best.sources],
+        costs_by_sources=np.array([costs[counts == count].min() for count in range(counts.max() + 1)]),
+        dependent=dependent,
+        decided=decided,
+        decoder=decoder(*means),
         weights=Gaussians(np.concatenate(means, axis=None), np.concatenate(variances, axis=None)),
-        sources=Gaussians(*(part.T for part in observations.sources_of(unknowns))),
-        in_use=sources_in_use(best.ensemble),
-        reconstruction_errors=units.widened(errors) * units.unit**2,
-        pca_errors=units.widened(pca_errors) * units.unit**2,
+        sources=Gaussians(
+            np.pad(sources.mean.T, spare), np.pad(sources.variance.T, spare, constant_values=1)
+        ),
+        in_use=np.arange(settings.sources) < best.sources,
+        reconstruction_errors=units.restored(observations.squared_errors(unknowns.mean) / len(rows), 2),
+        pca_errors=units.restored(principal_components(centred, best.sources)[1], 0),
     )
 
 
-def _best_start(targets: Array, scores: Array, settings: Settings) -> tuple[Learned, Layout, Array]:
-    """The run that ends lowest, the order of its weights, and where each run ended."""
-    schedule = Schedule(settings.sweeps, True, _HOLD_HYPERPARAMETERS, _HOLD_SOURCES)
-    best, costs = None, []
-    with progress.task("Factor analysis", settings.restarts * schedule.sweeps) as advance:
-        for restart in range(settings.restarts):
-            network = _random_decoder(len(targets), settings, np.random.default_rng([settings.seed, restart]))
-            learned = learn(starting_ensemble(network, targets, scores, settings.rule), schedule, advance)
-            costs.append(learned.ensemble.cost)
-            if best is None or learned.ensemble.cost < best.ensemble.cost:
-                best = learned
-    assert best is not None
-    return best, network.layout, np.array(costs)
+def _column_scales(centred: Array) -> Array:
+    """Return one unit for columns of like size, and otherwise each column's own standard deviation.
+
+    Like sizes carry information: standardising a helix makes its first principal component a poor start.
+    """
+    largest = np.abs(centred).max(1)
+    spreads = largest * (centred / largest[:, None]).std(1)
+    is_shared = spreads.max() <= _MAX_SHARED_SPREAD * spreads.min()
+    return np.full(len(centred), root_mean_square(spreads)) if is_shared else spreads
 
 
-def starting_ensemble(decoder: Network, targets: Array, sources: Array, rule: str) -> Ensemble:
-    weights = decoder.weights
-    observations = Observations(decoder.graph, RULES[rule], weights.size, targets)
-    mean = np.concatenate([weights, sources.ravel()])
-    unknowns = Gaussians(mean, np.full(mean.size, _FIRST_VARIANCE))
-    source_group = Group(
-        np.arange(weights.size, mean.size).reshape(sources.shape), scale_prior(np.ones(len(sources)))
-    )
-    # The random weights say nothing yet about the priors, which start at a spread of 1.
-    groups = (*weight_groups(observations, np.zeros(weights.size)), source_group)
-    noise = scale_prior(np.full(len(targets), _FIRST_NOISE_STD))
-    return Ensemble(observations, unknowns, groups, noise, observations.misfit(unknowns))
+def _selection(targets: Array, settings: Settings, max_sources: int) -> Selection:
+    _, hidden, restarts, rule, sweeps, seed = settings
+
+    def starts(sources: int) -> Iterator[Candidate]:
+        return with_sources(targets, sources, hidden, restarts, rule, sweeps, seed)
+
+    # The model without sources is quick, and what the others are held against, so it is never cut short.
+    baseline = without_sources(targets, rule, SWEEPS)
+    with progress.task("Factor analysis", max(max_sources, 1) * (restarts + 1) * sweeps) as advance:
+        return select(baseline, starts, max_sources, seed, advance)
 
 
-def _principal_components(centred: Array, count: int) -> tuple[Array, Array]:
-    """Scores of unit variance, (count, N), and the mean squared error that they leave in each column."""
-    directions, sizes, scores = np.linalg.svd(centred, full_matrices=False)
-    rows = centred.shape[1]
-    errors = np.square(directions[:, count:] * sizes[count:]).sum(1) / rows
-    # LAPACK's choice of sign differs between builds, and would change which minimum is found.
-    signs = np.sign(directions[np.abs(directions[:, :count]).argmax(0), np.arange(count)])
-    return scores[:count] * signs[:, None] * np.sqrt(rows), errors
-
-
-def _random_decoder(columns: int, settings: Settings, rng: np.random.Generator) -> Network:
+def _tensors(best: Candidate, flat: Array, settings: Settings, units: _Units, power: int) -> list[Array]:
+    """Return U, a, B and b at the settings' sizes: means (power 1) without the centre, or variances (2)."""
     sources, hidden = settings.sources, settings.hidden
-    model = _decoder(
-        rng.normal(size=(sources, hidden)) / np.sqrt(sources),
-        rng.normal(size=hidden),
-        rng.normal(size=(hidden, columns)) / np.sqrt(hidden) * _FIRST_OUTPUT_SCALE,
-        np.zeros(columns),
-    )
-    return lower(model, [(sources,)])
-
-
-def _decoder(kernel: Array, bias: Array, output_kernel: Array, output_bias: Array) -> Model:
-    return dense_stack([(kernel, bias, "tanh"), (output_kernel, output_bias, "linear")], LossSpec("mse"))
+    *inner, output_bias = (tensor.of(flat) for tensor in best.layout.tensors)
+    kernel, bias = np.zeros((sources, hidden)), np.zeros(hidden)
+    output_kernel = np.zeros((hidden, output_bias.size))
+    for whole, part in zip((kernel, bias, output_kernel), inner, strict=False):
+        whole[tuple(map(slice, part.shape))] = part
+    return [kernel, bias, units.restored(output_kernel, power), units.restored(output_bias.ravel(), power)]

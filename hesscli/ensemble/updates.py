@@ -21,6 +21,7 @@ _LEAST_GAIN = 2e-4  # nats a sweep
 _VARIANCE_STEPS = (1.0, 0.5, 0.25, 0.125)
 _LINE_SEARCH_TRIES = 8
 _WIDEST_STEP_CHANGE = 10.0
+_NO_COSTS = np.empty(0)
 
 
 @dataclass(frozen=True)
@@ -30,17 +31,18 @@ class Schedule:
     hold_hyperparameters: int = 0  # sweeps before they first move
     hold_sources: int = 0
 
-    def has_settled(self, costs: list[float]) -> bool:
+    def pace(self, costs: Array | list[float]) -> float:
+        """Return the recent gain a sweep, in nats. It is infinite until all has been free for long enough."""
         patience = _PATIENCE if self.move_means else _PATIENCE_WITH_HELD_MEANS
         if len(costs) <= self.hold_hyperparameters + patience:
-            return False
-        return costs[-patience - 1] - costs[-1] < patience * _LEAST_GAIN
+            return np.inf
+        return (costs[-patience - 1] - costs[-1]) / patience
 
 
 class Learned(NamedTuple):
     ensemble: Ensemble
-    costs: Array  # after each sweep
-    converged: bool
+    costs: Array = _NO_COSTS  # after each sweep
+    converged: bool = False
 
 
 class _Search(NamedTuple):
@@ -53,9 +55,9 @@ class _Search(NamedTuple):
 
 
 @np.errstate(all="ignore")  # a trial that overflows has no finite cost, and is rejected like any other rise
-def learn(ensemble: Ensemble, schedule: Schedule, advance: Advance) -> Learned:
-    """Sweep until the cost settles. `advance` receives `schedule.sweeps` in all."""
-    costs: list[float] = []
+def learn(ensemble: Ensemble, schedule: Schedule, advance: Advance, earlier: Array = _NO_COSTS) -> Learned:
+    """Sweep until the cost settles, after any `earlier` costs. `advance` receives every sweep left."""
+    costs: list[float] = earlier.tolist()
     search = None
     is_weight = np.arange(len(ensemble.unknowns.mean)) < ensemble.observations.weight_count
     settled = False
@@ -68,7 +70,7 @@ def learn(ensemble: Ensemble, schedule: Schedule, advance: Advance) -> Learned:
             ensemble = _update_hyperparameters(ensemble)
         costs.append(ensemble.cost)
         advance(1)
-        settled = schedule.has_settled(costs)
+        settled = schedule.pace(costs) < _LEAST_GAIN
     advance(schedule.sweeps - len(costs))
     return Learned(ensemble, np.array(costs), settled)
 

@@ -1,4 +1,4 @@
-"""Which hidden units and sources a learned ensemble makes use of."""
+"""Which hidden units a learned ensemble makes use of."""
 
 from itertools import pairwise
 
@@ -27,12 +27,6 @@ def switched_off(ensemble: Ensemble, layout: Layout, seed: int) -> dict[str, Ind
     }
     effects = _effects(ensemble, frozenset(hidden.values()), seed)
     return {layer: np.flatnonzero(effects[node] < _LEAST_EFFECT) for layer, node in hidden.items()}
-
-
-def sources_in_use(ensemble: Ensemble) -> Array:
-    """For each source, whether it changes more from row to row than it is uncertain."""
-    mean, variance = ensemble.observations.sources_of(ensemble.unknowns)
-    return mean.var(1) > variance.mean(1)
 
 
 def _effects(ensemble: Ensemble, nodes: frozenset[int], seed: int) -> dict[int, Array]:

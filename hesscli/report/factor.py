@@ -8,6 +8,7 @@ import numpy as np
 
 from hesscli.api.factor import FactorResult
 from hesscli.arrays import Array
+from hesscli.ensemble.selection import MIN_GAIN
 from hesscli.report.document import Cell, Document, Facts, Note, Part, Section, Table
 from hesscli.report.figures import Axis, Bars, Plot, Series
 from hesscli.report.learning import concluded, cost_facts, cost_plot, run_cautions, run_keys, units_text
@@ -16,7 +17,6 @@ from hesscli.report.text import counted, number
 _MOST_COLUMNS = 20
 _MOST_CURVES = 3
 _MOST_POINTS = 3000
-_UNEVEN_SPREADS = 100
 _EXACT = 1e-6  # a column's noise over its spread
 
 
@@ -31,8 +31,9 @@ def document(result: FactorResult) -> Document:
         text = f"{result.saved}: the decoder, with the sources as inputs and the rows as targets"
         sections.append(Section("Saved", [Facts([("File", text)])]))
     in_use = f"{result.factors.in_use.sum()} of {counted(result.settings.sources, 'source')} in use"
+    headline = in_use if result.factors.decided else "Undecided how many sources there are"
     report = Document("factor", result.path or "(rows in memory)", sections)
-    return concluded(report, in_use, _summary(result), list(_cautions(result)))
+    return concluded(report, headline, _summary(result), list(_cautions(result)))
 
 
 def json_keys(result: FactorResult) -> dict[str, Any]:
@@ -51,6 +52,9 @@ def json_keys(result: FactorResult) -> dict[str, Any]:
         "pca_mse": result.pca_mse,
         "sources_in_use": factors.in_use.sum(),
         "source_in_use": factors.in_use,
+        "decided": factors.decided,
+        "columns_depend": factors.dependent,
+        "costs_by_sources": factors.costs_by_sources,
         "restart_costs": factors.restart_costs,
         **run_keys(factors.run),
         "cautions": list(_cautions(result)),
@@ -67,7 +71,7 @@ def _setting(result: FactorResult) -> Iterator[tuple[str, Cell]]:
     yield from (("", note) for note in result.notes)
     yield (
         "Decoder",
-        f"{counted(settings.sources, 'source')}, {counted(settings.hidden, 'tanh unit')}, {columns}",
+        f"up to {counted(settings.sources, 'source')}, {counted(settings.hidden, 'tanh unit')}, {columns}",
     )
 
 
@@ -84,19 +88,26 @@ def _learning(result: FactorResult) -> Iterator[tuple[str, Cell]]:
     yield "Units off", f"{len(off):,} of {result.settings.hidden:,}" + f": {units_text(off)}" * bool(len(off))
 
 
-def _source_table(result: FactorResult) -> Table:
-    (mean, variance), in_use = result.factors.sources, result.factors.in_use
-    spreads, uncertainties = mean.std(0), np.sqrt(variance.mean(0))
+def _source_table(result: FactorResult) -> Table | Note:
+    factors = result.factors
+    if not factors.dependent:
+        return Note("None was tried: a rank test finds no dependence between the columns.")
+    used = factors.in_use.sum()
     rows = [
-        (str(index), number(spread, 3), number(uncertainty, 3), "yes" if used else Note("no", "muted"))
-        for index, (spread, uncertainty, used) in enumerate(zip(spreads, uncertainties, in_use, strict=True))
+        (str(count), f"{cost:,.2f}", "yes" if count == used else Note("no", "muted"))
+        for count, cost in enumerate(factors.costs_by_sources)
     ]
-    caption = "A source is in use if its spread over the rows exceeds its posterior standard deviation."
-    return Table(("Source", "Spread", "Uncertainty", "In use"), rows, caption)
+    caption = (
+        "The lowest cost with each number of sources, raised where sampling shows it to be too low. "
+        f"A source is in use if it gains {MIN_GAIN:g} nats."
+    )
+    return Table(("Sources", "Cost", "Kept"), rows, caption)
 
 
 def _source_plots(result: FactorResult) -> Iterator[Plot]:
     """The sources that are best determined: two against each other, and the first against some columns."""
+    if not result.factors.in_use.any():
+        return
     mean, variance = result.factors.sources
     first, *others = np.argsort(variance.mean(0) / (mean.var(0) + variance.mean(0)))
     some = slice(None, None, 1 + len(mean) // _MOST_POINTS)
@@ -131,7 +142,7 @@ def _reconstruction(result: FactorResult) -> list[Part]:
         for name, values in (*zip(names, columns[shown], strict=True), ("(all)", overall))
     ]
     caption = (
-        "Mean squared errors on these rows: of the decoder, and of PCA with as many components as sources."
+        "Mean squared errors on these rows: of the decoder, and of PCA with a component a source in use."
     )
     if len(shown) < len(errors):
         caption += f" The {len(shown)} columns with the largest errors are shown."
@@ -148,20 +159,25 @@ def _spreads(result: FactorResult) -> Array:
 
 
 def _summary(result: FactorResult) -> str:
+    factors, noise = result.factors, f"The noise std is {number(result.noise_std, 3)}."
+    if not factors.decided:
+        return f"So far the best model has {counted(int(factors.in_use.sum()), 'source')}. {noise}"
+    if not factors.in_use.any():
+        return f"The columns are explained as independent noise. {noise}"
     ours, pca = result.reconstruction_mse, result.pca_mse
-    is_linear = pca <= (_EXACT * _spreads(result).max()) ** 2
+    is_linear = (factors.pca_errors <= (_EXACT * _spreads(result)) ** 2).all()
     beside = "PCA leaves none" if is_linear else f"that is {number(ours / pca, 2)} times PCA's"
-    return (
-        f"The noise std is {number(result.noise_std, 3)}. The squared error is {number(ours, 3)}; {beside}."
-    )
+    may_be_more = factors.in_use.all() and result.settings.sources + 1 < np.count_nonzero(_spreads(result))
+    more = " No more sources were tried; --sources allows more." if may_be_more else ""
+    return f"{noise} The squared error is {number(ours, 3)}; {beside}.{more}"
 
 
 def _cautions(result: FactorResult) -> Iterator[str]:
-    run, spreads = result.factors.run, _spreads(result)
-    if spreads.max() > _UNEVEN_SPREADS * spreads[spreads > 0].min():
-        yield "The columns' scales differ widely, so the largest decide the start; try --standardize."
-    if exact := [*compress(result.columns, run.noise_stds < _EXACT * spreads)]:
+    factors, run = result.factors, result.factors.run
+    if not factors.decided:
+        yield "The sweeps ran out while another number of sources was catching up; raise --sweeps."
+    elif factors.dependent and not factors.in_use.any():
+        yield "Yet a rank test shows that they depend on one another, too weakly for a source to gain."
+    if exact := [*compress(result.columns, run.noise_stds < _EXACT * _spreads(result))]:
         yield f"Column {exact[0]} is fitted exactly; if it is derived from others, --drop it."
     yield from run_cautions(run)
-    if not result.factors.in_use.any():
-        yield "No structure was found: the columns are explained as independent noise."

@@ -82,6 +82,8 @@ def source_figures(seed, folder, name, words=()):
             "error over PCA's", report["reconstruction_mse"] / report["pca_mse"], high=problem.highest_ratio
         ),
         Figure("noise std", report["noise_std"], *problem.noise_range),
-        Figure("gap to the sampled cost", _gap(report)),
+        Figure("sources in use", report["sources_in_use"], problem.sources, problem.sources),
+        # Good fits are within 3 nats, and those that exploit the moments are off by hundreds.
+        Figure("gap to the sampled cost", _gap(report), high=10),
         _never_rises(report),
     ]

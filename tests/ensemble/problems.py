@@ -107,7 +107,7 @@ class SourceProblem(NamedTuple):
     sources: int
     hidden: int
     highest_ratio: float  # of the reconstruction error to PCA's
-    noise_range: tuple[float, float] = (0, np.inf)
+    noise_range: tuple[float, float]
 
     def rows(self, seed):
         rng = np.random.default_rng(seed)
@@ -117,6 +117,6 @@ class SourceProblem(NamedTuple):
 
 SOURCE_PROBLEMS = {
     "coil": SourceProblem(lambda rng: _curve(rng.uniform(-1, 1, 300), 2), 1, 8, 0.03, (0.04, 0.065)),
-    "helix": SourceProblem(lambda rng: _curve(rng.normal(size=500), 1), 1, 10, 0.15),
-    "generator": SourceProblem(_generated, 2, 12, 0.3),
+    "helix": SourceProblem(lambda rng: _curve(rng.normal(size=500), 1), 1, 10, 0.15, (0.04, 0.21)),
+    "generator": SourceProblem(_generated, 2, 12, 0.3, (0.04, 0.08)),
 }

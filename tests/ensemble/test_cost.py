@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from hesscli.ensemble import cost, supervised, unsupervised
+from hesscli.ensemble import candidates, cost, supervised
 from hesscli.ensemble.moments import Gaussians
 from hesscli.ensemble.priors import scale_prior, vector_prior
 from hesscli.ensemble.rules import gauss_hermite
@@ -40,7 +40,7 @@ def with_known_inputs(model, rng, rule="gauss-hermite"):
 
 def with_sources(model, rng, rule="gauss-hermite"):
     targets, sources = rng.normal(size=(2, ROWS)), rng.normal(size=(3, ROWS))
-    return widened(unsupervised.starting_ensemble(lower(model, [(3,)]), targets, sources, rule), rng)
+    return widened(candidates.starting_ensemble(lower(model, [(3,)]), targets, sources, rule), rng)
 
 
 def widened(ensemble, rng):
@@ -106,7 +106,7 @@ def test_paths_from_one_source_cancel():
     """f = s - s is certain, however uncertain s is."""
     layers = [(np.ones((1, 2)), None, "linear"), (np.array([[1.0], [-1.0]]), None, "linear")]
     decoder = lower(dense_stack(layers), [(1,)])
-    ensemble = unsupervised.starting_ensemble(decoder, np.zeros((1, 2)), np.ones((1, 2)), "gauss-hermite")
+    ensemble = candidates.starting_ensemble(decoder, np.zeros((1, 2)), np.ones((1, 2)), "gauss-hermite")
     variance = np.array([0, 0, 0, 0, 5.0, 5.0])
     assert ensemble.observations.misfit(Gaussians(ensemble.unknowns.mean, variance)) == pytest.approx([0])
 

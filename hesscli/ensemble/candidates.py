@@ -1,0 +1,127 @@
+"""The models that factor analysis compares, each as learning first sees it. Targets are (columns, N)."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from hesscli.arrays import Array
+from hesscli.ensemble.cost import Ensemble, Group, Observations
+from hesscli.ensemble.moments import Gaussians
+from hesscli.ensemble.priors import fixed_prior, scale_prior, vector_prior
+from hesscli.ensemble.rules import RULES
+from hesscli.ensemble.start import weight_groups
+from hesscli.ensemble.updates import Learned, Schedule
+from hesscli.network.graph import Network
+from hesscli.network.layout import Layout
+from hesscli.network.lowering import lower
+from hesscli.network.records import LossSpec, Model
+from hesscli.network.stacks import dense_stack
+
+_HOLD_SOURCES = 50
+_HOLD_HYPERPARAMETERS = 100
+_FIRST_VARIANCE = 1e-4
+_FIRST_NOISE_STD = 0.1
+_FIRST_OUTPUT_SCALE = 0.1
+_LINEAR_GAIN = 0.2  # tanh is within 5% of linear out to two standard deviations of a source
+_LINEAR_BIAS_STD = 1e-3  # below any posterior deviation of note, so that these biases cost next to nothing
+
+
+class Candidate(NamedTuple):
+    sources: int
+    layout: Layout
+    schedule: Schedule
+    learned: Learned
+    bias: float = 0.0  # nats by which draws of the posterior show the cost to be too low
+
+    @property
+    def cost(self) -> float:
+        return self.learned.ensemble.cost + self.bias
+
+
+def without_sources(targets: Array, rule: str, sweeps: int) -> Candidate:
+    """Return the decoder's output bias and noise alone, under the same priors. The bias multiplies ones."""
+    columns, rows = targets.shape
+    network = lower(dense_stack([(np.zeros((1, columns)), None, "linear")], LossSpec("mse")), [(1,)])
+    observations = Observations(network.graph, RULES[rule], columns, targets, np.ones((1, rows)))
+    bias = Gaussians(network.weights, targets.var(1) / rows)
+    groups = (Group(np.arange(columns)[None], vector_prior(bias.mean, float(np.abs(targets).max()))),)
+    ensemble = Ensemble(observations, bias, groups, scale_prior(targets.std(1)), observations.misfit(bias))
+    return Candidate(0, network.layout, Schedule(sweeps, move_means=False), Learned(ensemble))
+
+
+def with_sources(
+    targets: Array, sources: int, hidden: int, restarts: int, rule: str, sweeps: int, seed: int
+) -> Iterator[Candidate]:
+    """Yield `restarts` random decoders of `hidden` units, and a nearly linear one with a unit a source."""
+    scores, _ = principal_components(targets, sources)
+    for restart in range(restarts):
+        network = _random_decoder(len(targets), sources, hidden, np.random.default_rng([seed, restart]))
+        schedule = Schedule(sweeps, True, _HOLD_HYPERPARAMETERS, _HOLD_SOURCES)
+        ensemble = starting_ensemble(network, targets, scores, rule)
+        yield Candidate(sources, network.layout, schedule, Learned(ensemble))
+    if sources <= hidden:
+        yield _nearly_linear(targets, sources, rule, sweeps)
+
+
+def _nearly_linear(targets: Array, sources: int, rule: str, sweeps: int) -> Candidate:
+    """Return the decoder that finds weak sources, starting at the noise that principal components leave.
+
+    It pays for no spare unit, and learns no prior that the others make redundant: each costs about 7 nats.
+    """
+    spreads = targets.std(1)
+    scores, _ = principal_components(targets / spreads[:, None], sources)
+    loadings = scores @ targets.T / targets.shape[1]
+    noise = np.maximum((targets - loadings.T @ scores).std(1), _FIRST_NOISE_STD * spreads)
+    model = decoder(np.eye(sources), np.zeros(sources), loadings / _LINEAR_GAIN, np.zeros(len(targets)))
+    network = lower(model, [(sources,)])
+    start = starting_ensemble(network, targets, _LINEAR_GAIN * scores, rule, noise)
+    bias, kernel, output_bias, output_kernel, source_group = start.groups
+    groups = (
+        bias._replace(prior=fixed_prior(_LINEAR_BIAS_STD)),
+        kernel,
+        output_bias,
+        output_kernel._replace(prior=fixed_prior(np.full(sources, 1 / _LINEAR_GAIN))),
+        source_group._replace(prior=fixed_prior(np.full(sources, _LINEAR_GAIN))),
+    )
+    return Candidate(sources, network.layout, Schedule(sweeps), Learned(replace(start, groups=groups)))
+
+
+def starting_ensemble(
+    network: Network, targets: Array, sources: Array, rule: str, noise_stds: Array | float = _FIRST_NOISE_STD
+) -> Ensemble:
+    weights = network.weights
+    observations = Observations(network.graph, RULES[rule], weights.size, targets)
+    mean = np.concatenate([weights, sources.ravel()])
+    unknowns = Gaussians(mean, np.full(mean.size, _FIRST_VARIANCE))
+    positions = np.arange(weights.size, mean.size).reshape(sources.shape)
+    # The first weights say nothing yet about the priors, which start at a spread of 1.
+    groups = weight_groups(observations, np.zeros(weights.size))
+    groups.append(Group(positions, scale_prior(np.ones(len(sources)))))
+    noise = scale_prior(np.full(len(targets), noise_stds))
+    return Ensemble(observations, unknowns, tuple(groups), noise, observations.misfit(unknowns))
+
+
+def principal_components(centred: Array, count: int) -> tuple[Array, Array]:
+    """Return scores of unit variance, (count, N), and the mean squared error left in each column."""
+    directions, sizes, scores = np.linalg.svd(centred, full_matrices=False)
+    rows = centred.shape[1]
+    errors = np.square(directions[:, count:] * sizes[count:]).sum(1) / rows
+    # LAPACK's choice of sign differs between builds, and would change which minimum is found.
+    signs = np.sign(directions[np.abs(directions[:, :count]).argmax(0), np.arange(count)])
+    return scores[:count] * signs[:, None] * np.sqrt(rows), errors
+
+
+def decoder(kernel: Array, bias: Array, output_kernel: Array, output_bias: Array) -> Model:
+    return dense_stack([(kernel, bias, "tanh"), (output_kernel, output_bias, "linear")], LossSpec("mse"))
+
+
+def _random_decoder(columns: int, sources: int, hidden: int, rng: np.random.Generator) -> Network:
+    model = decoder(
+        rng.normal(size=(sources, hidden)) / np.sqrt(sources),
+        rng.normal(size=hidden),
+        rng.normal(size=(hidden, columns)) / np.sqrt(hidden) * _FIRST_OUTPUT_SCALE,
+        np.zeros(columns),
+    )
+    return lower(model, [(sources,)])

@@ -1,0 +1,70 @@
+"""`factor` finds as many sources as the data have, and reports the model with that many."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import hesscli
+from hesscli.ensemble.independence import columns_depend
+from tests.commands import run, run_json
+
+QUICK = {"hidden": 4, "restarts": 1, "sweeps": 300}
+
+
+def mixed(rng, strengths, columns=6, rows=300):
+    """Unit noise, and sources along orthogonal directions, each adding strength^2 to a column's variance."""
+    directions = np.linalg.qr(rng.choice([-1.0, 1.0], size=(columns, len(strengths))))[0] * np.sqrt(columns)
+    return rng.normal(size=(rows, len(strengths))) * strengths @ directions.T + rng.normal(
+        size=(rows, columns)
+    )
+
+
+@pytest.mark.parametrize("distribution", ["normal", "uniform", "exponential"])
+@pytest.mark.parametrize("shape", [(300, 6), (40, 3), (30, 40), (2000, 2), (50, 1)])
+def test_no_sources_in_pure_noise(shape, distribution):
+    rng = np.random.default_rng(0)
+    rows = getattr(rng, distribution)(size=shape) * 10 ** rng.uniform(-4, 7, shape[1])
+    result = hesscli.factor(rows)
+    assert result.factors.decided and not result.factors.in_use.any()
+    assert result.factors.run.noise_stds == pytest.approx(rows.std(0), rel=0.05)
+    assert result.reconstruction_mse == pytest.approx(rows.var(0).mean())
+
+
+def test_the_decoder_of_pure_noise_gives_the_means(tmp_path):
+    np.save(tmp_path / "noise.npy", rows := 5 + np.random.default_rng(0).normal(size=(300, 6)))
+    report = run_json("factor", tmp_path / "noise.npy", "--save", tmp_path / "decoder.h5")
+    assert (report["sources_in_use"], report["noise_std"]) == (0, pytest.approx(1, abs=0.03))
+    assert run_json("info", tmp_path / "decoder.h5")["loss"] == pytest.approx(rows.var(0).mean())
+    assert "0 of 2 sources in use" in run("factor", tmp_path / "noise.npy").stdout
+
+
+def test_the_cost_alone_finds_no_source_in_gaussian_noise(monkeypatch):
+    monkeypatch.setattr("hesscli.ensemble.unsupervised.columns_depend", lambda _: True)
+    factors = hesscli.factor(np.random.default_rng(0).normal(size=(100, 4)), **QUICK).factors
+    assert len(factors.costs_by_sources) == 3 and not factors.in_use.any()
+
+
+@pytest.mark.parametrize(("strengths", "decades"), [([0.5], 0), ([3], 8), ([3, 0.7], 0)])
+def test_weak_sources_are_found_and_spare_ones_are_not(strengths, decades):
+    scales = np.logspace(0, decades, 6)
+    result = hesscli.factor(mixed(np.random.default_rng(0), strengths) * scales, sources=3, **QUICK)
+    assert result.factors.in_use.sum() == len(strengths)
+    assert result.factors.run.noise_stds == pytest.approx(scales, rel=0.25)
+
+
+def test_the_sample_helix_has_one_source():
+    path = Path(__file__).parents[2] / "sample_models/helix.csv"
+    report = run_json("factor", path, "--restarts", 1, "--sweeps", 250)
+    assert (report["source_in_use"], report["noise_std"]) == ([True, False], pytest.approx(0.05, abs=0.015))
+
+
+def test_running_out_of_sweeps_decides_nothing():
+    assert not hesscli.factor(mixed(np.random.default_rng(0), [3]), sweeps=10).factors.decided
+
+
+def test_the_rank_test_keeps_its_level_and_sees_a_circle():
+    rng = np.random.default_rng(0)
+    assert sum(columns_depend(rng.poisson(2, size=(4, 60))) for _ in range(300)) <= 3
+    angles = rng.uniform(0, 2 * np.pi, 60)
+    assert columns_depend(np.array([np.sin(angles), np.cos(angles)]))
