@@ -24,11 +24,16 @@ from hesscli.arrays import Array
 from hesscli.engine.evaluation import evaluate
 from hesscli.engine.exact import exact_hessian
 from hesscli.engine.jacobian import output_jacobians
-from hesscli.linalg.dense import all_eigenvalues
+from hesscli.engine.objective import Objective
+from hesscli.linalg.dense import dense_extremes
+from hesscli.linalg.eigenpairs import are_far_apart
 from hesscli.network.graph import Network
 
 # Up to this many weights, NumPy's wasted work and copies cost less than importing SciPy.
 _SMALL = 1200
+_GRADED_COPIES = 6  # of the matrix, while eigenvalues that a raw column hid are recovered
+_MAX_GAMMA_ERROR = 0.1  # in weights, between the eigenvalues' figure and the inverse's
+_LOST = "the Hessian's round-off outweighs the prior; rescale the inputs, or give a larger alpha"
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,9 +85,12 @@ class Laplace:
         return float(np.sqrt(np.mean(1 / (self.gaussian.beta * relative))))
 
 
-def too_large(size: int) -> str | None:
-    """Why a network of so many weights can have no Laplace approximation here."""
-    if effort.matrix_fits(size):
+def too_large(objective: Objective) -> str | None:
+    """Return why this network can have no Laplace approximation here, if so."""
+    size = objective.size
+    if effort.matrix_fits(size) and (
+        effort.matrix_fits(size, _GRADED_COPIES) or not are_far_apart(objective.scales)
+    ):
         return None
     return (
         f"the Hessian of {size:,} weights takes {8e-9 * size**2:,.1f} GB, which does not fit in memory; "
@@ -94,21 +102,25 @@ def laplace(likelihood: Likelihood, alpha: float | None = None) -> Laplace:
     """At the objective's weights. An alpha or beta that is not given maximises the evidence there."""
     objective = likelihood.objective
     matrix = exact_hessian(objective)
-    evidence = Evidence(likelihood, evaluate(objective), all_eigenvalues(matrix), alpha)
+    evidence = Evidence(likelihood, evaluate(objective), dense_extremes(matrix, objective.scales), alpha)
+    negative = evidence.spectrum.signs.negative
     exact, undefined = None, None
     try:
         exact = _gaussian("exact", matrix, evidence)
     except UndefinedError as error:
         undefined = str(error)
     del matrix
-    stand_in = _gauss_newton(evidence) if undefined and evidence.negative else None
-    return Laplace(likelihood, evidence.eigenvalues, evidence.negative, exact, undefined, stand_in)
+    stand_in = _gauss_newton(evidence) if undefined and negative else None
+    return Laplace(likelihood, evidence.eigenvalues, negative, exact, undefined, stand_in)
 
 
 def _gauss_newton(evidence: Evidence) -> Gaussian | None:
-    matrix = exact_hessian(evidence.likelihood.objective, gauss_newton=True)
+    objective = evidence.likelihood.objective
+    matrix = exact_hessian(objective, gauss_newton=True)
     try:
-        return _gaussian("gauss-newton", matrix, replace(evidence, eigenvalues=all_eigenvalues(matrix)))
+        return _gaussian(
+            "gauss-newton", matrix, replace(evidence, spectrum=dense_extremes(matrix, objective.scales))
+        )
     except UndefinedError:
         return None
 
@@ -118,7 +130,15 @@ def _gaussian(name: str, matrix: Array, evidence: Evidence) -> Gaussian:
     (alpha, beta, alpha_source), weights = evidence.precisions(), evidence.weights
     matrix *= beta
     matrix[np.diag_indices_from(matrix)] += alpha
-    root = _inverse_root(matrix)
+    try:
+        root = _inverse_root(matrix)
+    except np.linalg.LinAlgError:
+        raise UndefinedError(_LOST) from None
+    # gamma = W - alpha tr(A^-1), unless round-off among raw columns has stood in for the prior.
+    gamma = evidence.effective_weights(alpha / beta)
+    mismatch = len(root) - alpha * np.einsum("ij,ij->", root, root) - gamma
+    if not abs(mismatch) <= _MAX_GAMMA_ERROR * max(1.0, -gamma):
+        raise UndefinedError(_LOST)
     gradient = beta * evidence.evaluation.gradient + alpha * weights
     # The weights' prior density at w, times the volume (2 pi)^(W/2) |A|^(-1/2) of the posterior.
     occam = np.log(np.sqrt(alpha) * np.diagonal(root)).sum() - alpha * (weights @ weights) / 2
@@ -128,7 +148,7 @@ def _gaussian(name: str, matrix: Array, evidence: Evidence) -> Gaussian:
         alpha_source=alpha_source,
         beta=beta,
         log_evidence=float(evidence.likelihood.log_probability(evidence.evaluation.loss, beta) + occam),
-        effective_weights=evidence.effective_weights(alpha / beta),
+        effective_weights=gamma,
         gradient_norm=float(np.linalg.norm(gradient)),
         newton_gain=float(np.square(root @ gradient).sum() / 2),
         root=root,
@@ -138,7 +158,9 @@ def _gaussian(name: str, matrix: Array, evidence: Evidence) -> Gaussian:
 def _inverse_root(matrix: Array) -> Array:
     """L^-1 for the Cholesky factor L. A large matrix is overwritten."""
     if len(matrix) <= _SMALL:
-        return np.linalg.inv(np.linalg.cholesky(matrix))
+        lower = np.linalg.cholesky(matrix)
+        sizes = np.sqrt(np.diagonal(matrix))  # rows of one size, or pivoting would mix large with small
+        return np.linalg.inv(lower / sizes[:, None]) / sizes
     from scipy.linalg import cholesky, lapack
 
     with progress.task("Inverse", 1):

@@ -13,12 +13,13 @@ import numpy as np
 from hesscli.analysis.likelihood import Likelihood
 from hesscli.arrays import Array
 from hesscli.engine.evaluation import Evaluation
-from hesscli.linalg.eigenpairs import zero_tolerance
+from hesscli.linalg.eigenpairs import Extremes
 
 # "evidence": alpha maximises it. "stationary": the weights are a stationary point under this alpha.
 AlphaSource = Literal["given", "evidence", "stationary"]
 
-_SEARCHED_POWERS = np.linspace(-20, 12, 257)  # of ten, times the largest eigenvalue
+_SEARCHED_POWERS = (-8, 12)  # of ten: from so far below round-off to so far above the largest eigenvalue
+_POWER_STEP = 1 / 8
 _BISECTIONS = 50
 _BALANCED = 0.1  # the share of the gradient that a prior may leave, and still be the one trained with
 
@@ -39,7 +40,7 @@ class Evidence:
 
     likelihood: Likelihood
     evaluation: Evaluation  # of the likelihood's error E
-    eigenvalues: Array  # h, ascending
+    spectrum: Extremes  # of its Hessian, with every eigenvalue
     alpha: float | None
 
     @property
@@ -47,25 +48,27 @@ class Evidence:
         return self.likelihood.objective.network.weights
 
     @property
-    def negative(self) -> int:
-        return int(np.count_nonzero(self.eigenvalues < -self._round_off))
+    def eigenvalues(self) -> Array:
+        """h, ascending."""
+        return np.asarray(self.spectrum.eigenvalues)
 
     def effective_weights(self, ratio: float) -> float:
         return float(np.sum(self.eigenvalues / (ratio + self.eigenvalues)))
 
     def precisions(self) -> Precisions:
         alpha, beta, least = self.alpha, self.likelihood.beta, self._least_ratio
+        negative = self.spectrum.signs.negative
         if alpha is not None and beta is not None:
             if alpha / beta > least:
                 return Precisions(alpha, beta, "given")
-            cause = "negative eigenvalues outweigh" if self.negative else "the Hessian's round-off outweighs"
+            cause = "negative eigenvalues outweigh" if negative else "the Hessian's round-off outweighs"
             raise UndefinedError(f"{cause} the prior; alpha must exceed {least * beta:.3g}")
         if ratio := self._peak():
             return Precisions(*self._pair(ratio), "evidence" if alpha is None else "given")
         if alpha is None and (ratio := self._balance()):
             return Precisions(*self._pair(ratio), "stationary")
         free = " and ".join(name for name, given in (("alpha", alpha), ("beta", beta)) if given is None)
-        if not self.negative:
+        if not negative:
             raise UndefinedError(f"it has no maximum in {free} at these weights")
         raise UndefinedError(
             f"negative eigenvalues leave it no maximum in {free}; "
@@ -74,7 +77,9 @@ class Evidence:
 
     def _peak(self) -> float | None:
         """A negative eigenvalue sends the evidence to infinity where A turns singular, which is no peak."""
-        ratios = self._least_ratio + (self._norm or 1.0) * 10**_SEARCHED_POWERS
+        norms = [self.spectrum.zero_tolerance or 1e-12, self.spectrum.norm.high or 1.0]
+        first, last = np.log10(norms) + _SEARCHED_POWERS
+        ratios = self._least_ratio + 10 ** np.arange(first, last + _POWER_STEP / 2, _POWER_STEP)
         with np.errstate(all="ignore"):  # zero weights that fit exactly make beta infinite
             rising = np.array([self._rises(ratio) for ratio in ratios])
         peaks = np.flatnonzero(rising[:-1] & ~rising[1:])
@@ -88,8 +93,9 @@ class Evidence:
 
     def _balance(self) -> float | None:
         """The ratio at which the prior's gradient cancels the error's, as after weight decay."""
-        gradient, weights = self.evaluation.gradient, self.weights
-        ratio = -float(gradient @ weights) / (self._squared_weights or 1.0)
+        scales = self.likelihood.objective.scales
+        gradient, weights = self.evaluation.gradient / scales, self.weights / scales
+        ratio = -float(gradient @ weights) / (float(weights @ weights) or 1.0)
         is_balanced = np.linalg.norm(gradient + ratio * weights) < _BALANCED * np.linalg.norm(gradient)
         return ratio if is_balanced and ratio > self._least_ratio else None
 
@@ -114,13 +120,5 @@ class Evidence:
         return float(self.weights @ self.weights)
 
     @property
-    def _norm(self) -> float:
-        return float(np.abs(self.eigenvalues[[0, -1]]).max())
-
-    @property
-    def _round_off(self) -> float:
-        return zero_tolerance(len(self.eigenvalues), self._norm)
-
-    @property
     def _least_ratio(self) -> float:
-        return max(self._round_off - float(self.eigenvalues[0]), 0.0)
+        return max(self.spectrum.zero_tolerance - float(self.eigenvalues[0]), 0.0)

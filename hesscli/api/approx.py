@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from hesscli.analysis.approximations import Approximations, approximations_of
+from hesscli.analysis.divergence import require_not_diverged
 from hesscli.api.array_file import savable, save_arrays
 from hesscli.api.load import LoadOptions, ModelSource, as_problem
 from hesscli.api.load_options import whole_number
@@ -34,7 +35,7 @@ def approx(
 ) -> ApproxResult:
     """Measure each approximation against the exact Hessian, and try removing the `prune` cheapest weights.
 
-    The inverse is that of the outer product plus `alpha` times the identity.
+    The inverse is that of the outer product plus `alpha` times the squares of the result's `scales`.
     """
     alpha, prune = precision(alpha, "alpha"), whole_number(prune, "prune", 0)
     problem = as_problem(model, options)
@@ -45,6 +46,7 @@ def approx(
     with connected(scheduler) as cluster:
         objective = replace(objective, cluster=cluster)
         evaluation = evaluate(objective)
+        require_not_diverged(objective.network.weights, problem.layout, evaluation)
         found = approximations_of(objective, evaluation, alpha, prune, problem.seed)
     setting = problem.setting(evaluation)
     if output is not None:
@@ -59,6 +61,7 @@ def _save(output: Destination, found: Approximations, setting: Setting) -> None:
         "diagonal": found.exact_diagonal,
         "diagonal_exact": found.known,
         "brain_damage": found.damage.saliencies,
+        "scales": found.scales,
     }
     attributes = {}
     if (matrices := found.matrices) and found.surgeon:

@@ -7,6 +7,7 @@ from typing import Unpack
 
 import numpy as np
 
+from hesscli.analysis.divergence import require_not_diverged
 from hesscli.analysis.laplace import Laplace, too_large
 from hesscli.analysis.laplace import laplace as laplace_approximation
 from hesscli.analysis.likelihood import likelihood_of
@@ -18,6 +19,7 @@ from hesscli.api.outputs import Destination, destination
 from hesscli.api.precision import precision
 from hesscli.arrays import Array
 from hesscli.engine.evaluation import evaluate
+from hesscli.ensemble.determined import well_determined
 from hesscli.ensemble.moments import Gaussians
 from hesscli.ensemble.rules import DEFAULT_RULE, RULES, RuleName
 from hesscli.ensemble.stack import NotAStackError, regression_stack
@@ -100,7 +102,8 @@ def posterior(
     inputs = [*problem.files, *([Path(predict)] if isinstance(predict, str | PathLike) else [])]
     output = destination(saved, "posterior", inputs, force) if saved else None
     evaluation = evaluate(objective)
-    why_no_laplace = too_large(objective.size) if laplace else "--no-laplace was given"
+    require_not_diverged(objective.network.weights, problem.layout, evaluation)
+    why_no_laplace = too_large(objective) if laplace else "--no-laplace was given"
 
     watch, ensemble, why_no_ensemble, found = Stopwatch(), None, None, None
     with watch("ensemble"):
@@ -115,6 +118,9 @@ def posterior(
     with watch("laplace"):
         if not why_no_laplace:
             found = laplace_approximation(likelihood_of(objective, settings.beta), settings.alpha)
+    if ensemble and found and found.gaussian and not ensemble.run.is_unfinished:
+        well = well_determined(ensemble, found.gaussian, problem.layout, found.likelihood.objective.scales)
+        ensemble = replace(ensemble, well_determined=well)
     if found and not (ensemble or found.gaussian) and (saved or new_inputs):
         raise InputError(f"there is no posterior to save or predict from: {found.undefined}")
 

@@ -33,7 +33,7 @@ from hesscli.report import approx as report
     "--alpha",
     type=float,
     metavar="A",
-    help="Add A to the diagonal before inverting.  [default: mean eigenvalue / 100]",
+    help="Add A to the scaled diagonal before inverting.  [default: mean eigenvalue / 100]",
 )
 @click.option(
     "--prune",

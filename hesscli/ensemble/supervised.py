@@ -26,7 +26,7 @@ from hesscli.network.ops.linear import Scale
 from hesscli.network.records import LossSpec
 
 SWEEPS = 1500
-WELL_DETERMINED = 100  # times the prior precision, in the curvature
+WELL_DETERMINED = 100  # a weight's precision over its prior's
 
 _FIRST_VARIANCE = 1e-6
 _FIRST_NOISE_SHARE = 0.1  # of the targets' spread
@@ -52,6 +52,7 @@ class WeightPosterior:
     prior_precision: Array
     curvature: Array  # A_ii: the exact Hessian's diagonal, of noise-weighted error plus prior, at the means
     ensemble: Ensemble
+    well_determined: Array | None = None  # a mask, which takes marginal variances and a finished run
 
     @property
     def ratios(self) -> Array:
@@ -59,7 +60,8 @@ class WeightPosterior:
         return self.variance * self.curvature
 
     @property
-    def well_determined(self) -> Array:
+    def conditionally_determined(self) -> Array:
+        """Return a mask of the weights that would be well determined if all the others were known."""
         return self.curvature > WELL_DETERMINED * self.prior_precision
 
     def predict(self, network: Network, inputs: Sequence[Array]) -> Gaussians:

@@ -36,16 +36,24 @@ def document(result: ApproxResult) -> Document:
 def _verdict(errors: dict[str, Error]) -> Verdict | None:
     names = {"outer_product": "outer product", "diagonal": "diagonal"}
     measured = sorted(
-        (value, name) for key, name in names.items() if (value := errors[key].value) is not None
+        (value, errors[key].bar, name)
+        for key, name in names.items()
+        if (value := errors[key].value) is not None
     )
     if not measured:
         return None
-    (least, nearer), (most, other) = measured
+    (least, bar, nearer), (most, _, other) = measured
     about = "about " * any(errors[key].bar for key in names)
     small, large = (f"{about}{number(100 * value, 3)}%" for value in (least, most))
     rest = f"is off by {small} of the Hessian, and the {other} by {large}."
-    if least < _CLOSE:
+    if least + bar < _CLOSE:
+        step = errors.get("newton_step", Error(None)).value
+        if step is not None and step >= _CLOSE:
+            rest += f" The outer product's Newton step is off by {number(100 * step, 3)}%."
+            return Verdict(f"The {nearer} is close in norm", f"It {rest}", "warn")
         return Verdict(f"The {nearer} is close", f"It {rest}", "good")
+    if any(value - bar < _CLOSE for value, bar, _ in measured):
+        return Verdict("Undecided whether either is close", f"The {nearer} {rest}", "warn")
     return Verdict("Neither approximation is close", f"The {nearer} {rest}", "warn")
 
 
@@ -55,6 +63,7 @@ def json_keys(result: ApproxResult) -> dict[str, Any]:
     return {
         **setting_keys(result.setting),
         "errors": {name: result.errors.get(name, Error(None)) for name in names},
+        "scaled": _is_scaled(result),
         "matrices_formed": matrices is not None,
         "alpha": matrices and matrices.alpha,
         "inverse_method": matrices and matrices.inverse_method,
@@ -63,6 +72,10 @@ def json_keys(result: ApproxResult) -> dict[str, Any]:
         "brain_surgeon": result.surgeon and result.surgeon.cheapest,
         "timings": result.timings,
     }
+
+
+def _is_scaled(result: ApproxResult) -> bool:
+    return bool((result.scales != 1).any())
 
 
 def _errors(result: ApproxResult) -> list[Part]:
@@ -89,6 +102,8 @@ def _errors(result: ApproxResult) -> list[Part]:
         "H is the exact Hessian. An error is the Frobenius norm of the difference over that of the truth."
         " The equation numbers are those of Bishop's Pattern Recognition and Machine Learning."
     )
+    if _is_scaled(result):
+        caption += " Errors and alpha are for H with each row and column divided by its input's size."
     table = Table(("Method", "Time", "Error", "Against"), rows, caption, text_columns=(0, 3))
     if matrices is None:
         reason = (

@@ -56,7 +56,7 @@ def test_every_kind_of_layer(folder):
     assert matrices.inverse_method == "sequential"
     assert (
         relative_error(
-            matrices.inverse, np.linalg.inv(matrices.outer_product + 0.01 * np.eye(problem.layout.size))
+            matrices.inverse, np.linalg.inv(matrices.outer_product + 0.01 * np.diag(result.scales**2))
         )
         < 1e-10
     )

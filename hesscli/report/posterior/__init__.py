@@ -56,18 +56,34 @@ def json_keys(result: PosteriorResult) -> dict[str, Any]:
 def _finding(result: PosteriorResult) -> tuple[str, str]:
     weights = counted(result.layout.size, "weight")
     noise = "" if result.noise_std is None else f" The noise std is {number(result.noise_std, 3)}."
-    if result.ensemble:
-        well = f"{result.ensemble.well_determined.sum():,} of {weights} well determined"
-        if count_astray(result.ensemble):
+    gaussian = result.laplace.gaussian if result.laplace else None
+    if ensemble := result.ensemble:
+        held = f"With the other weights held, the data fix {ensemble.conditionally_determined.sum():,}."
+        if ensemble.well_determined is None:
+            why = "Learning did not finish." if gaussian else "No marginal variance is known."
+            return "Undecided how many weights are well determined", f"{why} {held}{noise}"
+        well = f"{ensemble.well_determined.sum():,} of {weights} well determined"
+        if count_astray(ensemble):
             return "Variances in doubt", f"The exact curvature shows {well}.{noise}"
+        if gaussian and (ensemble.conditionally_determined & ~ensemble.well_determined).any():
+            combinations = (
+                f"In all, they constrain {gaussian.effective_weights:,.1f} combinations of weights."
+            )
+            return well, f"{held} {combinations}{noise}"
         return well, noise.strip()
-    if gaussian := result.laplace.gaussian if result.laplace else None:
+    if gaussian:
         return f"{gaussian.effective_weights:,.1f} of {weights} effective", f"By Laplace's method.{noise}"
     return "No posterior", "Ensemble learning does not apply."
 
 
 def _cautions(result: PosteriorResult) -> list[str]:
+    left_out = (
+        [f"These variances ignore correlations between weights, since {result.why_no_laplace}."]
+        if result.why_no_laplace
+        else []
+    )
     return [
+        *left_out,
         *(ensemble_cautions(result.ensemble) if result.ensemble else ()),
         *(laplace_cautions(result.laplace) if result.laplace else ()),
     ]

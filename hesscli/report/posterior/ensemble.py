@@ -23,18 +23,19 @@ class _LayerSummary(NamedTuple):
     weights: int
     posterior_std: float  # the median
     prior_std: float
-    well_determined: int
+    well_determined: int | None
     median_ratio: float
 
 
 def ensemble_keys(posterior: WeightPosterior, layout: Layout) -> dict[str, Any]:
-    ratios, well = posterior.ratios, posterior.well_determined
+    ratios, held = posterior.ratios, posterior.conditionally_determined
     return {
         **run_keys(posterior.run),
         "layers": _layers(posterior, layout),
-        "well_determined": well.sum(),
+        "well_determined": _count_well_determined(posterior, slice(None)),
+        "conditionally_determined": held.sum(),
         "median_ratio": np.median(ratios),
-        "well_determined_ratios": [ratios[well].min(), ratios[well].max()] if well.any() else None,
+        "well_determined_ratios": [ratios[held].min(), ratios[held].max()] if held.any() else None,
         "ratios": ratios,
         "prior_precision": posterior.prior_precision,
     }
@@ -58,15 +59,15 @@ def ensemble_sections(result: PosteriorResult) -> list[Section]:
 
 
 def count_astray(posterior: WeightPosterior) -> int:
-    """The well-determined weights for which equation 28 is far from holding."""
-    ratios = posterior.ratios[posterior.well_determined]
+    """The conditionally determined weights for which equation 28 is far from holding."""
+    ratios = posterior.ratios[posterior.conditionally_determined]
     return int(np.count_nonzero((ratios > _FAR_FROM_ONE) | (ratios < 1 / _FAR_FROM_ONE)))
 
 
 def ensemble_cautions(posterior: WeightPosterior) -> Iterator[str]:
     yield from run_cautions(posterior.run)
     if astray := count_astray(posterior):
-        weights = counted(astray, "well-determined weight")
+        weights = counted(astray, "sharply curved weight")
         yield f"For {weights}, variance and exact curvature disagree by a factor over {_FAR_FROM_ONE}."
 
 
@@ -90,12 +91,16 @@ def _choices(result: PosteriorResult, posterior: WeightPosterior) -> list[tuple[
     ]
 
 
+def _count_well_determined(posterior: WeightPosterior, span: slice) -> int | None:
+    return None if posterior.well_determined is None else int(posterior.well_determined[span].sum())
+
+
 def _layers(posterior: WeightPosterior, layout: Layout) -> list[_LayerSummary]:
     columns = (np.sqrt(posterior.variance), posterior.prior_precision**-0.5, posterior.ratios)
     layers = []
     for name, span in layout.layer_spans().items():
         std, prior_std, ratio = (float(np.median(column[span])) for column in columns)
-        well = int(posterior.well_determined[span].sum())
+        well = _count_well_determined(posterior, span)
         layers.append(_LayerSummary(name, span.stop - span.start, std, prior_std, well, ratio))
     return layers
 
@@ -109,13 +114,14 @@ def _layer_parts(posterior: WeightPosterior, layout: Layout) -> list[Part]:
             f"{layer.weights:,}",
             number(layer.posterior_std, 3),
             number(layer.prior_std, 3),
-            f"{layer.well_determined:,}",
+            MISSING if layer.well_determined is None else f"{layer.well_determined:,}",
             f"{len(off[layer.name]):,} of {units[layer.name]:,}" if layer.name in off else MISSING,
         )
         for layer in _layers(posterior, layout)
     ]
     caption = (
-        f"Medians. A weight is well determined if its curvature is over {WELL_DETERMINED} times its prior's. "
+        "Medians, with the other weights held. A weight is well determined if, with the others free, "
+        f"its variance is under 1/{WELL_DETERMINED} of its prior's. "
         "A hidden unit is off if a constant in its place would change nothing."
     )
     table = Table(("Layer", "Weights", "Std", "Prior std", "Well determined", "Units off"), rows, caption)
@@ -125,15 +131,16 @@ def _layer_parts(posterior: WeightPosterior, layout: Layout) -> list[Part]:
 
 
 def _equation_28(posterior: WeightPosterior) -> list[Part]:
-    ratios, well = posterior.ratios, posterior.well_determined
-    groups = [(name, mask) for name, mask in (("Well determined", well), ("Others", ~well)) if mask.any()]
+    ratios, held = posterior.ratios, posterior.conditionally_determined
+    groups = [(name, mask) for name, mask in (("Sharply curved", held), ("Others", ~held)) if mask.any()]
     rows = [
         (name, f"{mask.sum():,}", *(number(value) for value in np.quantile(ratios[mask], [0, 0.5, 1])))
-        for name, mask in (("All", np.ones(len(well), bool)), *groups)
+        for name, mask in (("All", np.ones(len(held), bool)), *groups)
     ]
     caption = (
         "Each variance times the exact Hessian's diagonal. By the method's equation 28 it is 1 "
-        "where the curvature is steady across the posterior, as it is for well-determined weights."
+        "where the curvature is steady across the posterior, as it is for sharply curved weights: "
+        f"those with over {WELL_DETERMINED} times their prior's curvature."
     )
     series = [
         Series(name, _thinned(posterior.curvature[mask]), _thinned(1 / posterior.variance[mask]), "points")
