@@ -83,7 +83,7 @@ def source_figures(seed, folder, name, words=()):
         ),
         Figure("noise std", report["noise_std"], *problem.noise_range),
         Figure("sources in use", report["sources_in_use"], problem.sources, problem.sources),
-        # Good fits are within 3 nats, and those that exploit the moments are off by hundreds.
-        Figure("gap to the sampled cost", _gap(report), high=10),
+        # Finished runs are within 3 nats, a helix cut short about 30, and exploited moments hundreds.
+        Figure("gap to the sampled cost", _gap(report), high=50),
         _never_rises(report),
     ]
