@@ -31,7 +31,8 @@ def resolve(matrix: Array, scales: Array, values: Array, columns: Array | None, 
     norm = float(np.abs(values).max(initial=0))
     tolerance = zero_tolerance(size, norm)
     if not norm or not _scaling_matters(values, scales, tolerance):
-        return Resolution(tolerance, _has_gap(values, tolerance))
+        has_gap = _has_gap(values, tolerance)
+        return Resolution(tolerance, has_gap and not _has_drowned_row(matrix, scales, values, tolerance))
     scaled = np.linalg.eigvalsh(matrix / np.outer(scales, scales))
     scaled_norm, error = float(np.abs(scaled).max()), 0.0
     tolerance = zero_tolerance(size, scaled_norm)
@@ -44,7 +45,8 @@ def resolve(matrix: Array, scales: Array, values: Array, columns: Array | None, 
         error = 0.0 if nonzero.all() else leak / float(np.abs(scaled[nonzero]).min()) * leak
     least = np.abs(scaled) * scales.min() ** 2  # Ostrowski's bound on each magnitude
     values[:] = np.where(nonzero, np.sign(scaled) * np.maximum(np.sign(scaled) * values, least), 0)
-    return Resolution(tolerance * float(scales.min()) ** 2, _has_gap(scaled, tolerance), error)
+    has_gap, tolerance = _has_gap(scaled, tolerance), tolerance * float(scales.min()) ** 2
+    return Resolution(tolerance, has_gap and not _has_drowned_row(matrix, scales, values, tolerance), error)
 
 
 def _scaling_matters(values: Array, scales: Array, tolerance: float) -> bool:
@@ -60,6 +62,20 @@ def _has_gap(values: Array, tolerance: float) -> bool:
     magnitudes = np.abs(values)
     zero = magnitudes <= tolerance
     return not zero.any() or bool(magnitudes[~zero].min(initial=np.inf) > _GAP * tolerance)
+
+
+def _has_drowned_row(matrix: Array, scales: Array, values: Array, tolerance: float) -> bool:
+    """Return whether the zeros hold a weight whose row is no round-off, so that they may not be true zeros.
+
+    Its own curvature is then negligible beside even the least non-zero eigenvalue. So it is with the bias
+    beside an hour of timestamps, or behind weights of 1e7.
+    """
+    nonzero, own = np.abs(values) > tolerance, np.abs(matrix.diagonal())
+    if nonzero.all() or not nonzero.any():
+        return False
+    faint = np.flatnonzero((own > 0) & (own < _GAP * zero_tolerance(1, np.abs(values[nonzero]).min())))
+    round_off = zero_tolerance(len(matrix), (own / scales**2).max())
+    return any(np.abs(matrix[row] / scales).max() / scales[row] > round_off for row in faint)
 
 
 def _mend(matrix: Array, scales: Array, values: Array, columns: Array | None, nonzero: Array) -> None:

@@ -268,3 +268,13 @@ def test_rescaling_columns_changes_no_count_and_no_verdict(family, point, seed, 
     assert searched.verdict.kind == expected.verdict.kind
     assert bool(expected.signs.negative) <= searched.signs.negative <= expected.signs.negative
     assert searched.signs.positive <= expected.signs.positive
+
+
+def test_curvature_lost_in_round_off_passes_no_limit_on_the_condition(rng):
+    hour = 1.7e9 + 3600 * rng.random((200, 1))
+    timestamps = problem_of([([[0.0]], np.zeros(1), "linear")], hour, rng.normal(size=(200, 1)))
+    x, first, last = rng.normal(size=(200, 3)), rng.normal(size=(3, 2)), np.array([[1e8], [-2e8]])
+    prices = problem_of([(first, None, "tanh"), (last, np.zeros(1), "linear")], x, np.tanh(x @ first) @ last)
+    for problem in (timestamps, prices):  # both are definite, with condition numbers above 1e15
+        assert hesscli.exact(problem).curvature.condition.high == np.inf
+        assert hesscli.check(problem, max_condition=1e6).models[0].cause == "unestablished"
