@@ -12,6 +12,7 @@ from hesscli.arrays import Array
 from hesscli.linalg.eigenpairs import are_far_apart, zero_tolerance
 
 _BAND = 1e-8  # one decomposition gives seven digits down to this share of its largest eigenvalue
+_PRINTED_BAND = 1e-11  # and the four that reports print down to this one
 _GAP = 1e3  # the least non-zero eigenvalue is so many tolerances clear of the zeros, or may be one of many
 _ALWAYS_SCALED_ROWS = 500  # a second decomposition of so few takes milliseconds
 
@@ -38,7 +39,8 @@ def resolve(matrix: Array, scales: Array, values: Array, columns: Array | None, 
     tolerance = zero_tolerance(size, scaled_norm)
     nonzero = np.abs(scaled) > tolerance
     # Worth mending where digits are lacking, and scaling would bring at least two.
-    if (np.abs(values) / norm < np.minimum(_BAND, np.abs(scaled) / scaled_norm / 100))[nonzero].any():
+    band = _BAND if len(values) <= _ALWAYS_SCALED_ROWS else _PRINTED_BAND
+    if (np.abs(values) / norm < np.minimum(band, np.abs(scaled) / scaled_norm / 100))[nonzero].any():
         _mend(matrix, scales, values, columns, nonzero)
         # A null vector's round-off in the largest scale reaches the other eigenvalues at second order.
         leak = float(np.finfo(float).eps * scales.max()) * scaled_norm

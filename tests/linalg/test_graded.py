@@ -64,3 +64,14 @@ def test_an_outlier_does_not_make_the_rest_look_converged():
     assert found.converged
     assert np.r_[found.top.values, found.bottom.values] == pytest.approx(values[:5], rel=1e-4)
     assert not extreme_eigenpairs(lambda v: v * values, len(values), 4, 1, 6).converged
+
+
+def test_a_large_matrix_that_has_its_printed_digits_is_not_solved_again(monkeypatch):
+    """As with raw pixels. Mending takes seven times as long, and three times the memory."""
+    monkeypatch.delattr("hesscli.linalg.graded._mend")
+    rng = np.random.default_rng(0)
+    scales = np.repeat([1, 300.0], 260)
+    factor = scales[:, None] * np.linalg.qr(rng.normal(size=(520, 520)))[0] * np.geomspace(1, 2e-3, 520)
+    truth = np.linalg.svd(factor, compute_uv=False)[::-1] ** 2
+    assert truth[0] < 1e-8 * truth[-1]
+    assert dense_extremes(factor @ factor.T, scales).eigenvalues == pytest.approx(truth, rel=1e-5)
