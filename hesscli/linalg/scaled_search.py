@@ -55,14 +55,16 @@ def _with_lowest(found: Extremes, product: Product, scales: Array, max_products:
     (low, high), value, vector = found.smallest, np.inf, found.bottom.vectors[0]
     for _ in range(_MAX_SHIFTS):
         x, (mu_low, mu_high) = search.bottom.vectors[0] / units, search.smallest
-        if -search.zero_tolerance <= mu_low < 0:
-            mu_low = 0.0
-        if search is scaled and mu_low == 0 and mu_high <= scaled.zero_tolerance:
+        is_round_off = -search.zero_tolerance <= mu_low <= 0
+        if search is scaled and is_round_off and mu_high <= scaled.zero_tolerance:
             low, high, value, vector = 0.0, 0.0, 0.0, x / length(x)
             break
         if (quotient := shift + float(search.bottom.values[0]) / length(x) ** 2) < value:
             value, vector = quotient, x / length(x)
         high = min(high, shift + mu_high / length(x) ** 2)
+        if is_round_off:  # no shift can tell more. What is left counts in the best vector's own units.
+            low = max(low, shift + mu_low * length(vector * units) ** 2)
+            break
         low = max(low, shift + mu_low * float(units.min() if mu_low > 0 else units.max()) ** 2)
         if high - low <= DIGITS * abs(value) or not search.converged or spent >= max_products:
             break

@@ -75,3 +75,14 @@ def test_a_large_matrix_that_has_its_printed_digits_is_not_solved_again(monkeypa
     truth = np.linalg.svd(factor, compute_uv=False)[::-1] ** 2
     assert truth[0] < 1e-8 * truth[-1]
     assert dense_extremes(factor @ factor.T, scales).eigenvalues == pytest.approx(truth, rel=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_lowest_eigenvalue_near_the_round_off_of_a_large_scale_is_within_its_bounds(seed):
+    """The lowest is -1e7 among weights of scale 1e9, while A's own lowest lies among those of scale 1."""
+    rng = np.random.default_rng(seed)
+    turn = np.linalg.qr(rng.normal(size=(4, 4)))[0]
+    matrix, scales = np.diag([0, 0, 0, 0, -1, 1.0]), np.array([1e9] * 4 + [1, 1])
+    matrix[:4, :4] = turn * [1e18, 3e17, -1e7, -9.5e6] @ turn.T
+    low, high = scaled_extremes(matrix.__matmul__, scales, 1, 1, 2000).smallest
+    assert low - 500 <= -1e7 <= high + 500  # the entries themselves are rounded to 1e18 eps
