@@ -112,7 +112,8 @@ def test_arrays_are_scaled_once(scaling, scaled, flag):
     model = packed(data=(X, Y), **scaling)
     assert_read_as(scaled[:12], model, Y[:12], data=(X[:12], Y[:12]))
     assert_read_as(scaled, model, data=table(CELLS, NAMES), target="kind")
-    assert f"add {flag} to apply it" in refusal(model, data=(scaled, Y))
+    assert_read_as(scaled, model, data=(scaled, Y))
+    assert f"add {flag} to apply it" in refusal(model, data=(X * 30, Y))
     assert_read_as(scaled, model, data=(scaled, Y), scale=1)
 
 

@@ -38,9 +38,14 @@ def following(
     scalings = {} if found.preparation.scalings or options.scale else packed.scalings
     if options.standardize and any(scaling.factor is not None for scaling in scalings.values()):
         scalings = {}
+    if (
+        scalings
+        and not options.standardize
+        and _is_scaled_already(found, packed, packed_rows, model, options)
+    ):
+        scalings, note = {}, "The inputs are used as they are: by their size, they have been scaled already."
+        found = replace(found, notes=(*found.notes, note))
     if scalings:
-        if not options.standardize:
-            _require_unscaled(found, packed, packed_rows, model, options)
         options = replace(options, standardize=None)  # it means the training rows' statistics
         found = replace(found, notes=(*found.notes, "The inputs are scaled as the packed rows were."))
     return replace(found, preparation=_inherited(found, packed, options)), options, scalings
@@ -115,14 +120,14 @@ def _inherited(found: FoundData, packed: Preparation, options: DataOptions) -> P
     return own
 
 
-def _require_unscaled(
+def _is_scaled_already(
     found: FoundData,
     packed: Preparation,
     packed_rows: Callable[[], list[Array]],
     model: Model,
     options: DataOptions,
-) -> None:
-    """Refuse rows that no names tie to the packed table, unless their size shows that the scaling is due.
+) -> bool:
+    """Return what the size of rows that no names tie to the packed table shows, or refuse if it cannot tell.
 
     Arrays may have been saved before the scaling or after it, and columns without names may have moved.
     """
@@ -130,8 +135,9 @@ def _require_unscaled(
     if same_source and (
         options.features or are_names(found.preparation.features) == are_names(packed.features)
     ):
-        return
+        return False
     samples, inputs = packed_rows(), fit_inputs(found, model.inputs, options.reshape)
+    readings = set()
     for index, scaling in packed.scalings.items():
         rows = inputs[index]
         changed = (scaling.offset != 0) | (scaling.divisor != 1)
@@ -141,7 +147,9 @@ def _require_unscaled(
         scaled = scaling.applied(Rows(given.copy(), rows.origin)).values
         expected, as_given, once_scaled = (_rms(x, changed) for x in (samples[index], given, scaled))
         fits, fits_as_given = (expected / _ALIKE <= x <= expected * _ALIKE for x in (once_scaled, as_given))
-        if (same_source and once_scaled <= expected * _ALIKE) or (fits and not fits_as_given):
+        is_raw = (same_source and once_scaled <= expected * _ALIKE) or (fits and not fits_as_given)
+        readings.add("raw" if is_raw else "scaled" if fits_as_given and not fits else "unknown")
+        if readings == {"raw"} or (readings == {"scaled"} and not found.from_table):
             continue
         flag = "--standardize" if scaling.factor is None else f"--scale {scaling.factor}"
         raise InputError(
@@ -149,6 +157,7 @@ def _require_unscaled(
             f" {as_given:.3g}, or {once_scaled:.3g} once scaled, and the packed rows' is {expected:.3g};"
             f" check the columns' order, and add {flag} to apply it, or --scale 1 if it has been applied"
         )
+    return readings == {"scaled"}
 
 
 def _rms(x: Array, entries: Array) -> float:
