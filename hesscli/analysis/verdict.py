@@ -54,7 +54,10 @@ def judge(objective: Objective, evaluation: Evaluation, hessian: ScaledHessian, 
     dead = int((np.abs(from_data) <= zero_tolerance(1, min(np.abs(image).max(), 1))).sum())
     if dead < _NEARLY_ALL * objective.size:
         return verdict
-    detail = f"these rows give none to {dead:,} of {objective.size:,}, as in a dead or saturated network."
+    detail = (
+        f"these rows give none to {dead:,} of {objective.size:,}. Dead or saturated units do that, and so do"
+        " unused inputs and losses such as mae."
+    )
     return Verdict(verdict.kind, "Nearly every weight has no curvature", f"{detail} {verdict.sentence}")
 
 

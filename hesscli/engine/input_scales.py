@@ -4,12 +4,14 @@ H_ij / (s_i s_j) does not change when an input column is rescaled and its weight
 congruent to H, so its eigenvalues have the same signs. Whatever must be told from round-off is judged there.
 """
 
+from math import prod
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from hesscli.arrays import Array
 from hesscli.engine.chunks import Chunk, Shard
+from hesscli.engine.passes import pull_back
 from hesscli.network.graph import Graph
 from hesscli.network.ops.linear import Concatenate
 from hesscli.network.ops.weights import Affine
@@ -18,39 +20,58 @@ if TYPE_CHECKING:
     from hesscli.engine.objective import Objective
 
 _RANGE = (1e-100, 1e100)  # keeps s_i s_j within a float
+_USUAL_GAIN = 100  # of a unit's curvature over the loss's own. Networks with targets near 1 stay within it.
 
 
 def input_scales(objective: "Objective") -> Array:
     """Return s, (W,): the root mean square of each weight's input, over its values that are not zero.
 
-    It is 1 for a bias, an embedding and an input that is all zero. Two floors keep a small input from
-    inflating a row whose entries do not shrink with it:
+    It is 1 for a bias, an embedding and an input that is all zero. It is then only ever raised, so that no
+    round-off is inflated:
 
     - A hidden unit's is at least 1, since the term R(z) d stays as z vanishes.
+    - A unit that the outputs magnify, as they do raw targets, has its unusual gain multiplied in.
     - A penalty's curvature is added to s^2, over the loss's total weight (1 for a mean).
     """
     shard = objective.shard
-    squares, counts = objective.total(_squares_and_counts)
-    squares = np.divide(squares, counts, out=np.ones(objective.size), where=squares > 0)
-    hidden = _reads_hidden_unit(shard.graph, objective.size)
-    loss_weight = len(objective.data) * sum(abs(term.scale) for term in shard.terms) or 1.0
-    squares = np.maximum(squares + objective.network.penalty.curvature / loss_weight, hidden)
-    return np.sqrt(squares).clip(*_RANGE)
+    squares, counts, gains = objective.total(_sums)
+    terms = sum(abs(term.scale) * prod(shard.graph.nodes[term.node].shape[1:]) for term in shard.terms)
+    loss_weight = len(objective.data) * terms or 1.0
+    with np.errstate(over="ignore"):
+        squares = np.divide(squares, counts, out=np.ones(objective.size), where=squares > 0)
+        squares = np.maximum(squares, _reads_hidden_unit(shard.graph, objective.size))
+        squares *= np.fmax(np.abs(gains) / (_USUAL_GAIN * loss_weight), 1)
+        return np.sqrt(squares + objective.network.penalty.curvature / loss_weight).clip(*_RANGE)
 
 
-def _squares_and_counts(shard: Shard) -> Array:
-    """Return (2, W): the sum of z^2, and the count of z that are not zero."""
-    graph = shard.graph
-    uses = {step: use for step in sorted(graph.use_steps) if isinstance(use := graph.use(step), Affine)}
+def _sums(shard: Shard) -> Array:
+    """Return (3, W): the sum of z^2, the count of z that are not zero, and the gain of the weight's unit.
+
+    The gain (J^T r)(J^T M r), for one normal r at the outputs, estimates the unit's Gauss-Newton curvature.
+    """
+    graph, rng = shard.graph, np.random.default_rng(0)
+    probes = [rng.standard_normal((*graph.nodes[term.node].shape, 1)) for term in shard.terms]
 
     def of_chunk(chunk: Chunk) -> Array:
-        sums = np.zeros((2, shard.weights.size))
-        for step, use in uses.items():
-            by_row = np.zeros((2, use.rows, use.groups, 1))
-            for span, z in zip(use.spans, map(use.flat, chunk.trace.sites[step].inputs), strict=True):
-                both = np.array([np.einsum("cm,cm->c", z, z), np.count_nonzero(z, axis=1)])
-                by_row[:, span] = both.reshape(2, -1, use.groups, 1)
-            graph.matrices[use.matrix].add_into(sums, by_row.repeat(use.units, axis=-1))
+        sums, seeds = np.zeros((3, shard.weights.size)), []
+        for site, probe in zip(chunk.terms, probes, strict=True):
+            if site.times_curvature is not None:
+                probe = np.broadcast_to(probe, site.prediction.shape)
+                seeds.append((site.term.node, np.stack([probe, site.times_curvature(probe)])))
+        gains = {
+            step: np.einsum("cm,cm->c", *graph.use(step).flat(cotangents))
+            for step, cotangents in pull_back(chunk.trace, seeds, graph.use_steps)
+            if step in graph.use_steps
+        }
+        for step in sorted(graph.use_steps):
+            use = graph.use(step)
+            own = np.zeros((3, use.rows, use.groups, use.units))
+            own[2] = gains[step].reshape(use.groups, use.units) if step in gains else 0
+            if isinstance(use, Affine):
+                for span, z in zip(use.spans, map(use.flat, chunk.trace.sites[step].inputs), strict=True):
+                    both = np.array([np.einsum("cm,cm->c", z, z), np.count_nonzero(z, axis=1)])
+                    own[:2, span] = both.reshape(2, -1, use.groups, 1)
+            graph.matrices[use.matrix].add_into(sums, own)
         return sums
 
     return shard.sum(of_chunk, "Input scales", keep=True)

@@ -117,6 +117,14 @@ def test_a_negative_eigenvalue_is_counted_beside_one_of_1e14(rng):
     assert hesscli.check(problem, min_eigenvalue=0).models[0].cause == "limit"
 
 
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_negative_eigenvalue_is_counted_beside_raw_targets(rng, route, only_lanczos):
+    x = np.linalg.qr(rng.normal(size=(100, 2)))[0] * 10
+    layers = [([[1, 0], [0, 0]], None, "linear"), ([[1e7], [0]], None, "linear")]
+    found = hesscli.spectrum(problem_of(layers, x, x @ [[1e7], [2]]), route=route).curvature
+    assert found.signs.negative and found.smallest == pytest.approx((-4, -4), rel=1e-3)
+
+
 def test_a_constant_in_the_loss_excuses_no_slope(rng):
     x = rng.normal(size=(300, 2))
     counts = rng.poisson(5000 * np.exp(x @ [[0.05], [0.05]]))
@@ -275,6 +283,7 @@ def test_curvature_lost_in_round_off_passes_no_limit_on_the_condition(rng):
     timestamps = problem_of([([[0.0]], np.zeros(1), "linear")], hour, rng.normal(size=(200, 1)))
     x, first, last = rng.normal(size=(200, 3)), rng.normal(size=(3, 2)), np.array([[1e8], [-2e8]])
     prices = problem_of([(first, None, "tanh"), (last, np.zeros(1), "linear")], x, np.tanh(x @ first) @ last)
-    for problem in (timestamps, prices):  # both are definite, with condition numbers above 1e15
-        assert hesscli.exact(problem).curvature.condition.high == np.inf
-        assert hesscli.check(problem, max_condition=1e6).models[0].cause == "unestablished"
+    assert hesscli.exact(timestamps).curvature.condition.high == np.inf  # both are definite
+    assert hesscli.exact(prices).curvature.condition.low > 1e15
+    causes = [hesscli.check(problem, max_condition=1e6).models[0].cause for problem in (timestamps, prices)]
+    assert causes == ["unestablished", "limit"]
