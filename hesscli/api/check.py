@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar, Unpack
 
 from hesscli.analysis.gate.blocks import Status, block_labels, entry_labels
+from hesscli.analysis.gate.outcomes import Outcome
 from hesscli.analysis.gate.self_test import built_in_models, planted_fault_outcome
 from hesscli.analysis.gate.settings import BUDGET, METHODS, TOLERANCE, Method, Settings
 from hesscli.analysis.gate.supplied.orders import ORDER_NAMES, OrderName, known_orders, named_order
@@ -49,12 +50,41 @@ class ModelCheck:
     def message(self) -> str:
         if self.findings.failure is not None:
             return self.findings.failure.message
-        blocks = self.findings.blocks
-        counts = (
-            (len(blocks.having(status)), status.name.lower()) for status in sorted(Status, reverse=True)
-        )
-        tally = "no block is wrong: " + ", ".join(f"{count:,} {name}" for count, name in counts if count)
-        return "; ".join([*(each.outcome.message for each in self.findings.comparisons), tally])
+        tally = f"no block was found wrong: {self.findings.blocks.tally}"
+        return "; ".join([*(each.outcome.message for each in self.findings.comparisons), tally, *self.scope])
+
+    @property
+    def scope(self) -> list[str]:
+        """What a pass does not cover: a clause for what was made up, and one for an untested matrix."""
+        return [clause for clause in (self.made_up, self.untested_matrix) if clause]
+
+    @property
+    def made_up(self) -> str | None:
+        rows, loss = self.setting.data_source == "synthetic", self.setting.loss_source == "fallback"
+        what = " and ".join(words for words, so in (("made-up rows", rows), ("a made-up loss", loss)) if so)
+        return f"this holds for {what}, not for what the model was trained on" if what else None
+
+    @property
+    def untested_matrix(self) -> str | None:
+        matrix = self.findings.matrix
+        if matrix is None:
+            return "only Hessian products were tested, and the matrix was not formed"
+        if not matrix.confirmed and self.findings.blocks.having(Status.CONFIRMED, Status.GROUPED):
+            return "only Hessian products agreed, and the sample of the matrix confirmed no block"
+        if matrix.layers is None:
+            return None
+        layers = f"{len(matrix.layers):,} of {len(self.findings.layout.layer_spans()):,} layers"
+        return f"the matrix was formed for only {layers}, and the rest was tested by Hessian products"
+
+    @property
+    def tests(self) -> list[Outcome]:
+        """The outcomes, where each pass carries the scope that bears on it."""
+
+        def scoped(outcome: Outcome) -> Outcome:
+            clauses = self.scope if outcome.test in METHODS else filter(None, [self.made_up])
+            return replace(outcome, message="; ".join([outcome.message, *clauses]))
+
+        return [scoped(outcome) if outcome.passed else outcome for outcome in self.findings.outcomes]
 
     @property
     def max_discrepancy(self) -> float:
@@ -74,7 +104,7 @@ class ModelCheck:
 
     @property
     def unresolved_blocks(self) -> int:
-        return len(self.findings.blocks.having(Status.UNRESOLVED))
+        return len(self.findings.blocks.having(Status.UNRESOLVED, Status.GROUPED))
 
 
 @dataclass(frozen=True)

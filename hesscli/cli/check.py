@@ -108,7 +108,7 @@ def command(
     """Verify the exact Hessian of each MODEL by finite differences, or your own Hessian against it.
 
     A folder stands for the models in it. With no MODEL it checks ./model.h5, or else ./sample_models/. It
-    exits 1 if a block is wrong, if nothing could be confirmed, or if a limit is broken, and 2 if a model
+    exits 1 if a block is wrong, if most could not be verified, or if a limit is broken, and 2 if a model
     cannot be used.
     """
     chosen = [] if options["self_test"] else models_to_check(models)

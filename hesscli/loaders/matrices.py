@@ -28,7 +28,6 @@ _NAMES: dict[Kind, tuple[str, ...]] = {
 }
 _SEPARATORS = str.maketrans(',;"', "   ")
 _SAMPLED = 2000  # entries from which the precision is read
-_FULL_DIGITS = 16  # of a float64
 
 
 @dataclass(frozen=True)
@@ -115,7 +114,7 @@ def _size(shape: Shape) -> str:
 
 
 def _read_text(path: Path) -> tuple[Array, list[Decimal]]:
-    """The values, and some of those that are not zero with the digits that they were printed to."""
+    """The values, and some with the digits that they were printed to: not zero, unless all are."""
     limits.check_fits_in_memory(str(path), path.stat().st_size)
     try:
         with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
@@ -133,7 +132,7 @@ def _read_text(path: Path) -> tuple[Array, list[Decimal]]:
     for row in range(0, len(lines), len(lines) // 100 + 1):
         words = lines[row].split()
         printed += [Decimal(words[column]) for column in _sampled_places(values[row], _SAMPLED // 100)]
-    return values, printed
+    return values, printed or [Decimal(lines[0].split()[0])]
 
 
 def _stored_precision(values: Array) -> Precision:
@@ -147,19 +146,28 @@ def _stored_precision(values: Array) -> Precision:
 
 
 def _printed_precision(printed: list[Decimal]) -> Precision | None:
-    """From the most digits and decimals that any entry has, since %g drops zeros. None if none was lost."""
-    digits = max((len(number.as_tuple().digits) for number in printed), default=_FULL_DIGITS)
-    if digits >= _FULL_DIGITS:
+    """From the most digits and decimals that any entry has, since %g drops zeros. None if nothing shows them.
+
+    Both count: beside a raw column, %.6f gives some entries twenty digits and others none.
+    """
+    if not (printed := [number for number in printed if number.is_finite()]):
         return None
+    digits = max(len(number.as_tuple().digits) for number in printed)
     decimals = max(-int(number.as_tuple().exponent) for number in printed)
+    wide, narrow = np.finfo(np.float64), np.finfo(np.float32)
+    absolute = 0.5 * 10.0**-decimals
+    if not any(printed):  # 0.000 may be a small number, and 0 is not
+        return Precision(f"{decimals} decimals", 0.0, absolute, float(wide.eps)) if decimals > 0 else None
     name = f"at most {digits} digits and {max(decimals, 0)} decimals"
-    precision = Precision(name, 5 * 10.0**-digits, 0.5 * 10.0**-decimals, float(np.finfo(np.float64).eps))
+    precision = Precision(name, max(5 * 10.0**-digits, float(wide.eps) / 2), absolute, float(wide.eps))
     values = np.array(printed, np.float64)
     with np.errstate(over="ignore"):
         may_be_narrow = (
             np.abs(values.astype(np.float32) - values) <= precision.resolution(abs(values))
         ).all()
-    return replace(precision, epsilon=float(np.finfo(np.float32).eps)) if may_be_narrow else precision
+    if may_be_narrow:
+        return replace(precision, absolute=max(absolute, float(narrow.tiny)), epsilon=float(narrow.eps))
+    return precision
 
 
 def _sampled_places(values: Array, count: int) -> Indices:

@@ -25,7 +25,7 @@ def _suite(model: ModelCheck | UnusableModel) -> Element:
             SubElement(suite, "testcase", classname=path, name="load"), "error", model.cause, model.message
         )
         return suite
-    for outcome in model.findings.outcomes:
+    for outcome in model.tests:
         seconds = model.findings.seconds.get(outcome.test, 0)
         case = SubElement(suite, "testcase", classname=path, name=outcome.test, time=f"{seconds:.3f}")
         if outcome.cause is None:

@@ -59,7 +59,7 @@ def test_the_same_command_gives_the_same_numbers(model):
 def test_a_bad_step_is_named_with_one_that_works(model, eps, cause, budget):
     found = only(model, "--eps", eps, "--budget", budget, status=1)
     assert found["cause"] == cause
-    assert found["message"].startswith("the matrix is right")
+    assert found["message"].startswith("no block was found wrong, but --eps")
     assert only(model, "--eps", found["message"].split()[-1], "--budget", budget)["passed"]
 
 

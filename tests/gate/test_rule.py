@@ -65,12 +65,12 @@ def corrupted(rule):
 
 
 @pytest.mark.parametrize("method", ["gradient", "four-pass"])
-@pytest.mark.parametrize("budget", [1e11, 1e9], ids=["matrix", "products"])
+@pytest.mark.parametrize("budget", [1e11, 2e7], ids=["matrix", "products"])
 def test_a_corrupt_second_derivative_of_tanh_fails(monkeypatch, method, budget):
     tanh = activations.ACTIVATIONS["tanh"]
     monkeypatch.setitem(activations.ACTIVATIONS, "tanh", replace(tanh, bend=corrupted(tanh.bend)))
     findings = findings_for(dense_objective([12, 20, 2]), methods=(method,), budget=budget)
-    assert findings.plan.forms_exact == (budget == 1e11)
+    assert findings.forms_exact == (budget == 1e11)
     assert findings.failure.cause == "fault"
     assert set(findings.worst_block) <= {0, 1}
 

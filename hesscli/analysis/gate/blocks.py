@@ -19,9 +19,19 @@ class Status(IntEnum):
     """Of a block. Where readings differ, the highest holds."""
 
     UNRESOLVED = 0
-    ZERO = 1
-    CONFIRMED = 2
-    WRONG = 3
+    GROUPED = 1  # it agreed only in a sum with other blocks, in which a small one could be anything
+    ZERO = 2
+    CONFIRMED = 3
+    WRONG = 4
+
+
+_TALLIED = {
+    Status.WRONG: "wrong",
+    Status.CONFIRMED: "confirmed",
+    Status.ZERO: "zero",
+    Status.GROUPED: "tested only in sums with others",
+    Status.UNRESOLVED: "unresolved",
+}
 
 
 @dataclass(frozen=True)
@@ -31,9 +41,15 @@ class Blocks:
     statuses: Array  # of `Status`; symmetric
     errors: Array  # the miss, over the block's largest value
 
-    def having(self, status: Status) -> list[Block]:
-        found = self.statuses == status
+    def having(self, *statuses: Status) -> list[Block]:
+        found = np.isin(self.statuses, statuses)
         return [(int(at[0]), int(at[-1])) for at in np.argwhere(np.triu(found) if found.ndim == 2 else found)]
+
+    @property
+    def tally(self) -> str:
+        """Such as "8 confirmed, 2 unresolved"."""
+        counts = ((len(self.having(status)), words) for status, words in _TALLIED.items())
+        return ", ".join(f"{n:,} {words}" for n, words in counts if n or words == "confirmed")
 
     @property
     def is_wrong(self) -> bool:
@@ -41,12 +57,18 @@ class Blocks:
 
     @property
     def is_inconclusive(self) -> bool:
-        return self.statuses.max() < Status.CONFIRMED and bool((self.statuses == Status.UNRESOLVED).any())
+        """Whether round-off hid most blocks, or all that are not zero."""
+        hidden, agreed = (
+            len(self.having(Status.UNRESOLVED)),
+            len(self.having(Status.CONFIRMED, Status.GROUPED)),
+        )
+        return hidden > (agreed and agreed + len(self.having(Status.ZERO)))
 
     @property
     def worst(self) -> Block:
         """The largest error among the wrong blocks, or else among the confirmed ones."""
-        errors = np.where(self.statuses == self.statuses.max(), self.errors, -1)
+        ranks = np.where(self.statuses == Status.ZERO, Status.UNRESOLVED, self.statuses)
+        errors = np.where(ranks == ranks.max(), self.errors, -1)
         return place_of_largest(errors)
 
     def error(self, block: Block) -> float:

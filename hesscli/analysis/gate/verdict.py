@@ -8,7 +8,7 @@ import numpy as np
 
 from hesscli.analysis import effort
 from hesscli.analysis.curvature import Curvature
-from hesscli.analysis.gate.blocks import Block, Blocks, Entry, block_of
+from hesscli.analysis.gate.blocks import Block, Blocks, Entry, Status, block_of
 from hesscli.analysis.gate.limits import judge_curvature, judge_discrepancy
 from hesscli.analysis.gate.methods.causes import method_outcome, misses_at_given_step
 from hesscli.analysis.gate.methods.three_ways import (
@@ -19,8 +19,15 @@ from hesscli.analysis.gate.methods.three_ways import (
     sweep_steps,
 )
 from hesscli.analysis.gate.outcomes import Discrepancy, Outcome
-from hesscli.analysis.gate.rule.less_data import Relower, cropped_to_fit, on_rows
-from hesscli.analysis.gate.rule.plan import Plan, plan_check
+from hesscli.analysis.gate.rule.less_data import Relower, cropped_until, on_rows
+from hesscli.analysis.gate.rule.matrix_sample import (
+    MIN_ROWS,
+    MatrixCoverage,
+    affordable_rows,
+    choose_sample,
+    sample_hessian,
+)
+from hesscli.analysis.gate.rule.plan import Plan, fits_budget, plan_check, plan_sample
 from hesscli.analysis.gate.rule.probing import Rule
 from hesscli.analysis.gate.settings import METHODS, Settings
 from hesscli.analysis.gate.supplied.compare import Comparison, compare_gradient, compare_matrix
@@ -41,6 +48,7 @@ class Findings:
     layout: Layout
     plan: Plan
     cropped_to: tuple[Shape, ...] | None  # the inputs' shapes, if whole rows were too dear to difference
+    matrix: MatrixCoverage | None  # None if only products were tested
     outcomes: tuple[Outcome, ...]  # the user's own matrix and gradient come first
     blocks: Blocks  # of the supplied matrix, or else of the exact one
     discrepancies: tuple[Discrepancy, ...]
@@ -51,6 +59,11 @@ class Findings:
     curvature: Curvature | None
     crossings: int
     seconds: dict[str, float]  # of the exact matrix or products, and all that each method did
+
+    @property
+    def forms_exact(self) -> bool:
+        """Whether the matrix of all the layers was formed and probed, on however few rows."""
+        return self.matrix is not None and self.matrix.layers is None
 
     @property
     def failure(self) -> Outcome | None:
@@ -91,6 +104,7 @@ def judge(
 ) -> Findings:
     """`orders` are those in which the supplied numbers may lie, the one that the user named first."""
     rule = _run_rule(objective, settings, supplied, relower)
+    of_matrix = rule if rule.matrix is not None else _probe_matrix_sample(rule, relower)
     three_ways = sweep = None
     if _shows_methods(settings, supplied):
         three_ways = compare_three_ways(rule)
@@ -101,18 +115,22 @@ def judge(
     comparisons = [_compare(each, objective, rule, orders) for each in supplied]
     discrepancies = (*(c.discrepancy for c in comparisons), *(three_ways.discrepancies if three_ways else ()))
     outcomes = [comparison.outcome for comparison in comparisons]
-    outcomes += [method_outcome(method, rule, three_ways, sweep) for method in settings.methods]
+    # Entries were compared with products, which do not show where a sampled matrix is wrong.
+    is_apart = of_matrix is not None and of_matrix is not rule and _blocks(of_matrix).is_wrong
+    outcomes += [
+        method_outcome(method, rule, None if is_apart else three_ways, sweep) for method in settings.methods
+    ]
     outcomes += judge_discrepancy(max(each.absolute for each in discrepancies), settings)
     limits, curvature = judge_curvature(objective, evaluation, settings)
 
-    runs, ours = three_ways.runs if three_ways else (), rule.readings.blocks(*settings.methods)
-    inputs = rule.objective.network.inputs
+    runs = three_ways.runs if three_ways else ()
     return Findings(
         layout=objective.network.layout,
         plan=rule.plan,
-        cropped_to=None if inputs == objective.network.inputs else tuple(x.shape for x in inputs),
+        cropped_to=_cropped_to(rule.objective, objective),
+        matrix=None if of_matrix is None else _matrix_coverage(of_matrix, objective),
         outcomes=(*outcomes, *limits),
-        blocks=next((c.blocks for c in comparisons if c.supplied.kind == "matrix"), ours),
+        blocks=next((c.blocks for c in comparisons if c.supplied.kind == "matrix"), _blocks(rule)),
         discrepancies=discrepancies,
         comparisons=tuple(comparisons),
         asymmetries=tuple(each.asymmetry for each in (*comparisons, three_ways) if each and each.asymmetry),
@@ -127,30 +145,64 @@ def judge(
 def _run_rule(
     objective: Objective, settings: Settings, supplied: Sequence[Supplied], relower: Relower | None
 ) -> Rule:
-    """On as much of the data as the budget allows."""
-    cropped = objective if relower is None else cropped_to_fit(objective, relower, settings)
-    plan = _plan(cropped, settings, supplied)
-    sampled, start = on_rows(cropped, plan.rows, settings.seed), perf_counter()
-    rule = Rule(sampled, exact_hessian(sampled) if plan.forms_exact else None, plan, settings)
-    rule.seconds["exact"] = perf_counter() - start
+    """Probe the matrix on as much of the data as the budget allows, or products if that is too little."""
+    if settings.full:
+        require_room(objective.size, "--full")
+    # A supplied matrix needs ours on every row, beside which it is cheap to verify each block apart.
+    needs_matrix = settings.full or any(each.kind == "matrix" for each in supplied)
+    cropped = objective
+    if relower is not None and not settings.full:
+        cropped = cropped_until(objective, relower, lambda part: fits_budget(part, settings))
+    plan = plan_check(cropped, settings, may_group=not needs_matrix)
+    if plan.whole and not effort.matrix_fits(objective.size, _MATRICES_HELD):
+        plan = replace(plan, whole=frozenset())
+    sampled = on_rows(cropped, plan.rows, settings.seed)
+    rows = plan.rows if needs_matrix else affordable_rows(sampled, settings)
+    start, matrix = perf_counter(), None
+    if rows >= min(plan.rows, MIN_ROWS):
+        plan, sampled = replace(plan, rows=rows), on_rows(sampled, rows, settings.seed)
+        matrix = exact_hessian(sampled) if sampled is objective else sample_hessian(sampled)
+    seconds = perf_counter() - start
+    rule = Rule(sampled, matrix, plan, settings)
+    rule.seconds["exact"] += seconds
     rule.run()
     return rule
+
+
+def _probe_matrix_sample(rule: Rule, relower: Relower | None) -> Rule | None:
+    """Probe as much of the matrix as is affordable, and add its faults to a rule that tested products."""
+    if (sample := choose_sample(rule.objective, relower, rule.settings)) is None:
+        return None
+    start, matrix = perf_counter(), sample_hessian(sample)
+    rule.seconds["exact"] += perf_counter() - start
+    # One method is enough here, and the last has the most digits.
+    settings = replace(rule.settings, methods=rule.settings.methods[-1:])
+    of_matrix = Rule(sample, matrix, plan_sample(sample), settings)
+    of_matrix.run()
+    of_matrix.matrix = None
+    rule.readings.add_faults(of_matrix.readings)
+    rule.seconds[settings.methods[0]] += of_matrix.seconds[settings.methods[0]]
+    return of_matrix
+
+
+def _matrix_coverage(rule: Rule, whole: Objective) -> MatrixCoverage:
+    sample, confirmed = rule.objective, len(_blocks(rule).having(Status.CONFIRMED))
+    layers = None if sample.size == whole.size else tuple(sample.network.layout.layer_spans())
+    return MatrixCoverage(len(sample.data), layers, _cropped_to(sample, whole), confirmed)
+
+
+def _cropped_to(part: Objective, whole: Objective) -> tuple[Shape, ...] | None:
+    shapes, whole_shapes = (tuple(x.shape for x in each.network.inputs) for each in (part, whole))
+    return None if shapes == whole_shapes else shapes
+
+
+def _blocks(rule: Rule) -> Blocks:
+    return rule.readings.blocks(*rule.settings.methods)
 
 
 def _shows_methods(settings: Settings, supplied: Sequence[Supplied]) -> bool:
     """Beside the user's own numbers, differences only verify ours, unless their own figures are asked for."""
     return not supplied or settings.eps is not None or settings.full or settings.sweep
-
-
-def _plan(objective: Objective, settings: Settings, supplied: Sequence[Supplied]) -> Plan:
-    if settings.full:
-        require_room(objective.size, "--full")
-    plan = plan_check(objective, settings)
-    if plan.forms_exact and not effort.matrix_fits(objective.size, _MATRICES_HELD):
-        return replace(plan, forms_exact=False, whole=frozenset())
-    if plan.rows == len(objective.data) and any(each.kind == "matrix" for each in supplied):
-        return replace(plan, forms_exact=True)
-    return plan
 
 
 def _compare(supplied: Supplied, objective: Objective, rule: Rule, orders: Sequence[Order]) -> Comparison:
@@ -160,5 +212,4 @@ def _compare(supplied: Supplied, objective: Objective, rule: Rule, orders: Seque
     exact = rule.matrix
     if exact is None or rule.objective is not objective:
         exact = exact_hessian(objective)
-    ours = rule.readings.blocks(*settings.methods)
-    return compare_matrix(supplied, exact, objective, orders, settings, ours, rule.readings.doubts)
+    return compare_matrix(supplied, exact, objective, orders, settings, _blocks(rule), rule.readings.doubts)

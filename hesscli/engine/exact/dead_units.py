@@ -42,10 +42,13 @@ class _Feed(NamedTuple):
         return len(self.chain) == 1
 
 
-def without_dead_units(shard: Shard) -> Shard:
-    """The same function of the same weights, whose graph does not use those that have no effect."""
+def without_dead_units(shard: Shard, always: bool = False) -> Shard:
+    """The same function of the same weights, whose graph does not use those that have no effect.
+
+    They are left in where taking them out would not save time, unless `always`.
+    """
     samples, size = len(shard.data), shard.weights.size
-    if samples * size**2 < _WORTH_LOOKING:
+    if samples * size**2 < _WORTH_LOOKING and not always:
         return shard
     graph = shard.graph
     for feed, alive in _live_channels(shard).items():
@@ -53,7 +56,7 @@ def without_dead_units(shard: Shard) -> Shard:
             graph = _pruned(graph, feed, np.flatnonzero(alive))
     kept = sum(matrix.positions.size for matrix in graph.matrices if matrix.positions is not None)
     saved = samples * (1 - (kept / size) ** 2)
-    return replace(shard, graph=graph) if saved > _SAMPLES_TO_RESTORE else shard
+    return replace(shard, graph=graph) if always or saved > _SAMPLES_TO_RESTORE else shard
 
 
 def _feeds(shard: Shard) -> Iterator[_Feed]:

@@ -18,6 +18,12 @@ _FROM_THE_RESULT = (
     "max_discrepancy",
     "max_relative_discrepancy",
 )
+_BLOCK_KEYS = {
+    "unresolved": (Status.UNRESOLVED, Status.GROUPED),
+    "zero": (Status.ZERO,),
+    "confirmed": (Status.CONFIRMED,),
+    "wrong": (Status.WRONG,),
+}
 
 
 def json_keys(result: CheckResult) -> dict[str, Any]:
@@ -36,19 +42,19 @@ def _model_keys(model: ModelCheck | UnusableModel) -> dict[str, Any]:
     if isinstance(model, UnusableModel):
         return verdict | dict.fromkeys(("data_source", *_FROM_THE_RESULT))
     figures = {name: getattr(model, name) for name in _FROM_THE_RESULT}
-    return setting_keys(model.setting) | verdict | figures | _findings_keys(model.findings)
+    tests = [
+        {"name": each.test, "passed": each.passed, "cause": each.cause, "message": each.message}
+        for each in model.tests
+    ]
+    return setting_keys(model.setting) | verdict | figures | {"tests": tests} | _findings_keys(model.findings)
 
 
 def _findings_keys(findings: Findings) -> dict[str, Any]:
-    layout, plan, sweep = findings.layout, findings.plan, findings.sweep
+    layout, plan, sweep, matrix = findings.layout, findings.plan, findings.sweep, findings.matrix
     return {
-        "tests": [
-            {"name": each.test, "passed": each.passed, "cause": each.cause, "message": each.message}
-            for each in findings.outcomes
-        ],
         "blocks": {
-            status.name.lower(): [block_labels(layout, block) for block in findings.blocks.having(status)]
-            for status in Status
+            key: [block_labels(layout, block) for block in findings.blocks.having(*statuses)]
+            for key, statuses in _BLOCK_KEYS.items()
         },
         "discrepancies": [_discrepancy_keys(each, layout) for each in findings.discrepancies],
         "asymmetries": [_discrepancy_keys(each, layout) for each in findings.asymmetries],
@@ -63,7 +69,15 @@ def _findings_keys(findings: Findings) -> dict[str, Any]:
             "tensors": len(layout.tensors),
             "directions": plan.groups * plan.probes,
             "tensor_groups": plan.groups,
-            "exact_matrix": plan.forms_exact,
+            "grouped_blocks": len(findings.blocks.having(Status.GROUPED)),
+            "exact_matrix": findings.forms_exact,
+            "matrix": matrix
+            and {
+                "rows": matrix.rows,
+                "layers": matrix.layers,
+                "cropped_to": matrix.cropped_to,
+                "confirmed": matrix.confirmed,
+            },
         },
         "sweep": sweep and {"steps": sweep.steps, **sweep.errors},
         "curvature": findings.curvature and curvature_keys(findings.curvature),

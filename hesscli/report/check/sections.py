@@ -9,6 +9,7 @@ from hesscli.analysis.gate.outcomes import Discrepancy
 from hesscli.analysis.gate.settings import METHOD_NAMES, Settings
 from hesscli.analysis.gate.verdict import Findings
 from hesscli.api.check import CheckResult, ModelCheck, UnusableModel
+from hesscli.arrays import Shape
 from hesscli.report.check.figures import discrepancy_map, sweep_parts
 from hesscli.report.curvature import eigenvalue_section
 from hesscli.report.document import Cell, Document, Facts, Listing, Note, Part, Section, Table, Verdict
@@ -34,6 +35,7 @@ def _among_several(model: ModelCheck | UnusableModel, settings: Settings) -> lis
     findings, head = model.findings, opening(model.setting, model.path)
     rows = [*time_facts(findings.seconds), *_maximum(model), *_blocks(model, settings)]
     rows += [("Passed", each.message) for each in findings.outcomes if each.test not in METHOD_NAMES]
+    rows += [("Scope", Note(clause, "warn")) for clause in model.scope]
     return [head._replace(parts=[*head.parts, Facts(rows), discrepancy_map(findings)])]
 
 
@@ -68,7 +70,7 @@ def _methods(findings: Findings, settings: Settings) -> Table:
         entries = "all" if run.whole else f"{run.discrepancy.entries:,}"
         return METHOD_NAMES[run.method], entries, steps, run.limited_by, duration(run.seconds)
 
-    entries = "all" if findings.plan.forms_exact else "products"
+    entries = "all" if findings.forms_exact else "products"
     exact = ("exact", entries, "", "", duration(findings.seconds["exact"]))
     notes = ["Steps were chosen for each tensor."] if settings.eps is None else []
     if not all(run.whole for run in findings.runs):
@@ -109,6 +111,8 @@ def _blocks(model: ModelCheck, settings: Settings) -> Iterator[tuple[str, Cell]]
     )
     if zero := findings.blocks.having(Status.ZERO):
         yield "Zero", f"{len(zero):,}"
+    if grouped := findings.blocks.having(Status.GROUPED):
+        yield "Grouped", Note(f"{len(grouped):,} agree only in sums with others, which confirms none", "warn")
     for status, name in ((Status.WRONG, "Wrong"), (Status.UNRESOLVED, "Unresolved")):
         blocks = sorted(
             findings.blocks.having(status), key=findings.blocks.error, reverse=status == Status.WRONG
@@ -121,6 +125,7 @@ def _blocks(model: ModelCheck, settings: Settings) -> Iterator[tuple[str, Cell]]
         if len(blocks) > _MOST_LISTED:
             yield "", f"and {len(blocks) - _MOST_LISTED:,} more, which --json lists"
     yield "Judged on", _coverage(model)
+    yield "Matrix", _matrix_coverage(model)
     yield "Kinks", f"{counted(findings.crossings, 'crossing')} held" if findings.crossings else "none crossed"
 
 
@@ -129,11 +134,28 @@ def _coverage(model: ModelCheck) -> Cell:
     text = f"{counted(plan.groups * plan.probes, 'direction')} that move every weight"
     if plan.groups < tensors:
         text += f", up to {-(-tensors // plan.groups)} tensors at a time"
-    text += f", and {'all' if plan.rows == rows else f'{plan.rows:,} of'} {counted(rows or 0, 'row')}"
-    if cropped := model.findings.cropped_to:
-        text += f", cropped to {' and '.join(map(dimensions, cropped))}"
-    is_whole = (plan.groups, plan.rows, cropped) == (tensors, rows, None)
+    text += f", and {_rows(plan.rows, rows, model.findings.cropped_to)}"
+    is_whole = (plan.groups, plan.rows, model.findings.cropped_to) == (tensors, rows, None)
     return text if is_whole else Note(f"{text}; --budget buys more", "warn")
+
+
+def _matrix_coverage(model: ModelCheck) -> Cell:
+    if (matrix := model.findings.matrix) is None:
+        return Note("not formed: only Hessian products were tested", "warn")
+    text = f"formed on {_rows(matrix.rows, model.setting.samples, matrix.cropped_to)}"
+    if matrix.layers is None:
+        return f"{text}; {counted(matrix.confirmed, 'block')} of ours confirmed"
+    names = (
+        ", ".join(matrix.layers)
+        if len(matrix.layers) <= _MOST_LISTED
+        else counted(len(matrix.layers), "layer")
+    )
+    return Note(f"{text}, for only {names}; {counted(matrix.confirmed, 'block')} confirmed", "warn")
+
+
+def _rows(count: int, total: int | None, cropped_to: tuple[Shape, ...] | None) -> str:
+    text = f"{'all' if count == total else f'{count:,} of'} {counted(total or 0, 'row')}"
+    return f"{text}, cropped to {' and '.join(map(dimensions, cropped_to))}" if cropped_to else text
 
 
 def _summary(result: CheckResult) -> Section:
@@ -167,7 +189,15 @@ def _verdict(model: ModelCheck | UnusableModel) -> Verdict:
 def _overall_verdict(result: CheckResult) -> Verdict:
     failed = [model.path for model in result.models if not model.passed]
     if not failed:
-        return Verdict("Passed", f"No block is wrong in any of the {len(result.models):,} models.", "good")
+        models = result.checked
+        counts = {
+            "had made-up rows or a made-up loss": sum(bool(model.made_up) for model in models),
+            "had the matrix tested in part or not at all": sum(bool(m.untested_matrix) for m in models),
+            "had blocks left unconfirmed": sum(model.unresolved_blocks > 0 for model in models),
+        }
+        clauses = [f"{count:,} {words}" for words, count in counts.items() if count]
+        sentence = "; ".join([f"No block was found wrong in any of the {len(models):,} models", *clauses])
+        return Verdict("Passed", f"{sentence}.", "good")
     return Verdict(
         "Failed", f"{len(failed):,} of {len(result.models):,} did not pass: {', '.join(failed)}.", "bad"
     )

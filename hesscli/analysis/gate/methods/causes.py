@@ -1,11 +1,10 @@
 """How the exact Hessian fared against each difference method, as outcomes with their causes."""
 
-from hesscli.analysis.gate.blocks import Blocks, Status, block_labels, entry_labels
+from hesscli.analysis.gate.blocks import Blocks, block_labels, entry_labels
 from hesscli.analysis.gate.methods.three_ways import Sweep, ThreeWays
 from hesscli.analysis.gate.outcomes import Outcome
 from hesscli.analysis.gate.rule.probing import Rule
 from hesscli.analysis.gate.settings import METHOD_NAMES, Method
-from hesscli.network.layout import Layout
 
 
 def misses_at_given_step(rule: Rule, three_ways: ThreeWays) -> bool:
@@ -17,28 +16,27 @@ def misses_at_given_step(rule: Rule, three_ways: ThreeWays) -> bool:
 def method_outcome(method: Method, rule: Rule, three_ways: ThreeWays | None, sweep: Sweep | None) -> Outcome:
     own, overall = rule.readings.blocks(method), rule.readings.blocks(*rule.settings.methods)
     if own.is_wrong:
-        return _fault(method, own, rule.objective.network.layout, three_ways)
+        return _fault(method, own, rule, three_ways)
     if three_ways and sweep and not overall.is_wrong and misses_at_given_step(rule, three_ways):
-        return _bad_step(method, rule, three_ways, sweep, is_confirmed=not overall.is_inconclusive)
+        return _bad_step(method, rule, three_ways, sweep)
     if overall.is_inconclusive:
         message = (
-            f"no block could be confirmed to --tol {rule.settings.tol:g}: round-off hides that much of the"
-            " curvature, as it does when every unit is saturated or --tol is too strict"
+            f"{overall.tally}: round-off hides most blocks at --tol {rule.settings.tol:g}, as it does when"
+            " the units are saturated or --tol is too strict"
         )
         return Outcome(method, message, "inconclusive")
-    confirmed = len(own.having(Status.CONFIRMED))
-    return Outcome(
-        method, f"no block is wrong; {confirmed:,} confirmed" if confirmed else "no block is wrong"
-    )
+    return Outcome(method, f"no block was found wrong: {own.tally}")
 
 
-def _fault(method: Method, blocks: Blocks, layout: Layout, three_ways: ThreeWays | None) -> Outcome:
-    block, entry = blocks.worst, None
+def _fault(method: Method, blocks: Blocks, rule: Rule, three_ways: ThreeWays | None) -> Outcome:
+    block, entry, layout = blocks.worst, None, rule.objective.network.layout
     message = (
         f"the exact Hessian is off by {blocks.error(block):.2g} of the block"
         f" {' against '.join(block_labels(layout, block))}, where the steps of {METHOD_NAMES[method]} agree"
         " with one another"
     )
+    if len(rule.groups) < len(layout.tensors):
+        message += "; the directions spanned several tensors, so the fault may lie in a neighbouring block"
     rows, columns = (layout.tensors[index].span for index in block)
     for run in three_ways.runs if three_ways else ():
         entry = run.misses.largest_within(rows, columns) or run.misses.largest_within(columns, rows) or entry
@@ -47,7 +45,7 @@ def _fault(method: Method, blocks: Blocks, layout: Layout, three_ways: ThreeWays
     return Outcome(method, f"{message}. This is a bug in hesscli", "fault", block=block, entry=entry)
 
 
-def _bad_step(method: Method, rule: Rule, three_ways: ThreeWays, sweep: Sweep, is_confirmed: bool) -> Outcome:
+def _bad_step(method: Method, rule: Rule, three_ways: ThreeWays, sweep: Sweep) -> Outcome:
     """The sweep is the test of the cause: it shows on which side of the step the discrepancy falls."""
     run = next(run for run in three_ways.runs if run.method == method)
     eps, better = run.steps[0], sweep.best_step(method)
@@ -55,7 +53,7 @@ def _bad_step(method: Method, rule: Rule, three_ways: ThreeWays, sweep: Sweep, i
     if better != eps:
         cause = "round-off" if better > eps else "truncation"
     message = (
-        f"{'the matrix is right, but ' if is_confirmed else ''}--eps {eps:g} is too"
+        f"no block was found wrong, but --eps {eps:g} is too"
         f" {'small' if cause == 'round-off' else 'large'} for these data; {cause} leaves"
         f" {METHOD_NAMES[method]} off by {run.discrepancy.relative:.2g}"
     )

@@ -96,8 +96,9 @@ def examine_worst_columns(rule: Rule, three_ways: ThreeWays) -> None:
     misses = next(run.misses.values for run in three_ways.runs if run.method == "gradient")
     starts = rule.readings.starts
     for tensor in rule.objective.network.layout.tensors:
-        scales = np.maximum.reduceat(np.abs(rule.matrix[tensor.span]).max(0), starts)
-        by_block = np.maximum.reduceat(misses[tensor.span], starts, axis=1)  # (the tensor's weights, tensors)
+        units = np.outer(rule.scales[tensor.span], rule.scales)
+        scales = np.maximum.reduceat(np.abs(rule.matrix[tensor.span] / units).max(0), starts)
+        by_block = np.maximum.reduceat(misses[tensor.span] / units, starts, 1)  # (its weights, tensors)
         excess = np.nan_to_num((by_block / (scales + 1e-9 * scales.max())).max(1))
         if excess.max() > rule.settings.tol:
             rule.examine_column(tensor.start + int(excess.argmax()), scales)

@@ -122,16 +122,21 @@ IsSettled = Callable[[Ladder], bool] | None  # None: measure every step
 
 
 def gradient_ladder(
-    objective: Objective, round_off: RoundOff, direction: Array, product: Array, is_settled: IsSettled
+    objective: Objective,
+    round_off: RoundOff,
+    scales: Array,
+    direction: Array,
+    product: Array,
+    is_settled: IsSettled,
 ) -> Ladder:
-    """H v, in a run for each tensor."""
+    """(H v) / s, in a run for each tensor, for v (W,) in the weights' own units and `scales` s (W,)."""
     steps = GRADIENT_STEPS[:, None]
 
     def measure(rungs: Sequence[int]) -> Array:
-        return gradient_differences(objective, steps[rungs] * direction) / steps[rungs]
+        return gradient_differences(objective, steps[rungs] * direction) / steps[rungs] / scales
 
     starts = tensor_starts(objective.network.layout)
-    unmeasured = Ladder(GRADIENT_STEPS, np.empty(0), round_off.gradient / steps, product, starts)
+    unmeasured = Ladder(GRADIENT_STEPS, np.empty(0), round_off.gradient / scales / steps, product, starts)
     return _climb(unmeasured, measure, LIKELY, is_settled)
 
 

@@ -31,30 +31,35 @@ class Plan:
     probes: int  # directions in each group
     nudges: int  # that measure the round-off
     four_pass_blocks: int  # pairs of groups
-    forms_exact: bool = False
     whole: frozenset[Method] = frozenset()  # the difference matrices that are formed
     sampled: int = 2  # weights at which the others are taken
 
 
-def plan_check(objective: Objective, settings: Settings) -> Plan:
+def plan_check(objective: Objective, settings: Settings, may_group: bool = True) -> Plan:
+    """Return the most thorough plan within the budget, or else the leanest."""
     tensors, rows = len(objective.network.layout.tensors), len(objective.data)
     if settings.full:
         return replace(
             _thorough(rows, tensors),
             four_pass_blocks=_pairs(tensors),
-            forms_exact=True,
             whole=frozenset(settings.methods),
             sampled=min(objective.size, _MOST_SAMPLED),
         )
-    for plan in _ever_leaner(tensors, rows):
+    for plan in _ever_leaner(tensors, rows, 1 if may_group else tensors):
         if _rule_passes(plan) * _pass_cost(objective, plan.rows) <= settings.budget:
             break
     return _with_extras(plan, objective, settings)
 
 
-def fits_budget(objective: Objective, settings: Settings, groups: int) -> bool:
-    """Whether the rule can afford one row, with a direction in each of so many groups."""
-    return _rule_passes(_lean(1, groups)) * _pass_cost(objective, 1) <= settings.budget
+def fits_budget(objective: Objective, settings: Settings) -> bool:
+    """Whether the rule can afford one row, with a direction in each tensor."""
+    plan = _lean(1, len(objective.network.layout.tensors))
+    return _rule_passes(plan) * _pass_cost(objective, 1) <= settings.budget
+
+
+def plan_sample(sample: Objective) -> Plan:
+    """Return the plan for a matrix that is probed apart from the products: a direction in each tensor."""
+    return _lean(len(sample.data), len(sample.network.layout.tensors))
 
 
 def _thorough(rows: int, groups: int) -> Plan:
@@ -65,15 +70,14 @@ def _lean(rows: int, groups: int) -> Plan:
     return Plan(rows, groups, probes=1, nudges=4, four_pass_blocks=groups)
 
 
-def _ever_leaner(tensors: int, rows: int) -> Iterator[Plan]:
+def _ever_leaner(tensors: int, rows: int, fewest_groups: int) -> Iterator[Plan]:
     """Rows go first: they repeat one another's arithmetic, whereas each tensor has its own."""
     for count in _falling(rows, 32):
         yield _thorough(count, tensors)
-    for count in _falling(min(rows, 32), 4):
+    for count in _falling(min(rows, 32), 1):
         yield _lean(count, tensors)
-    for count, fewest_groups in ((min(rows, 4), 8), (min(rows, 2), 4), (1, 1)):
-        for groups in _falling(tensors, fewest_groups):
-            yield _lean(count, groups)
+    for groups in _falling(tensors, fewest_groups):
+        yield _lean(1, groups)
 
 
 def _with_extras(plan: Plan, objective: Objective, settings: Settings) -> Plan:
@@ -90,7 +94,6 @@ def _with_extras(plan: Plan, objective: Objective, settings: Settings) -> Plan:
     return replace(
         plan,
         four_pass_blocks=min(_pairs(plan.groups), blocks),
-        forms_exact=bool(whole) or entries + size / 2 <= passes,
         whole=whole,
         sampled=min(size, _MOST_SAMPLED, max(2, int((passes / 4) ** 0.5))),
     )

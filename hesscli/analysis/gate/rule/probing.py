@@ -2,6 +2,9 @@
 
 Each block is read from both sides by gradient differences along seeded probes, and once more by four-pass
 differences, which alone would see a gradient and a matrix that are wrong together.
+
+All of it is in scaled units, H_ij / (s_i s_j) with s from `input_scales`, so that the weights of one raw
+column do not hide the others.
 """
 
 from collections.abc import Iterator
@@ -28,6 +31,7 @@ from hesscli.analysis.gate.settings import Method, Settings
 from hesscli.arrays import Array, tiles
 from hesscli.engine.differences.directions import measure_round_off
 from hesscli.engine.differences.shifted import count_crossings
+from hesscli.engine.input_scales import input_scales
 from hesscli.engine.objective import Objective
 from hesscli.engine.products import hessian_product
 
@@ -41,8 +45,8 @@ _RUNGS_WITHOUT_GRADIENT = 10  # of four-pass, when no gradient step says where t
 @dataclass(frozen=True)
 class Probe:
     group: int
-    direction: Array  # within its group's weights
-    product: Array  # (W,)
+    direction: Array  # r, within its group's weights, which move by r / s
+    product: Array  # H (r / s) / s: (W,)
 
 
 class Rule:
@@ -54,6 +58,7 @@ class Rule:
     @np.errstate(all="ignore")
     def __init__(self, objective: Objective, matrix: Array | None, plan: Plan, settings: Settings) -> None:
         self.objective, self.matrix, self.plan, self.settings = objective, matrix, plan, settings
+        self.scales = input_scales(objective)
         self.rng = np.random.default_rng(settings.seed)
         self.readings = Readings(objective.network.layout)
         tensors = objective.network.layout.tensors
@@ -75,26 +80,33 @@ class Rule:
                 self.seconds[method] = perf_counter() - start
 
     def times(self, directions: Array) -> Array:
+        """Return v^T H in the weights' own units, for directions (W,) or (B, W)."""
         if self.matrix is None:
             return hessian_product(self.objective, directions)
-        return directions @ self.matrix
+        moved = np.flatnonzero(np.atleast_2d(directions).any(0))
+        rows = slice(moved[0], moved[-1] + 1)
+        return directions[..., rows] @ self.matrix[rows]
 
     def steps(self, method: Method) -> Array:
-        """(W,): the user's step, or the one that suited each weight's tensor."""
+        """(W,): the user's step, or the one that suited each weight's tensor, over s as a power of ten."""
         if self.settings.eps is not None:
             return np.full(self.objective.size, self.settings.eps)
-        return np.repeat(self.group_steps[method], [span.stop - span.start for span in self.spans])
+        scaled = np.repeat(self.group_steps[method], [span.stop - span.start for span in self.spans])
+        return scaled / 10 ** np.log10(self.scales).round()
 
     def crossings(self) -> int:
         """Along one probe of each group, by twice the larger step, as four-pass moves on the diagonal."""
         steps = 2 * np.max([self.steps(method) for method in self.settings.methods], axis=0)
-        shifts = [steps * self._placed(p.group, p.direction) for p in self.probes[:: self.plan.probes]]
+        shifts = [
+            steps * self.scales * self._placed(p.group, p.direction) for p in self.probes[:: self.plan.probes]
+        ]
         return count_crossings(self.objective, np.array([sign * s for s in shifts for sign in (1, -1)]))
 
     def examine_column(self, weight: int, block_scales: Array) -> None:
         """A second look at a column in which whole matrices disagreed. One column can only object."""
-        direction = np.eye(1, self.objective.size, weight)[0]
-        ladder = gradient_ladder(self.objective, self.round_off, direction, self.times(direction), None)
+        direction = np.eye(1, self.objective.size, weight)[0] / self.scales
+        product = self.times(direction) / self.scales
+        ladder = gradient_ladder(self.objective, self.round_off, self.scales, direction, product, None)
         floor = np.maximum(self.settings.tol * block_scales, self._gradient_floor)
         statuses = ladder.statuses(self.settings.tol, floor)
         tensor = int(np.searchsorted(self.readings.starts, weight, "right")) - 1
@@ -106,7 +118,8 @@ class Rule:
             for group, span in enumerate(self.spans):
                 for _ in range(self.plan.probes):
                     direction = random_direction(self.rng, span.stop - span.start)
-                    probes.append(Probe(group, direction, self.times(self._placed(group, direction))))
+                    product = self.times(self._placed(group, direction)) / self.scales
+                    probes.append(Probe(group, direction, product))
                     advance(1)
         return probes
 
@@ -117,7 +130,7 @@ class Rule:
     def _gradient_floor(self) -> float:
         """Terms that cancel exactly hide their round-off, so no miss counts below the largest measured."""
         largest = max(np.abs(p.product).max() for p in self.probes)
-        return max(floor_under(largest), float(self.round_off.gradient.max()))
+        return max(floor_under(largest), float((self.round_off.gradient / self.scales).max()))
 
     def _read_gradients(self) -> None:
         tolerance, floor = self.settings.tol, self._gradient_floor
@@ -132,7 +145,9 @@ class Rule:
         with progress.task("Gradient differences", len(self.probes)) as advance:
             for p in self.probes:
                 direction = self._placed(p.group, p.direction)
-                ladder = gradient_ladder(self.objective, self.round_off, direction, p.product, stop)
+                ladder = gradient_ladder(
+                    self.objective, self.round_off, self.scales, direction, p.product, stop
+                )
                 statuses = ladder.statuses(tolerance, floor)
                 self.readings.add_column("gradient", ladder, statuses, self.groups[p.group])
                 self._choose_steps(p, ladder)
@@ -191,6 +206,7 @@ class Rule:
             self.group_steps["four-pass"][along.group] = float(f"{np.clip(balanced, step, 1e3 * step):.0e}")
 
     def _placed(self, group: int, values: Array) -> Array:
-        whole = np.zeros(self.objective.size)
-        whole[self.spans[group]] = values
+        """Return a group's scaled direction as a move of all the weights, (W,), in their own units."""
+        whole, span = np.zeros(self.objective.size), self.spans[group]
+        whole[span] = values / self.scales[span]
         return whole

@@ -15,6 +15,7 @@ class Readings:
 
     def __init__(self, layout: Layout) -> None:
         self.starts = tensor_starts(layout)
+        self._labels = [tensor.label for tensor in layout.tensors]
         shape = (len(self.starts), len(self.starts))
         self._statuses = {method: np.zeros(shape, int) for method in METHODS}
         self._errors = {method: np.zeros(shape) for method in METHODS}
@@ -26,7 +27,8 @@ class Readings:
     ) -> None:
         """A direction within some tensors, read in the rows of every tensor."""
         rows = np.flatnonzero(statuses == Status.WRONG) if only_wrong else np.arange(len(statuses))
-        self._add(method, (rows, columns), statuses[rows, None], _errors(ladder)[rows, None])
+        separated = statuses if _is_one(columns) else _as_grouped(statuses)
+        self._add(method, (rows, columns), separated[rows, None], _errors(ladder)[rows, None])
         if not only_wrong:
             self._doubts[:, columns] = np.minimum(self._doubts[:, columns], ladder.doubts[:, None])
         for row in np.flatnonzero(statuses == Status.WRONG):
@@ -35,8 +37,17 @@ class Readings:
                 self.worst_rows[int(row), column] = int(self.starts[row] + misses.argmax())
 
     def add_block(self, method: Method, ladder: Ladder, status: int, rows: slice, columns: slice) -> None:
-        self._add(method, (rows, columns), np.array(status), _errors(ladder))
+        separated = np.array(status) if _is_one(rows) and _is_one(columns) else _as_grouped(np.array(status))
+        self._add(method, (rows, columns), separated, _errors(ladder))
         self._doubts[rows, columns] = np.minimum(self._doubts[rows, columns], ladder.doubts)
+
+    def add_faults(self, other: "Readings") -> None:
+        """Take over the wrong blocks of readings on some of the same tensors."""
+        places = [self._labels.index(label) for label in other._labels]
+        for method in METHODS:
+            wrong = np.where(other._statuses[method] == Status.WRONG, Status.WRONG, Status.UNRESOLVED)
+            errors = np.where(wrong, other._errors[method], 0)
+            self._add(method, np.ix_(places, places), wrong, errors)
 
     def blocks(self, *methods: Method) -> Blocks:
         """The verdict of these methods together, with each block read from both sides."""
@@ -54,7 +65,7 @@ class Readings:
         """How far each block may be from the truth."""
         return np.minimum(self._doubts, self._doubts.T)
 
-    def _add(self, method: Method, at: tuple[Array | slice, slice], statuses: Array, errors: Array) -> None:
+    def _add(self, method: Method, at: tuple[Array | slice, ...], statuses: Array, errors: Array) -> None:
         """A block keeps its highest status, and the largest error among the readings that gave it."""
         known, known_errors = self._statuses[method][at], self._errors[method][at]
         highest = np.maximum(known, statuses)
@@ -62,6 +73,15 @@ class Readings:
             (known == highest) * known_errors, (statuses == highest) * errors
         )
         self._statuses[method][at] = highest
+
+
+def _is_one(tensors: slice) -> bool:
+    return tensors.stop - tensors.start == 1
+
+
+def _as_grouped(statuses: Array) -> Array:
+    """A sum over several blocks confirms none of them. If it is exactly zero, so is each."""
+    return np.where(statuses == Status.CONFIRMED, Status.GROUPED, statuses)
 
 
 def _errors(ladder: Ladder) -> Array:

@@ -1,4 +1,5 @@
 """The user's own Hessian or gradient.
 
-`compare` holds it to a `standard`. If it fails, `causes` tries the usual slips in each of the `orders`.
+`compare` holds it to a `standard`, which allows for `round_off`. If it fails,
+`causes` tries the usual slips in each of the `orders`.
 """

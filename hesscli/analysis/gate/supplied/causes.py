@@ -40,7 +40,8 @@ def diagnose(
     supplied: Array, exact: Array, objective: Objective, orders: Sequence[Order], standard: Standard
 ) -> Diagnosis | None:
     """`orders` begins with the one that the user named."""
-    if _SCREEN * largest_magnitude(exact) <= standard.round_off.min():  # any factor would fit such noise
+    largest = standard.measure((rows, exact[rows], exact[rows]) for rows in strips(exact)).largest
+    if (_SCREEN * largest <= standard.round_off).all():  # any factor would fit such noise
         return None
     for candidate in _candidates(exact, objective):
         for order in orders:
@@ -92,14 +93,17 @@ def _fitted_factor(
     """The least-squares factor, if the candidate then agrees in every block."""
     scaled, fixed = candidate.scaled, candidate.fixed
     fixed = np.broadcast_to(0.0, scaled.shape) if fixed is None else fixed
-    if supplied.ndim == 2 and not _is_near(supplied.diagonal()[places], scaled.diagonal(), fixed.diagonal()):
+    if supplied.ndim == 2 and not _is_near(
+        supplied.diagonal()[places], scaled.diagonal(), fixed.diagonal(), standard
+    ):
         return None
     values, parts = reordered(supplied, places), strips(supplied)
-    fitted = _fit((values[part] - fixed[part], scaled[part]) for part in parts)
+    by_part = ((part, standard.units(part, values.ndim)) for part in parts)
+    fitted = _fit(((values[part] - fixed[part]) / units, scaled[part] / units) for part, units in by_part)
     # A factor of 1 is tried first, so that round-off is not reported as a factor of 0.9999999.
     for factor in (1.0, fitted) if abs(fitted - 1) < _SCREEN else (fitted,):
-        pairs = ((values[part], factor * scaled[part] + fixed[part]) for part in parts)
-        blocks = standard.judge(pairs, max(abs(factor), float(candidate.fixed is not None)))
+        found = standard.measure((part, values[part], factor * scaled[part] + fixed[part]) for part in parts)
+        blocks = standard.judge(found, max(abs(factor), float(candidate.fixed is not None)))
         # A file with few digits can confirm nothing, but can still be plainly near.
         is_near = ((blocks.errors < _SCREEN) & (blocks.statuses != Status.ZERO)).any()
         if factor and is_near and not blocks.is_wrong:
@@ -107,9 +111,12 @@ def _fitted_factor(
     return None
 
 
-def _is_near(values: Array, scaled: Array, fixed: Array) -> bool:
-    misses = values - fixed - _fit([(values - fixed, scaled)]) * scaled
-    return largest_magnitude(misses) <= _SCREEN * largest_magnitude(values)
+def _is_near(values: Array, scaled: Array, fixed: Array, standard: Standard) -> bool:
+    """Whether a diagonal (W,) is about a multiple of `scaled`, plus `fixed`, in scaled units."""
+    squares = standard.scales**2
+    rest, basis = (values - fixed) / squares, scaled / squares
+    misses = np.abs(rest - _fit([(rest, basis)]) * basis) - standard.precision.absolute / squares
+    return float(misses.max()) <= _SCREEN * largest_magnitude(values / squares)
 
 
 def _fit(pairs: Iterable[tuple[Array, Array]]) -> float:

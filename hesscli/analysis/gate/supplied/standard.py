@@ -1,71 +1,68 @@
-"""A supplied matrix or gradient against a reference, entry by entry, with each block at its own scale."""
+"""A supplied matrix or gradient against a reference, entry by entry, with each block at its own scale.
+
+Entry (i, j) is divided by s_i s_j, the sizes of the inputs of its weights, so that no column hides another.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
-from hesscli.analysis.gate.blocks import BARS_TO_BE_WRONG, NEGLIGIBLE, Blocks, Status, floor_under
+from hesscli.analysis.gate.blocks import BARS_TO_BE_WRONG, Blocks, Status
 from hesscli.analysis.gate.outcomes import nan_as_inf
 from hesscli.arrays import Array, Indices, tiles
 from hesscli.loaders.matrices import Precision
 
 _STRIP_VALUES = 1 << 18
-_FLOAT32_EPSILON = float(np.finfo(np.float32).eps)
-# In a block that keeps some digits, round-off is at most so many epsilons of its terms, or of its values.
-# In float32 both are well below a 0.1% fault.
-_OF_TERMS, _OF_VALUES = 20, 2000
+
+
+@dataclass(frozen=True)
+class Misses:
+    """The largest of each in every block, in scaled units: (T, T), or (T,) for a gradient."""
+
+    miss: Array
+    unexplained: Array  # the part of a miss that the digits stored cannot account for
+    largest: Array  # of the reference
 
 
 @dataclass(frozen=True)
 class Standard:
-    """What agreement means. The arrays have an entry for each block."""
+    """What agreement means. `doubts` and `round_off` have an entry for each block, in scaled units."""
 
     starts: Indices
+    scales: Array  # s, (W,)
     tolerance: float
     precision: Precision
-    doubts: Array  # how far the reference itself may be from the truth
-    round_off: Array  # what a right computation in the supplied numbers' arithmetic may lose
+    doubts: Array | float = 0.0  # how far the reference itself may be from the truth
+    round_off: Array | float = 0.0  # what a right computation in the supplied numbers' arithmetic may lose
 
-    def judge(self, pairs: Iterable[tuple[Array, Array]], factor: float = 1.0) -> Blocks:
-        """From the `strips` of (supplied, reference), where the reference may be `factor` times ours."""
-        by_row = [
-            [np.maximum.reduceat(np.abs(x), self.starts, -1) for x in (supplied - reference, reference)]
-            for supplied, reference in pairs
-        ]
-        miss, scale = nan_as_inf(np.concatenate(by_row, axis=1))
-        if miss.ndim == 2:
-            miss, scale = (np.maximum.reduceat(x, self.starts, 0) for x in (miss, scale))
-        allowed = self.tolerance * scale
-        uncertain = BARS_TO_BE_WRONG * abs(factor) * self.doubts + 2 * self.precision.resolution(scale)
-        least = np.maximum(abs(factor) * self.round_off, floor_under(scale.max()))
-        wrong = miss > np.maximum(allowed + uncertain, least)
-        conditions = [wrong | np.isinf(miss), (miss == 0) & (scale == 0), miss <= allowed]
+    def units(self, rows: slice, ndim: int) -> Array:
+        """Return what some rows of a matrix, or entries of a gradient, are divided by."""
+        return self.scales[rows] if ndim == 1 else np.outer(self.scales[rows], self.scales)
+
+    def measure(self, strips: Iterable[tuple[slice, Array, Array]]) -> Misses:
+        """Return the misses over (some rows, their supplied values, the reference's), given in order."""
+        by_row = []
+        for rows, supplied, reference in strips:
+            miss, units = np.abs(supplied - reference), self.units(rows, supplied.ndim)
+            parts = miss, miss - 2 * self.precision.absolute, np.abs(reference)
+            by_row.append([np.maximum.reduceat(np.divide(x, units, out=x), self.starts, -1) for x in parts])
+        found = nan_as_inf(np.concatenate(by_row, axis=1))
+        miss, unexplained, largest = np.maximum.reduceat(found, self.starts, 1) if found.ndim == 3 else found
+        return Misses(miss, unexplained - 2 * self.precision.relative * largest, largest)
+
+    def judge(self, found: Misses, factor: float = 1.0) -> Blocks:
+        """Return each block's status, where the reference may be `factor` times ours."""
+        miss, largest = found.miss, found.largest
+        allowed = self.tolerance * largest
+        excused = np.maximum(
+            allowed + BARS_TO_BE_WRONG * abs(factor) * self.doubts, abs(factor) * self.round_off
+        )
+        wrong = (found.unexplained > excused) | np.isinf(miss)
+        conditions = [wrong, (miss == 0) & (largest == 0), miss <= allowed]
         statuses = np.select(conditions, [Status.WRONG, Status.ZERO, Status.CONFIRMED], Status.UNRESOLVED)
-        errors = np.where(miss == 0, 0, miss / np.where(scale > 0, scale, miss))
+        errors = np.where(miss == 0, 0, miss / np.where(largest > 0, largest, miss))
         return Blocks(_from_both_sides(statuses), nan_as_inf(errors))
-
-
-def matrix_round_off(exact: Array, starts: Indices, epsilon: float) -> Array:
-    """What a right computation of each block may lose, in arithmetic of this precision.
-
-    The terms summed in block (i, j) are of size sqrt(c_i c_j), where c is a tensor's own curvature, however
-    far they cancel. Saturation shrinks c but not the error of 1 - tanh^2, so the loss may be as if c were
-    the last tensor's. One size for the whole matrix would let unscaled inputs excuse any fault.
-    """
-    by_row = np.concatenate([np.maximum.reduceat(np.abs(exact[part]), starts, 1) for part in strips(exact)])
-    scales = np.maximum.reduceat(by_row, starts, 0)
-    own = np.sqrt(scales.diagonal())
-    unsaturated = np.maximum(own, own[-1])
-    terms, most = np.outer(own, own), np.outer(unsaturated, unsaturated)
-    return np.select(
-        [
-            scales <= NEGLIGIBLE * most,  # zero, so --tol allows it nothing: let it have float32's noise
-            scales <= epsilon * most,  # it may be lost altogether
-        ],
-        [max(epsilon, _FLOAT32_EPSILON) * most, epsilon * most],
-        epsilon * np.minimum(most, np.maximum(_OF_TERMS * terms, _OF_VALUES * scales)),
-    )
 
 
 def strips(values: Array) -> list[slice]:
