@@ -25,6 +25,7 @@ from hesscli.network.lowering import lower
 Named = TypeVar("Named", bound=ModelSource)
 
 MODEL_SUFFIXES = (".h5", ".hdf5", ".keras")
+_MAX_ROW_VALUES = 1 << 27  # 1 GB of float64 in one forward pass
 
 
 @dataclass(frozen=True)
@@ -55,13 +56,22 @@ class ModelCheck:
 
     @property
     def scope(self) -> list[str]:
-        """What a pass does not cover: a clause for what was made up, and one for an untested matrix."""
-        return [clause for clause in (self.made_up, self.untested_matrix) if clause]
+        """What a pass does not cover, as clauses."""
+        return [clause for clause in (self.made_up, self._fewer_rows, self.untested_matrix) if clause]
+
+    @property
+    def _fewer_rows(self) -> str | None:
+        rows, total, is_cropped = self.findings.plan.rows, self.setting.samples, self.findings.cropped_to
+        if rows == total and not is_cropped:
+            return None
+        return f"differences were taken on {rows:,} of {total:,} rows" + (", cropped" if is_cropped else "")
 
     @property
     def made_up(self) -> str | None:
         rows, loss = self.setting.data_source == "synthetic", self.setting.loss_source == "fallback"
-        what = " and ".join(words for words, so in (("made-up rows", rows), ("a made-up loss", loss)) if so)
+        what = " and ".join(
+            words for words, so in (("made-up (synthetic) rows", rows), ("a made-up loss", loss)) if so
+        )
         return f"this holds for {what}, not for what the model was trained on" if what else None
 
     @property
@@ -81,7 +91,9 @@ class ModelCheck:
         """The outcomes, where each pass carries the scope that bears on it."""
 
         def scoped(outcome: Outcome) -> Outcome:
-            clauses = self.scope if outcome.test in METHODS else filter(None, [self.made_up])
+            clauses = self.scope if outcome.test in METHODS else [*filter(None, [self.made_up])]
+            if outcome.test == "max-discrepancy" and self.findings.samples_entries:
+                clauses.append("only a sample of the entries was differenced")
             return replace(outcome, message="; ".join([outcome.message, *clauses]))
 
         return [scoped(outcome) if outcome.passed else outcome for outcome in self.findings.outcomes]
@@ -258,7 +270,12 @@ def _check_one(
     supplied = [read_supplied(source, kind, layout.size) for kind, source in given.items()]
     kinds = {layer.name: layer.kind for layer in problem.model.layers}
     orders = [named_order(order, layout, kinds), *known_orders(layout, kinds)] if given else []
-    evaluation = evaluate(objective)
+    is_needed = bool(given) or settings.limits_curvature or settings.full
+    is_affordable = objective.shard.graph.values_per_sample <= _MAX_ROW_VALUES
+    evaluation = evaluate(objective) if is_needed or is_affordable else None
+    if evaluation is None:
+        note = "One whole row takes over 1 GB, so the loss is left out; `hesscli info` gives it."
+        problem = replace(problem, notes=(*problem.notes, note))
     relower = partial(lower, problem.model, selected=problem.selected)
     findings = judge(objective, evaluation, replace(settings, seed=problem.seed), supplied, orders, relower)
     return ModelCheck(_name(model), problem.setting(evaluation), findings)

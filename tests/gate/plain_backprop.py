@@ -18,7 +18,10 @@ def derivatives(layers, x, y, dtype):
     seeds = np.split(np.eye(stops[-1], dtype=dtype), stops[:-1], axis=1)
     z, r_z, passed = x.astype(dtype), np.zeros((stops[-1], *x.shape), dtype), []
     for matrix, seed, name in zip(matrices, seeds, names, strict=True):
-        inputs, r_inputs = np.pad(z, ((0, 0), (0, 1)), constant_values=1), np.pad(r_z, ((0, 0), (0, 0), (0, 1)))
+        inputs, r_inputs = (
+            np.pad(z, ((0, 0), (0, 1)), constant_values=1),
+            np.pad(r_z, ((0, 0), (0, 0), (0, 1))),
+        )
         r_matrix = seed.reshape(-1, *matrix.shape)
         r_a = r_inputs @ matrix + inputs @ r_matrix
         z = FORMULAS[name][0](inputs @ matrix)

@@ -87,7 +87,7 @@ def test_a_right_matrix_passes_and_a_wrong_one_fails_in_every_form(tmp_path, nam
 def test_too_few_digits_neither_pass_nor_count_as_a_fault(tmp_path, format):
     np.savetxt(tmp_path / "H.txt", H, format)
     assert PLAIN.check(tmp_path / "H.txt").cause == "precision"
-    assert PLAIN.check(tmp_path / "H.txt", tol=0.05).passed
+    assert PLAIN.check(tmp_path / "H.txt", tol=0.2).passed  # the smallest block is near 0.05
     np.savetxt(tmp_path / "H.txt", 2 * H, format)
     assert PLAIN.check(tmp_path / "H.txt").cause == "factor"
 

@@ -9,6 +9,7 @@ import pytest
 import hesscli
 from hesscli.analysis.gate import verdict
 from hesscli.analysis.gate.blocks import Status
+from hesscli.analysis.gate.rule import matrix_sample
 from hesscli.analysis.gate.spot_check import spot_check
 from hesscli.engine.exact import exact_hessian
 from hesscli.network import activations, losses
@@ -23,6 +24,7 @@ from tests.small_models import preceded_by, stack
 
 # Each of these once misled a simpler rule: by round-off, a second plateau, or terms that cancel exactly.
 TREACHEROUS = (72, 305, 709, 989, 1090, 1241)
+MOSTLY_HIDDEN = 989  # round-off hides 21 of its 36 blocks
 
 
 def reference(name, **options):
@@ -32,7 +34,8 @@ def reference(name, **options):
 
 @pytest.mark.parametrize("seed", [*range(12), *TREACHEROUS])
 def test_no_false_alarm_on_hard_networks(seed):
-    assert findings_for(hard_objective(seed)).failure is None
+    failure = findings_for(hard_objective(seed)).failure
+    assert (failure and failure.cause) == ("inconclusive" if seed == MOSTLY_HIDDEN else None)
 
 
 def test_saturation_throughout_is_inconclusive_and_not_wrong():
@@ -65,12 +68,13 @@ def corrupted(rule):
 
 
 @pytest.mark.parametrize("method", ["gradient", "four-pass"])
-@pytest.mark.parametrize("budget", [1e11, 2e7], ids=["matrix", "products"])
-def test_a_corrupt_second_derivative_of_tanh_fails(monkeypatch, method, budget):
+@pytest.mark.parametrize("most_weights", [1000, 0], ids=["matrix", "products"])
+def test_a_corrupt_second_derivative_of_tanh_fails(monkeypatch, method, most_weights):
+    monkeypatch.setattr(matrix_sample, "MAX_WEIGHTS", most_weights)
     tanh = activations.ACTIVATIONS["tanh"]
     monkeypatch.setitem(activations.ACTIVATIONS, "tanh", replace(tanh, bend=corrupted(tanh.bend)))
-    findings = findings_for(dense_objective([12, 20, 2]), methods=(method,), budget=budget)
-    assert findings.forms_exact == (budget == 1e11)
+    findings = findings_for(dense_objective([12, 20, 2]), methods=(method,), budget=1e9)
+    assert findings.forms_exact == bool(most_weights)
     assert findings.failure.cause == "fault"
     assert set(findings.worst_block) <= {0, 1}
 

@@ -58,11 +58,9 @@ class Blocks:
     @property
     def is_inconclusive(self) -> bool:
         """Whether round-off hid most blocks, or all that are not zero."""
-        hidden, agreed = (
-            len(self.having(Status.UNRESOLVED)),
-            len(self.having(Status.CONFIRMED, Status.GROUPED)),
-        )
-        return hidden > (agreed and agreed + len(self.having(Status.ZERO)))
+        hidden, zero = len(self.having(Status.UNRESOLVED)), len(self.having(Status.ZERO))
+        agreed = len(self.having(Status.CONFIRMED, Status.GROUPED))
+        return hidden > (agreed + zero if agreed else 0)
 
     @property
     def worst(self) -> Block:

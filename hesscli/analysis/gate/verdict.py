@@ -66,6 +66,11 @@ class Findings:
         return self.matrix is not None and self.matrix.layers is None
 
     @property
+    def samples_entries(self) -> bool:
+        """Whether some discrepancy is the largest of only a sample."""
+        return not all(run.whole for run in self.runs)
+
+    @property
     def failure(self) -> Outcome | None:
         """The one to name: the first, unless our own matrix is at fault and so no standard for the user's."""
         failures = [outcome for outcome in self.outcomes if not outcome.passed]
@@ -96,13 +101,16 @@ def require_room(size: int, option: str) -> None:
 @np.errstate(all="ignore")
 def judge(
     objective: Objective,
-    evaluation: Evaluation,
+    evaluation: Evaluation | None,
     settings: Settings,
     supplied: Sequence[Supplied] = (),
     orders: Sequence[Order] = (),
     relower: Relower | None = None,
 ) -> Findings:
-    """`orders` are those in which the supplied numbers may lie, the one that the user named first."""
+    """`orders` are those in which the supplied numbers may lie, the one that the user named first.
+
+    Only limits on the curvature need the `evaluation`.
+    """
     rule = _run_rule(objective, settings, supplied, relower)
     of_matrix = rule if rule.matrix is not None else _probe_matrix_sample(rule, relower)
     three_ways = sweep = None
@@ -121,7 +129,7 @@ def judge(
         method_outcome(method, rule, None if is_apart else three_ways, sweep) for method in settings.methods
     ]
     outcomes += judge_discrepancy(max(each.absolute for each in discrepancies), settings)
-    limits, curvature = judge_curvature(objective, evaluation, settings)
+    limits, curvature = ([], None) if evaluation is None else judge_curvature(objective, evaluation, settings)
 
     runs = three_ways.runs if three_ways else ()
     return Findings(

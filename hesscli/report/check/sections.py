@@ -73,7 +73,7 @@ def _methods(findings: Findings, settings: Settings) -> Table:
     entries = "all" if findings.forms_exact else "products"
     exact = ("exact", entries, "", "", duration(findings.seconds["exact"]))
     notes = ["Steps were chosen for each tensor."] if settings.eps is None else []
-    if not all(run.whole for run in findings.runs):
+    if findings.samples_entries:
         notes.append("A count is a sample of the entries; --full takes them all.")
     headings = ("Method", "Entries", "Step", "Limited by", "Time")
     return Table(headings, [exact, *map(row, findings.runs)], " ".join(notes), text_columns=(0, 3))
@@ -144,7 +144,7 @@ def _matrix_coverage(model: ModelCheck) -> Cell:
         return Note("not formed: only Hessian products were tested", "warn")
     text = f"formed on {_rows(matrix.rows, model.setting.samples, matrix.cropped_to)}"
     if matrix.layers is None:
-        return f"{text}; {counted(matrix.confirmed, 'block')} of ours confirmed"
+        return f"{text}; {counted(matrix.confirmed, 'block')} confirmed"
     names = (
         ", ".join(matrix.layers)
         if len(matrix.layers) <= _MOST_LISTED
@@ -180,7 +180,10 @@ def _result(passed: bool) -> Note:
 def _verdict(model: ModelCheck | UnusableModel) -> Verdict:
     sentence = f"{model.message[0].upper()}{model.message[1:]}."
     if isinstance(model, ModelCheck) and model.passed:
-        return Verdict("Passed", f"{sentence} Max discrepancy {number(model.max_discrepancy, 3)}.", "good")
+        among = " among the entries sampled" if model.findings.samples_entries else ""
+        return Verdict(
+            "Passed", f"{sentence} Max discrepancy {number(model.max_discrepancy, 3)}{among}.", "good"
+        )
     return Verdict(
         "Inconclusive" if model.cause == "inconclusive" else f"Failed: {model.cause}", sentence, "bad"
     )

@@ -12,12 +12,13 @@ from hesscli.engine.objective import Objective
 from hesscli.engine.passes import push_forward
 from hesscli.engine.products import hessian_product
 
+FLOAT32_EPSILON = float(np.finfo(np.float32).eps)
 # Ordinary error is at most so many epsilons of a block's terms, or of its values. In float32 both are well
 # below a 0.1% fault.
 OF_TERMS, OF_VALUES = 20, 2000
 _NUDGE = 4 * float(np.finfo(float).eps)  # of each number: just enough to change how sums of them round
 _DIRECTIONS = 2  # in each tensor
-_MIN_GAIN = 1e-100  # keeps products of amplifications within a float
+_MIN_GAIN = 1e-290  # keeps a sum of their inverses within a float
 
 
 def term_sizes(largest: Array) -> Array:
@@ -51,7 +52,7 @@ def measured_terms(objective: Objective, scales: Array, seed: int) -> Array:
 def amplifications(objective: Objective) -> Array:
     """Return A, (T,): 1 + the sum of 1 / gain over the activations after each tensor, and over the losses.
 
-    A gain is an activation's root mean square slope, or a loss's mean curvature. Formed as a difference of
+    A gain is an activation's mean absolute slope, or a loss's mean curvature. Formed as a difference of
     numbers near 1 it errs by epsilon, which is epsilon / gain of itself.
     """
     shard, layout = objective.shard, objective.network.layout
@@ -59,7 +60,6 @@ def amplifications(objective: Objective) -> Array:
     curved = [s for s in graph.steps if graph.op(s).curved and len(graph.nodes[s].inputs) == 1]
     sums, counts = objective.total(_gain_sums, curved)
     gains = np.divide(sums, counts, out=np.zeros(len(sums)), where=counts > 0)
-    gains[: len(curved)] **= 0.5
     inverses = np.where(gains > 0, 1 / np.maximum(gains, _MIN_GAIN), 0)  # a gain of zero is exact
     nodes, by_weight = [*curved, *(term.node for term in shard.terms)], np.ones(layout.size)
     for matrix, uses in graph.uses.items():
@@ -69,14 +69,14 @@ def amplifications(objective: Objective) -> Array:
 
 
 def _gain_sums(shard: Shard, curved: list[int]) -> Array:
-    """Return (2, ops + terms): for random signs r, the sums of (f' r)^2 or r^T M r, and their weights."""
+    """Return (2, ops + terms): for random signs r, the sums of |f' r| or r^T M r, and their weights."""
 
     def of_chunk(chunk: Chunk) -> Array:
         rng, trace, sums = np.random.default_rng(0), chunk.trace, []
         for step in curved:
             (source,) = shard.graph.nodes[step].inputs
             signs = rng.choice([-1.0, 1.0], (1, *trace.value(source).shape))
-            sums.append((np.square(push_forward(trace, {source: signs}, [step])[step]).sum(), signs.size))
+            sums.append((np.abs(push_forward(trace, {source: signs}, [step])[step]).sum(), signs.size))
         for site in chunk.terms:
             signs = rng.choice([-1.0, 1.0], (1, *site.prediction.shape))
             curvature = abs(np.vdot(signs, site.times_curvature(signs))) if site.times_curvature else 0
