@@ -10,7 +10,7 @@ from hesscli.engine.exact import exact_hessian
 from hesscli.engine.exact.matrix import layers_by_driver
 from hesscli.engine.objective import Objective
 
-MAX_WEIGHTS = 10_000  # 800 MB, and under 2 GB while it is formed
+MAX_WEIGHTS = 10_000  # 800 MB, and about 1.2 GB while it is formed
 _MAX_SAMPLED_WEIGHTS = 3_000  # past this, a layer joins a sample only if a driver needs it
 _MAX_SAMPLED_ROWS = 8  # they take a second set of differences
 _BUDGET_SHARE = 1 / 3  # for the matrix, on top of the budget of the differences: about a second by default
