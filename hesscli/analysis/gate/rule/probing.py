@@ -31,7 +31,6 @@ from hesscli.analysis.gate.settings import Method, Settings
 from hesscli.arrays import Array, tiles
 from hesscli.engine.differences.directions import measure_round_off
 from hesscli.engine.differences.shifted import count_crossings
-from hesscli.engine.input_scales import input_scales
 from hesscli.engine.objective import Objective
 from hesscli.engine.products import hessian_product
 
@@ -58,7 +57,7 @@ class Rule:
     @np.errstate(all="ignore")
     def __init__(self, objective: Objective, matrix: Array | None, plan: Plan, settings: Settings) -> None:
         self.objective, self.matrix, self.plan, self.settings = objective, matrix, plan, settings
-        self.scales = input_scales(objective)
+        self.scales = objective.scales
         self.rng = np.random.default_rng(settings.seed)
         self.readings = Readings(objective.network.layout)
         tensors = objective.network.layout.tensors

@@ -31,7 +31,6 @@ from hesscli.analysis.gate.supplied.standard import Standard, strips
 from hesscli.arrays import Array
 from hesscli.engine.differences.directions import measure_round_off
 from hesscli.engine.evaluation import evaluate
-from hesscli.engine.input_scales import input_scales
 from hesscli.engine.objective import Objective
 from hesscli.loaders.matrices import Supplied
 
@@ -114,7 +113,7 @@ def _measure(
     supplied: Supplied, exact: Array, objective: Objective, orders: Sequence[Order], settings: Settings
 ) -> Trial:
     starts, values = tensor_starts(objective.network.layout), reordered(supplied.values, orders[0].places)
-    standard = Standard(starts, input_scales(objective), settings.tol, supplied.precision)
+    standard = Standard(starts, objective.scales, settings.tol, supplied.precision)
     found = standard.measure((rows, values[rows], exact[rows]) for rows in strips(exact))
     return Trial(supplied, values, exact, objective, orders, standard, found)
 
