@@ -15,7 +15,7 @@ from time import perf_counter
 
 import numpy as np
 
-from hesscli import progress
+from hesscli import progress, threads
 from hesscli.analysis.gate.blocks import Status, floor_under
 from hesscli.analysis.gate.rule.ladder import (
     FOUR_PASS_RUNGS,
@@ -84,7 +84,8 @@ class Rule:
             return hessian_product(self.objective, directions)
         moved = np.flatnonzero(np.atleast_2d(directions).any(0))
         rows = slice(moved[0], moved[-1] + 1)
-        return directions[..., rows] @ self.matrix[rows]
+        with threads.single_threaded_blas():  # or its idle threads spin through the differences that follow
+            return directions[..., rows] @ self.matrix[rows]
 
     def steps(self, method: Method) -> Array:
         """(W,): the user's step, or the one that suited each weight's tensor, over s as a power of ten."""
