@@ -1,31 +1,38 @@
 """The user's own Hessian or gradient against ours, which differences have verified in turn."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 
 from hesscli.analysis.gate.blocks import (
-    Block,
+    NEGLIGIBLE,
     Blocks,
-    Entry,
     Status,
-    block_labels,
-    entry_labels,
+    floor_under,
     place_of_largest,
     tensor_starts,
 )
 from hesscli.analysis.gate.outcomes import Discrepancy, Outcome, largest_magnitude, nan_as_inf, relative
 from hesscli.analysis.gate.settings import Settings
-from hesscli.analysis.gate.supplied.causes import diagnose, reordered
+from hesscli.analysis.gate.supplied.causes import reordered
 from hesscli.analysis.gate.supplied.orders import Order
-from hesscli.analysis.gate.supplied.standard import Standard, matrix_round_off, strips
+from hesscli.analysis.gate.supplied.outcome import Trial, outcome_of
+from hesscli.analysis.gate.supplied.round_off import (
+    FLOAT32_EPSILON,
+    OF_TERMS,
+    OF_VALUES,
+    amplifications,
+    measured_terms,
+    term_sizes,
+)
+from hesscli.analysis.gate.supplied.standard import Standard, strips
 from hesscli.arrays import Array
 from hesscli.engine.differences.directions import measure_round_off
 from hesscli.engine.evaluation import evaluate
 from hesscli.engine.objective import Objective
 from hesscli.loaders.matrices import Supplied
-from hesscli.network.layout import Layout
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,7 @@ class Comparison:
     outcome: Outcome
 
 
+@np.errstate(all="ignore")  # zero blocks divide, and the supplied numbers may be anything
 def compare_matrix(
     supplied: Supplied,
     exact: Array,
@@ -48,112 +56,81 @@ def compare_matrix(
     doubts: Array,
 ) -> Comparison:
     """`ours` and `doubts` are what differences showed of the exact matrix. It can confirm no more."""
-    verified = ours.statuses != Status.UNRESOLVED
-    # Our own doubt excuses a miss only in the blocks that differences left unresolved.
-    doubts = np.where(verified | np.isinf(doubts), 0, doubts)
-    starts, precision = tensor_starts(objective.network.layout), supplied.precision
-    round_off = matrix_round_off(exact, starts, precision.epsilon)
-    standard = Standard(starts, settings.tol, precision, doubts, round_off)
-    return _compare(supplied, exact, objective, orders, standard, verified)
+    trial = _measure(supplied, exact, objective, orders, settings)
+    epsilon, largest = min(supplied.precision.epsilon, FLOAT32_EPSILON), trial.found.largest
+    confirmed = ours.statuses == Status.CONFIRMED
+    verified = confirmed | (ours.statuses == Status.ZERO) & (largest == 0)  # zero on some rows is not enough
+    terms = term_sizes(largest)
+    measured = cache(lambda: measured_terms(objective, trial.standard.scales, settings.seed))
+
+    # Where a block cancels to nothing, --tol allows it nothing: let it have float32's noise.
+    noise = np.where(largest <= NEGLIGIBLE * terms, FLOAT32_EPSILON, epsilon)
+    of_values, of_terms = OF_VALUES * epsilon * largest, OF_TERMS * noise * terms
+    # A confirmed block is allowed the error of its terms only as far as they are seen to cancel.
+    if (confirmed & (trial.found.miss > np.maximum(of_values, settings.tol * largest))).any():
+        of_terms = np.where(confirmed, np.minimum(of_terms, OF_TERMS * noise * measured()), of_terms)
+    # The others have no scale of their own, so theirs is at least that of the last tensor.
+    most = term_sizes(np.maximum(largest, largest[-1, -1]))
+    of_most = np.where(largest <= NEGLIGIBLE * most, FLOAT32_EPSILON, epsilon) * most
+    floor = np.where(confirmed, 0, np.maximum(of_most, floor_under(largest.max())))
+    standard = replace(
+        trial.standard,
+        # Our own doubt excuses a miss only in the blocks that differences left unresolved.
+        doubts=np.where(verified | np.isinf(doubts), 0, doubts),
+        round_off=np.max([of_values, of_terms, floor], axis=0),
+    )
+
+    def worst_loss() -> Array:
+        """An error of epsilon in a saturated slope leaves a tensor's curvature c off by epsilon A c."""
+        amplified = amplifications(objective)
+        of_own = np.maximum.outer(amplified, amplified) * largest
+        return OF_TERMS * np.max([of_own, term_sizes(np.diag(amplified * largest.diagonal())), measured()], 0)
+
+    return _compare(replace(trial, standard=standard), verified, confirmed, worst_loss)
 
 
+@np.errstate(all="ignore")
 def compare_gradient(
     supplied: Supplied, objective: Objective, orders: Sequence[Order], settings: Settings
 ) -> Comparison:
     """Near a minimum a gradient is what is left of cancelling terms, so its round-off is measured."""
-    starts, precision = tensor_starts(objective.network.layout), supplied.precision
-    noise = np.maximum.reduceat(
-        measure_round_off(objective, np.random.default_rng(settings.seed)).gradient, starts
-    )
-    round_off = 2 * noise * precision.epsilon / np.finfo(float).eps
-    standard = Standard(starts, settings.tol, precision, noise, round_off)
-    return _compare(supplied, evaluate(objective).gradient, objective, orders, standard, np.array(True))
+    trial = _measure(supplied, evaluate(objective).gradient, objective, orders, settings)
+    standard, largest = trial.standard, trial.found.largest
+    noise = measure_round_off(objective, np.random.default_rng(settings.seed)).gradient
+    noise = np.maximum.reduceat(noise / standard.scales, standard.starts)
+    terms = 2 * noise / np.finfo(float).eps
+    ordinary = min(supplied.precision.epsilon, FLOAT32_EPSILON) * np.maximum(terms, OF_VALUES * largest)
+    standard = replace(standard, doubts=noise, round_off=np.maximum(ordinary, floor_under(largest.max())))
+
+    def worst_loss() -> Array:
+        return np.asarray(OF_TERMS * np.maximum(terms, amplifications(objective) * largest))
+
+    everywhere = np.ones(len(largest), bool)
+    return _compare(replace(trial, standard=standard), everywhere, everywhere, worst_loss)
 
 
-@np.errstate(all="ignore")  # zero blocks divide, and the supplied numbers may be anything
-def _compare(
-    supplied: Supplied,
-    exact: Array,
-    objective: Objective,
-    orders: Sequence[Order],
-    standard: Standard,
-    verified: Array,
-) -> Comparison:
-    layout, name = objective.network.layout, f"your {supplied.kind}"
-    values, largest = reordered(supplied.values, orders[0].places), largest_magnitude(exact)
+def _measure(
+    supplied: Supplied, exact: Array, objective: Objective, orders: Sequence[Order], settings: Settings
+) -> Trial:
+    starts, values = tensor_starts(objective.network.layout), reordered(supplied.values, orders[0].places)
+    standard = Standard(starts, objective.scales, settings.tol, supplied.precision)
+    found = standard.measure((rows, values[rows], exact[rows]) for rows in strips(exact))
+    return Trial(supplied, values, exact, objective, orders, standard, found)
+
+
+def _compare(trial: Trial, verified: Array, confirmed: Array, worst_loss: Callable[[], Array]) -> Comparison:
+    """`verified` marks the blocks of ours that are confirmed or zero. No other can agree."""
+    values, name, largest = trial.values, f"your {trial.supplied.kind}", largest_magnitude(trial.exact)
     asymmetry = None
     if values.ndim == 2:
         asymmetry = _discrepancy(name, "its transpose", np.abs(values - values.T), largest)
-    misses = np.abs(values - exact)
-    blocks = standard.judge((values[part], exact[part]) for part in strips(exact))
+    blocks = trial.standard.judge(trial.found)
     is_settled = verified | (blocks.statuses == Status.WRONG)
     blocks = replace(blocks, statuses=np.where(is_settled, blocks.statuses, Status.UNRESOLVED))
-    outcome = _outcome(supplied, values, exact, blocks, standard, layout)
-    if outcome.cause == "fault":
-        if found := diagnose(supplied.values, exact, objective, orders, standard):
-            message = f"{name} is {found.explanation}"
-            outcome = replace(outcome, cause=found.cause, factor=found.factor, message=message)
-        else:
-            outcome = replace(outcome, message=outcome.message + _clues(asymmetry, standard))
-    return Comparison(
-        supplied, misses, _discrepancy("exact", name, misses, largest), asymmetry, blocks, outcome
-    )
-
-
-def _outcome(
-    supplied: Supplied, values: Array, exact: Array, blocks: Blocks, standard: Standard, layout: Layout
-) -> Outcome:
-    test, name = "against" if values.ndim == 2 else "against-gradient", f"your {supplied.kind}"
-    if blocks.is_wrong:
-        block = blocks.worst
-        entry = _worst_entry(values, exact, block, layout)
-        at = entry[: values.ndim]
-        place = " against ".join(entry_labels(layout, entry)[: values.ndim])
-        if not np.isfinite(values[at]):
-            count = np.count_nonzero(~np.isfinite(values))
-            message = f"{name} is not finite in {count:,} of its entries, such as {place}"
-            return Outcome(test, message, "not-finite", block=block, entry=entry)
-        message = (
-            f"{name} is wrong in {' against '.join(block_labels(layout, block)[: values.ndim])}:"
-            f" {place} is {values[at]:.8g}, and should be {exact[at]:.8g}"
-        )
-        return Outcome(test, message, "fault", block=block, entry=entry)
-    largest = largest_magnitude(exact)
-    needed = float(standard.precision.resolution(largest) / largest) if largest else 0.0
-    if needed > standard.tolerance and (blocks.statuses == Status.UNRESOLVED).any():
-        message = (
-            f"{name} agrees as far as it can, but it is stored too coarsely ({standard.precision.name}) for"
-            f" --tol {standard.tolerance:g}; save more digits, or pass --tol {min(2 * needed, 0.9):.1g}"
-        )
-        return Outcome(test, message, "precision")
-    if blocks.is_inconclusive:
-        message = (
-            f"no part of {name} could be confirmed: here the values are too near their round-off;"
-            " try other weights or data, or a looser --tol"
-        )
-        return Outcome(test, message, "inconclusive")
-    message = f"{name} agrees with the exact one"
-    if values.ndim == 1 and (hidden := blocks.having(Status.UNRESOLVED)):
-        message += (
-            f", but round-off leaves unresolved {', '.join(layout.tensors[t].label for t, _ in hidden)}"
-        )
-    return Outcome(test, message)
-
-
-def _clues(asymmetry: Discrepancy | None, standard: Standard) -> str:
-    """What else is known of a fault that no cause explains."""
-    clues = ""
-    if asymmetry is not None and asymmetry.relative > standard.tolerance:
-        clues += f". It is asymmetric, by up to {asymmetry.absolute:.3g}"
-    if standard.precision.name == "float32":
-        clues += ". If it was computed in float32, try float64 to rule out round-off"
-    return clues
-
-
-def _worst_entry(values: Array, exact: Array, block: Block, layout: Layout) -> Entry:
-    spans = tuple(layout.tensors[index].span for index in block[: values.ndim])
-    at = place_of_largest(np.abs(values[spans] - exact[spans]))
-    return spans[0].start + at[0], spans[-1].start + at[-1]
+    outcome = outcome_of(trial, blocks, confirmed, asymmetry, worst_loss)
+    misses = np.abs(values - trial.exact)
+    discrepancy = _discrepancy("exact", name, misses, largest)
+    return Comparison(trial.supplied, misses, discrepancy, asymmetry, blocks, outcome)
 
 
 def _discrepancy(first: str, second: str, misses: Array, largest: float) -> Discrepancy:
