@@ -42,14 +42,15 @@ def resolve(matrix: Array, scales: Array, values: Array, columns: Array | None, 
     # Worth mending where digits are lacking, and scaling would bring at least two.
     band = _BAND if len(values) <= _ALWAYS_SCALED_ROWS else _PRINTED_BAND
     if (np.abs(values) / norm < np.minimum(band, np.abs(scaled) / scaled_norm / 100))[nonzero].any():
-        plain, plain_error = values.copy(), EXHAUSTED * norm
-        _mend(matrix, scales, values, columns, nonzero)
-        values[:] = values.clip(plain - plain_error, plain + plain_error)
+        plain, error = values.copy(), EXHAUSTED * norm
         # A null vector's round-off in the largest scale reaches the other eigenvalues at second order.
         leak = float(np.finfo(float).eps * scales.max()) * scaled_norm
-        error = (
-            0.0 if nonzero.all() else min(leak / float(np.abs(scaled[nonzero]).min()) * leak, 2 * plain_error)
-        )
+        if leak * float(scales.max()) < norm:  # or A's round-off is no smaller than H's
+            _mend(matrix, scales, values, columns, nonzero)
+            values[:] = values.clip(plain - error, plain + error)
+            error = (
+                0.0 if nonzero.all() else min(leak / float(np.abs(scaled[nonzero]).min()) * leak, 2 * error)
+            )
     least = np.abs(scaled) * scales.min() ** 2  # Ostrowski's bound on each magnitude
     values[:] = np.where(nonzero, np.sign(scaled) * np.maximum(np.sign(scaled) * values, least), 0)
     has_gap, tolerance = _has_gap(scaled, tolerance), tolerance * float(scales.min()) ** 2
