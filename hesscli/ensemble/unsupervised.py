@@ -79,7 +79,7 @@ def factor_analysis(rows: Array, settings: Settings) -> Factors:
     centred = np.ascontiguousarray((rows - centre).T[varying])
     units = _Units(varying, _column_scales(centred))
     targets = centred / units.scales[:, None]
-    dependent = columns_depend(targets)
+    dependent = columns_depend(targets, settings.seed)
     best, candidates, decided = _selection(targets, settings, settings.sources if dependent else 0)
 
     observations, unknowns = best.learned.ensemble.observations, best.learned.ensemble.unknowns

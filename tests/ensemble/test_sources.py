@@ -40,7 +40,7 @@ def test_the_decoder_of_pure_noise_gives_the_means(tmp_path):
 
 
 def test_the_cost_alone_finds_no_source_in_gaussian_noise(monkeypatch):
-    monkeypatch.setattr("hesscli.ensemble.unsupervised.columns_depend", lambda _: True)
+    monkeypatch.setattr("hesscli.ensemble.unsupervised.columns_depend", lambda *_: True)
     factors = hesscli.factor(np.random.default_rng(0).normal(size=(100, 4)), **QUICK).factors
     assert len(factors.costs_by_sources) == 3 and not factors.in_use.any()
 
@@ -68,3 +68,16 @@ def test_the_rank_test_keeps_its_level_and_sees_a_circle():
     assert sum(columns_depend(rng.poisson(2, size=(4, 60))) for _ in range(300)) <= 3
     angles = rng.uniform(0, 2 * np.pi, 60)
     assert columns_depend(np.array([np.sin(angles), np.cos(angles)]))
+
+
+@pytest.mark.parametrize(("columns", "rows", "share"), [(10, 300, 0.02), (20, 1000, 0.01), (4, 6, None)])
+def test_rare_flags_and_few_rows_do_not_depend_by_chance(columns, rows, share):
+    tables = np.random.default_rng(0).random((20, columns, rows))
+    tables = tables if share is None else 1.0 * (tables < share)
+    assert not any(columns_depend(table[np.ptp(table, axis=1) > 0]) for table in tables)
+
+
+def test_rare_flags_that_go_together_depend():
+    flags = 1.0 * (np.random.default_rng(0).random((10, 300)) < 0.03)
+    flags[1] = np.maximum(flags[0], flags[1])
+    assert columns_depend(flags)
