@@ -56,7 +56,7 @@ class Factors:
     sources: Gaussians  # (N, K); N(0, 1) where not in use
     in_use: Array  # (K,)
     reconstruction_errors: Array  # the mean squared error of each column, at the posterior means
-    pca_errors: Array  # the same for as many principal components as sources in use
+    pca_errors: Array  # the same for as many principal components as sources in use, on the same scaling
 
 
 class _Units(NamedTuple):
@@ -105,7 +105,7 @@ def factor_analysis(rows: Array, settings: Settings) -> Factors:
         ),
         in_use=np.arange(settings.sources) < best.sources,
         reconstruction_errors=units.restored(observations.squared_errors(unknowns.mean) / len(rows), 2),
-        pca_errors=units.restored(principal_components(centred, best.sources)[1], 0),
+        pca_errors=units.restored(principal_components(targets, best.sources)[1], 2),
     )
 
 

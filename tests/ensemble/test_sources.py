@@ -81,3 +81,12 @@ def test_rare_flags_that_go_together_depend():
     flags = 1.0 * (np.random.default_rng(0).random((10, 300)) < 0.03)
     flags[1] = np.maximum(flags[0], flags[1])
     assert columns_depend(flags)
+
+
+def test_pca_is_scaled_as_the_model_is():
+    """Unscaled, its one component would copy the raw column, and the right model would look far worse."""
+    rng = np.random.default_rng(0)
+    rows = np.c_[mixed(rng, [5.0], columns=3, rows=150), 1e4 * rng.normal(size=150)]
+    found = hesscli.factor(rows, sources=1, **QUICK)
+    assert found.factors.in_use.all()
+    assert found.reconstruction_mse == pytest.approx(found.pca_mse, rel=0.1)
