@@ -1,5 +1,6 @@
-"""Lets numerical code announce long work without knowing who, if anyone, displays it."""
+"""Lets numerical code announce and time its work, without knowing who, if anyone, displays it."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
@@ -32,3 +33,17 @@ def task(description: str, total: float) -> Iterator[Advance]:
         return
     with display(description, total) as advance, shown_by(None):
         yield advance
+
+
+class Stopwatch:
+    """Times the stages of an analysis for its report. Nothing is ever decided by them."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = {}
+
+    @contextmanager
+    def __call__(self, stage: str) -> Iterator[None]:
+        """Add the time spent in the block to a stage."""
+        start = time.perf_counter()
+        yield
+        self.seconds[stage] = self.seconds.get(stage, 0.0) + time.perf_counter() - start

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from hesscli import memory
-from hesscli.analysis import effort
+from hesscli.analysis import planner
 from hesscli.errors import LimitError
 from hesscli.loaders.limits import check_fits_in_memory
 from tests.cli.models import random_model
@@ -67,10 +67,10 @@ def test_without_cgroups_or_a_limit_there_is_none(tmp_path):
 
 
 def test_the_loaders_and_the_route_both_respect_the_container(monkeypatch):
-    assert effort.matrix_fits(4000)
+    assert planner.matrix_fits(4000)
     check_fits_in_memory("x", GIB // 4)
     monkeypatch.setattr(memory, "cgroup_limit", lambda: GIB // 4)
-    assert effort.matrix_fits(2000) and not effort.matrix_fits(4000)
+    assert planner.matrix_fits(2000) and not planner.matrix_fits(4000)
     with pytest.raises(LimitError, match="x needs 256 MiB"):
         check_fits_in_memory("x", GIB // 4)
 

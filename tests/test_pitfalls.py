@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import hesscli
-from hesscli.analysis import traces
+from hesscli.analysis import planner
 from hesscli.engine.exact import exact_hessian
 from hesscli.network.records import Layer
 from tests.cli.models import write_model
@@ -63,7 +63,7 @@ def test_a_negative_trace_keeps_its_sign_and_its_estimate_has_an_error_bar(tmp_p
     expected = 2 * (2 - 10) * np.mean(np.sum(x**2, axis=-1))
     assert run_json("exact", path)["trace"] == pytest.approx(expected)
 
-    monkeypatch.setattr(traces, "_blocks_are_cheap", lambda *_: False)
+    monkeypatch.setattr(planner, "cheapest", lambda *_: set())
     words = ("spectrum", path, "--route", "products", "--top", 1, "--probes", 8)
     found = run_json(*words)
     assert 0 < found["trace_error"] < -found["trace"]

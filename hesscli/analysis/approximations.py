@@ -9,24 +9,22 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from hesscli import progress
-from hesscli.analysis import effort
+from hesscli.analysis import planner
 from hesscli.analysis.pruning import Pruning, brain_damage, brain_surgeon
-from hesscli.analysis.stopwatch import Stopwatch
 from hesscli.arrays import Array
 from hesscli.engine.diagonal import exact_diagonal
 from hesscli.engine.diagonal_approximation import approximate_diagonal
 from hesscli.engine.evaluation import Evaluation
-from hesscli.engine.exact import exact_hessian
 from hesscli.engine.jacobian import outer_product_factors
 from hesscli.engine.objective import Objective
-from hesscli.engine.products import hessian_product
+from hesscli.engine.operators import GaussNewton, Hessian
 from hesscli.errors import InputError
 from hesscli.linalg.dense import lapack_threads
 from hesscli.linalg.inverse import sequential_inverse
 from hesscli.linalg.quadrature import length
 from hesscli.linalg.stochastic import error_bar, random_signs
+from hesscli.progress import Stopwatch
 
-_MATRICES_HELD = 8
 # Of the outer product's mean eigenvalue. With much less, the surgeon's steps leave the quadratic region.
 _DEFAULT_ALPHA = 1e-2
 _VALUES_OF_A_SAMPLE = 1 << 24
@@ -75,8 +73,9 @@ def approximations_of(
         diagonal = approximate_diagonal(objective)
     with watch("exact_diagonal"):
         exact, known = exact_diagonal(objective)
+    cost = planner.matrix_cost(Hessian(objective), planner.INVERSES) + GaussNewton(objective).dense_cost
     with lapack_threads(objective.size):
-        matrices = _matrices(objective, scales, alpha, watch) if _matrices_are_affordable(objective) else None
+        matrices = _matrices(objective, scales, alpha, watch) if cost <= planner.MAX_FLOPS else None
     if matrices is None:
         exact = np.where(known, exact, diagonal)
         errors = _probed_errors(objective, scales, diagonal, exact if known.all() else None, seed)
@@ -92,16 +91,11 @@ def approximations_of(
     return Approximations(scales, diagonal, exact, known, matrices, errors, damage, surgeon, watch.seconds)
 
 
-def _matrices_are_affordable(objective: Objective) -> bool:
-    cost = 2 * effort.matrix_cost(objective) + 8 * objective.size**3
-    return cost <= effort.PATIENT and effort.matrix_fits(objective.size, _MATRICES_HELD)
-
-
 def _matrices(objective: Objective, scales: Array, alpha: float | None, watch: Stopwatch) -> Matrices:
     with watch("hessian"):
-        hessian = exact_hessian(objective)
+        hessian = Hessian(objective).dense()
     with watch("outer_product"):
-        outer = exact_hessian(objective, gauss_newton=True)
+        outer = GaussNewton(objective).dense()
     alpha = alpha or _DEFAULT_ALPHA * float(np.abs(np.diagonal(outer) / scales**2).mean()) or _DEFAULT_ALPHA
     sequential = _sequence_is_affordable(objective)
     with watch("inverse"), np.errstate(all="ignore"):
@@ -134,7 +128,7 @@ def _sequence_is_affordable(objective: Objective) -> bool:
     outputs = sum(shard.graph.size(term.node) for term in shard.terms)
     updates = outputs * len(objective.data) * (4 * size**2 + 2000 * (size + outputs))
     fits = outputs * (size + shard.graph.values_per_sample) <= _VALUES_OF_A_SAMPLE
-    return fits and updates + outputs * effort.product_cost(objective) <= effort.PATIENT / 2
+    return fits and updates + outputs * Hessian(objective).product_cost <= planner.MAX_FLOPS / 2
 
 
 def _scaled(values: Array, factors: Array, damping: float = 0.0) -> Array:
@@ -175,14 +169,14 @@ def _probed_errors(
     objective: Objective, scales: Array, diagonal: Array, exact: Array | None, seed: int
 ) -> dict[str, Error]:
     """For random signs z, the mean of |A z|^2 is the squared Frobenius norm of A."""
-    rng = np.random.default_rng(seed)
-    probes = effort.affordable_products(objective, effort.PATIENT / 20, least=4, most=40)
+    rng, hessian, outer = np.random.default_rng(seed), Hessian(objective), GaussNewton(objective)
+    probes = planner.affordable_products(hessian, planner.MAX_FLOPS / 20, least=4, most=40)
     norms, gaps = [], dict[str, list[float]]()
     with progress.task("Errors", probes) as advance:
         for _ in range(probes):
             signs = random_signs(rng, 1, objective.size)[0] / scales
-            truth = hessian_product(objective, signs)
-            images = {"diagonal": diagonal * signs, "outer_product": hessian_product(objective, signs, True)}
+            truth = hessian.matmat(signs)
+            images = {"diagonal": diagonal * signs, "outer_product": outer.matmat(signs)}
             if exact is not None:
                 images["exact_diagonal"] = exact * signs
             norms.append(np.square(truth / scales).sum())

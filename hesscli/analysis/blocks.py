@@ -5,8 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hesscli.arrays import Array
-from hesscli.engine.objective import Objective
-from hesscli.engine.products import hessian_product
+from hesscli.engine.operators import CurvatureOperator, Formed
 from hesscli.network.layout import Layout
 from hesscli.progress import task
 
@@ -20,7 +19,17 @@ class BlockNorms(NamedTuple):
     relative_error: float  # a bound on each norm's standard error; 0 when they are exact
 
 
-def block_norms(matrix: Array, layout: Layout) -> BlockNorms:
+def block_norms(operator: CurvatureOperator, seed: int) -> BlockNorms:
+    """Return exact norms if the matrix is formed, and otherwise estimates."""
+    layout = operator.objective.network.layout
+    return (
+        norms_of_matrix(operator.matrix, layout)
+        if isinstance(operator, Formed)
+        else _estimated(operator, layout, seed)
+    )
+
+
+def norms_of_matrix(matrix: Array, layout: Layout) -> BlockNorms:
     """`einsum` sums the squares as it goes, and so makes no second matrix."""
     strips = [matrix[tensor.span] for tensor in layout.tensors]
     with np.errstate(over="ignore"):
@@ -34,12 +43,12 @@ def block_norms(matrix: Array, layout: Layout) -> BlockNorms:
     )
 
 
-def estimated_block_norms(objective: Objective, seed: int) -> BlockNorms:
+def _estimated(operator: CurvatureOperator, layout: Layout, seed: int) -> BlockNorms:
     """From products. For v of random signs on tensor t, the mean of |(H v)_s|^2 is |H_st|^2.
 
     Its variance is at most 2 |H_st|^4, so k probes give the norm to about 1 / sqrt(2 k) of itself or better.
     """
-    layout, rng = objective.network.layout, np.random.default_rng(seed)
+    rng = np.random.default_rng(seed)
     probes = int(np.clip(_PRODUCTS // len(layout.tensors), *_PROBES))
     squares = np.zeros((len(layout.tensors),) * 2)
     with task("Block norms", probes * len(squares)) as advance:
@@ -47,7 +56,7 @@ def estimated_block_norms(objective: Objective, seed: int) -> BlockNorms:
             direction = np.zeros(layout.size)
             for _ in range(probes):
                 direction[tensor.span] = rng.choice([-1.0, 1.0], tensor.size)
-                row += _sum_by_tensor(hessian_product(objective, direction) ** 2, layout) / probes
+                row += _sum_by_tensor(operator.matmat(direction) ** 2, layout) / probes
                 advance(1)
     return BlockNorms(_symmetric_root(squares), (2 * probes) ** -0.5)
 

@@ -1,28 +1,43 @@
-"""What is established of a Hessian's eigenvalues, from the matrix or from products."""
+"""What is established of an operator's eigenvalues, by the route that the planner chooses."""
 
 from dataclasses import dataclass
-from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from hesscli.analysis import effort
+from hesscli.analysis import planner
+from hesscli.analysis.planner import Route
 from hesscli.analysis.scaled_hessian import ScaledHessian
-from hesscli.analysis.traces import Diagonal, diagonal_from_products
+from hesscli.analysis.traces import Diagonal
 from hesscli.analysis.verdict import Verdict, judge
 from hesscli.arrays import Array
 from hesscli.engine.evaluation import Evaluation
-from hesscli.engine.exact import exact_hessian
-from hesscli.engine.objective import Objective
-from hesscli.engine.products import hessian_product
-from hesscli.linalg.dense import dense_extremes, live_rows
-from hesscli.linalg.eigenpairs import Bounds, Extremes, Signs, are_far_apart
-from hesscli.linalg.quadrature import Product
+from hesscli.engine.operators import CurvatureOperator, Formed
+from hesscli.errors import LimitError
+from hesscli.linalg.dense import dense_extremes
+from hesscli.linalg.eigenpairs import Bounds, Extremes, Signs
+from hesscli.linalg.extremes import basis_length
 from hesscli.linalg.scaled_search import scaled_extremes
 
-# Above this many rows that are not zero, all the eigenvalues cost far more than the matrix did.
-COMPLETE_UP_TO = 5000
-TOP, BOTTOM = 5, 1  # how many are sought from each end otherwise
-_SOLVED_COPIES = 6  # of the matrix, while it is scaled and decomposed with its eigenvectors
+TOP, BOTTOM = 5, 1  # how many eigenvalues are sought from each end by default
+
+
+class Ends(NamedTuple):
+    """Which eigenvalues are wanted, and at what cost."""
+
+    top: int = TOP
+    bottom: int = BOTTOM
+    vectors: bool = True  # whether the matrix must give them too, as a search does anyway
+    all_within: float = 0  # the flops that every eigenvalue is worth
+    route: Route | None = None  # None: the planner's
+    max_products: int | None = None  # None: the planner's
+    seed: int = 0
+
+
+class Solution(NamedTuple):
+    extremes: Extremes
+    operator: CurvatureOperator  # `Formed`, if the matrix was
+    products: int  # that the search took
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,91 +54,84 @@ class Curvature:
     condition: Bounds | None  # largest over smallest magnitude among the non-zero; None if all are zero
     trace: float
     trace_error: float  # half the 95% interval; 0 when exact
-    verdict: Verdict | None  # None for the Gauss-Newton matrix, which cannot tell a saddle from a minimum
+    verdict: Verdict | None  # None for a matrix that cannot tell a saddle from a minimum
+
+    @classmethod
+    def of(cls, found: Extremes, diagonal: Diagonal, verdict: Verdict | None) -> "Curvature":
+        ends = np.sort(np.concatenate([found.bottom.values, found.top.values]))
+        return cls(
+            size=diagonal.values.size,
+            eigenvalues=ends if found.eigenvalues is None else found.eigenvalues,
+            bottom_count=len(found.bottom) if found.eigenvalues is None else diagonal.values.size // 2,
+            complete=found.eigenvalues is not None,
+            converged=found.converged,
+            smallest=found.smallest,
+            largest=found.largest,
+            signs=found.signs,
+            zero_tolerance=found.zero_tolerance,
+            condition=found.condition,
+            trace=diagonal.trace,
+            trace_error=diagonal.trace_error,
+            verdict=verdict,
+        )
+
+    @property
+    def stable_step(self) -> float | None:
+        """Gradient descent's local ceiling on the rate: 2 over the largest eigenvalue, if known to 1%."""
+        low, high = self.largest
+        return 2 / high if low > max(self.zero_tolerance, 0.99 * high) else None
 
 
-def curvature(
-    objective: Objective, evaluation: Evaluation, need_all: bool = False, seed: int = 0
-) -> Curvature:
-    """At any size, by the cheaper route. `need_all` spends more, since a condition number needs them all."""
-    cost = effort.decomposition_cost(objective)
-    possible = cost <= effort.PATIENT * (3 if need_all else 1)
-    if not (possible and (need_all or cost <= effort.search_cost(objective, TOP + BOTTOM))):
-        found = from_products(objective, evaluation, seed)
-        if found.converged or not possible:
-            return found
-    return from_matrix(objective, evaluation, exact_hessian(objective), complete=True)
+def solve(operator: CurvatureOperator, ends: Ends) -> Solution:
+    """Return the eigenvalues. A search that fails gives way to an affordable matrix."""
+    top, bottom = min(ends.top, operator.size), min(ends.bottom, operator.size)
+    work = planner.EIGENVECTORS if ends.vectors else planner.EIGENVALUES
+    most, route = ends.max_products or planner.search_budget(operator, top + bottom), ends.route
+    if route == "matrix" and planner.matrix_cost(operator, work) == np.inf:
+        raise LimitError(
+            f"the matrix of {operator.size:,} weights does not fit in memory; drop --route matrix"
+        )
+    if route is None:
+        usual = min(60 + 6 * (top + bottom), most)  # products, on trained networks
+        route = (
+            "products" if ends.max_products else planner.choose_route(operator, work, usual, ends.all_within)
+        )
+    products = 0
+    if route != "matrix":
+        most = most if route == "products" else planner.products_before_matrix(operator, work, most)
+        found, products = _search(operator, top, bottom, most, ends.seed)
+        if found.converged or route == "products":
+            return Solution(found, operator, products)
+    formed = operator if isinstance(operator, Formed) else Formed(operator)
+    counts = (top, bottom) if ends.vectors else (0, 0)
+    return Solution(dense_extremes(formed.matrix, formed.scales, *counts), formed, products)
 
 
-def from_matrix(
-    objective: Objective, evaluation: Evaluation, matrix: Array, complete: bool = False
-) -> Curvature:
-    """Every eigenvalue if `complete` or if that is quick, and otherwise both ends."""
-    scales, live = objective.scales, len(live_rows(matrix))
-    has_room = not are_far_apart(scales) or effort.matrix_fits(live, _SOLVED_COPIES + 1)
-    if (complete or live <= COMPLETE_UP_TO) and has_room:
-        extremes = dense_extremes(matrix, scales)
-    else:
-        extremes = _both_ends(objective, seed=0)
-    verdict = verdict_on(objective, evaluation, extremes, matrix)
-    return summary_of(extremes, Diagonal.of_matrix(matrix), verdict)
+def verdict_on(solution: Solution, evaluation: Evaluation, ends: Ends) -> Verdict:
+    """Return the verdict. Its questions go to Lanczos for as long as that is cheaper than the matrix."""
+    extremes, operator, products = solution
+    most = ends.max_products or planner.search_budget(operator, TOP + BOTTOM)
+    if not (ends.bottom or ends.max_products):  # the top alone was asked for, so the verdict may cost no more
+        most = planner.affordable_products(operator, planner.NEGLIGIBLE_FLOPS, max(products, 2), most)
+    is_free = isinstance(operator, Formed) or (ends.bottom and not ends.route and not ends.max_products)
+    may_form = bool(is_free) and planner.choose_route(operator, planner.EIGENVECTORS, 0) != "products"
+    most = planner.products_before_matrix(operator, planner.EIGENVECTORS, most) if may_form else most
+    return judge(evaluation, ScaledHessian(operator, most, may_form), extremes)
 
 
-def from_products(objective: Objective, evaluation: Evaluation, seed: int = 0) -> Curvature:
-    """Both ends, without the matrix."""
-    extremes = _both_ends(objective, seed)
-    diagonal = diagonal_from_products(objective, extremes.leading, seed=seed)
-    return summary_of(extremes, diagonal, verdict_on(objective, evaluation, extremes))
+def _search(operator: CurvatureOperator, top: int, bottom: int, most: int, seed: int) -> tuple[Extremes, int]:
+    size, count, products = operator.size, top + bottom, 0
+    if not planner.fits_in_memory((basis_length(size, count) + 3 * count) * size):
+        raise LimitError(f"{count:,} eigenvectors of {size:,} weights do not fit in memory; ask for fewer")
 
+    def counted(direction: Array) -> Array:
+        nonlocal products
+        products += 1
+        return operator.matmat(direction)
 
-def verdict_on(
-    objective: Objective,
-    evaluation: Evaluation,
-    extremes: Extremes,
-    matrix: Array | None = None,
-    max_products: int | None = None,
-    may_form: bool = True,
-) -> Verdict:
-    """Its questions go to Lanczos for as long as that is cheaper than solving the matrix."""
-    size, most = objective.size, max_products or effort.search_budget(objective, TOP + BOTTOM)
-    cost = effort.decomposition_cost(objective, vectors=True)
-    product: Product = partial(hessian_product, objective)
-    form_hessian = None
-    if matrix is not None and effort.matrix_fits(size, _SOLVED_COPIES) and 4 * size**3 <= effort.PATIENT:
-        product, form_hessian, most = matrix.__matmul__, lambda: matrix, size // 20
-    elif may_form and cost <= effort.PATIENT:
-        form_hessian = partial(exact_hessian, objective)
-        most = effort.affordable_products(objective, cost, 1, most)
-    return judge(
-        objective, evaluation, ScaledHessian(product, objective.scales, most, form_hessian), extremes
-    )
-
-
-def summary_of(extremes: Extremes, diagonal: Diagonal, verdict: Verdict | None = None) -> Curvature:
-    values, bottom_count = extremes.eigenvalues, diagonal.values.size // 2
-    if values is None:
-        values = np.sort(np.concatenate([extremes.bottom.values, extremes.top.values]))
-        bottom_count = len(extremes.bottom)
-    return Curvature(
-        size=diagonal.values.size,
-        eigenvalues=values,
-        bottom_count=bottom_count,
-        complete=extremes.eigenvalues is not None,
-        converged=extremes.converged,
-        smallest=extremes.smallest,
-        largest=extremes.largest,
-        signs=extremes.signs,
-        zero_tolerance=extremes.zero_tolerance,
-        condition=extremes.condition,
-        trace=diagonal.trace,
-        trace_error=diagonal.trace_error,
-        verdict=verdict,
-    )
-
-
-def _both_ends(objective: Objective, seed: int) -> Extremes:
-    top = min(TOP, objective.size)
-    product = partial(hessian_product, objective)
-    return scaled_extremes(
-        product, objective.scales, top, BOTTOM, effort.search_budget(objective, top + BOTTOM), seed
-    )
+    found = scaled_extremes(counted, operator.scales, top, bottom, most, seed)
+    if not bottom or size > planner.affordable_products(operator, planner.NEGLIGIBLE_FLOPS, 0, most):
+        return found, products
+    # A product for each weight costs next to nothing here, and makes the counts exact.
+    whole = dense_extremes(operator.matmat(np.eye(size)), operator.scales, top, bottom)
+    return whole._replace(top=found.top, bottom=found.bottom) if found.converged else whole, products + size

@@ -17,21 +17,19 @@ from functools import cached_property
 import numpy as np
 
 from hesscli import progress
-from hesscli.analysis import effort
+from hesscli.analysis import planner
 from hesscli.analysis.likelihood import Likelihood
 from hesscli.analysis.precisions import AlphaSource, Evidence, UndefinedError
 from hesscli.arrays import Array
 from hesscli.engine.evaluation import evaluate
-from hesscli.engine.exact import exact_hessian
 from hesscli.engine.jacobian import output_jacobians
 from hesscli.engine.objective import Objective
+from hesscli.engine.operators import GaussNewton, Hessian
 from hesscli.linalg.dense import dense_extremes
-from hesscli.linalg.eigenpairs import are_far_apart
 from hesscli.network.graph import Network
 
 # Up to this many weights, NumPy's wasted work and copies cost less than importing SciPy.
 _SMALL = 1200
-_GRADED_COPIES = 6  # of the matrix, while eigenvalues that a raw column hid are recovered
 _MAX_GAMMA_ERROR = 0.1  # in weights, between the eigenvalues' figure and the inverse's
 _LOST = "the Hessian's round-off outweighs the prior; rescale the inputs, or give a larger alpha"
 
@@ -88,9 +86,7 @@ class Laplace:
 def too_large(objective: Objective) -> str | None:
     """Return why this network can have no Laplace approximation here, if so."""
     size = objective.size
-    if effort.matrix_fits(size) and (
-        effort.matrix_fits(size, _GRADED_COPIES) or not are_far_apart(objective.scales)
-    ):
+    if planner.matrix_cost(Hessian(objective), planner.EIGENVALUES) < np.inf:
         return None
     return (
         f"the Hessian of {size:,} weights takes {8e-9 * size**2:,.1f} GB, which does not fit in memory; "
@@ -101,7 +97,7 @@ def too_large(objective: Objective) -> str | None:
 def laplace(likelihood: Likelihood, alpha: float | None = None) -> Laplace:
     """At the objective's weights. An alpha or beta that is not given maximises the evidence there."""
     objective = likelihood.objective
-    matrix = exact_hessian(objective)
+    matrix = Hessian(objective).dense()
     evidence = Evidence(likelihood, evaluate(objective), dense_extremes(matrix, objective.scales), alpha)
     negative = evidence.spectrum.signs.negative
     exact, undefined = None, None
@@ -116,7 +112,7 @@ def laplace(likelihood: Likelihood, alpha: float | None = None) -> Laplace:
 
 def _gauss_newton(evidence: Evidence) -> Gaussian | None:
     objective = evidence.likelihood.objective
-    matrix = exact_hessian(objective, gauss_newton=True)
+    matrix = GaussNewton(objective).dense()
     try:
         return _gaussian(
             "gauss-newton", matrix, replace(evidence, spectrum=dense_extremes(matrix, objective.scales))

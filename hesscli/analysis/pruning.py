@@ -8,8 +8,7 @@ import numpy as np
 
 from hesscli import progress
 from hesscli.arrays import Array
-from hesscli.engine.evaluation import Evaluation
-from hesscli.engine.loss_value import loss_at
+from hesscli.engine.evaluation import Evaluation, loss_at
 from hesscli.engine.objective import Objective
 
 

@@ -4,7 +4,7 @@ Each is answered by Lanczos within a budget, and then from the matrix if that ca
 the budget ended first.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -14,22 +14,26 @@ import numpy as np
 from hesscli import progress
 from hesscli.analysis.symmetries import Directions
 from hesscli.arrays import Array
+from hesscli.engine.operators import CurvatureOperator
 from hesscli.linalg.dense import lapack_threads
 from hesscli.linalg.eigenpairs import zero_tolerance
-from hesscli.linalg.quadrature import Product, coefficients, gauss_rule, reaches
+from hesscli.linalg.quadrature import coefficients, gauss_rule, reaches
 
 _NORM_STEPS = 6  # Lanczos is then within a small factor of the norm, which is all that a tolerance needs
 
 
 @dataclass(frozen=True)
 class ScaledHessian:
-    hessian_product: Product
-    scales: Array  # s, (W,)
+    operator: CurvatureOperator
     max_products: int  # for one question
-    form_hessian: Callable[[], Array] | None = None
+    may_form: bool
+
+    @property
+    def scales(self) -> Array:
+        return self.operator.scales
 
     def product(self, vector: Array) -> Array:
-        return self.hessian_product(vector / self.scales) / self.scales
+        return self.operator.matmat(vector / self.scales) / self.scales
 
     @cached_property
     def probe(self) -> Array:
@@ -106,4 +110,4 @@ class ScaledHessian:
 
     @cached_property
     def _matrix(self) -> Array | None:
-        return None if self.form_hessian is None else self.form_hessian() / self.scales / self.scales[:, None]
+        return self.operator.dense() / self.scales / self.scales[:, None] if self.may_form else None

@@ -1,20 +1,15 @@
 """The diagonal and the trace, by layer: exact wherever that is affordable, and otherwise estimated."""
 
 from collections.abc import Iterable
-from functools import partial
 from itertools import chain, islice
 from typing import NamedTuple
 
 import numpy as np
 
 from hesscli import progress, threads
-from hesscli.analysis import effort
+from hesscli.analysis import planner
 from hesscli.arrays import Array
-from hesscli.engine.diagonal import exact_diagonal
-from hesscli.engine.exact import exact_hessian
-from hesscli.engine.objective import Objective
-from hesscli.engine.products import hessian_product
-from hesscli.engine.restriction import restricted
+from hesscli.engine.operators import CurvatureOperator
 from hesscli.linalg.eigenpairs import Eigenpairs
 from hesscli.linalg.stochastic import diagonal_samples, error_bar
 
@@ -29,36 +24,28 @@ class Diagonal(NamedTuple):
     layer_errors: dict[str, float]  # the same for each layer whose trace is an estimate
     probes: int = 0
 
-    @classmethod
-    def of_matrix(cls, matrix: Array) -> "Diagonal":
-        return cls(np.diagonal(matrix).copy(), np.ones(len(matrix), bool), 0.0, {})
-
     @property
     def trace(self) -> float:
         return float(self.values.sum())
 
 
-def diagonal_from_products(
-    objective: Objective,
-    leading: Eigenpairs,
-    gauss_newton: bool = False,
-    probes: int | None = None,
-    seed: int = 0,
+def diagonal_of(
+    operator: CurvatureOperator, leading: Eigenpairs, probes: int | None = None, seed: int = 0
 ) -> Diagonal:
-    """Weights that a sample uses more than once get their layers' blocks, or else random probes."""
-    values, exact = exact_diagonal(objective, gauss_newton)
-    spans = {
-        name: span for name, span in objective.network.layout.layer_spans().items() if not exact[span].all()
-    }
-    fewest = probes or effort.affordable_products(objective, effort.PATIENT / 4, least=4, most=8)
-    if _blocks_are_cheap(objective, list(spans), fewest):
+    """Return the diagonal. What the operator does not give comes from layers' blocks, or else from probes."""
+    values, exact = operator.diagonal()
+    layout = operator.objective.network.layout
+    spans = {name: span for name, span in layout.layer_spans().items() if not exact[span].all()}
+    blocks = {name: operator.block(name) for name in spans}
+    fewest = probes or planner.affordable_products(operator, planner.MAX_FLOPS / 4, least=4, most=8)
+    flops = max(fewest * operator.product_cost, 3 * planner.NEGLIGIBLE_FLOPS)
+    if len(planner.cheapest(blocks, planner.FORMING, flops)) == len(blocks):
         for name, span in spans.items():
-            values[span] = np.diagonal(exact_hessian(restricted(objective, name), gauss_newton))
+            values[span] = blocks[name].dense().diagonal()
         return Diagonal(values, np.ones_like(exact), 0.0, {})
-    usual = effort.affordable_products(objective, effort.PATIENT / 10, fewest, _USUAL_PROBES)
-    most = probes or effort.affordable_products(objective, effort.SLIGHT, usual, _MOST_PROBES)
-    product = partial(hessian_product, objective, gauss_newton=gauss_newton)
-    samples = chain.from_iterable(diagonal_samples(product, ~exact, leading, seed))
+    usual = planner.affordable_products(operator, planner.MAX_FLOPS / 10, fewest, _USUAL_PROBES)
+    most = probes or planner.affordable_products(operator, planner.NEGLIGIBLE_FLOPS, usual, _MOST_PROBES)
+    samples = chain.from_iterable(diagonal_samples(operator.matmat, ~exact, leading, seed))
     return _averaged(islice(samples, most), values * exact, exact, spans, range(fewest, most + 1))
 
 
@@ -77,13 +64,3 @@ def _averaged(
                 break
     errors = dict(zip(spans, error_bar(np.array(sums)).tolist(), strict=True))
     return Diagonal(known + total / len(sums), exact, float(error_bar(traces)), errors, len(sums))
-
-
-def _blocks_are_cheap(objective: Objective, layers: list[str], probes: int) -> bool:
-    left = max(probes * effort.product_cost(objective), 3 * effort.SLIGHT)
-    for layer in layers:
-        block = restricted(objective, layer)
-        left -= effort.matrix_cost(block)
-        if left < 0 or not effort.matrix_fits(block.size):
-            return False
-    return True

@@ -11,8 +11,7 @@ import numpy as np
 from hesscli.analysis.scaled_hessian import ScaledHessian
 from hesscli.analysis.symmetries import symmetries
 from hesscli.engine.differences.shifted import count_crossings, losses_at
-from hesscli.engine.evaluation import Evaluation
-from hesscli.engine.loss_value import loss_at, loss_floor
+from hesscli.engine.evaluation import Evaluation, loss_at, loss_floor
 from hesscli.engine.objective import Objective
 from hesscli.linalg.eigenpairs import Extremes, Signs, zero_tolerance
 from hesscli.linalg.quadrature import length
@@ -45,8 +44,9 @@ _KINKED = Verdict(
 
 
 @np.errstate(all="ignore")  # a diverged network's squares may overflow, and then compare as they should
-def judge(objective: Objective, evaluation: Evaluation, hessian: ScaledHessian, found: Extremes) -> Verdict:
+def judge(evaluation: Evaluation, hessian: ScaledHessian, found: Extremes) -> Verdict:
     """Return the verdict. A positive one is given only by tests that finished."""
+    objective = hessian.operator.objective
     verdict = _Point(objective, evaluation, hessian, found).verdict()
     image = hessian.product(hessian.probe)  # each entry is about the norm of its row
     from_data = image - objective.network.penalty.curvature / hessian.scales**2 * hessian.probe
@@ -91,7 +91,7 @@ class _Point:
         errors = _WEIGHT_PRECISION * self.objective.network.weights * np.sign(self.hessian.probe)
         if self.found.norm.high * (errors @ errors) / 2 <= share:
             return share
-        return max(share, np.abs(errors) @ np.abs(self.hessian.hessian_product(errors)) / 2)
+        return max(share, np.abs(errors) @ np.abs(self.hessian.operator.matmat(errors)) / 2)
 
     def _newton_step_falls(self, negligible: float) -> bool | None:
         """Return whether a Newton step is long, or promises more than a negligible fall.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hesscli.analysis import effort
+from hesscli.analysis import planner
 from hesscli.analysis.laplace import Laplace
 from hesscli.arrays import Array
 from hesscli.engine.objective import Objective, require_finite
@@ -48,7 +48,7 @@ def on_own_rows(
     """On as many of the fitted rows as is quick, evenly spaced."""
     network, total = objective.network, len(objective.data)
     values = sum(network.graph.size(output.node) for output in network.outputs)
-    affordable = effort.SLIGHT // (values * objective.size**2) if laplace else total
+    affordable = planner.NEGLIGIBLE_FLOPS // (values * objective.size**2) if laplace else total
     count = min(int(max(affordable, 10)), _MOST_TRIED_ROWS, total)
     rows = objective.data.take(np.arange(count) * total // count)
     noisy = [0] if laplace is None else laplace.likelihood.relative_precisions

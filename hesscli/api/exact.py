@@ -8,25 +8,27 @@ import h5py
 import numpy as np
 
 from hesscli import memory
-from hesscli.analysis import effort
-from hesscli.analysis.blocks import BlockNorms, block_norms, estimated_block_norms
-from hesscli.analysis.curvature import Curvature, from_matrix
+from hesscli.analysis import planner
+from hesscli.analysis.blocks import BlockNorms, block_norms
+from hesscli.analysis.curvature import Curvature, Ends
 from hesscli.analysis.gate.spot_check import SpotCheck, spot_check
-from hesscli.analysis.layer_blocks import LayerBlock, blocks_of_matrix, blocks_without_matrix
-from hesscli.analysis.stopwatch import Stopwatch
+from hesscli.analysis.layers import Layers
+from hesscli.analysis.spectrum import Wanted, spectrum_of
 from hesscli.api.array_file import savable, save_arrays
-from hesscli.api.load import LoadOptions, ModelSource, Problem, as_problem
-from hesscli.api.outputs import Destination
+from hesscli.api.load import LoadOptions, ModelSource, as_problem
 from hesscli.api.setting import Setting
 from hesscli.arrays import Array
 from hesscli.engine.cluster import connected
 from hesscli.engine.evaluation import evaluate
-from hesscli.engine.exact import exact_hessian
-from hesscli.engine.objective import Objective
+from hesscli.engine.operators import CurvatureOperator, Formed, Hessian
 from hesscli.errors import LimitError
 from hesscli.network.layout import Layout
+from hesscli.progress import Stopwatch
 
-_LONGEST_WAIT = 3 * effort.PATIENT  # in operations, not seconds, so that the route never varies
+STAGES = ("load", "hessian", "eigenvalues", "blocks", "layers", "differences", "save")
+
+_ALL_EIGENVALUES_FLOPS = planner.EIGENVALUES.cubes * 5000**3  # beyond, they cost far more than the matrix did
+_LAYER_FLOPS = 5 * planner.NEGLIGIBLE_FLOPS  # a model too large for its matrix has layers that are not
 _PRODUCTS_INSTEAD = 1000  # about what the report takes without the matrix
 
 
@@ -37,7 +39,7 @@ class ExactResult:
     gradient: Array = field(repr=False)
     curvature: Curvature
     blocks: BlockNorms
-    layers: tuple[LayerBlock, ...]
+    layers: Layers
     discrepancy: SpotCheck
     timings: dict[str, float]  # seconds
     hessian: Array | None = field(default=None, repr=False)  # (W, W); None if the model is too large for it
@@ -70,46 +72,29 @@ def exact(
     """
     problem = as_problem(model, options)
     objective = problem.objective()
-    obstacle = _obstacle(objective, insisted=save is not None or all_eigenvalues)
+    obstacle = _obstacle(Hessian(objective), insisted=save is not None or all_eigenvalues)
     if save is not None and obstacle:
         raise LimitError(f"cannot save: {obstacle}; choose fewer weights with --layers, or leave out --save")
     output = savable(save, "exact", "the matrix", objective.size**2, problem.files, force)
+    watch, matrix = Stopwatch(), None
     with connected(scheduler) as cluster:
         objective = replace(objective, cluster=cluster)
+        hessian: CurvatureOperator = Hessian(objective)
         if obstacle:
-            return _by_products(problem, objective, obstacle)
-        return _by_matrix(problem, objective, all_eigenvalues, output)
-
-
-def _obstacle(objective: Objective, insisted: bool) -> str | None:
-    """Why the matrix is not to be formed."""
-    matrix = f"the matrix of {objective.size:,} weights"
-    if not effort.matrix_fits(objective.size):
-        needed, total = 8 * objective.size**2 / 1e9, memory.total_bytes() / 1e9
-        return f"{matrix} takes {needed:,.1f} GB, too much to work on in {total:,.1f} GB of memory"
-    patience = max(_LONGEST_WAIT, _PRODUCTS_INSTEAD * effort.product_cost(objective))
-    if not insisted and effort.matrix_cost(objective) > patience:
-        return f"{matrix} would take minutes or more to form (--save and --all-eigenvalues form it anyway)"
-    return None
-
-
-def _by_matrix(
-    problem: Problem, objective: Objective, complete: bool, output: Destination | None
-) -> ExactResult:
-    watch = Stopwatch()
-    with watch("hessian"):  # first, so that the forward pass is part of the time
-        matrix = exact_hessian(objective)
-    evaluation = evaluate(objective)
-    setting = problem.setting(evaluation)
-    with watch("eigenvalues"):
-        curvature = from_matrix(objective, evaluation, matrix, complete)
-    with watch("blocks"):
-        norms = block_norms(matrix, problem.layout)
-    with watch("layers"):
-        layers = blocks_of_matrix(objective, matrix, curvature, complete)
-    with watch("differences"):
-        discrepancy = spot_check(objective, matrix, problem.seed)
-    if output is not None:
+            wanted = Wanted(Ends(route="products", seed=problem.seed), layer_flops=_LAYER_FLOPS)
+        else:
+            with watch("hessian"):  # first, so that the forward pass is part of the time
+                hessian = Formed(hessian, matrix := hessian.dense())
+            ends = Ends(vectors=False, all_within=np.inf if all_eigenvalues else _ALL_EIGENVALUES_FLOPS)
+            wanted = Wanted(ends, layer_flops=np.inf if all_eigenvalues else 0)
+        evaluation = evaluate(objective)
+        with watch("blocks"):
+            norms = block_norms(hessian, problem.seed)
+        with watch("differences"):
+            discrepancy = spot_check(objective, matrix, problem.seed)
+        found = spectrum_of(hessian, evaluation, wanted)
+    setting, curvature = problem.setting(evaluation), found.curvature
+    if output is not None and matrix is not None:
         with watch("save"):
             arrays = {
                 "hessian": matrix,
@@ -119,45 +104,32 @@ def _by_matrix(
                 "eigenvalues": curvature.eigenvalues,
             }
             save_arrays(output, arrays, setting, eigenvalues_complete=curvature.complete)
-    timings = {"load": problem.load_seconds, **watch.seconds}
+    seconds = {"load": problem.load_seconds, **watch.seconds, **found.timings}
+    seconds["eigenvalues"] += seconds["trace"]
     return ExactResult(
-        setting,
-        problem.layout,
-        evaluation.gradient,
-        curvature,
-        norms,
-        layers,
-        discrepancy,
-        timings,
-        matrix,
-        output.path if output else None,
-    )
-
-
-def _by_products(problem: Problem, objective: Objective, obstacle: str) -> ExactResult:
-    from hesscli.analysis.spectrum import Wanted, spectrum_of
-
-    watch, evaluation = Stopwatch(), evaluate(objective)
-    with watch("eigenvalues"):
-        found = spectrum_of(objective, evaluation, Wanted(route="products", seed=problem.seed))
-    with watch("blocks"):
-        norms = estimated_block_norms(objective, problem.seed)
-    with watch("layers"):
-        layers = blocks_without_matrix(objective, found.layers)
-    with watch("differences"):
-        discrepancy = spot_check(objective, None, problem.seed)
-    setting, timings = problem.setting(evaluation), {"load": problem.load_seconds, **watch.seconds}
-    return ExactResult(
-        setting,
-        problem.layout,
-        evaluation.gradient,
-        found.curvature,
-        norms,
-        layers,
-        discrepancy,
-        timings,
+        setting=setting,
+        layout=problem.layout,
+        gradient=evaluation.gradient,
+        curvature=curvature,
+        blocks=norms,
+        layers=found.layers,
+        discrepancy=discrepancy,
+        timings={stage: seconds[stage] for stage in STAGES if stage in seconds},
+        hessian=matrix,
+        saved=None if output is None else output.path,
         why_no_matrix=obstacle,
     )
+
+
+def _obstacle(hessian: Hessian, insisted: bool) -> str | None:
+    """Return why the matrix is not to be formed, if so."""
+    matrix, welcome = f"the matrix of {hessian.size:,} weights", np.inf if insisted else 3 * planner.MAX_FLOPS
+    if planner.choose_route(hessian, planner.FORMING, _PRODUCTS_INSTEAD, welcome) == "matrix":
+        return None
+    if planner.matrix_fits(hessian.size):
+        return f"{matrix} would take minutes or more to form (--save and --all-eigenvalues form it anyway)"
+    needed, total = 8 * hessian.size**2 / 1e9, memory.total_bytes() / 1e9
+    return f"{matrix} takes {needed:,.1f} GB, too much to work on in {total:,.1f} GB of memory"
 
 
 def _labels(layout: Layout) -> Array:

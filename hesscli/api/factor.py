@@ -7,8 +7,7 @@ from typing import Unpack
 
 import numpy as np
 
-from hesscli.analysis import effort
-from hesscli.analysis.stopwatch import Stopwatch
+from hesscli.analysis import planner
 from hesscli.api.load import RowOptions, load_rows
 from hesscli.api.load_options import Data, as_path, choice, whole_number
 from hesscli.api.outputs import Destination, destination
@@ -17,6 +16,7 @@ from hesscli.ensemble.rules import DEFAULT_RULE, RULES, RuleName
 from hesscli.ensemble.unsupervised import HIDDEN, RESTARTS, SWEEPS, Factors, Settings, factor_analysis
 from hesscli.errors import InputError, LimitError
 from hesscli.network.records import Dataset
+from hesscli.progress import Stopwatch
 
 # Learning holds a few dozen arrays as long as the unknowns, and a chunk's Jacobians for each hidden unit.
 _COPIES = 40
@@ -113,7 +113,7 @@ def _require_learnable(rows: Array, settings: Settings) -> None:
         raise InputError("the data's squares would overflow or vanish; rescale them with --scale")
     unknowns = count * sources + hidden * (sources + columns)
     copies = _COPIES + _COPIES_A_START * sources * (settings.restarts + 1)
-    if not effort.fits_in_memory(copies * unknowns + _VALUES_A_UNIT_AND_SOURCE * hidden * sources):
+    if not planner.fits_in_memory(copies * unknowns + _VALUES_A_UNIT_AND_SOURCE * hidden * sources):
         raise LimitError(f"--sources {sources} with --hidden {hidden:,} does not fit in memory on these rows")
 
 

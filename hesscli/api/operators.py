@@ -8,22 +8,22 @@ from scipy.sparse.linalg import LinearOperator
 
 from hesscli.api.load import LoadOptions, ModelSource, Problem, as_problem
 from hesscli.arrays import Array
-from hesscli.engine.products import hessian_product
+from hesscli.engine.operators import CurvatureOperator, GaussNewton, Hessian
 from hesscli.errors import InputError
 
 
 def hessian_operator(model: ModelSource, **options: Unpack[LoadOptions]) -> LinearOperator:
     """The (W, W) Hessian in the order of `info`'s weights. It keeps the forward pass between products."""
-    return _operator(as_problem(model, options), gauss_newton=False)
+    return _operator(as_problem(model, options), Hessian)
 
 
 def gauss_newton_operator(model: ModelSource, **options: Unpack[LoadOptions]) -> LinearOperator:
     """The outer product, sum of J^T M J over the rows, plus the weight penalty's curvature."""
-    return _operator(as_problem(model, options), gauss_newton=True)
+    return _operator(as_problem(model, options), GaussNewton)
 
 
-def _operator(problem: Problem, gauss_newton: bool) -> LinearOperator:
-    objective = replace(problem.objective())  # a copy, so that the kept passes go when the operator does
+def _operator(problem: Problem, kind: type[CurvatureOperator]) -> LinearOperator:
+    operator = kind(replace(problem.objective()))  # a copy, so that the kept passes go with the operator
 
     def times(columns: Array) -> Array:
         if np.iscomplexobj(columns):
@@ -31,7 +31,7 @@ def _operator(problem: Problem, gauss_newton: bool) -> LinearOperator:
         directions = np.ascontiguousarray(columns.T, np.float64)
         if not np.isfinite(directions).all():
             raise InputError("the operator was given a vector that is not finite")
-        return hessian_product(objective, directions, gauss_newton).T
+        return operator.matmat(directions).T
 
-    shape = (objective.size, objective.size)
+    shape = (operator.size, operator.size)
     return LinearOperator(shape, matvec=times, rmatvec=times, matmat=times, rmatmat=times, dtype=np.float64)

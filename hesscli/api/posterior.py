@@ -11,7 +11,6 @@ from hesscli.analysis.divergence import require_not_diverged
 from hesscli.analysis.laplace import Laplace, too_large
 from hesscli.analysis.laplace import laplace as laplace_approximation
 from hesscli.analysis.likelihood import likelihood_of
-from hesscli.analysis.stopwatch import Stopwatch
 from hesscli.api.error_bars import Predictions, on_new_rows, on_own_rows
 from hesscli.api.load import LoadOptions, ModelSource, Problem, Setting, as_problem
 from hesscli.api.load_options import Data, as_path, choice, whole_number
@@ -26,6 +25,7 @@ from hesscli.ensemble.stack import NotAStackError, regression_stack
 from hesscli.ensemble.supervised import SWEEPS, Settings, WeightPosterior, weight_posterior
 from hesscli.errors import InputError, LimitError
 from hesscli.network.layout import Layout
+from hesscli.progress import Stopwatch
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,8 +7,8 @@ from typing import Any, Literal, NamedTuple, Unpack
 
 import numpy as np
 
-from hesscli.analysis.curvature import BOTTOM, TOP, Curvature
-from hesscli.analysis.spectrum import Route, Spectrum, Wanted, spectrum_of
+from hesscli.analysis.curvature import BOTTOM, TOP, Curvature, Ends
+from hesscli.analysis.spectrum import Spectrum, Wanted, spectrum_of
 from hesscli.api.array_file import savable, save_arrays
 from hesscli.api.load import LoadOptions, ModelSource, Problem, as_problem
 from hesscli.api.load_options import choice, whole_number
@@ -18,9 +18,8 @@ from hesscli.arrays import Array
 from hesscli.engine.cluster import connected
 from hesscli.engine.evaluation import evaluate
 from hesscli.engine.objective import Cluster
+from hesscli.engine.operators import MATRICES, CurvatureOperator
 from hesscli.errors import InputError
-
-Matrix = Literal["hessian", "gauss-newton"]
 
 
 class Checkpoint(NamedTuple):
@@ -35,7 +34,7 @@ class SpectrumResult(Spectrum):
     """The whole spectrum of the last model, and a row for every one."""
 
     setting: Setting
-    matrix: Matrix
+    matrix: str
     checkpoints: tuple[Checkpoint, ...]
 
     @property
@@ -48,10 +47,10 @@ def spectrum(
     *,
     top: int | None = None,
     bottom: int | None = None,
-    matrix: Matrix = "hessian",
+    matrix: str = "hessian",
     density: bool = False,
     figures: bool = False,
-    route: Route | None = None,
+    route: Literal["matrix", "products"] | None = None,
     products: int | None = None,
     probes: int | None = None,
     save: str | Path | None = None,
@@ -67,28 +66,26 @@ def spectrum(
     *earlier, last = _models(model)
     if earlier and save is not None:
         raise InputError("--save keeps the eigenvectors of one model, and several were given")
-    gauss_newton = choice({"matrix": matrix}, "matrix", "hessian", "gauss-newton") == "gauss-newton"
+    kind = MATRICES[choice({"matrix": matrix}, "matrix", *MATRICES)]
     if top is None and bottom is None:
-        top, bottom = TOP, 0 if gauss_newton else BOTTOM
-    wanted = Wanted(
+        top, bottom = TOP, BOTTOM if kind.is_hessian else 0
+    ends = Ends(
         top=0 if top is None else whole_number(top, "top", 0),
         bottom=0 if bottom is None else whole_number(bottom, "bottom", 0),
-        gauss_newton=gauss_newton,
-        density=bool(density),
-        figures=bool(figures),
         route=choice({"route": route}, "route", "matrix", "products"),
-        products=None if products is None else whole_number(products, "products", 1),
-        probes=None if probes is None else whole_number(probes, "probes", 4),
+        max_products=None if products is None else whole_number(products, "products", 1),
     )
+    probes = None if probes is None else whole_number(probes, "probes", 4)
+    wanted = Wanted(ends, density=bool(density), figures=bool(figures), probes=probes)
     problem = as_problem(last, options)
-    vectors = sum(min(count, problem.layout.size) for count in (wanted.top, wanted.bottom))
+    vectors = sum(min(count, problem.layout.size) for count in (ends.top, ends.bottom))
     output = savable(
         save, "spectrum", "the eigenvectors", (vectors + 2) * problem.layout.size, problem.files, force
     )
     brief = wanted._replace(layers=False, density=False, figures=False)
     with connected(scheduler) as cluster:
-        rows = [_row(*_analysed(as_problem(source, options), brief, cluster)) for source in earlier]
-        setting, found = _analysed(problem, wanted, cluster)
+        rows = [_row(*_analysed(as_problem(source, options), kind, brief, cluster)) for source in earlier]
+        setting, found = _analysed(problem, kind, wanted, cluster)
     if output is not None:
         _save(output, found, setting, matrix)
     fields: dict[str, Any] = {**vars(found), "timings": {"load": problem.load_seconds, **found.timings}}
@@ -103,17 +100,20 @@ def _models(model: ModelSource | Sequence[ModelSource]) -> Sequence[ModelSource]
     return model
 
 
-def _analysed(problem: Problem, wanted: Wanted, cluster: Cluster | None) -> tuple[Setting, Spectrum]:
+def _analysed(
+    problem: Problem, kind: type[CurvatureOperator], wanted: Wanted, cluster: Cluster | None
+) -> tuple[Setting, Spectrum]:
     objective = replace(problem.objective(), cluster=cluster)
     evaluation = evaluate(objective)
-    return problem.setting(evaluation), spectrum_of(objective, evaluation, wanted._replace(seed=problem.seed))
+    wanted = wanted._replace(ends=wanted.ends._replace(seed=problem.seed))
+    return problem.setting(evaluation), spectrum_of(kind(objective), evaluation, wanted)
 
 
 def _row(setting: Setting, found: Spectrum) -> Checkpoint:
     return Checkpoint(setting, found.top.values, found.bottom.values, found.curvature)
 
 
-def _save(output: Destination, found: Spectrum, setting: Setting, matrix: Matrix) -> None:
+def _save(output: Destination, found: Spectrum, setting: Setting, matrix: str) -> None:
     ends = (found.top, found.bottom)
     arrays = {
         "eigenvectors": np.concatenate([end.vectors for end in ends]),

@@ -12,6 +12,7 @@ from hesscli.cli.load_options import load_options
 from hesscli.cli.options import force_option, html_option, json_option, save_option, scheduler_option
 from hesscli.cli.output import present
 from hesscli.cli.usage import Command, examples
+from hesscli.engine.operators import MATRICES
 from hesscli.report import spectrum as report
 
 _OWN_OPTIONS = (
@@ -50,7 +51,7 @@ _OWN_OPTIONS = (
 )
 @click.option(
     "--matrix",
-    type=click.Choice(["hessian", "gauss-newton"]),
+    type=click.Choice(list(MATRICES)),
     default="hessian",
     show_default=True,
     help="Which matrix; gauss-newton is the outer-product approximation.",

@@ -35,6 +35,7 @@ class Chunk:
     rows: slice
     trace: Trace
     terms: tuple[TermSite, ...]
+    linearised: bool  # then it keeps no cotangents, and every op's second-order term vanishes
     _has_cotangents: bool = False
 
     def __len__(self) -> int:
@@ -60,7 +61,7 @@ class Chunk:
     def differentiated(self) -> Trace:
         """The trace, with the cotangents that second derivatives need: at weight uses and curved ops."""
         trace = self.trace
-        if not self._has_cotangents:
+        if not (self._has_cotangents or self.linearised):
             uses = trace.graph.use_steps
             for node, cotangent in pull_back(trace, self.loss_gradients(trace), uses):
                 if isinstance(op := trace.graph.op(node), WeightUse) or op.curved:
@@ -96,6 +97,7 @@ class Shard:
     data: Dataset
     terms: tuple[Term, ...]
     chunk_rows: int | None = None  # a cap on the rows in a chunk
+    linearised: bool = False
     _kept: dict[tuple[int, int], Chunk] = field(default_factory=dict, init=False, repr=False)
 
     def part(self, rows: slice) -> "Shard":
@@ -109,14 +111,18 @@ class Shard:
     def chunk(self, rows: slice, keep: bool = False) -> Chunk:
         """Run the forward pass on some rows. With `keep`, later calls may reuse it."""
         key = (rows.start, rows.stop)
-        if key in self._kept:
-            return self._kept[key]
+        if (kept := self._kept.get(key)) is not None:
+            return kept
         data = self.data.take(rows)
         trace = forward(self.graph, [to_stored(x) for x in data.inputs], self.matrices)
-        chunk = Chunk(rows, trace, tuple(self._term_site(term, trace, data) for term in self.terms))
-        if keep and self._can_keep:
+        terms = tuple(self._term_site(term, trace, data) for term in self.terms)
+        chunk = Chunk(rows, trace, terms, self.linearised)
+        if keep and self.can_keep:
             self._kept[key] = chunk
         return chunk
+
+    def drop_kept(self) -> None:
+        self._kept.clear()
 
     def _split(self, most_rows: int, multiple: int = 1) -> list[slice]:
         return tiles(0, len(self.data), min(most_rows, self.chunk_rows or _MOST_ROWS), multiple)
@@ -157,7 +163,7 @@ class Shard:
                 yield self._wave(spans[start : start + count], advance)
 
     @property
-    def _can_keep(self) -> bool:
+    def can_keep(self) -> bool:
         """With far more rows than weights, the matrix is formed and few passes are repeated."""
         rows = len(self.data)
         return (

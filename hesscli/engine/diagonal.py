@@ -16,7 +16,7 @@ from hesscli.engine.objective import Objective, require_finite
 from hesscli.engine.passes import pull_back, push_forward
 
 
-def exact_diagonal(objective: Objective, gauss_newton: bool = False) -> tuple[Array, Array]:
+def exact_diagonal(objective: Objective) -> tuple[Array, Array]:
     """The diagonal (W,), and a mask of the entries that are known: those of weights used once a sample.
 
     The other entries hold only the weight penalty's share.
@@ -25,12 +25,12 @@ def exact_diagonal(objective: Objective, gauss_newton: bool = False) -> tuple[Ar
     known = np.ones(objective.size, bool)
     for matrix in graph.uses.keys() - set(graph.dense_matrices()):
         known[graph.matrices[matrix].positions] = False
-    diagonal = objective.total(_diagonal, gauss_newton) + objective.network.penalty.curvature
+    diagonal = objective.total(_diagonal) + objective.network.penalty.curvature
     require_finite(diagonal, "Hessian")
     return diagonal, known
 
 
-def _diagonal(shard: Shard, gauss_newton: bool) -> Array:
+def _diagonal(shard: Shard) -> Array:
     graph = shard.graph
     lead_ins = [lead_in(shard, graph.uses[matrix][0]) for matrix in graph.dense_matrices()]
     outputs = sum(graph.size(term.node) for term in shard.terms)
@@ -42,7 +42,7 @@ def _diagonal(shard: Shard, gauss_newton: bool) -> Array:
         from_outputs = _loss_terms_backward(chunk, wide)
         for lead in lead_ins:
             use = graph.use(lead.use)
-            second = _forward_terms(chunk, lead, lead.use not in wide, not gauss_newton)
+            second = _forward_terms(chunk, lead, lead.use not in wide)
             second += from_outputs.get(lead.use, 0)
             squares = [np.square(z) for z in chunk.trace.sites[lead.use].inputs]
             graph.matrices[use.matrix].add_into(diagonal, use.weight_gradient(squares, use.unflat(second)))
@@ -67,17 +67,17 @@ def _loss_terms_backward(chunk: Chunk, uses: frozenset[int]) -> dict[int, Array]
     return found
 
 
-def _forward_terms(chunk: Chunk, lead: LeadIn, with_loss: bool, with_ops: bool) -> Array:
-    """D as (units, N), from the loss, the curved ops, or both."""
-    trace = chunk.differentiated if with_ops else chunk.trace
+def _forward_terms(chunk: Chunk, lead: LeadIn, with_loss: bool) -> Array:
+    """D as (units, N), from the curved ops, and from the loss if asked."""
+    trace = chunk.differentiated
     graph, second = trace.graph, np.zeros((lead.units, len(chunk)))
     joint = lead.unit_tangents(trace)
-    if with_ops and (bend := lead.curvature(trace, joint)) is not None:
+    if (bend := lead.curvature(trace, joint)) is not None:
         second += bend.reshape(second.shape)
 
     start = lead.end if lead.mixer is None else lead.mixer
     after = sorted(graph.downstream(frozenset([start])) - {start})
-    curved = [step for step in after if with_ops and graph.op(step).curved]
+    curved = [step for step in after if graph.op(step).curved and not chunk.linearised]
     if not with_loss:
         if not curved:
             return second

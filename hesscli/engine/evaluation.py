@@ -1,7 +1,7 @@
 """The loss, its gradient, the accuracy and the predictions at the saved weights."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -44,6 +44,30 @@ def evaluate(objective: Objective) -> Evaluation:
         if count and not soft
     }
     return Evaluation(float(loss + penalty), penalty, gradient, accuracy)
+
+
+def loss_at(objective: Objective, weights: Array) -> float:
+    """Return the true loss there, with no op held on its piece. It may be infinite or NaN."""
+    penalty = objective.network.penalty.value(weights, np.sign(weights))
+    return float(objective.at(weights).total(_loss) + penalty)
+
+
+def loss_floor(objective: Objective) -> float:
+    """Return the part of the loss that perfect predictions would leave, with the frozen weights' penalty."""
+    return float(objective.total(_floor)) + objective.network.penalty.constant
+
+
+def _floor(shard: Shard) -> Array:
+    def of_chunk(chunk: Chunk) -> Array:
+        sites = [site for site in chunk.terms if site.term.output is not None]
+        best = [replace(site, prediction=site.term.formula.best_prediction(site.target)) for site in sites]
+        return np.asarray(sum(site.value(site.prediction) for site in best))
+
+    return shard.sum(of_chunk, "Loss", keep=True)
+
+
+def _loss(shard: Shard) -> Array:
+    return shard.sum(lambda chunk: chunk.loss(chunk.trace), "Loss")
 
 
 def add_gradient(gradient: Array, trace: Trace, seeds: Sequence[tuple[int, Array]]) -> None:

@@ -1,6 +1,6 @@
 """The function that is differentiated: a network's loss on some data, plus its penalties."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
@@ -13,7 +13,8 @@ from hesscli.engine.chunks import Shard
 from hesscli.engine.input_scales import input_scales
 from hesscli.engine.terms import Term
 from hesscli.errors import InputError
-from hesscli.network.graph import Network, WeightPenalty
+from hesscli.network.graph import Network, WeightMatrix, WeightPenalty
+from hesscli.network.layout import Layout
 from hesscli.network.loss_choice import ChosenLoss, choose_loss
 from hesscli.network.losses import activity_penalty
 from hesscli.network.records import Dataset, LossSpec
@@ -28,13 +29,18 @@ class Cluster(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Objective:
-    """E(w) = sum over terms and samples + the weight penalty. Vary it with `dataclasses.replace`."""
+    """E(w) = sum_t c_t sum_n l_t(a_t(x_n, w), y_tn) + sum_i (l1_i |w_i| + l2_i w_i^2)
+
+    Each term t is an output's loss or an activity penalty, which reads the node a_t. Its scale c_t is the
+    loss weight, over the count of unmasked rows and positions for a mean. Vary E with `dataclasses.replace`.
+    """
 
     network: Network
     data: Dataset
     losses: tuple[LossSpec | None, ...]  # one for each output
     cluster: Cluster | None = None
     chunk_rows: int | None = None
+    linearised: bool = False  # second derivatives take the outputs as linear in w, and so are Gauss-Newton's
 
     @property
     def size(self) -> int:
@@ -46,6 +52,26 @@ class Objective:
     def without_penalties(self) -> "Objective":
         nothing = WeightPenalty(np.zeros(self.size), np.zeros(self.size))
         return replace(self, network=replace(self.network, penalty=nothing, activity_penalties=()))
+
+    def restricted(self, layers: Collection[str]) -> "Objective":
+        """Return the same loss with the other layers frozen, less their penalty, which is then a constant."""
+        network = self.network
+        tensors = [tensor for tensor in network.layout.tensors if tensor.layer in layers]
+        kept = np.concatenate([np.arange(tensor.start, tensor.span.stop) for tensor in tensors])
+
+        def within(matrix: WeightMatrix) -> WeightMatrix:
+            if matrix.positions is None or matrix.positions.flat[0] not in kept:
+                return WeightMatrix(None, matrix.values(network.weights))
+            return WeightMatrix(kept.searchsorted(matrix.positions))
+
+        part = replace(
+            network,
+            graph=replace(network.graph, matrices=tuple(map(within, network.graph.matrices))),
+            layout=Layout.of((tensor.layer, tensor.name, tensor.shape) for tensor in tensors),
+            weights=network.weights[kept],
+            penalty=WeightPenalty(network.penalty.l1[kept], network.penalty.l2[kept]),
+        )
+        return replace(self, network=part)
 
     def total(self, job: Callable[..., Array], *arguments: Any) -> Array:
         """`job(shard, *arguments)` summed over all the rows, wherever they are, without the weight penalty.
@@ -82,7 +108,7 @@ class Objective:
         graph = network.graph.pruned(
             node for term in terms for node in (term.node, term.mask) if node is not None
         )
-        return Shard(graph, network.weights, self.data, tuple(terms), self.chunk_rows)
+        return Shard(graph, network.weights, self.data, tuple(terms), self.chunk_rows, self.linearised)
 
     def _loss_term(self, index: int, spec: LossSpec) -> Term:
         loss, mask = self.chosen_losses[index], self.network.outputs[index].mask

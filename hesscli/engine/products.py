@@ -2,7 +2,7 @@
 
 H v = sum over weight uses of  z R(d)^T + R(z) d^T.
 
-Leaving out R(z) d^T and the ops' own curvature gives the Gauss-Newton product J^T M J v.
+With d = 0, as on a linearised objective, what is left is the Gauss-Newton product J^T M J v.
 """
 
 from collections.abc import Iterator
@@ -12,16 +12,15 @@ import numpy as np
 
 from hesscli.arrays import Array
 from hesscli.engine.chunks import CHUNK_VALUES, Chunk, Shard
-from hesscli.engine.evaluation import add_gradient
 from hesscli.engine.objective import Objective, require_finite
 from hesscli.engine.passes import ByNode, Trace, cotangent_terms, pull_back, push_forward
 from hesscli.network.ops.weights import Affine
 
 
-def hessian_product(objective: Objective, directions: Array, gauss_newton: bool = False) -> Array:
+def hessian_product(objective: Objective, directions: Array) -> Array:
     """H v for directions of shape (W,) or (T, W). The forward pass is kept for the next call."""
     stacked = np.atleast_2d(directions)
-    products = objective.total(_products, stacked, gauss_newton)
+    products = objective.total(_products, stacked)
     products += objective.network.penalty.curvature * stacked
     require_finite(products, "Hessian")
     return products.reshape(directions.shape)
@@ -36,22 +35,22 @@ def cross_terms(trace: Trace, tangents: ByNode, uses: frozenset[int]) -> Iterato
             yield use.matrix, use.weight_gradient(incoming, cotangent, with_bias=False)
 
 
-def _products(shard: Shard, directions: Array, gauss_newton: bool) -> Array:
+def _products(shard: Shard, directions: Array) -> Array:
     def of_chunk(chunk: Chunk) -> Array:
         products = np.zeros(directions.shape)
         values = max(len(chunk) * shard.graph.values_per_sample, shard.weights.size)
         count = max(1, 8 * CHUNK_VALUES // values)
         for start in range(0, len(directions), count):
             some = slice(start, start + count)
-            _add_products(products[some], chunk, directions[some], gauss_newton)
+            _add_products(products[some], chunk, directions[some])
         return products
 
     # One size of chunk whatever the count of directions, so that the kept passes serve every call.
     return shard.sum(of_chunk, "Hessian products", keep=True)
 
 
-def _add_products(products: Array, chunk: Chunk, directions: Array, gauss_newton: bool) -> None:
-    trace = chunk.trace if gauss_newton else chunk.differentiated
+def _add_products(products: Array, chunk: Chunk, directions: Array) -> None:
+    trace = chunk.differentiated
     graph = trace.graph
     along = {matrix: graph.matrices[matrix].values(directions) for matrix in graph.uses}
     along = {matrix: direction for matrix, direction in along.items() if direction.any()}
@@ -61,9 +60,6 @@ def _add_products(products: Array, chunk: Chunk, directions: Array, gauss_newton
         for step in graph.uses[matrix]
     }
     tangents = push_forward(trace, seeds)
-    if gauss_newton:
-        add_gradient(products, trace, chunk.loss_curvature(tangents))
-        return
     uses = graph.use_steps
     backward = pull_back(trace, chunk.loss_curvature(tangents), uses, tangents, along)
     for matrix, term in chain(cotangent_terms(trace, backward, uses), cross_terms(trace, tangents, uses)):

@@ -50,7 +50,7 @@ def eigenvalue_section(curvature: Curvature) -> Section:
 
 def curvature_facts(curvature: Curvature) -> list[tuple[str, Cell]]:
     """The signs, trace, condition number and ceiling on the learning rate."""
-    signs, step = curvature.signs, stable_step(curvature)
+    signs, step = curvature.signs, curvature.stable_step
     if signs.exact:
         counts = f"{signs.negative:,} negative, {signs.zero:,} zero, {signs.positive:,} positive"
     else:
@@ -75,12 +75,6 @@ def curvature_facts(curvature: Curvature) -> list[tuple[str, Cell]]:
     return rows
 
 
-def stable_step(curvature: Curvature) -> float | None:
-    """2 over the largest eigenvalue, if that is known to a percent."""
-    low, high = curvature.largest
-    return 2 / high if low > max(curvature.zero_tolerance, 0.99 * high) else None
-
-
 def curvature_verdict(curvature: Curvature) -> Verdict | None:
     if curvature.verdict is None:
         return None
@@ -100,7 +94,7 @@ def curvature_keys(curvature: Curvature) -> dict[str, Any]:
         "condition": curvature.condition,
         "signs": curvature.signs,
         "zero_tolerance": curvature.zero_tolerance,
-        "stable_step": stable_step(curvature),
+        "stable_step": curvature.stable_step,
     }
 
 

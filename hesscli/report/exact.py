@@ -5,16 +5,14 @@ from itertools import product
 from typing import Any
 
 from hesscli.analysis.gate.spot_check import SpotCheck
-from hesscli.api.exact import ExactResult
+from hesscli.api.exact import STAGES, ExactResult
 from hesscli.report.curvature import curvature_keys, curvature_verdict, eigenvalue_section
 from hesscli.report.document import BlockGrid, Cell, Document, Facts, Note, Section
 from hesscli.report.figures import HeatMap
-from hesscli.report.layer_blocks import layer_keys, layer_section
-from hesscli.report.layer_curvature import sharpness_keys
+from hesscli.report.layers import layer_keys, layer_section
 from hesscli.report.opening import opening, setting_keys, subject, tensor_keys, time_facts
 from hesscli.report.text import counted, number
 
-_STAGES = ("load", "hessian", "eigenvalues", "blocks", "layers", "differences", "save")
 _SUSPICIOUS = 1e-5  # relative discrepancy
 
 
@@ -24,7 +22,7 @@ def document(result: ExactResult) -> Document:
         _hessian(result),
         _blocks(result),
         _eigenvalues(result),
-        layer_section(result.layers, result.curvature, has_matrix=result.hessian is not None),
+        layer_section(result.layers, "" if result.hessian is None else " unless --all-eigenvalues asks"),
     ]
     return Document("exact", subject(result.setting), sections, curvature_verdict(result.curvature))
 
@@ -43,13 +41,12 @@ def json_keys(result: ExactResult) -> dict[str, Any]:
             for (row, column), norm in zip(pairs, result.blocks.norms.flat, strict=True)
         ],
         "block_norm_error": result.blocks.relative_error,
-        "layers": [layer_keys(layer) for layer in result.layers],
-        **sharpness_keys([layer.summary for layer in result.layers], result.curvature),
+        **layer_keys(result.layers),
         "directions": result.discrepancy.directions,
         "max_discrepancy": result.discrepancy.max_discrepancy,
         "max_relative_discrepancy": result.discrepancy.max_relative_discrepancy,
         "saved": result.saved,
-        "timings": {stage: result.timings.get(stage) for stage in _STAGES},
+        "timings": {stage: result.timings.get(stage) for stage in STAGES},
     }
 
 

@@ -9,22 +9,21 @@ from hesscli.analysis.curvature import Curvature
 from hesscli.analysis.spectrum import Profile
 from hesscli.api.spectrum import Checkpoint, SpectrumResult
 from hesscli.arrays import Array
+from hesscli.engine.operators import MATRICES
 from hesscli.report.curvature import curvature_facts, curvature_keys, curvature_verdict
 from hesscli.report.density import density_keys, density_section
 from hesscli.report.document import Cell, Document, Facts, Note, Part, Section, Table
 from hesscli.report.figures import Axis, Plot, Series
-from hesscli.report.layer_curvature import layer_section, sharpness_keys
+from hesscli.report.layers import layer_keys, layer_section
 from hesscli.report.opening import opening, setting_keys, subject, time_facts
 from hesscli.report.text import MISSING, counted, number
-
-_TITLES = {"hessian": "Eigenvalues", "gauss-newton": "Eigenvalues of the Gauss-Newton matrix"}
 
 
 def document(result: SpectrumResult) -> Document:
     several = len(result.checkpoints) > 1
     sections = [_checkpoints(result.checkpoints)] if several else []
     sections.append(opening(result.setting, "The last checkpoint" if several else "Setting"))
-    sections += [_eigenvalues(result), layer_section(result.layers, result.curvature)]
+    sections += [_eigenvalues(result), layer_section(result.layers)]
     if result.density is not None:
         sections.append(density_section(result.density, result.curvature.size))
     if result.profile is not None:
@@ -48,8 +47,7 @@ def json_keys(result: SpectrumResult) -> dict[str, Any]:
         "bottom_converged": result.bottom.converged,
         **curvature_keys(result.curvature),
         "converged": result.converged,
-        "layers": result.layers,
-        **sharpness_keys(result.layers, result.curvature),
+        **layer_keys(result.layers),
         "density": result.density and density_keys(result.density),
         "route": result.route,
         "products": result.products,
@@ -83,7 +81,8 @@ def _eigenvalues(result: SpectrumResult) -> Section:
         "from the whole matrix" if result.route == "matrix" else f"from {counted(result.products, 'product')}"
     )
     parts.append(Facts([*curvature_facts(result.curvature), ("Found", route), *time_facts(result.timings)]))
-    return Section(_TITLES[result.matrix], parts)
+    kind = MATRICES[result.matrix]
+    return Section("Eigenvalues" if kind.is_hessian else f"Eigenvalues of the {kind.title}", parts)
 
 
 def _pairs(result: SpectrumResult) -> Iterator[Sequence[Cell]]:

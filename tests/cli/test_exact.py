@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import hesscli
-from hesscli.analysis import curvature, effort, layer_blocks
-from hesscli.analysis.blocks import block_norms
+from hesscli.analysis import planner
+from hesscli.analysis.blocks import norms_of_matrix
 from hesscli.network.layout import Layout
 from hesscli.report.page.heat_map import pooled
 from tests.cli.models import random_model, write_model
@@ -22,7 +22,12 @@ def headings(text):
 @pytest.fixture
 def no_room(monkeypatch):
     """Matrices of more than 12 weights do not fit."""
-    return lambda: monkeypatch.setattr(effort, "matrix_fits", lambda size, copies=1: size <= 12)
+    cost = planner.matrix_cost
+
+    def limited(matrix, work):
+        return cost(matrix, work) if matrix.size <= 12 else np.inf
+
+    return lambda: monkeypatch.setattr(planner, "matrix_cost", limited)
 
 
 def test_least_squares_gives_its_closed_form_and_is_called_a_minimum(tmp_path):
@@ -105,7 +110,7 @@ def test_hdf5_holds_the_matrix_with_what_explains_it(tmp_path):
     ("name", "cause"), [("model.h5", "is an input"), ("H.txt", r"\.npy"), ("no/H.npy", "no folder")]
 )
 def test_the_function_refuses_a_bad_save_before_any_work(model, monkeypatch, name, cause):
-    monkeypatch.setattr("hesscli.api.exact.exact_hessian", None)
+    monkeypatch.setattr("hesscli.engine.operators.exact_hessian", None)
     with pytest.raises(hesscli.InputError, match=cause):
         hesscli.exact(model, save=model.parent / name)
 
@@ -139,9 +144,13 @@ def test_a_model_too_large_gets_the_same_headings_and_numbers_from_products(mode
 
 
 def test_above_the_limit_only_the_ends_are_found_unless_all_are_asked_for(tmp_path, monkeypatch):
+    def route(matrix, work, products, welcome=0):
+        return "matrix" if work == planner.FORMING or welcome == np.inf else "products"
+
     path = random_model(tmp_path / "m.h5", (12, 12, 2), rows=40)
-    monkeypatch.setattr(curvature, "COMPLETE_UP_TO", 100)
-    monkeypatch.setattr(layer_blocks, "_ALWAYS_SOLVED", 30)
+    monkeypatch.setattr(planner, "NEGLIGIBLE_FLOPS", 1e9)  # less than a product for each weight
+    monkeypatch.setattr(planner, "layer_flops", lambda *_: 2 * 30**3)
+    monkeypatch.setattr(planner, "choose_route", route)
     ends, every = run_json("exact", path), run_json("exact", path, "--all-eigenvalues")
     assert (ends["eigenvalues_complete"], every["eigenvalues_complete"]) == (False, True)
     assert ends["eigenvalues"] == pytest.approx(every["eigenvalues"][:1] + every["eigenvalues"][-5:])
@@ -153,7 +162,7 @@ def test_above_the_limit_only_the_ends_are_found_unless_all_are_asked_for(tmp_pa
 @pytest.mark.parametrize("scale", [1e-200, 1, 1e200])
 def test_block_norms_hold_at_any_scale(scale):
     layout = Layout.of([("a", "kernel", (4,)), ("a", "bias", (1,))])
-    assert block_norms(np.full((5, 5), -scale), layout).norms / scale == pytest.approx(
+    assert norms_of_matrix(np.full((5, 5), -scale), layout).norms / scale == pytest.approx(
         np.array([[4, 2], [2, 1]])
     )
 
@@ -161,7 +170,7 @@ def test_block_norms_hold_at_any_scale(scale):
 def test_block_norms_and_the_heat_map_make_no_second_matrix():
     matrix, layout = np.ones((1000, 1000)), Layout.of([("a", "kernel", (990,)), ("a", "bias", (10,))])
     tracemalloc.start()
-    block_norms(matrix, layout)
+    norms_of_matrix(matrix, layout)
     pooled(matrix, 100)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()

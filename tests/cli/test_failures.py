@@ -17,7 +17,7 @@ def fail_with(monkeypatch, error):
         raise error
 
     monkeypatch.delenv("HESSCLI_TRACEBACK", raising=False)
-    monkeypatch.setattr("hesscli.api.exact.exact_hessian", fail)
+    monkeypatch.setattr("hesscli.engine.operators.exact_hessian", fail)
 
 
 def assert_one_line(result, status, *words):
@@ -66,7 +66,7 @@ def test_the_traceback_is_there_on_request(model, monkeypatch):
     fail_with(monkeypatch, ValueError("deep"))
     result = run("exact", model, env={"HESSCLI_TRACEBACK": "1"})
     assert result.exit_code == 3
-    assert "in _by_matrix" in result.stderr
+    assert "in dense" in result.stderr
 
 
 def test_outputs_are_refused_before_the_work(model, monkeypatch):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from hesscli.engine.exact import exact_hessian
+from hesscli.engine.operators import GaussNewton, Hessian
 from hesscli.network.records import LossSpec
 from hesscli.network.stacks import dense_stack
 from tests.networks import objective_of, relative_error
@@ -56,5 +57,5 @@ def test_a_linear_model_has_the_same_hessian_and_gauss_newton_matrix():
     objective = objective_of(
         dense_stack([(rng.normal(size=(4, 2)), None, "linear")], LossSpec("sse")), [x], [y]
     )
-    for gauss_newton in (False, True):
-        assert relative_error(exact_hessian(objective, gauss_newton), np.kron(x.T @ x, np.eye(2))) < 1e-14
+    for kind in (Hessian, GaussNewton):
+        assert relative_error(kind(objective).dense(), np.kron(x.T @ x, np.eye(2))) < 1e-14

@@ -35,17 +35,17 @@ def budgets(request, monkeypatch):
         monkeypatch.setattr(sample_sums, "_TILE_ROWS", 5)
 
 
-def by_products(objective, gauss_newton=False):
-    return hessian_product(objective, np.eye(objective.size), gauss_newton)
+def by_products(objective):
+    return hessian_product(objective, np.eye(objective.size))
 
 
 @pytest.mark.parametrize("seed", range(60))
 def test_the_matrix_equals_its_products(seed, budgets):
-    objective, gauss_newton = RandomGraph(seed).objective(), seed % 5 == 4
-    found, expected = exact_hessian(objective, gauss_newton), by_products(objective, gauss_newton)
+    objective = replace(RandomGraph(seed).objective(), linearised=seed % 5 == 4)
+    found, expected = exact_hessian(objective), by_products(objective)
     assert relative_error(found, expected) < 1e-12
     assert np.array_equal(found, found.T)
-    diagonal, known = exact_diagonal(objective, gauss_newton)
+    diagonal, known = exact_diagonal(objective)
     assert np.abs(diagonal - np.diag(expected))[known].max(initial=0) < 1e-12 * np.abs(expected).max()
 
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from hesscli.engine.evaluation import predict
-from hesscli.engine.exact import exact_hessian
 from hesscli.engine.jacobian import outer_product_factors, output_jacobians
+from hesscli.engine.operators import GaussNewton
 from tests.networks import dense_objective, relative_error
 
 
@@ -31,4 +31,4 @@ def test_jacobians_match_differences_of_the_predictions():
 def test_the_factors_add_up_to_the_gauss_newton_matrix(final, loss):
     objective = dense_objective([3, 4, 3], final=final, loss=loss, chunk_rows=7)
     total = sum(vectors.T * signs @ vectors for vectors, signs in outer_product_factors(objective.shard))
-    assert relative_error(total, exact_hessian(objective, gauss_newton=True)) < 1e-13
+    assert relative_error(total, GaussNewton(objective).dense()) < 1e-13

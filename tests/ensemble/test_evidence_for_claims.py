@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import hesscli
-from hesscli.analysis import approximations
+from hesscli.analysis import approximations, planner
 from tests.commands import run, run_json
 from tests.ensemble.problems import closed_form
 from tests.spectrum.problems import problem_of, saved
@@ -87,7 +87,7 @@ def test_a_raw_column_hides_no_negative_eigenvalue(seed):
 @pytest.mark.parametrize("affordable", [True, False])
 @pytest.mark.parametrize("seed", range(3))
 def test_the_columns_units_change_no_error_or_rank(seed, affordable, monkeypatch):
-    monkeypatch.setattr(approximations, "_matrices_are_affordable", lambda _: affordable)
+    monkeypatch.setattr(planner, "fits_in_memory", lambda _: affordable)
     problem = noisy_regression(seed)
     one, other = (hesscli.approx(rescaled(problem, np.array(s))) for s in ([1e7, 1, 1], [1, 1e-4, 50]))
     for name, error in one.errors.items():
@@ -99,7 +99,7 @@ def test_the_columns_units_change_no_error_or_rank(seed, affordable, monkeypatch
 
 def test_an_estimate_whose_error_bar_spans_the_limit_is_not_called_close(monkeypatch, tmp_path):
     errors = {"outer_product": approximations.Error(0.09, 0.03), "diagonal": approximations.Error(0.8, 0.1)}
-    monkeypatch.setattr(approximations, "_matrices_are_affordable", lambda _: False)
+    monkeypatch.setattr(planner, "fits_in_memory", lambda _: False)
     monkeypatch.setattr(approximations, "_probed_errors", lambda *_: errors)
     assert "Undecided" in run("approx", saved(noisy_regression(0), tmp_path / "model.h5")).stdout
 

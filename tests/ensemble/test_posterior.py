@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import hesscli
-from hesscli.analysis import effort
+from hesscli.analysis import planner
 from hesscli.engine.evaluation import predict
 from hesscli.network.records import Call, Layer, Ref
 from tests.commands import run, run_json
@@ -206,7 +206,7 @@ def test_taylor_is_for_tanh_alone(sine, rng):
 
 
 def test_a_matrix_that_does_not_fit_leaves_ensemble_learning_alone(sine, monkeypatch):
-    monkeypatch.setattr(effort, "matrix_fits", lambda size, copies=1: False)
+    monkeypatch.setattr(planner, "fits_in_memory", lambda _: False)
     result = hesscli.posterior(sine.model, data=(sine.x, sine.y))
     assert (result.laplace, result.variance.size) == (None, 19)
     assert "--layers" in result.why_no_laplace

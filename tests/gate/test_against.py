@@ -10,6 +10,7 @@ import hesscli
 from hesscli.analysis.gate.supplied.orders import named_order
 from hesscli.engine.evaluation import evaluate
 from hesscli.engine.exact import exact_hessian
+from hesscli.engine.operators import GaussNewton
 from hesscli.errors import InputError
 from hesscli.network.layout import Layout
 from hesscli.network.records import LossSpec, Penalty
@@ -203,8 +204,8 @@ def block_diagonal(matrix):
 @pytest.mark.parametrize(
     ("cause", "matrix"),
     [
-        ("gauss-newton", exact_hessian(PENALISED.objective, gauss_newton=True)),
-        ("gauss-newton", ROWS * exact_hessian(PLAIN.objective, gauss_newton=True)),
+        ("gauss-newton", GaussNewton(PENALISED.objective).dense()),
+        ("gauss-newton", ROWS * GaussNewton(PLAIN.objective).dense()),
         ("cross-layer", block_diagonal(PENALISED.hessian)),
         ("diagonal", np.diag(np.diag(PENALISED.hessian))),
         ("triangle", np.tril(PENALISED.hessian)),

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import hesscli
-from hesscli.analysis import effort
+from hesscli.analysis import planner
 from hesscli.engine.exact import exact_hessian
 from hesscli.errors import InputError
 from tests.cli.models import random_model, write_model
@@ -131,8 +131,8 @@ def test_a_singular_softmax_model_has_a_condition_number_and_no_negative_eigenva
 def test_limits_without_the_matrix_pass_only_when_established(tmp_path, monkeypatch):
     path = random_model(tmp_path / "model.h5", (10, 30, 2))
     top = run_json("exact", path)["eigenvalues"][-1]
-    monkeypatch.setattr(effort, "fits_in_memory", lambda _: False)
-    monkeypatch.setattr(effort, "search_budget", lambda *_: 100)
+    monkeypatch.setattr(planner, "fits_in_memory", lambda values: values < 392**2)
+    monkeypatch.setattr(planner, "search_budget", lambda *_: 100)
     found = only(path, "--max-eigenvalue", 1.01 * top, "--max-condition", 1e10, status=1)
     assert [test["cause"] for test in found["tests"][2:]] == [None, "unestablished"]
     for option in (["--full"], ["--against", path]):

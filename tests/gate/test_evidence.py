@@ -11,6 +11,7 @@ from hesscli.analysis.gate.blocks import Status
 from hesscli.api import check as api
 from hesscli.engine.evaluation import evaluate
 from hesscli.engine.exact import exact_hessian
+from hesscli.engine.operators import GaussNewton
 from hesscli.network.records import Layer, LossSpec
 from hesscli.network.stacks import dense_stack
 from tests.cli.models import random_model
@@ -64,7 +65,7 @@ def submissions(objective, rng):
         (one_entry, None, np.float32, "fault"),
         (None, gradient * flipped, np.float32, "fault"),
         (12 * matrix, None, np.float32, "factor"),
-        (exact_hessian(objective, gauss_newton=True), None, np.float64, "gauss-newton"),
+        (GaussNewton(objective).dense(), None, np.float64, "gauss-newton"),
     ]
 
 

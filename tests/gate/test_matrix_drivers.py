@@ -5,7 +5,6 @@ import pytest
 
 import hesscli
 from hesscli.analysis.gate.rule import matrix_sample
-from hesscli.analysis.gate.rule.less_data import on_layers
 from hesscli.engine.exact import dead_units, exact_hessian, matrix, unit_seeds
 from hesscli.engine.exact.blocks import Blocks
 from hesscli.engine.exact.gram import Gram
@@ -129,5 +128,5 @@ def test_the_matrix_of_some_layers_is_that_part_of_the_whole():
     objective = recurrent(3, head=(4, 5, 2)).objective()
     spans = objective.network.layout.layer_spans()
     kept = np.r_[spans["lstm"], spans["dense_1"]]
-    part = exact_hessian(on_layers(objective, ["lstm", "dense_1"]))
+    part = exact_hessian(objective.restricted(["lstm", "dense_1"]))
     assert part == pytest.approx(exact_hessian(objective)[np.ix_(kept, kept)], abs=1e-13)

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import hesscli
-from hesscli.analysis import approximations
+from hesscli.analysis import approximations, planner
 from hesscli.engine.diagonal_approximation import approximate_diagonal
 from hesscli.linalg.inverse import sequential_inverse
 from tests.commands import run, run_json
@@ -100,7 +100,7 @@ def test_singular_and_zero_curvature_divide_by_nothing(tmp_path):
 def test_a_large_model_gets_estimates_and_no_inverse(monkeypatch, tmp_path):
     problem = random_problem((8, 12, 4))
     truth = hesscli.approx(problem).errors
-    monkeypatch.setattr(approximations, "_matrices_are_affordable", lambda _: False)
+    monkeypatch.setattr(planner, "fits_in_memory", lambda _: False)
     result = hesscli.approx(problem)
     assert result.surgeon is None and "inverse" not in result.errors
     for name in ("diagonal", "exact_diagonal", "outer_product"):

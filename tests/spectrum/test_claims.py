@@ -8,14 +8,15 @@ from scipy.optimize import linprog, minimize
 from scipy.special import expit, softmax
 
 import hesscli
-from hesscli.analysis import curvature, effort
+from hesscli.analysis import planner
 from hesscli.engine.evaluation import evaluate
+from hesscli.engine.operators import Formed, Hessian
 from hesscli.network.records import Layer, LossSpec, Penalty
 from hesscli.network.stacks import dense_stack
 from tests.commands import run, run_json
 from tests.small_models import preceded_by
 from tests.spectrum.problems import even_saddle, least_squares, problem_of, random_problem, saved
-from tests.spectrum.test_verdict import newton
+from tests.spectrum.test_verdict import newton, summary
 
 ROUTES = ["matrix", "products"]
 
@@ -28,7 +29,7 @@ def rng():
 @pytest.fixture
 def only_lanczos(monkeypatch):
     """As for a model too large for a product to each weight."""
-    monkeypatch.setattr(effort, "SLIGHT", 0)
+    monkeypatch.setattr(planner, "NEGLIGIBLE_FLOPS", 0)
 
 
 def kind(problem, route="matrix", **options):
@@ -63,9 +64,9 @@ def test_a_raw_column_hides_no_saddle(rng, route, size, only_lanczos):
     assert hesscli.check(problem, min_eigenvalue=0).models[0].cause == "limit"
 
 
-def test_nor_does_it_where_only_the_ends_of_the_matrix_are_found(rng, monkeypatch):
-    monkeypatch.setattr(curvature, "COMPLETE_UP_TO", 10)
-    found = hesscli.exact(ridge_saddle(rng, 20, 1e7)[0]).curvature
+def test_nor_does_it_where_only_the_ends_of_the_matrix_are_found(rng, only_lanczos):
+    objective = ridge_saddle(rng, 20, 1e7)[0].objective()
+    found = summary(objective, lambda each: Formed(Hessian(each)), route="products")
     assert not found.complete and found.verdict.kind == "saddle"
 
 
@@ -131,16 +132,12 @@ def test_a_constant_in_the_loss_excuses_no_slope(rng):
     layers = [(np.zeros((2, 1)), np.log([counts.mean()]), "exponential")]
     untrained = problem_of(layers, x, counts, "poisson")
     assert kind(untrained) == "not stationary"
-    assert curvature_at(newton(untrained.objective())).verdict.kind == "minimum"
+    assert summary(newton(untrained.objective())).verdict.kind == "minimum"
     for final, loss, y in (
         ("softmax", "categorical_crossentropy", softmax(x / 50, axis=1)),
         ("sigmoid", "binary_crossentropy", expit(x / 50)),
     ):
         assert kind(problem_of([(np.zeros((2, 2)), None, final)], x, y, loss)) == "not stationary"
-
-
-def curvature_at(objective):
-    return curvature.curvature(objective, evaluate(objective), need_all=True)
 
 
 def test_on_a_kink_derivatives_decide_nothing(rng):
@@ -271,7 +268,7 @@ def test_rescaling_columns_changes_no_count_and_no_verdict(family, point, seed, 
     assert (expected.verdict.kind == "not stationary") == (point == "random")
     for found in (hesscli.exact(rescaled), *(hesscli.spectrum(rescaled, route=route) for route in ROUTES)):
         assert (found.curvature.signs, found.curvature.verdict) == (expected.signs, expected.verdict)
-    monkeypatch.setattr(effort, "SLIGHT", 0)  # Lanczos alone, whose counts are lower bounds
+    monkeypatch.setattr(planner, "NEGLIGIBLE_FLOPS", 0)  # Lanczos alone, whose counts are lower bounds
     searched = hesscli.spectrum(rescaled, route="products").curvature
     assert searched.verdict.kind == expected.verdict.kind
     assert bool(expected.signs.negative) <= searched.signs.negative <= expected.signs.negative

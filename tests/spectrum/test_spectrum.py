@@ -4,8 +4,9 @@ import pytest
 from scipy.sparse.linalg import eigsh
 
 import hesscli
-from hesscli.analysis import effort, traces
+from hesscli.analysis import planner
 from hesscli.engine.exact import exact_hessian
+from hesscli.engine.operators import GaussNewton
 from tests.commands import run, run_json
 from tests.loaders.saved_by_keras import FIXTURES, REFERENCE
 from tests.networks import relative_error
@@ -45,14 +46,14 @@ def test_the_gauss_newton_matrix_has_zeros_at_the_bottom_and_no_verdict(model):
     report = run_json(
         "spectrum", model, "--matrix", "gauss-newton", "--top", 2, "--bottom", 3, "--route", "products"
     )
-    truth = np.linalg.eigvalsh(exact_hessian(hesscli.load(model).objective(), gauss_newton=True))
+    truth = np.linalg.eigvalsh(GaussNewton(hesscli.load(model).objective()).dense())
     assert report["converged"] and report["verdict"] is None
     assert np.allclose(report["top"] + report["bottom"], [truth[-1], truth[-2], 0, 0, 0], atol=1e-9)
     assert report["trace"] == pytest.approx(truth.sum())
 
 
 def test_an_estimated_trace_is_seeded_and_its_error_bar_holds(monkeypatch):
-    monkeypatch.setattr(traces, "_blocks_are_cheap", lambda *_: False)
+    monkeypatch.setattr(planner, "cheapest", lambda *_: set())
     problem, expected = reference(FIXTURES / "reference/graph-shared-k3")
 
     def estimate(seed):
@@ -100,7 +101,7 @@ def test_a_search_cut_short_says_so(model):
 
 
 def test_a_search_that_fails_gives_way_to_the_matrix(monkeypatch):
-    monkeypatch.setattr(effort, "search_cost", lambda *_: 0)
+    monkeypatch.setattr(planner, "choose_route", lambda *_: "products, then matrix")
     result = hesscli.spectrum(random_problem())
     assert result.products and result.route == "matrix" and result.converged
 
@@ -159,7 +160,7 @@ def test_bad_arguments_are_input_errors(arguments):
 
 
 def test_what_cannot_fit_is_refused(monkeypatch):
-    monkeypatch.setattr(effort, "fits_in_memory", lambda _: False)
+    monkeypatch.setattr(planner, "fits_in_memory", lambda _: False)
     for route in ("matrix", "products"):
         with pytest.raises(hesscli.LimitError, match="fit in memory"):
             hesscli.spectrum(even_saddle(), route=route)
@@ -174,4 +175,4 @@ def test_operators_serve_scipy():
     assert (
         relative_error(eigsh(hessian, 3, which="LA", v0=probes[0])[0], expected["eigenvalues"][-3:]) < 1e-10
     )
-    assert relative_error(outer @ np.eye(67, dtype=int), exact_hessian(problem.objective(), True)) < 1e-13
+    assert relative_error(outer @ np.eye(67, dtype=int), GaussNewton(problem.objective()).dense()) < 1e-13

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 import hesscli
-from hesscli.analysis import curvature as curvatures
-from hesscli.analysis import effort
-from hesscli.analysis.curvature import curvature, from_matrix, from_products
+from hesscli.analysis import planner
+from hesscli.analysis.curvature import Ends
+from hesscli.analysis.spectrum import Wanted, spectrum_of
 from hesscli.analysis.symmetries import symmetries
 from hesscli.engine.evaluation import evaluate
-from hesscli.engine.exact import exact_hessian
+from hesscli.engine.operators import Formed, GaussNewton, Hessian
 from hesscli.network.graph import WeightPenalty
 from tests.spectrum.problems import even_saddle, least_squares, problem_of, random_problem
 
@@ -18,8 +18,9 @@ X = RNG.normal(size=(60, 3))
 Y = X @ RNG.normal(size=(3, 2)) + RNG.normal(size=(60, 2)) / 10
 
 
-def summary(objective):
-    return from_matrix(objective, evaluate(objective), exact_hessian(objective))
+def summary(objective, kind=Hessian, **ends):
+    wanted = Wanted(Ends(**ends or {"route": "matrix"}), layers=False)
+    return spectrum_of(kind(objective), evaluate(objective), wanted).curvature
 
 
 def count_symmetries(objective):
@@ -28,9 +29,7 @@ def count_symmetries(objective):
 
 def newton(objective, steps=25):
     for _ in range(steps):
-        step = (
-            np.linalg.pinv(exact_hessian(objective, gauss_newton=True), 1e-10) @ evaluate(objective).gradient
-        )
+        step = np.linalg.pinv(GaussNewton(objective).dense(), 1e-10) @ evaluate(objective).gradient
         objective = objective.at(objective.network.weights - step)
     return objective
 
@@ -136,9 +135,9 @@ def test_a_weight_penalty_breaks_the_symmetries():
 @pytest.mark.parametrize("budget", [6, 20, 500])
 @pytest.mark.parametrize("seed", range(3))
 def test_what_products_establish_is_true(seed, budget, monkeypatch):
-    monkeypatch.setattr(effort, "search_budget", lambda *_: budget)
+    monkeypatch.setattr(planner, "NEGLIGIBLE_FLOPS", 0)  # too little for a product to each weight
     objective = random_problem((8, 20, 4), seed=seed).objective()
-    found, truth = from_products(objective, evaluate(objective)), summary(objective)
+    found, truth = summary(objective, max_products=budget), summary(objective)
     assert found.converged == (budget == 500)
     for name in ("smallest", "largest", "condition"):
         bounds = getattr(found, name)
@@ -151,29 +150,27 @@ def test_what_products_establish_is_true(seed, budget, monkeypatch):
 def test_products_establish_a_minimum_only_if_they_reach_the_bottom(monkeypatch):
     x = np.random.default_rng(1).normal(size=(900, 300))
     objective = least_squares(x, np.sin(x[:, :1])).objective()
-    found = from_products(objective, evaluate(objective))
+    monkeypatch.setattr(planner, "NEGLIGIBLE_FLOPS", 0)
+    found = summary(objective, route="products")
     assert not found.complete and found.verdict.kind == "minimum"
     assert found.condition.low <= summary(objective).condition.high <= found.condition.high
     assert found.condition.high < 1.001 * found.condition.low
     assert (
         hesscli.spectrum(least_squares(x, np.sin(x[:, :1])), products=8).curvature.verdict.kind == "undecided"
     )
-    monkeypatch.setattr(effort, "search_budget", lambda *_: 8)
-    monkeypatch.setattr(effort, "search_cost", lambda *_: 0)
-    assert curvature(objective, evaluate(objective)).complete
+    monkeypatch.setattr(planner, "search_budget", lambda *_: 8)
+    assert summary(objective, seed=0).complete
 
 
 def test_a_large_matrix_gives_its_ends_unless_all_are_asked_for(monkeypatch):
-    monkeypatch.setattr(curvatures, "COMPLETE_UP_TO", 10)
+    monkeypatch.setattr(planner, "NEGLIGIBLE_FLOPS", 0)
     objective = random_problem((8, 20, 4)).objective()
-    ends, whole = (
-        from_matrix(objective, evaluate(objective), exact_hessian(objective), complete)
-        for complete in (False, True)
-    )
+    formed = Formed(Hessian(objective))
+    ends, whole = (summary(objective, lambda _: formed, route=route) for route in ("products", "matrix"))
     assert whole.complete and not ends.complete
     assert np.allclose(ends.eigenvalues, whole.eigenvalues[[0, -5, -4, -3, -2, -1]], rtol=0, atol=1e-9)
 
 
 def test_the_matrix_must_leave_room_in_memory(monkeypatch):
     monkeypatch.setattr("hesscli.memory.total_bytes", lambda: 8 << 30)
-    assert effort.matrix_fits(20_000) and not effort.matrix_fits(25_000)
+    assert planner.matrix_fits(20_000) and not planner.matrix_fits(25_000)

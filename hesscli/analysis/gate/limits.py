@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator
 
-from hesscli.analysis.curvature import Curvature, curvature
+from hesscli.analysis import planner
+from hesscli.analysis.curvature import Curvature, Ends
 from hesscli.analysis.gate.outcomes import Outcome
 from hesscli.analysis.gate.settings import Settings
+from hesscli.analysis.spectrum import Wanted, spectrum_of
 from hesscli.engine.evaluation import Evaluation
 from hesscli.engine.objective import Objective
+from hesscli.engine.operators import Hessian
 from hesscli.linalg.eigenpairs import Bounds
 
 UNESTABLISHED = "unestablished"
@@ -15,13 +18,18 @@ UNESTABLISHED = "unestablished"
 def judge_curvature(
     objective: Objective, evaluation: Evaluation, settings: Settings
 ) -> tuple[list[Outcome], Curvature | None]:
+    def curvature(need_all: bool) -> Curvature:
+        """Every eigenvalue is worth more, since a condition number needs them all."""
+        ends = Ends(vectors=False, all_within=3 * planner.MAX_FLOPS * need_all, seed=settings.seed)
+        return spectrum_of(Hessian(objective), evaluation, Wanted(ends, layers=False)).curvature
+
     outcomes, found = [], None
     if settings.limits_eigenvalues:
         need_all = settings.max_condition is not None
-        found = curvature(objective, evaluation, need_all, settings.seed)
+        found = curvature(need_all)
         outcomes = list(_eigenvalue_outcomes(found, settings))
         if not need_all and any(outcome.cause == UNESTABLISHED for outcome in outcomes):
-            found = curvature(objective, evaluation, True, settings.seed)
+            found = curvature(need_all=True)
             outcomes = list(_eigenvalue_outcomes(found, settings))
     if settings.max_gradient_norm is not None:
         norm = Bounds(evaluation.gradient_norm, evaluation.gradient_norm)

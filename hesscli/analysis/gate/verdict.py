@@ -6,7 +6,7 @@ from time import perf_counter
 
 import numpy as np
 
-from hesscli.analysis import effort
+from hesscli.analysis import planner
 from hesscli.analysis.curvature import Curvature
 from hesscli.analysis.gate.blocks import Block, Blocks, Entry, Status, block_of
 from hesscli.analysis.gate.limits import judge_curvature, judge_discrepancy
@@ -91,7 +91,7 @@ class Findings:
 
 
 def require_room(size: int, option: str) -> None:
-    if not effort.matrix_fits(size, _MATRICES_HELD):
+    if not planner.matrix_fits(size, _MATRICES_HELD):
         raise LimitError(
             f"{option} holds several matrices over {size:,} weights, which need"
             f" {8 * _MATRICES_HELD * size**2 / 1e9:,.1f} GB; leave it out, or choose some --layers"
@@ -162,7 +162,7 @@ def _run_rule(
     if relower is not None and not settings.full:
         cropped = cropped_until(objective, relower, lambda part: fits_budget(part, settings))
     plan = plan_check(cropped, settings, may_group=not needs_matrix)
-    if plan.whole and not effort.matrix_fits(objective.size, _MATRICES_HELD):
+    if plan.whole and not planner.matrix_fits(objective.size, _MATRICES_HELD):
         plan = replace(plan, whole=frozenset())
     sampled = on_rows(cropped, plan.rows, settings.seed)
     rows = plan.rows if needs_matrix else affordable_rows(sampled, settings)

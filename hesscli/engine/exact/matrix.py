@@ -17,12 +17,12 @@ from hesscli.engine.objective import Objective, require_finite
 _MOST_DENSE_USES = 3
 
 
-def exact_hessian(objective: Objective, gauss_newton: bool = False, always_prune: bool = False) -> Array:
+def exact_hessian(objective: Objective, always_prune: bool = False) -> Array:
     """(W, W), exactly symmetric, with the weight penalty's curvature.
 
     `always_prune` takes out dead units as on many rows. It changes the path, and not the result.
     """
-    matrix = objective.total(_matrix, gauss_newton, always_prune)
+    matrix = objective.total(_matrix, always_prune)
     np.einsum("ii->i", matrix)[...] += objective.network.penalty.curvature
     return matrix
 
@@ -48,17 +48,17 @@ def _choose_drivers(shard: Shard) -> tuple[dict[int, list[Stage]], list[int], li
     return staged, [matrix for matrix in shared if matrix not in staged], dense, ranking
 
 
-def _matrix(shard: Shard, gauss_newton: bool, always_prune: bool) -> Array:
+def _matrix(shard: Shard, always_prune: bool) -> Array:
     shard = without_dead_units(shard, always_prune)
     staged, seeded, dense, ranking = _choose_drivers(shard)
     with threads.single_threaded_blas():
         blocks = Blocks(shard.graph, shard.weights.size, ranking)
         for stages in staged.values():
-            add_stage_rows(shard, blocks, stages, gauss_newton)
+            add_stage_rows(shard, blocks, stages)
         if seeded:
-            add_weight_rows(shard, blocks, seeded, gauss_newton)
+            add_weight_rows(shard, blocks, seeded)
         if dense:
-            add_unit_blocks(shard, blocks, dense, gauss_newton)
+            add_unit_blocks(shard, blocks, dense)
         values = blocks.finish(symmetric=dense)
         threads.for_each(lambda band: require_finite(band, "Hessian"), np.array_split(values, threads.COUNT))
     return values

@@ -49,11 +49,11 @@ def fits(graph: Graph, stages: list[Stage]) -> bool:
     return _chunk_rows(graph, stages) >= _LEAST_ROWS
 
 
-def add_stage_rows(shard: Shard, blocks: Blocks, stages: list[Stage], gauss_newton: bool) -> None:
+def add_stage_rows(shard: Shard, blocks: Blocks, stages: list[Stage]) -> None:
     matrix = shard.graph.use(stages[0].use).matrix
     inputs, units = blocks.shapes[matrix]
     rows = min(_chunk_rows(shard.graph, stages), -(-len(shard.data) // threads.COUNT))
-    same_stage = None if gauss_newton else PackedBlock(inputs, units, groups=1)
+    same_stage = None if shard.linearised else PackedBlock(inputs, units, groups=1)
     for wave in shard.waves("Hessian", rows, rows * threads.COUNT):
         _add_wave(wave, blocks, matrix, stages, same_stage)
     blocks.add_own_transpose(matrix)
@@ -81,7 +81,7 @@ def _add_wave(
         earlier, seeds = _sweep(chunk.trace, stages, derivatives[chunk], rows)
         if same_stage is not None:
             blocks.add_rows(matrix, (rows, slice(None)), [(matrix, earlier)])
-        cotangents = _add_rest(chunk, blocks, matrix, rows, stages, seeds, gauss_newton=same_stage is None)
+        cotangents = _add_rest(chunk, blocks, matrix, rows, stages, seeds)
         for node in seeds.keys() & cotangents.keys():
             gram.record(matrix, (rows, slice(None)), chunk, node, seeds[node], cotangents[node])
 
@@ -160,7 +160,6 @@ def _add_rest(
     rows: slice,
     stages: list[Stage],
     seeds: dict[int, Array],
-    gauss_newton: bool,
 ) -> dict[int, Array]:
     """Add the blocks with the other matrices, and return R(d) at the exits."""
     trace, graph = chunk.trace, chunk.trace.graph
@@ -168,15 +167,13 @@ def _add_rest(
     others = wanted.difference(graph.uses[matrix])
     rest = sorted(graph.downstream(wanted).difference(*(stage.steps for stage in stages)))
     tangents = push_forward(trace, seeds, rest)
-    backward = pull_back(
-        trace, chunk.loss_curvature(tangents), wanted, None if gauss_newton else tangents, steps=rest
-    )
+    backward = pull_back(trace, chunk.loss_curvature(tangents), wanted, tangents, steps=rest)
     cotangents = {node: cotangent for node, cotangent in backward if node in others or node in seeds}
     terms = cotangent_terms(trace, cotangents.items(), others)
     blocks.add_rows(
         matrix,
         (rows, slice(None)),
-        terms if gauss_newton else chain(terms, cross_terms(trace, tangents, others)),
+        chain(terms, cross_terms(trace, tangents, others)),
     )
     return cotangents
 

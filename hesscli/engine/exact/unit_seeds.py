@@ -42,7 +42,7 @@ class _Task:
     cost: float
 
 
-def add_unit_blocks(shard: Shard, blocks: Blocks, matrices: list[int], gauss_newton: bool) -> None:
+def add_unit_blocks(shard: Shard, blocks: Blocks, matrices: list[int]) -> None:
     graph = shard.graph
     widest = max(max(blocks.shapes[matrix]) for matrix in matrices)
     rows = min(max(_CHUNK_ROWS, _NARROW_VALUES // widest**2), len(shard.data))
@@ -51,7 +51,7 @@ def add_unit_blocks(shard: Shard, blocks: Blocks, matrices: list[int], gauss_new
     )
     uses = sorted(step for matrix in matrices for step in graph.uses[matrix])
     for wave in shard.waves("Hessian", rows):
-        wave.run(partial(_add, blocks=blocks, uses=uses, gauss_newton=gauss_newton), tasks)
+        wave.run(partial(_add, blocks=blocks, uses=uses), tasks)
     for first, packed in {task.matrix: task.packed for task in tasks}.items():
         # A pair of uses is summed in the rows of the earlier one, which may be below the diagonal.
         for second in blocks.later(first)[1:]:
@@ -86,7 +86,7 @@ def _tasks(shard: Shard, blocks: Blocks, matrix: int, rows: int) -> list[_Task]:
     ]
 
 
-def _add(task: _Task, chunk: Chunk, blocks: Blocks, uses: list[int], gauss_newton: bool) -> None:
+def _add(task: _Task, chunk: Chunk, blocks: Blocks, uses: list[int]) -> None:
     trace = chunk.trace
     for lead in task.lead_ins:
         later = frozenset(uses[uses.index(lead.use) :])
@@ -103,18 +103,17 @@ def _add(task: _Task, chunk: Chunk, blocks: Blocks, uses: list[int], gauss_newto
         is_plain = trace.graph.size(lead.end) == lead.units
         source = lead.mixer if is_plain and lead.mixer is not None else lead.use
         own, wanted = None, later - {lead.use} | {source}
-        curved = None if gauss_newton else tangents
-        for step, cotangent in pull_back(trace, chunk.loss_curvature(tangents), wanted, curved):
+        for step, cotangent in pull_back(trace, chunk.loss_curvature(tangents), wanted, tangents):
             if step == source:
                 own = _flat(cotangent)
             if step in later and step != lead.use:  # z^l_i z^m_h R_j(d^m_k)
                 add_triple(parts[step], z[task.share], _inputs(trace, step), _flat(cotangent))
 
-        bend = None if gauss_newton else lead.curvature(trace, joint)
+        bend = lead.curvature(trace, joint)
         pairs = _unit_pairs(task, chunk, own, None if source == lead.use else (source, joint[lead.end]), bend)
         task.packed.add(z, pairs, task.units, task.share)
 
-        for step in () if gauss_newton else later:  # z^l_i R_j(z^m_h) d^m_k
+        for step in later:  # z^l_i R_j(z^m_h) d^m_k
             for part, middle, right in _cross_factors(
                 trace, lead, task.units, joint, tangents, step, parts[step]
             ):

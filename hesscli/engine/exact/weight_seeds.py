@@ -35,7 +35,7 @@ class _Task:
     channels: slice
 
 
-def add_weight_rows(shard: Shard, blocks: Blocks, matrices: list[int], gauss_newton: bool) -> None:
+def add_weight_rows(shard: Shard, blocks: Blocks, matrices: list[int]) -> None:
     graph = shard.graph
     seeded = frozenset(step for matrix in matrices for step in graph.uses[matrix])
     head = graph.use_steps - seeded
@@ -54,7 +54,7 @@ def add_weight_rows(shard: Shard, blocks: Blocks, matrices: list[int], gauss_new
     tasks = [task for matrix in matrices for task in _tasks(shard, blocks, matrix, max(1, values // rows))]
     for wave in shard.waves("Hessian", rows, max(1, _GRAM_VALUES // gram_cost) if apart else len(shard.data)):
         gram = Gram(wave, blocks, matrices, scored) if apart else None
-        wave.run(partial(_add, blocks=blocks, head=head, gram=gram, gauss_newton=gauss_newton), tasks)
+        wave.run(partial(_add, blocks=blocks, head=head, gram=gram), tasks)
         if gram is not None:
             gram.add()
 
@@ -83,7 +83,6 @@ def _add(
     blocks: Blocks,
     head: frozenset[int],
     gram: Gram | None,
-    gauss_newton: bool,
 ) -> None:
     trace = chunk.trace
     graph = trace.graph
@@ -97,11 +96,10 @@ def _add(
         start = use.unflat(copies.reshape(len(design), lead.units, -1))
         joint = push_forward(trace, {lead.use: start}, lead.steps)
         seeds |= lead.seeds(trace, joint[lead.end], task.channels)
-        if not gauss_newton:
-            _add_lead_in_terms(task, lead, chunk, joint, blocks, wanted)
+        _add_lead_in_terms(task, lead, chunk, joint, blocks, wanted)
     tangents = push_forward(trace, seeds)
 
-    curved, moved = (None, None) if gauss_newton else (tangents, _weight_tangents(task, chunk, wanted))
+    moved = _weight_tangents(task, chunk, wanted)
     from_loss = chunk.loss_curvature(tangents)
     passes = [(from_loss, wanted)]
     if gram is not None:
@@ -109,18 +107,18 @@ def _add(
         for node, cotangent in from_loss:
             gram.record(task.matrix, (task.rows, task.channels), chunk, node, tangents[node], cotangent)
     terms = [
-        cotangent_terms(trace, pull_back(trace, start, uses, curved, moved), uses) for start, uses in passes
+        cotangent_terms(trace, pull_back(trace, start, uses, tangents, moved), uses) for start, uses in passes
     ]
-    if not gauss_newton:
-        terms.append(cross_terms(trace, tangents, wanted))
-    blocks.add_rows(task.matrix, (task.rows, task.channels), chain(*terms))
+    blocks.add_rows(
+        task.matrix, (task.rows, task.channels), chain(*terms, cross_terms(trace, tangents, wanted))
+    )
 
 
 def _weight_tangents(task: _Task, chunk: Chunk, wanted: frozenset[int]) -> dict[int, Array] | None:
     """The seeds as one-hot matrices (T, I, G, J), if the backward pass goes on past one of their uses."""
     graph = chunk.trace.graph
     needed = graph.downstream(wanted)
-    if all(needed.isdisjoint(graph.nodes[lead.use].inputs) for lead in task.lead_ins):
+    if chunk.linearised or all(needed.isdisjoint(graph.nodes[lead.use].inputs) for lead in task.lead_ins):
         return None
     use = graph.use(task.lead_ins[0].use)
     numbers = np.arange(use.rows * use.groups * use.units).reshape(use.rows, -1)

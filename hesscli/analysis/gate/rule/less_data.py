@@ -1,6 +1,6 @@
-"""The same weights and ops on less data or in fewer layers, for when the whole would cost too much."""
+"""The same weights and ops on less data, for when the whole would cost too much."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,8 +8,7 @@ import numpy as np
 from hesscli.arrays import Array, Shape
 from hesscli.engine.objective import Objective
 from hesscli.errors import InputError
-from hesscli.network.graph import Network, WeightMatrix, WeightPenalty
-from hesscli.network.layout import Layout
+from hesscli.network.graph import Network
 from hesscli.network.records import Dataset
 
 Relower = Callable[[Sequence[Shape]], Network]  # the same model, for inputs of other shapes
@@ -22,27 +21,6 @@ def on_rows(objective: Objective, count: int, seed: int) -> Objective:
         return objective
     rows = np.sort(np.random.default_rng(seed).choice(len(objective.data), count, replace=False))
     return replace(objective, data=objective.data.take(rows))
-
-
-def on_layers(objective: Objective, layers: Collection[str]) -> Objective:
-    """Return the same loss with the other layers frozen, less their penalty, which is then a constant."""
-    network = objective.network
-    tensors = [tensor for tensor in network.layout.tensors if tensor.layer in layers]
-    kept = np.concatenate([np.arange(tensor.start, tensor.span.stop) for tensor in tensors])
-
-    def restricted(matrix: WeightMatrix) -> WeightMatrix:
-        if matrix.positions is None or matrix.positions.flat[0] not in kept:
-            return WeightMatrix(None, matrix.values(network.weights))
-        return WeightMatrix(kept.searchsorted(matrix.positions))
-
-    part = replace(
-        network,
-        graph=replace(network.graph, matrices=tuple(map(restricted, network.graph.matrices))),
-        layout=Layout.of((tensor.layer, tensor.name, tensor.shape) for tensor in tensors),
-        weights=network.weights[kept],
-        penalty=WeightPenalty(network.penalty.l1[kept], network.penalty.l2[kept]),
-    )
-    return replace(objective, network=part)
 
 
 def cropped_until(objective: Objective, relower: Relower, fits: Callable[[Objective], bool]) -> Objective:

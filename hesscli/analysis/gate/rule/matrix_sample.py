@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-from hesscli.analysis import effort
-from hesscli.analysis.gate.rule.less_data import Relower, cropped_until, on_layers, on_rows
+from hesscli.analysis import planner
+from hesscli.analysis.gate.rule.less_data import Relower, cropped_until, on_rows
 from hesscli.analysis.gate.settings import Settings
 from hesscli.arrays import Array, Shape
+from hesscli.engine.cost import hessian_cost
 from hesscli.engine.exact import exact_hessian
 from hesscli.engine.exact.matrix import layers_by_driver
 from hesscli.engine.objective import Objective
@@ -33,12 +34,12 @@ def affordable_rows(objective: Objective, settings: Settings) -> int:
 
     One row may take the whole budget, since the alternative is to leave blocks untested.
     """
-    if objective.size > MAX_WEIGHTS or not effort.matrix_fits(objective.size):
+    if objective.size > MAX_WEIGHTS or not planner.matrix_fits(objective.size):
         return 0
-    rows, allowed, total = len(objective.data), _BUDGET_SHARE * settings.budget, effort.matrix_cost(objective)
+    rows, allowed, total = len(objective.data), _BUDGET_SHARE * settings.budget, hessian_cost(objective)
     if total <= allowed:
         return rows
-    first = effort.matrix_cost(on_rows(objective, 1, settings.seed))
+    first = hessian_cost(on_rows(objective, 1, settings.seed))
     if first > allowed:
         return int(first <= settings.budget)
     return 1 + int((rows - 1) * (allowed - first) / (total - first))  # the cost is linear in the rows
@@ -73,12 +74,12 @@ def _on_some_layers(objective: Objective, settings: Settings) -> Objective | Non
     one_row, chosen = on_rows(objective, 1, settings.seed), list[str]()
     for name in dict.fromkeys([*needed, *by_size]):
         size = sum(sizes[layer] for layer in (*chosen, name))
-        if size > (MAX_WEIGHTS if name in needed else _MAX_SAMPLED_WEIGHTS) or not effort.matrix_fits(size):
+        if size > (MAX_WEIGHTS if name in needed else _MAX_SAMPLED_WEIGHTS) or not planner.matrix_fits(size):
             continue
-        cost = effort.matrix_cost(on_layers(one_row, [*chosen, name]))
+        cost = hessian_cost(one_row.restricted([*chosen, name]))
         # The others leave room for a few rows.
         if cost <= settings.budget * (1 if name in needed else _BUDGET_SHARE / 4):
             chosen.append(name)
         elif name not in needed:
             break
-    return on_layers(objective, chosen) if chosen else None
+    return objective.restricted(chosen) if chosen else None

@@ -15,6 +15,7 @@ from hesscli.arrays import Array, Indices
 from hesscli.engine.evaluation import evaluate
 from hesscli.engine.exact import exact_hessian
 from hesscli.engine.objective import Objective
+from hesscli.engine.operators import GaussNewton
 
 _SCREEN = 0.05  # how far a diagonal may miss, for its whole matrix to be worth comparing
 
@@ -69,9 +70,9 @@ def _candidates(exact: Array, objective: Objective) -> Iterator[_Candidate]:
     if exact.ndim == 1:
         return
     outer = "the Gauss-Newton (outer-product) matrix, which lacks the terms in the residuals"
-    yield _Candidate("gauss-newton", outer, exact_hessian(objective, gauss_newton=True))
+    yield _Candidate("gauss-newton", outer, GaussNewton(objective).dense())
     if penalised:
-        yield _Candidate("gauss-newton", f"{outer} and the penalties", exact_hessian(bare, gauss_newton=True))
+        yield _Candidate("gauss-newton", f"{outer} and the penalties", GaussNewton(bare).dense())
     layers, tensors = network.layout.layer_spans().values(), [t.span for t in network.layout.tensors]
     yield _Candidate("cross-layer", "the Hessian without its blocks between layers", _within(exact, layers))
     yield _Candidate("cross-layer", "the Hessian without its blocks between tensors", _within(exact, tensors))

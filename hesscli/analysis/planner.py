@@ -1,0 +1,109 @@
+"""The one place that chooses between a matrix and its products, and says what is affordable.
+
+Costs are in the units of `engine.cost`. No clock is read, so a command does the same work on every run.
+"""
+
+from collections.abc import Mapping
+from math import inf
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from hesscli import memory
+from hesscli.engine.operators import CurvatureOperator, Formed
+from hesscli.linalg.eigenpairs import are_far_apart
+
+NEGLIGIBLE_FLOPS = 1e10  # a few tenths of a second on two cores
+MAX_FLOPS = 3e12  # about a minute
+
+_WORKSPACE_BYTES = 500 << 20
+_UNPROBED_BYTES = 64 << 20  # less than the interpreter and NumPy already hold
+_GRADED_COPIES = 7  # of a matrix, while `linalg.graded` mends its small eigenvalues
+
+Route = Literal["matrix", "products", "products, then matrix"]
+
+
+class MatrixWork(NamedTuple):
+    """What is done with a matrix once it is formed."""
+
+    copies: float  # of it in memory at the peak
+    cubes: float  # its cost, over W^3
+
+
+FORMING = MatrixWork(1.5, 0)
+EIGENVALUES = MatrixWork(1.5, 2)
+EIGENVECTORS = MatrixWork(6, 4)
+INVERSES = MatrixWork(8, 8)
+
+
+def choose_route(
+    operator: CurvatureOperator,
+    work: MatrixWork,
+    products: int,
+    welcome: float = 0,
+    max_flops: float = MAX_FLOPS,
+) -> Route:
+    """Return "matrix" if that costs no more than the `products` that it replaces, or than `welcome`.
+
+    Otherwise products go first, and a matrix within `max_flops` stands behind them.
+    """
+    cost = matrix_cost(operator, work)
+    if cost < inf and cost <= max(NEGLIGIBLE_FLOPS, welcome, products * operator.product_cost):
+        return "matrix"
+    return "products, then matrix" if cost <= max_flops else "products"
+
+
+def matrix_cost(operator: CurvatureOperator, work: MatrixWork = FORMING) -> float:
+    """Return the cost of forming the matrix and working on it; infinite if that does not fit in memory."""
+
+    def fits(copies: float) -> bool:
+        return fits_in_memory(operator.held_values + copies * operator.size**2)
+
+    if not fits(work.copies) or (work.cubes and not fits(_GRADED_COPIES) and are_far_apart(operator.scales)):
+        return inf
+    return operator.dense_cost + work.cubes * operator.live_size**3
+
+
+def affordable_products(operator: CurvatureOperator, flops: float, least: int, most: int) -> int:
+    return int(min(max(flops / operator.product_cost, least), most))
+
+
+def search_budget(operator: CurvatureOperator, count: int) -> int:
+    """Return the products that a search for `count` extreme eigenvalues may take by default."""
+    return affordable_products(operator, 2 * MAX_FLOPS, least=2 * count + 1, most=2000 + 10 * count)
+
+
+def products_before_matrix(operator: CurvatureOperator, work: MatrixWork, most: int) -> int:
+    """Return the products after which a search has cost as much as the matrix, and gives way to it."""
+    return affordable_products(operator, matrix_cost(operator, work), 1, most)
+
+
+def layer_flops(operator: CurvatureOperator, is_solved: bool) -> float:
+    """Return what a formed matrix's blocks may cost: one of 2,300 weights, or a third of the whole's work."""
+    if not isinstance(operator, Formed):
+        return 0
+    whole = operator.source.dense_cost + is_solved * EIGENVALUES.cubes * operator.size**3
+    return max(EIGENVALUES.cubes * 2300**3, whole / 3)
+
+
+def cheapest(blocks: Mapping[str, CurvatureOperator], work: MatrixWork, flops: float) -> set[str]:
+    """Return the names of as many blocks as can be formed and worked on within `flops`."""
+    costs = {name: matrix_cost(block, work) for name, block in blocks.items()}
+    names = sorted(costs, key=costs.__getitem__)
+    spent = np.cumsum([costs[name] for name in names])
+    return {name for name, total in zip(names, spent, strict=True) if total < inf and total <= flops}
+
+
+def fits_in_memory(values: float) -> bool:
+    """Return whether so many float64 values and the workspace leave a quarter of the memory free.
+
+    Small arrays need less workspace than that, and may take a quarter of even a small memory.
+    """
+    if 8 * values <= _UNPROBED_BYTES:
+        return True
+    total = memory.total_bytes()
+    return 8 * values <= max(0.75 * total - _WORKSPACE_BYTES, min(total / 4, _WORKSPACE_BYTES / 2))
+
+
+def matrix_fits(size: int, copies: float = FORMING.copies) -> bool:
+    return fits_in_memory(copies * size**2)

@@ -1,0 +1,164 @@
+"""Symmetric (W, W) matrices of curvature, behind the one interface that every analysis uses.
+
+A new kind is a subclass with a `matmat` and an entry in `MATRICES`. It overrides the rest where it knows a
+quicker way than products.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from hesscli.arrays import Array, tiles
+from hesscli.engine import cost
+from hesscli.engine.diagonal import exact_diagonal
+from hesscli.engine.exact import exact_hessian
+from hesscli.engine.objective import Objective
+from hesscli.engine.products import hessian_product
+from hesscli.linalg.dense import live_rows
+
+_ROWS_AT_ONCE = 256  # of a matrix that is formed from products
+
+
+class CurvatureOperator(ABC):
+    """A matrix over the weights of `objective`."""
+
+    title = "matrix"  # as in "eigenvalues of the ..."
+    is_hessian = False  # whether its eigenvalues tell a saddle from a minimum
+    held_values = 0  # of another matrix, which stays in memory while this one is worked on
+
+    def __init__(self, objective: Objective) -> None:
+        self.objective, self.size = objective, objective.size
+
+    @abstractmethod
+    def matmat(self, directions: Array) -> Array:
+        """Return the products with directions (W,) or (T, W), in a new array of the same shape."""
+
+    def dense(self) -> Array:
+        """Return the matrix, (W, W)."""
+        matrix = np.empty((self.size, self.size))
+        for rows in tiles(0, self.size, _ROWS_AT_ONCE):
+            matrix[rows] = self.matmat(np.eye(rows.stop - rows.start, self.size, rows.start))
+        return matrix
+
+    def diagonal(self) -> tuple[Array, Array]:
+        """Return the diagonal (W,) where it is cheap, and a mask (W,) of those entries."""
+        return np.zeros(self.size), np.zeros(self.size, bool)
+
+    def block(self, layer: str) -> "CurvatureOperator":
+        """Return one layer's diagonal block: the curvature with the other layers held still."""
+        span = self.objective.network.layout.layer_spans()[layer]
+        block = self._block(self.objective.restricted([layer]), span)
+        block.scales = self.scales[span]
+        return block
+
+    @cached_property
+    def scales(self) -> Array:
+        """What to divide row and column i by, before anything is told from round-off: (W,)."""
+        return self.objective.scales
+
+    @cached_property
+    def product_cost(self) -> float:
+        return cost.hvp_cost(self.objective)
+
+    @cached_property
+    def dense_cost(self) -> float:
+        return self.size * self.product_cost
+
+    @cached_property
+    def live_size(self) -> int:
+        """The count of rows that are not known to be zero."""
+        return self.size
+
+    def _block(self, restricted: Objective, span: slice) -> "CurvatureOperator":
+        def matvec(direction: Array) -> Array:
+            return self.matmat(np.pad(direction, (span.start, self.size - span.stop)))[span]
+
+        block = FromCallable(restricted, matvec)
+        block.product_cost = self.product_cost
+        return block
+
+
+class Hessian(CurvatureOperator):
+    """H = d2E / dw2, for the objective E."""
+
+    title, is_hessian = "Hessian", True
+
+    def matmat(self, directions: Array) -> Array:
+        return hessian_product(self.objective, directions)
+
+    def dense(self) -> Array:
+        return exact_hessian(self.objective)
+
+    def diagonal(self) -> tuple[Array, Array]:
+        return exact_diagonal(self.objective)
+
+    @cached_property
+    def dense_cost(self) -> float:
+        return cost.hessian_cost(self.objective)
+
+    def _block(self, restricted: Objective, span: slice) -> CurvatureOperator:
+        return type(self)(restricted)
+
+
+class GaussNewton(Hessian):
+    """G = sum over rows of J^T M J, plus the penalty's curvature: the Hessian of the linearised network."""
+
+    title, is_hessian = "Gauss-Newton matrix", False
+
+    def __init__(self, objective: Objective) -> None:
+        super().__init__(replace(objective, linearised=True))
+
+
+class FromCallable(CurvatureOperator):
+    """The matrix of a function from one vector (W,) to its product (W,)."""
+
+    def __init__(self, objective: Objective, matvec: Callable[[Array], Array]) -> None:
+        super().__init__(objective)
+        self.matvec = matvec
+
+    def matmat(self, directions: Array) -> Array:
+        return np.array([self.matvec(row) for row in np.atleast_2d(directions)]).reshape(directions.shape)
+
+
+class Formed(CurvatureOperator):
+    """Another operator, whose matrix is in memory. Products come from whichever of the two is quicker."""
+
+    def __init__(self, source: CurvatureOperator, matrix: Array | None = None) -> None:
+        super().__init__(source.objective)
+        self.source, self.title, self.is_hessian = source, source.title, source.is_hessian
+        self.matrix, self.dense_cost = source.dense() if matrix is None else matrix, 0.0
+        self.product_cost = min(source.product_cost, cost.PER_ENTRY_READ * self.matrix.size)
+
+    def matmat(self, directions: Array) -> Array:
+        if self.product_cost < self.source.product_cost:
+            return directions @ self.matrix
+        return self.source.matmat(directions)
+
+    def dense(self) -> Array:
+        return self.matrix
+
+    def diagonal(self) -> tuple[Array, Array]:
+        return self.matrix.diagonal().copy(), np.ones(self.size, bool)
+
+    @cached_property
+    def scales(self) -> Array:
+        return self.source.scales
+
+    @cached_property
+    def live_size(self) -> int:
+        return len(live_rows(self.matrix))
+
+    def _block(self, restricted: Objective, span: slice) -> CurvatureOperator:
+        block = Formed(self.source._block(restricted, span), self.matrix[span, span])
+        block.held_values = self.matrix.size
+        return block
+
+
+# By the name that users give.
+MATRICES: dict[str, type[CurvatureOperator]] = {
+    "hessian": Hessian,
+    "gauss-newton": GaussNewton,
+}
