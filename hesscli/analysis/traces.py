@@ -13,7 +13,7 @@ from hesscli.engine.operators import CurvatureOperator
 from hesscli.linalg.eigenpairs import Eigenpairs
 from hesscli.linalg.stochastic import diagonal_samples, error_bar
 
-_USUAL_PROBES, _MOST_PROBES = 48, 200  # the second for a model whose products cost next to nothing
+_USUAL_PROBES, _MAX_PROBES = 48, 200  # the second for a model whose products cost next to nothing
 _ENOUGH = 0.02  # the error bar's share of the trace
 
 
@@ -44,7 +44,7 @@ def diagonal_of(
             values[span] = blocks[name].dense().diagonal()
         return Diagonal(values, np.ones_like(exact), 0.0, {})
     usual = planner.affordable_products(operator, planner.MAX_FLOPS / 10, fewest, _USUAL_PROBES)
-    most = probes or planner.affordable_products(operator, planner.NEGLIGIBLE_FLOPS, usual, _MOST_PROBES)
+    most = probes or planner.affordable_products(operator, planner.NEGLIGIBLE_FLOPS, usual, _MAX_PROBES)
     samples = chain.from_iterable(diagonal_samples(operator.matmat, ~exact, leading, seed))
     return _averaged(islice(samples, most), values * exact, exact, spans, range(fewest, most + 1))
 

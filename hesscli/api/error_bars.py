@@ -13,7 +13,7 @@ from hesscli.engine.objective import Objective, require_finite
 from hesscli.ensemble.supervised import WeightPosterior
 from hesscli.network.graph import Network
 
-_MOST_TRIED_ROWS = 300
+_MAX_TRIED_ROWS = 300
 
 
 class ErrorBars(NamedTuple):
@@ -49,7 +49,7 @@ def on_own_rows(
     network, total = objective.network, len(objective.data)
     values = sum(network.graph.size(output.node) for output in network.outputs)
     affordable = planner.NEGLIGIBLE_FLOPS // (values * objective.size**2) if laplace else total
-    count = min(int(max(affordable, 10)), _MOST_TRIED_ROWS, total)
+    count = min(int(max(affordable, 10)), _MAX_TRIED_ROWS, total)
     rows = objective.data.take(np.arange(count) * total // count)
     noisy = [0] if laplace is None else laplace.likelihood.relative_precisions
     targets = {

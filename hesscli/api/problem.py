@@ -21,7 +21,7 @@ from hesscli.network.layout import Layout
 from hesscli.network.loss_choice import BINARY, canonical_name, choose_loss, reduction_of
 from hesscli.network.lowering import weight_layout
 from hesscli.network.records import LossSpec, Model, Penalty
-from hesscli.typed_command import typed_command
+from hesscli.spelling import typed_command
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,7 +11,7 @@ from hesscli.cli.failures import exit_status_of_failures
 from hesscli.cli.process import import_quickly, owning_the_process
 from hesscli.cli.progress_bar import progress_bars
 from hesscli.cli.usage import WithExamples, examples
-from hesscli.typed_command import typed_words
+from hesscli.spelling import typed_words
 
 COMMANDS = {
     "info": "Show what was read: layers, weight order, loss and accuracy.",

@@ -10,7 +10,7 @@ import numpy as np
 from hesscli import progress, threads
 from hesscli.arrays import Array, tiles
 from hesscli.engine.passes import ByNode, Trace, forward, pull_back
-from hesscli.engine.terms import Term, TermSite, stored_target
+from hesscli.engine.terms import Term, TermState, stored_target
 from hesscli.network.graph import Graph, to_stored
 from hesscli.network.ops.weights import WeightUse
 from hesscli.network.records import Dataset
@@ -20,9 +20,9 @@ Result = TypeVar("Result")
 
 # Float64 values in one pass over a chunk. Larger chunks fall out of cache; smaller ones wait on Python.
 CHUNK_VALUES = 1 << 20
-_MOST_VALUES = 1 << 23
+_MAX_VALUES = 1 << 23
 _VALUES_PER_OP = 1 << 18
-_MOST_ROWS = 4096  # in a chunk or a wave, however narrow the network
+_MAX_ROWS = 4096  # in a chunk or a wave, however narrow the network
 _WORTH_A_THREAD = 1 << 16  # work on fewer values is done before a second thread has woken
 _ALONE_VALUES = 1 << 27  # larger samples take gigabytes each, so they go one at a time, on BLAS's threads
 CACHE_VALUES = 1 << 25  # of forward passes; their slopes and cotangents take as much again
@@ -34,7 +34,7 @@ class Chunk:
 
     rows: slice
     trace: Trace
-    terms: tuple[TermSite, ...]
+    terms: tuple[TermState, ...]
     linearised: bool  # then it keeps no cotangents, and every op's second-order term vanishes
     _has_cotangents: bool = False
 
@@ -43,18 +43,18 @@ class Chunk:
 
     def loss(self, trace: Trace) -> Array:
         """This chunk's share of the loss, for its own trace or one from `forward_held`."""
-        return np.asarray(sum(site.value(trace.value(site.term.node)) for site in self.terms))
+        return np.asarray(sum(state.value(trace.value(state.term.node)) for state in self.terms))
 
     def loss_gradients(self, trace: Trace) -> list[tuple[int, Array]]:
         """The seeds of a gradient pass."""
-        return [(site.term.node, site.gradient(trace.value(site.term.node))) for site in self.terms]
+        return [(state.term.node, state.gradient(trace.value(state.term.node))) for state in self.terms]
 
     def loss_curvature(self, tangents: ByNode) -> list[tuple[int, Array]]:
         """M R(a) for each term: the seeds of a pass for R(d)."""
         return [
-            (site.term.node, site.times_curvature(tangents[site.term.node]))
-            for site in self.terms
-            if site.term.node in tangents and site.times_curvature is not None
+            (state.term.node, state.times_curvature(tangents[state.term.node]))
+            for state in self.terms
+            if state.term.node in tangents and state.times_curvature is not None
         ]
 
     @property
@@ -65,7 +65,7 @@ class Chunk:
             uses = trace.graph.use_steps
             for node, cotangent in pull_back(trace, self.loss_gradients(trace), uses):
                 if isinstance(op := trace.graph.op(node), WeightUse) or op.curved:
-                    trace.sites[node].cotangent = cotangent
+                    trace.states[node].cotangent = cotangent
             self._has_cotangents = True
         return trace
 
@@ -115,7 +115,7 @@ class Shard:
             return kept
         data = self.data.take(rows)
         trace = forward(self.graph, [to_stored(x) for x in data.inputs], self.matrices)
-        terms = tuple(self._term_site(term, trace, data) for term in self.terms)
+        terms = tuple(self._term_state(term, trace, data) for term in self.terms)
         chunk = Chunk(rows, trace, terms, self.linearised)
         if keep and self.can_keep:
             self._kept[key] = chunk
@@ -125,7 +125,7 @@ class Shard:
         self._kept.clear()
 
     def _split(self, most_rows: int, multiple: int = 1) -> list[slice]:
-        return tiles(0, len(self.data), min(most_rows, self.chunk_rows or _MOST_ROWS), multiple)
+        return tiles(0, len(self.data), min(most_rows, self.chunk_rows or _MAX_ROWS), multiple)
 
     def map(
         self, work: Callable[[Chunk], Result], description: str, copies: int = 1, keep: bool = False
@@ -134,7 +134,7 @@ class Shard:
         per_sample = self.graph.values_per_sample * copies
         # A chunk takes enough rows to be worth reading all the weights, and calling all the ops.
         worthwhile = max(4 * self.weights.size * copies, _VALUES_PER_OP * len(self.graph.steps))
-        values = min(max(CHUNK_VALUES, worthwhile), _MOST_VALUES)
+        values = min(max(CHUNK_VALUES, worthwhile), _MAX_VALUES)
         shared = per_sample * len(self.data) > _WORTH_A_THREAD
         spans = self._split(values // per_sample, threads.COUNT if shared else 1)
         run = threads.in_order if per_sample <= _ALONE_VALUES else map
@@ -152,10 +152,10 @@ class Shard:
             total += result
         return total
 
-    def waves(self, description: str, chunk_rows: int, wave_rows: int = _MOST_ROWS) -> Iterator[Wave]:
+    def waves(self, description: str, chunk_rows: int, wave_rows: int = _MAX_ROWS) -> Iterator[Wave]:
         """For a result too large to copy, which every chunk adds to in place."""
         spans = self._split(min(chunk_rows, 4 * CHUNK_VALUES // self.graph.values_per_sample))
-        wave_rows = min(wave_rows, _MOST_ROWS, 2 * CHUNK_VALUES // self.graph.values_per_sample)
+        wave_rows = min(wave_rows, _MAX_ROWS, 2 * CHUNK_VALUES // self.graph.values_per_sample)
         count = max(1, wave_rows // (spans[-1].stop - spans[-1].start))
         starts = range(0, len(spans), count)
         with progress.task(description, len(starts)) as advance:
@@ -167,7 +167,7 @@ class Shard:
         """With far more rows than weights, the matrix is formed and few passes are repeated."""
         rows = len(self.data)
         return (
-            rows <= max(_MOST_ROWS, 10 * self.weights.size)
+            rows <= max(_MAX_ROWS, 10 * self.weights.size)
             and rows * self.graph.values_per_sample <= CACHE_VALUES
         )
 
@@ -181,11 +181,11 @@ class Shard:
         threads.for_each(prepare, spans)
         return Wave([chunks[rows.start] for rows in spans], advance)
 
-    def _term_site(self, term: Term, trace: Trace, data: Dataset) -> TermSite:
+    def _term_state(self, term: Term, trace: Trace, data: Dataset) -> TermState:
         prediction = trace.value(term.node)
         rows = None if term.output is None else data.targets[term.output]
         target = prediction if rows is None else stored_target(rows, prediction.shape[:-1])
         if term.smoothing:
             target = target * (1 - term.smoothing) + term.smoothing / term.classes
         weight = np.array(term.scale) if term.mask is None else term.scale * trace.value(term.mask)[0]
-        return TermSite(term, prediction, target, weight)
+        return TermState(term, prediction, target, weight)

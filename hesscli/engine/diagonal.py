@@ -44,7 +44,7 @@ def _diagonal(shard: Shard) -> Array:
             use = graph.use(lead.use)
             second = _forward_terms(chunk, lead, lead.use not in wide)
             second += from_outputs.get(lead.use, 0)
-            squares = [np.square(z) for z in chunk.trace.sites[lead.use].inputs]
+            squares = [np.square(z) for z in chunk.trace.states[lead.use].inputs]
             graph.matrices[use.matrix].add_into(diagonal, use.weight_gradient(squares, use.unflat(second)))
         return diagonal
 
@@ -54,14 +54,14 @@ def _diagonal(shard: Shard) -> Array:
 def _loss_terms_backward(chunk: Chunk, uses: frozenset[int]) -> dict[int, Array]:
     """By use, diag(J^T M J) = sum over outputs c of (J^T e_c)(J^T M e_c), as (units, N)."""
     found: dict[int, Array] = {}
-    for site in chunk.terms if uses else ():
-        if site.times_curvature is None:
+    for state in chunk.terms if uses else ():
+        if state.times_curvature is None:
             continue
-        shape = site.prediction.shape
-        for unit_vector in np.eye(site.prediction.size // len(chunk)):
+        shape = state.prediction.shape
+        for unit_vector in np.eye(state.prediction.size // len(chunk)):
             picked = np.broadcast_to(unit_vector.reshape(*shape[:-1], 1), shape)
-            both = np.stack([picked, site.times_curvature(picked)])
-            for step, cotangent in pull_back(chunk.trace, [(site.term.node, both)], uses):
+            both = np.stack([picked, state.times_curvature(picked)])
+            for step, cotangent in pull_back(chunk.trace, [(state.term.node, both)], uses):
                 if step in uses:
                     found[step] = found.get(step, 0) + (cotangent[0] * cotangent[1]).reshape(-1, len(chunk))
     return found
@@ -91,7 +91,7 @@ def _forward_terms(chunk: Chunk, lead: LeadIn, with_loss: bool) -> Array:
             sources = graph.nodes[step].inputs
             incoming = [tangents.get(source) for source in sources]
             terms += [
-                (source, graph.op(step).curvature(trace.sites[step], incoming, towards))
+                (source, graph.op(step).curvature(trace.states[step], incoming, towards))
                 for towards, source in enumerate(sources)
                 if source in tangents
             ]

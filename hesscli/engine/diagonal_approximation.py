@@ -13,9 +13,9 @@ import numpy as np
 from hesscli.arrays import Array
 from hesscli.engine.chunks import Chunk, Shard
 from hesscli.engine.objective import Objective, require_finite
-from hesscli.engine.terms import TermSite
+from hesscli.engine.terms import TermState
 from hesscli.network.losses import Pointwise
-from hesscli.network.ops.base import Bilinear, Op, Site
+from hesscli.network.ops.base import Bilinear, Op, OpState
 from hesscli.network.ops.elementwise import Elementwise
 from hesscli.network.ops.linear import AlongAxis, Scale
 from hesscli.network.ops.selection import Max
@@ -41,47 +41,47 @@ def _diagonal(shard: Shard) -> Array:
         for step in sorted(needed, reverse=True):
             if (second := seconds.pop(step, None)) is None:
                 continue
-            op, site = graph.op(step), trace.sites[step]
+            op, state = graph.op(step), trace.states[step]
             if step in graph.use_steps:
                 use = graph.use(step)
-                squares = [np.square(z) for z in site.inputs] if isinstance(op, Affine) else site.inputs
+                squares = [np.square(z) for z in state.inputs] if isinstance(op, Affine) else state.inputs
                 graph.matrices[use.matrix].add_into(diagonal, use.weight_gradient(squares, second))
             for towards, source in enumerate(graph.nodes[step].inputs):
                 if source in needed:
-                    seconds[source] = seconds.get(source, 0) + _through(op, site, second, towards)
+                    seconds[source] = seconds.get(source, 0) + _through(op, state, second, towards)
         return diagonal
 
     return shard.sum(of_chunk, "Diagonal approximation", keep=True)
 
 
-def _loss_diagonal(site: TermSite) -> Array:
-    times_curvature, shape = site.times_curvature, site.prediction.shape
+def _loss_diagonal(state: TermState) -> Array:
+    times_curvature, shape = state.times_curvature, state.prediction.shape
     if times_curvature is None:
         return np.zeros(shape)
-    if isinstance(site.term.formula, Pointwise):
+    if isinstance(state.term.formula, Pointwise):
         return times_curvature(np.ones(shape))
     return _entry_by_entry(lambda unit: unit * times_curvature(unit), shape, -len(shape))
 
 
-def _through(op: Op, site: Site, second: Array, towards: int) -> Array:
+def _through(op: Op, state: OpState, second: Array, towards: int) -> Array:
     """D at one input, from the op's own first- and second-order rules."""
     if isinstance(op, Affine):
-        return op.apply_transpose(np.square(site.matrix), second, towards)
+        return op.apply_transpose(np.square(state.matrix), second, towards)
     if isinstance(op, Bilinear):
-        return op.apply_transpose(second, np.square(site.inputs[1 - towards]), towards)
+        return op.apply_transpose(second, np.square(state.inputs[1 - towards]), towards)
     if isinstance(op, Elementwise | Scale | Max):  # each input reaches one output
-        slopes = op.transpose(site, np.ones(second.shape), 0)
-        bend = op.curvature(site, [np.ones(slopes.shape)], 0)
-        return slopes * op.transpose(site, second, 0) + (0 if bend is None else bend)
+        slopes = op.transpose(state, np.ones(second.shape), 0)
+        bend = op.curvature(state, [np.ones(slopes.shape)], 0)
+        return slopes * op.transpose(state, second, 0) + (0 if bend is None else bend)
     if isinstance(op, Softmax | LogSoftmax | AlongAxis):  # they mix along one axis
 
         def moved_alone(unit: Array) -> Array:
-            bend = op.curvature(site, [unit], 0)
-            carried = op.transpose(site, second * op.tangent(site, [unit]), 0)
+            bend = op.curvature(state, [unit], 0)
+            carried = op.transpose(state, second * op.tangent(state, [unit]), 0)
             return unit * (carried if bend is None else carried + bend)
 
-        return _entry_by_entry(moved_alone, site.inputs[0].shape, op.axis)
-    return op.transpose(site, second, towards)  # it only copies and adds, so J * J = J
+        return _entry_by_entry(moved_alone, state.inputs[0].shape, op.axis)
+    return op.transpose(state, second, towards)  # it only copies and adds, so J * J = J
 
 
 def _entry_by_entry(rule: Callable[[Array], Array], shape: tuple[int, ...], axis: int) -> Array:

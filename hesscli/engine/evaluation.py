@@ -9,7 +9,7 @@ from hesscli.arrays import Array
 from hesscli.engine.chunks import Chunk, Shard
 from hesscli.engine.objective import Objective, require_finite
 from hesscli.engine.passes import Trace, cotangent_terms, pull_back
-from hesscli.engine.terms import TermSite
+from hesscli.engine.terms import TermState
 from hesscli.network.graph import Network, from_stored
 from hesscli.network.loss_choice import BINARY, CATEGORICAL, SPARSE, canonical_name, final_activation
 from hesscli.network.records import Dataset
@@ -47,7 +47,7 @@ def evaluate(objective: Objective) -> Evaluation:
 
 
 def loss_at(objective: Objective, weights: Array) -> float:
-    """Return the true loss there, with no op held on its piece. It may be infinite or NaN."""
+    """Return the true loss there, with no op held on its branch. It may be infinite or NaN."""
     penalty = objective.network.penalty.value(weights, np.sign(weights))
     return float(objective.at(weights).total(_loss) + penalty)
 
@@ -59,9 +59,11 @@ def loss_floor(objective: Objective) -> float:
 
 def _floor(shard: Shard) -> Array:
     def of_chunk(chunk: Chunk) -> Array:
-        sites = [site for site in chunk.terms if site.term.output is not None]
-        best = [replace(site, prediction=site.term.formula.best_prediction(site.target)) for site in sites]
-        return np.asarray(sum(site.value(site.prediction) for site in best))
+        states = [state for state in chunk.terms if state.term.output is not None]
+        best = [
+            replace(state, prediction=state.term.formula.best_prediction(state.target)) for state in states
+        ]
+        return np.asarray(sum(state.value(state.prediction) for state in best))
 
     return shard.sum(of_chunk, "Loss", keep=True)
 
@@ -108,23 +110,23 @@ def _loss_gradient_and_hits(shard: Shard, thresholds: dict[int, float | None]) -
         gradient = np.zeros(shard.weights.size)
         add_gradient(gradient, chunk.trace, chunk.loss_gradients(chunk.trace))
         hits = [
-            _hits(site, thresholds[site.term.output])
-            for site in chunk.terms
-            if site.term.output in thresholds
+            _hits(state, thresholds[state.term.output])
+            for state in chunk.terms
+            if state.term.output in thresholds
         ]
         return np.concatenate([[chunk.loss(chunk.trace)], gradient, *hits])
 
     return shard.sum(of_chunk, "Loss and gradient")
 
 
-def _hits(site: TermSite, threshold: float | None) -> Array:
+def _hits(state: TermState, threshold: float | None) -> Array:
     """The counts of right answers, of all answers, and of targets that are not hard labels."""
-    term = site.term
+    term = state.term
     floor = term.smoothing / term.classes
-    soft = np.count_nonzero((site.target != floor) & (site.target != (1 - term.smoothing) + floor))
+    soft = np.count_nonzero((state.target != floor) & (state.target != (1 - term.smoothing) + floor))
     if threshold is None:
-        right = site.prediction.argmax(0) == site.target.argmax(0)
+        right = state.prediction.argmax(0) == state.target.argmax(0)
     else:
-        right = (site.prediction > threshold) == (site.target > 0.5)
-    counted = np.broadcast_to(site.weight != 0, right.shape)
+        right = (state.prediction > threshold) == (state.target > 0.5)
+    counted = np.broadcast_to(state.weight != 0, right.shape)
     return np.array([np.count_nonzero(right & counted), np.count_nonzero(counted), soft])

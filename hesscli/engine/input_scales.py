@@ -54,10 +54,10 @@ def _sums(shard: Shard) -> Array:
 
     def of_chunk(chunk: Chunk) -> Array:
         sums, seeds = np.zeros((3, shard.weights.size)), []
-        for site, probe in zip(chunk.terms, probes, strict=True):
-            if site.times_curvature is not None:
-                probe = np.broadcast_to(probe, site.prediction.shape)
-                seeds.append((site.term.node, np.stack([probe, site.times_curvature(probe)])))
+        for state, probe in zip(chunk.terms, probes, strict=True):
+            if state.times_curvature is not None:
+                probe = np.broadcast_to(probe, state.prediction.shape)
+                seeds.append((state.term.node, np.stack([probe, state.times_curvature(probe)])))
         gains = {
             step: np.einsum("cm,cm->c", *graph.use(step).flat(cotangents))
             for step, cotangents in pull_back(chunk.trace, seeds, graph.use_steps)
@@ -68,7 +68,7 @@ def _sums(shard: Shard) -> Array:
             own = np.zeros((3, use.rows, use.groups, use.units))
             own[2] = gains[step].reshape(use.groups, use.units) if step in gains else 0
             if isinstance(use, Affine):
-                for span, z in zip(use.spans, map(use.flat, chunk.trace.sites[step].inputs), strict=True):
+                for span, z in zip(use.spans, map(use.flat, chunk.trace.states[step].inputs), strict=True):
                     both = np.array([np.einsum("cm,cm->c", z, z), np.count_nonzero(z, axis=1)])
                     own[:2, span] = both.reshape(2, -1, use.groups, 1)
             graph.matrices[use.matrix].add_into(sums, own)

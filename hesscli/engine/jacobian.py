@@ -8,7 +8,7 @@ import numpy as np
 from hesscli.arrays import Array
 from hesscli.engine.chunks import Chunk, Shard
 from hesscli.engine.passes import Trace, pull_back
-from hesscli.engine.terms import TermSite
+from hesscli.engine.terms import TermState
 from hesscli.network.graph import Graph, Network, to_stored
 from hesscli.network.records import Dataset
 
@@ -44,25 +44,25 @@ def outer_product_factors(shard: Shard) -> Iterator[tuple[Array, Array]]:
 
     def of_chunk(chunk: Chunk) -> tuple[Array, Array]:
         vectors, signs = [np.empty((0, size))], [np.empty(0)]
-        for site in chunk.terms:
-            if site.times_curvature is not None:
-                roots, sign = _curvature_roots(site)
-                vectors.append(_pulled_to_weights(chunk.trace, site.term.node, roots, size)[sign != 0])
+        for state in chunk.terms:
+            if state.times_curvature is not None:
+                roots, sign = _curvature_roots(state)
+                vectors.append(_pulled_to_weights(chunk.trace, state.term.node, roots, size)[sign != 0])
                 signs.append(sign[sign != 0])
         return np.concatenate(vectors), np.concatenate(signs)
 
     return shard.map(of_chunk, "Outer products", _copies(shard.graph, count, size))
 
 
-def _curvature_roots(site: TermSite) -> tuple[Array, Array]:
+def _curvature_roots(state: TermState) -> tuple[Array, Array]:
     """The columns of L as seeds (K * P, K, *positions, N), and s (N, K * P). M never couples positions."""
-    assert site.times_curvature is not None
-    classes, *positions, rows = shape = site.prediction.shape
+    assert state.times_curvature is not None
+    classes, *positions, rows = shape = state.prediction.shape
     places = prod(positions)
     units = np.broadcast_to(
         np.eye(classes).reshape(classes, classes, *(1,) * (len(shape) - 1)), (classes, *shape)
     )
-    values, vectors = np.linalg.eigh(site.times_curvature(units).reshape(classes, classes, places, rows).T)
+    values, vectors = np.linalg.eigh(state.times_curvature(units).reshape(classes, classes, places, rows).T)
     values[np.abs(values) <= classes * np.finfo(float).eps * np.abs(values).max(-1, keepdims=True)] = 0
     roots = np.einsum("npkc,npc,pq->pckqn", vectors, np.sqrt(np.abs(values)), np.eye(places))
     return roots.reshape(-1, *shape), np.sign(values).reshape(rows, -1)
@@ -76,7 +76,7 @@ def _pulled_to_weights(trace: Trace, node: int, seeds: Array, size: int) -> Arra
         if step not in graph.use_steps:
             continue
         use = graph.use(step)
-        z = use.design(trace.sites[step].inputs, slice(None)).reshape(use.rows, use.groups, -1, rows)
+        z = use.design(trace.states[step].inputs, slice(None)).reshape(use.rows, use.groups, -1, rows)
         d = cotangent.reshape(count, use.groups, use.units, -1, rows)
         terms = np.einsum("igpn,tgjpn->ntigj", z, d, optimize=z.shape[2] > 1)
         graph.matrices[use.matrix].add_into(jacobians, terms)

@@ -34,7 +34,7 @@ class LeadIn:
         if self.mixer is None:
             return {self.end: self.spread(joint, units)}
         mixer = trace.graph.affine(self.mixer)
-        return {self.mixer: self.mixed(mixer, trace.sites[self.mixer].matrix, joint, units)}
+        return {self.mixer: self.mixed(mixer, trace.states[self.mixer].matrix, joint, units)}
 
     def curvature(self, trace: Trace, joint: ByNode) -> Array | None:
         """The share of R(d) at the use that is due to the lead-in's own ops. It too stays in its channel."""

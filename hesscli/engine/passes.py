@@ -10,7 +10,7 @@ import numpy as np
 
 from hesscli.arrays import Array
 from hesscli.network.graph import Graph
-from hesscli.network.ops.base import Site
+from hesscli.network.ops.base import OpState
 from hesscli.network.ops.linear import Slice
 from hesscli.network.ops.weights import Affine, WeightUse
 
@@ -22,39 +22,41 @@ class Trace:
     """A forward pass over one chunk of samples."""
 
     graph: Graph
-    sites: dict[int, Site]
+    states: dict[int, OpState]
 
     def value(self, node: int) -> Array:
-        return self.sites[node].output
+        return self.states[node].output
 
 
 def forward(graph: Graph, inputs: Sequence[Array], matrices: Sequence[Array]) -> Trace:
-    sites = {node: Site((), output=x) for node, x in zip(graph.inputs, inputs, strict=True)}
+    states = {node: OpState((), output=x) for node, x in zip(graph.inputs, inputs, strict=True)}
     for step in graph.steps:
         op = graph.op(step)
-        site = sites[step] = Site([sites[source].output for source in graph.nodes[step].inputs])
-        site.piece = op.piece(site.inputs)
+        state = states[step] = OpState([states[source].output for source in graph.nodes[step].inputs])
+        state.branch = op.branch(state.inputs)
         if isinstance(op, WeightUse):
-            site.matrix = matrices[op.matrix]
-        site.output = op.forward(site)
-    return Trace(graph, sites)
+            state.matrix = matrices[op.matrix]
+        state.output = op.forward(state)
+    return Trace(graph, states)
 
 
 def forward_held(base: Trace, matrices: ByNode, values: ByNode | None = None) -> Trace:
-    """Rerun what depends on some changed matrices or node values, with every op held on its piece in `base`.
+    """Rerun what depends on some changed matrices or node values, with every op held on its branch in `base`.
 
     The changes may carry a leading axis, which evaluates many of them at once.
     """
     graph, values = base.graph, values or {}
-    sites = dict(base.sites)
+    states = dict(base.states)
     changed = graph.downstream(frozenset([*values, *(step for m in matrices for step in graph.uses[m])]))
     for step in sorted(changed):
-        op, held = graph.op(step), base.sites[step]
-        site = sites[step] = Site([sites[source].output for source in graph.nodes[step].inputs], held.piece)
+        op, held = graph.op(step), base.states[step]
+        state = states[step] = OpState(
+            [states[source].output for source in graph.nodes[step].inputs], held.branch
+        )
         if isinstance(op, WeightUse):
-            site.matrix = matrices.get(op.matrix, held.matrix)
-        site.output = values[step] if step in values else op.forward(site)
-    return Trace(graph, sites)
+            state.matrix = matrices.get(op.matrix, held.matrix)
+        state.output = values[step] if step in values else op.forward(state)
+    return Trace(graph, states)
 
 
 def push_forward(trace: Trace, seeds: ByNode, steps: Iterable[int] | None = None) -> dict[int, Array]:
@@ -63,7 +65,7 @@ def push_forward(trace: Trace, seeds: ByNode, steps: Iterable[int] | None = None
     for step in sorted(graph.downstream(frozenset(seeds))) if steps is None else steps:
         incoming = [tangents.get(source) for source in graph.nodes[step].inputs]
         if any(tangent is not None for tangent in incoming):
-            tangent = graph.op(step).tangent(trace.sites[step], incoming)
+            tangent = graph.op(step).tangent(trace.states[step], incoming)
             tangents[step] = tangent + seeds[step] if step in seeds else tangent
     return tangents
 
@@ -91,21 +93,21 @@ def pull_back(
         cotangent = totals.pop(step)
         if cotangent is not None:
             yield step, cotangent
-        op, site, sources = graph.op(step), trace.sites[step], graph.nodes[step].inputs
+        op, state, sources = graph.op(step), trace.states[step], graph.nodes[step].inputs
         incoming = [tangents.get(source) for source in sources] if tangents and op.curved else []
         for towards, source in enumerate(sources):
             if source not in needed:
                 continue
             if any(tangent is not None for tangent in incoming):
-                totals.add(source, op.curvature(site, incoming, towards), owned=True)
-            if isinstance(op, Affine) and op.matrix in moved and site.cotangent is not None:
-                totals.add(source, op.apply_transpose(moved[op.matrix], site.cotangent, towards), owned=True)
+                totals.add(source, op.curvature(state, incoming, towards), owned=True)
+            if isinstance(op, Affine) and op.matrix in moved and state.cotangent is not None:
+                totals.add(source, op.apply_transpose(moved[op.matrix], state.cotangent, towards), owned=True)
             if cotangent is None:
                 continue
             if isinstance(op, Slice):
                 totals.add_slice(source, op, cotangent)
             else:
-                totals.add(source, op.transpose(site, cotangent, towards))
+                totals.add(source, op.transpose(state, cotangent, towards))
     if steps is not None:
         yield from totals.sums.items()
 
@@ -117,7 +119,7 @@ def cotangent_terms(
     for step, cotangent in cotangents:
         if step in uses:
             use = trace.graph.use(step)
-            yield use.matrix, use.weight_gradient(trace.sites[step].inputs, cotangent)
+            yield use.matrix, use.weight_gradient(trace.states[step].inputs, cotangent)
 
 
 class _Totals:

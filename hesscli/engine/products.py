@@ -29,7 +29,7 @@ def hessian_product(objective: Objective, directions: Array) -> Array:
 def cross_terms(trace: Trace, tangents: ByNode, uses: frozenset[int]) -> Iterator[tuple[int, Array]]:
     """Yield (matrix, R(z) d^T as (T, I, G, J)) at each of some uses."""
     for step in sorted(uses):
-        use, cotangent = trace.graph.use(step), trace.sites[step].cotangent
+        use, cotangent = trace.graph.use(step), trace.states[step].cotangent
         incoming = [tangents.get(source) for source in trace.graph.nodes[step].inputs]
         if isinstance(use, Affine) and cotangent is not None and any(t is not None for t in incoming):
             yield use.matrix, use.weight_gradient(incoming, cotangent, with_bias=False)
@@ -55,7 +55,7 @@ def _add_products(products: Array, chunk: Chunk, directions: Array) -> None:
     along = {matrix: graph.matrices[matrix].values(directions) for matrix in graph.uses}
     along = {matrix: direction for matrix, direction in along.items() if direction.any()}
     seeds = {
-        step: graph.use(step).apply(direction, trace.sites[step].inputs)
+        step: graph.use(step).apply(direction, trace.states[step].inputs)
         for matrix, direction in along.items()
         for step in graph.uses[matrix]
     }

@@ -23,8 +23,8 @@ class Term:
 
 
 @dataclass(frozen=True)
-class TermSite:
-    """A term at one chunk, held on the pieces that its prediction is on."""
+class TermState:
+    """A term at one chunk, held on the branches that its prediction is on."""
 
     term: Term
     prediction: Array  # (K, positions..., N)
@@ -32,21 +32,21 @@ class TermSite:
     weight: Array  # the scale times the mask; broadcasts against (positions..., N)
 
     @cached_property
-    def piece(self) -> Any:
-        return self.term.formula.piece(self.prediction, self.target)
+    def branch(self) -> Any:
+        return self.term.formula.branch(self.prediction, self.target)
 
     @cached_property
     def times_curvature(self) -> TimesCurvature | None:
         """t -> M t, or None where M is zero."""
-        return self.term.formula.curvature(self.prediction, self.target, self.piece, self.weight)
+        return self.term.formula.curvature(self.prediction, self.target, self.branch, self.weight)
 
     def value(self, prediction: Array) -> Array:
         """The chunk's share of the loss, for each entry of any leading axis."""
-        terms = self.term.formula.value(prediction, self.target, self.piece) * self.weight
+        terms = self.term.formula.value(prediction, self.target, self.branch) * self.weight
         return terms.sum(axis=tuple(range(1 - self.target.ndim, 0)))
 
     def gradient(self, prediction: Array) -> Array:
-        return self.term.formula.gradient(prediction, self.target, self.piece) * self.weight
+        return self.term.formula.gradient(prediction, self.target, self.branch) * self.weight
 
 
 def stored_target(rows: Array, shape: Shape) -> Array:

@@ -23,7 +23,7 @@ Result = TypeVar("Result")
 
 # Values in one plain forward pass over a chunk of rows. A pass with moments holds about ten times as many.
 _CHUNK_VALUES = 1 << 16
-_FEWEST_CHUNK_ROWS = 64
+_MIN_CHUNK_ROWS = 64
 _SAMPLED_PAIRS = 128
 
 
@@ -111,7 +111,7 @@ class Observations:
     @cached_property
     def _chunks(self) -> list[slice]:
         sources = self.stack.size(self.stack.inputs[0]) if self.inputs is None else 0
-        most = max(_CHUNK_VALUES // (self.stack.values_per_sample * (1 + sources // 4)), _FEWEST_CHUNK_ROWS)
+        most = max(_CHUNK_VALUES // (self.stack.values_per_sample * (1 + sources // 4)), _MIN_CHUNK_ROWS)
         count = -(-self.rows // most)
         return [slice(self.rows * k // count, self.rows * (k + 1) // count) for k in range(count)]
 

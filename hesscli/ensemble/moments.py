@@ -13,7 +13,7 @@ import numpy as np
 from hesscli.arrays import Array
 from hesscli.ensemble.rules import Rule, ratio
 from hesscli.network.graph import Graph
-from hesscli.network.ops.base import Site
+from hesscli.network.ops.base import OpState
 from hesscli.network.ops.elementwise import Elementwise
 from hesscli.network.ops.linear import Scale
 from hesscli.network.ops.weights import Affine
@@ -107,7 +107,9 @@ class Propagation:
             own = None if x.own is None else op.apply(op.apply(x.own))
             return Moments(mean, own, None if x.jacobian is None else op.apply(x.jacobian))
 
-        return scaled(value, op.forward(Site([value.mean]))), lambda back: scaled(back, op.apply(back.mean))
+        return scaled(value, op.forward(OpState([value.mean]))), lambda back: scaled(
+            back, op.apply(back.mean)
+        )
 
     def _affine(self, op: Affine, z: Moments) -> tuple[Moments, Reverse]:
         """y = W z, where a bias is a weight whose z is 1.
@@ -122,8 +124,8 @@ class Propagation:
         second_moment = z.mean * z.mean if known else z.mean * z.mean + self._variance(z)
         own = op.apply(variance, [second_moment])
         if z.own is not None:
-            own += op.tangent(Site((), matrix=mean * mean), [z.own])
-        jacobian = None if z.jacobian is None else op.tangent(Site((), matrix=mean), [z.jacobian])
+            own += op.tangent(OpState((), matrix=mean * mean), [z.own])
+        jacobian = None if z.jacobian is None else op.tangent(OpState((), matrix=mean), [z.jacobian])
 
         def reverse(y: Moments) -> Moments:
             assert y.own is not None

@@ -28,19 +28,19 @@ def gauss_hermite(function: Elementwise, mean: Array, variance: Array) -> tuple[
     rectifier gets its exact moments, and any other function seven points.
     """
     if function is RELU or function.name == "leaky_relu":
-        return _rectifier(-float(function.value(_MINUS_ONE, function.piece([_MINUS_ONE]))), mean, variance)
+        return _rectifier(-float(function.value(_MINUS_ONE, function.branch([_MINUS_ONE]))), mean, variance)
     nodes, weights = _quadrature(3 if function in (TANH, SIGMOID) else 7)
     std = np.sqrt(variance)
     points = mean + std * nodes[:, None, None]
-    piece = function.piece([points])
-    values = function.value(points, piece)
+    branch = function.branch([points])
+    values = function.value(points, branch)
     middle = values[len(nodes) // 2]
     deviations = values - middle  # first from the middle value, so that a small variance keeps its digits
     shift = _weighted(weights, deviations)
     deviations -= shift
 
     def reverse(to_mean: Array, to_variance: Array) -> tuple[Array, Array]:
-        to_points = (to_mean + 2 * to_variance * deviations) * function.slope(points, piece)
+        to_points = (to_mean + 2 * to_variance * deviations) * function.derivative(points, branch)
         return _weighted(weights, to_points), ratio(_weighted(weights * nodes / 2, to_points), std)
 
     return middle + shift, _weighted(weights, deviations * deviations), reverse
@@ -74,8 +74,12 @@ def _rectifier(leak: float, mean: Array, variance: Array) -> tuple[Array, Array,
 
 def taylor(tanh: Elementwise, mean: Array, variance: Array) -> tuple[Array, Array, Reverse]:
     """m(z) = h + h'' v / 2 and v(z) = h'^2 v. Its reverse pass needs h''', so it is for tanh alone."""
-    assert tanh.bend is not None
-    value, slope, bend = tanh.value(mean, None), tanh.slope(mean, None), tanh.bend(mean, None)
+    assert tanh.second_derivative is not None
+    value, slope, bend = (
+        tanh.value(mean, None),
+        tanh.derivative(mean, None),
+        tanh.second_derivative(mean, None),
+    )
 
     def reverse(to_mean: Array, to_variance: Array) -> tuple[Array, Array]:
         half_third = -(slope * slope + value * bend)  # h''' / 2, from h'' = -2 h h'

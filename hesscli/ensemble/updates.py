@@ -16,7 +16,7 @@ from hesscli.progress import Advance
 
 # Learning stops when so many sweeps have gained less than this, on average. Moving means cross plateaus.
 _PATIENCE, _PATIENCE_WITH_HELD_MEANS = 50, 10
-_LEAST_GAIN = 2e-4  # nats a sweep
+_MIN_GAIN = 2e-4  # nats a sweep
 
 _VARIANCE_STEPS = (1.0, 0.5, 0.25, 0.125)
 _LINE_SEARCH_TRIES = 8
@@ -70,7 +70,7 @@ def learn(ensemble: Ensemble, schedule: Schedule, advance: Advance, earlier: Arr
             ensemble = _update_hyperparameters(ensemble)
         costs.append(ensemble.cost)
         advance(1)
-        settled = schedule.pace(costs) < _LEAST_GAIN
+        settled = schedule.pace(costs) < _MIN_GAIN
     advance(schedule.sweeps - len(costs))
     return Learned(ensemble, np.array(costs), settled)
 

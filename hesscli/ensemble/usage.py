@@ -11,7 +11,7 @@ from hesscli.ensemble.rules import ratio
 from hesscli.ensemble.start import affine_steps
 from hesscli.network.layout import Layout
 
-_LEAST_EFFECT = 0.5  # nats: a shift of the outputs as large as the noise of one observation
+_MIN_EFFECT = 0.5  # nats: a shift of the outputs as large as the noise of one observation
 
 
 def switched_off(ensemble: Ensemble, layout: Layout, seed: int) -> dict[str, Indices]:
@@ -26,7 +26,7 @@ def switched_off(ensemble: Ensemble, layout: Layout, seed: int) -> dict[str, Ind
         if positions is not None
     }
     effects = _effects(ensemble, frozenset(hidden.values()), seed)
-    return {layer: np.flatnonzero(effects[node] < _LEAST_EFFECT) for layer, node in hidden.items()}
+    return {layer: np.flatnonzero(effects[node] < _MIN_EFFECT) for layer, node in hidden.items()}
 
 
 def _effects(ensemble: Ensemble, nodes: frozenset[int], seed: int) -> dict[int, Array]:

@@ -1,4 +1,4 @@
-"""Scalar functions, each as f, f' and f'' of (x, piece).
+"""Scalar functions, each as f, f' and f'' of (x, branch).
 
 No derivative subtracts nearly equal numbers (1 - tanh^2, s(1 - s)), so a saturated unit keeps its digits.
 At a kink the derivative is the one that Keras gives on TensorFlow.
@@ -24,7 +24,7 @@ def sigmoid(x: Array) -> Array:
     return 1 / (1 + np.exp(np.minimum(-x, _LARGEST_EXPONENT)))
 
 
-def sigmoid_slope(x: Array) -> Array:
+def sigmoid_derivative(x: Array) -> Array:
     decay = np.exp(-np.abs(x))
     return decay / np.square(1 + decay)
 
@@ -33,20 +33,22 @@ def softplus(x: Array) -> Array:
     return np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))
 
 
-def tanh_slope(x: Array) -> Array:
-    return 4 * sigmoid_slope(2 * x)
+def tanh_derivative(x: Array) -> Array:
+    return 4 * sigmoid_derivative(2 * x)
 
 
-def _sigmoid_bend(x: Array) -> Array:
-    return -np.tanh(x / 2) * sigmoid_slope(x)
+def _sigmoid_second_derivative(x: Array) -> Array:
+    return -np.tanh(x / 2) * sigmoid_derivative(x)
 
 
-def _tanh_bend(x: Array) -> Array:
-    return -2 * np.tanh(x) * tanh_slope(x)
+def _tanh_second_derivative(x: Array) -> Array:
+    return -2 * np.tanh(x) * tanh_derivative(x)
 
 
-def smooth(name: str, value: Function, slope: Function, bend: Function) -> Elementwise:
-    return Elementwise(name, lambda x, _: value(x), lambda x, _: slope(x), lambda x, _: bend(x))
+def smooth(name: str, value: Function, derivative: Function, second_derivative: Function) -> Elementwise:
+    return Elementwise(
+        name, lambda x, _: value(x), lambda x, _: derivative(x), lambda x, _: second_derivative(x)
+    )
 
 
 class Line(NamedTuple):
@@ -63,17 +65,17 @@ def piecewise_linear(name: str, slope: float, offset: float, *lines: Line) -> El
     slopes = np.array([slope, *(line.slope for line in lines)], np.float64)
     offsets = np.array([offset, *(line.offset for line in lines)], np.float64)
 
-    def find_piece(x: Array) -> Array:
-        piece = np.zeros(x.shape, np.int8)
+    def find_branch(x: Array) -> Array:
+        branch = np.zeros(x.shape, np.int8)
         for line in lines:
-            piece += x >= line.start if line.closed else x > line.start
-        return piece
+            branch += x >= line.start if line.closed else x > line.start
+        return branch
 
     return Elementwise(
         name,
-        lambda x, piece: x * slopes[piece] + offsets[piece],
-        lambda _, piece: slopes[piece],
-        find_piece=find_piece,
+        lambda x, branch: x * slopes[branch] + offsets[branch],
+        lambda _, branch: slopes[branch],
+        find_branch=find_branch,
     )
 
 
@@ -90,14 +92,14 @@ def _exponential_linear(name: str, below: float, at_zero: float | None, above: f
     """below * (e^x - 1) for x < 0, and above * x for x > 0. At 0, a line of its own or else the curve."""
     slopes = np.array([at_zero or 0.0, above, 0.0])  # by the sign of x
 
-    def bend(x: Array, sign: Array) -> Array:
+    def second_derivative(x: Array, sign: Array) -> Array:
         return np.exp(np.minimum(x, _LARGEST_EXPONENT)) * (below * (sign < 0))
 
     return Elementwise(
         name,
         lambda x, sign: np.expm1(np.minimum(x, _LARGEST_EXPONENT)) * (below * (sign < 0)) + x * slopes[sign],
-        lambda x, sign: bend(x, sign) + slopes[sign],
-        bend,
+        lambda x, sign: second_derivative(x, sign) + slopes[sign],
+        second_derivative,
         lambda x: (x > 0).astype(np.int8) - (x <= 0 if at_zero is None else x < 0),
     )
 
@@ -105,15 +107,17 @@ def _exponential_linear(name: str, below: float, at_zero: float | None, above: f
 def _times_x(name: str, gate: Elementwise) -> Elementwise:
     """f = x g, so f' = g + x g' and f'' = 2 g' + x g''."""
 
-    def bend(x: Array, piece: Array) -> Array:
-        return 2 * gate.slope(x, piece) + (0 if gate.bend is None else x * gate.bend(x, piece))
+    def second_derivative(x: Array, branch: Array) -> Array:
+        return 2 * gate.derivative(x, branch) + (
+            0 if gate.second_derivative is None else x * gate.second_derivative(x, branch)
+        )
 
     return Elementwise(
         name,
-        lambda x, piece: x * gate.value(x, piece),
-        lambda x, piece: gate.value(x, piece) + x * gate.slope(x, piece),
-        bend,
-        gate.find_piece,
+        lambda x, branch: x * gate.value(x, branch),
+        lambda x, branch: gate.value(x, branch) + x * gate.derivative(x, branch),
+        second_derivative,
+        gate.find_branch,
     )
 
 
@@ -134,20 +138,23 @@ def _sigmoid_of_cubic(linear: float, cubic: float) -> Elementwise:
         x = np.clip(x, -_FLAT_BEYOND, _FLAT_BEYOND)
         return x * (linear + cubic * x * x), linear + 3 * cubic * x * x, 6 * cubic * x
 
-    def slope(x: Array) -> Array:
-        u, u_slope, _ = inner(x)
-        return sigmoid_slope(u) * u_slope
+    def derivative(x: Array) -> Array:
+        u, u_derivative, _ = inner(x)
+        return sigmoid_derivative(u) * u_derivative
 
-    def bend(x: Array) -> Array:
-        u, u_slope, u_bend = inner(x)
-        return _sigmoid_bend(u) * np.square(u_slope) + sigmoid_slope(u) * u_bend
+    def second_derivative(x: Array) -> Array:
+        u, u_derivative, u_second_derivative = inner(x)
+        return (
+            _sigmoid_second_derivative(u) * np.square(u_derivative)
+            + sigmoid_derivative(u) * u_second_derivative
+        )
 
-    return smooth("sigmoid of a cubic", lambda x: sigmoid(inner(x)[0]), slope, bend)
+    return smooth("sigmoid of a cubic", lambda x: sigmoid(inner(x)[0]), derivative, second_derivative)
 
 
-def _mish_gate_bend(x: Array) -> Array:
+def _mish_gate_second_derivative(x: Array) -> Array:
     soft = softplus(x)
-    return tanh_slope(soft) * (sigmoid_slope(x) - 2 * np.tanh(soft) * np.square(sigmoid(x)))
+    return tanh_derivative(soft) * (sigmoid_derivative(x) - 2 * np.tanh(soft) * np.square(sigmoid(x)))
 
 
 def _squareplus(x: Array) -> Array:
@@ -161,13 +168,16 @@ def _exp(x: Array) -> Array:
         return np.exp(x)
 
 
-TANH = smooth("tanh", np.tanh, tanh_slope, _tanh_bend)
-SIGMOID = smooth("sigmoid", sigmoid, sigmoid_slope, _sigmoid_bend)
+TANH = smooth("tanh", np.tanh, tanh_derivative, _tanh_second_derivative)
+SIGMOID = smooth("sigmoid", sigmoid, sigmoid_derivative, _sigmoid_second_derivative)
 ONE_MINUS_SIGMOID = smooth(
-    "1 - sigmoid", lambda x: sigmoid(-x), lambda x: -sigmoid_slope(x), lambda x: -_sigmoid_bend(x)
+    "1 - sigmoid",
+    lambda x: sigmoid(-x),
+    lambda x: -sigmoid_derivative(x),
+    lambda x: -_sigmoid_second_derivative(x),
 )
 RELU = Elementwise(
-    "relu", lambda x, on: x * on, lambda _, on: on.astype(np.float64), find_piece=lambda x: x > 0
+    "relu", lambda x, on: x * on, lambda _, on: on.astype(np.float64), find_branch=lambda x: x > 0
 )
 HARD_SIGMOID = piecewise_linear("hard_sigmoid", 0, 0, Line(-3, 1 / 6, 0.5), Line(3, 0, 1, closed=True))
 APPROXIMATE_GELU = _times_x("gelu", _sigmoid_of_cubic(sqrt(8 / pi), sqrt(8 / pi) * 0.044715))
@@ -177,8 +187,8 @@ _NORMAL_CDF = smooth("normal cdf", _normal_cdf, _normal_density, lambda x: -x * 
 _MISH_GATE = smooth(
     "tanh of softplus",
     lambda x: np.tanh(softplus(x)),
-    lambda x: tanh_slope(softplus(x)) * sigmoid(x),
-    _mish_gate_bend,
+    lambda x: tanh_derivative(softplus(x)) * sigmoid(x),
+    _mish_gate_second_derivative,
 )
 
 # By Keras's name. An entry here is all that a new activation needs.
@@ -200,9 +210,16 @@ ACTIVATIONS: dict[str, Elementwise] = {
         _times_x("hard_silu", HARD_SIGMOID),
         _times_x("hard_swish", HARD_SIGMOID),
         smooth("exponential", _exp, _exp, _exp),
-        smooth("softplus", softplus, sigmoid, sigmoid_slope),
-        smooth("log_sigmoid", lambda x: -softplus(-x), lambda x: sigmoid(-x), lambda x: -sigmoid_slope(x)),
-        smooth("tanh_shrink", lambda x: x - np.tanh(x), lambda x: np.tanh(x) ** 2, lambda x: -_tanh_bend(x)),
+        smooth("softplus", softplus, sigmoid, sigmoid_derivative),
+        smooth(
+            "log_sigmoid", lambda x: -softplus(-x), lambda x: sigmoid(-x), lambda x: -sigmoid_derivative(x)
+        ),
+        smooth(
+            "tanh_shrink",
+            lambda x: x - np.tanh(x),
+            lambda x: np.tanh(x) ** 2,
+            lambda x: -_tanh_second_derivative(x),
+        ),
         smooth(
             "squareplus",
             _squareplus,
@@ -223,9 +240,9 @@ ACTIVATIONS: dict[str, Elementwise] = {
         ),
         Elementwise(
             "sparse_plus",
-            lambda x, piece: np.square((x + 1) * (piece == 1)) / 4 + x * (piece == 2),
-            lambda x, piece: (x + 1) * (piece == 1) / 2 + (piece == 2),
-            lambda _, piece: (piece == 1) / 2,
+            lambda x, branch: np.square((x + 1) * (branch == 1)) / 4 + x * (branch == 2),
+            lambda x, branch: (x + 1) * (branch == 1) / 2 + (branch == 2),
+            lambda _, branch: (branch == 1) / 2,
             lambda x: (x > -1).astype(np.int8) + (x >= 1),
         ),
     )

@@ -188,7 +188,7 @@ class WeightPenalty:
     constant: float = 0.0
 
     def value(self, weights: Array, signs: Array) -> Array:
-        """For weights (..., W), with |w| held on the piece that `signs` gives."""
+        """For weights (..., W), with |w| held on the branch that `signs` gives."""
         return weights @ (self.l1 * signs) + np.square(weights) @ self.l2 + self.constant
 
     def gradient(self, weights: Array, signs: Array) -> Array:

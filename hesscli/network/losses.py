@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from hesscli.arrays import Array
-from hesscli.network.activations import sigmoid, sigmoid_slope, softplus, tanh_slope
+from hesscli.network.activations import sigmoid, sigmoid_derivative, softplus, tanh_derivative
 from hesscli.network.ops.selection import weighted_sum
 from hesscli.network.ops.softmax import Distribution, log_softmax
 from hesscli.network.records import Penalty
@@ -22,8 +22,8 @@ TimesCurvature = Callable[[Array], Array]
 
 
 class Loss(ABC):
-    def piece(self, a: Array, y: Array) -> Array | None:
-        """Which smooth piece each entry is on; None for a smooth loss."""
+    def branch(self, a: Array, y: Array) -> Array | None:
+        """Which smooth branch each entry is on; None for a smooth loss."""
         return None
 
     def best_prediction(self, y: Array) -> Array:
@@ -31,44 +31,44 @@ class Loss(ABC):
         return y
 
     @abstractmethod
-    def value(self, a: Array, y: Array, piece: Any) -> Array:
+    def value(self, a: Array, y: Array, branch: Any) -> Array:
         """The terms: (..., positions..., N)."""
 
     @abstractmethod
-    def gradient(self, a: Array, y: Array, piece: Any) -> Array: ...
+    def gradient(self, a: Array, y: Array, branch: Any) -> Array: ...
 
     @abstractmethod
-    def curvature(self, a: Array, y: Array, piece: Any, weight: Array) -> TimesCurvature | None:
+    def curvature(self, a: Array, y: Array, branch: Any, weight: Array) -> TimesCurvature | None:
         """t -> weight * M t, or None where M is zero."""
 
 
 @dataclass(frozen=True)
 class Pointwise(Loss):
-    """The mean or sum over K of f(a_k, y_k), stated as f, f' and f'' of (a, y, piece). M is diagonal."""
+    """The mean or sum over K of f(a_k, y_k), stated as f, f' and f'' of (a, y, branch). M is diagonal."""
 
     each: Rule
-    slope: Rule
-    bend: Rule | None = None
-    find_piece: Callable[[Array, Array], Array] | None = None
+    derivative: Rule
+    second_derivative: Rule | None = None
+    find_branch: Callable[[Array, Array], Array] | None = None
     summed: bool = False
     link: Callable[[Array], Array] | None = None  # the best prediction, where that is not y itself
 
     def best_prediction(self, y: Array) -> Array:
         return y if self.link is None else self.link(y)
 
-    def piece(self, a: Array, y: Array) -> Array | None:
-        return None if self.find_piece is None else self.find_piece(a, y)
+    def branch(self, a: Array, y: Array) -> Array | None:
+        return None if self.find_branch is None else self.find_branch(a, y)
 
-    def value(self, a: Array, y: Array, piece: Any) -> Array:
-        return self.each(a, y, piece).sum(-y.ndim) * self._share(y)
+    def value(self, a: Array, y: Array, branch: Any) -> Array:
+        return self.each(a, y, branch).sum(-y.ndim) * self._share(y)
 
-    def gradient(self, a: Array, y: Array, piece: Any) -> Array:
-        return np.broadcast_to(self.slope(a, y, piece), a.shape) * self._share(y)
+    def gradient(self, a: Array, y: Array, branch: Any) -> Array:
+        return np.broadcast_to(self.derivative(a, y, branch), a.shape) * self._share(y)
 
-    def curvature(self, a: Array, y: Array, piece: Any, weight: Array) -> TimesCurvature | None:
-        if self.bend is None:
+    def curvature(self, a: Array, y: Array, branch: Any, weight: Array) -> TimesCurvature | None:
+        if self.second_derivative is None:
             return None
-        diagonal = self.bend(a, y, piece) * (weight * self._share(y))
+        diagonal = self.second_derivative(a, y, branch) * (weight * self._share(y))
         return lambda t: t * diagonal
 
     def _share(self, y: Array) -> float:
@@ -81,13 +81,13 @@ class SoftmaxCrossEntropy(Loss):
     def best_prediction(self, y: Array) -> Array:
         return _log(y)
 
-    def value(self, a: Array, y: Array, piece: Any) -> Array:
+    def value(self, a: Array, y: Array, branch: Any) -> Array:
         return -weighted_sum(log_softmax(a, -y.ndim), y, -y.ndim)
 
-    def gradient(self, a: Array, y: Array, piece: Any) -> Array:
+    def gradient(self, a: Array, y: Array, branch: Any) -> Array:
         return Distribution.of(a, -y.ndim).excess_over(y)
 
-    def curvature(self, a: Array, y: Array, piece: Any, weight: Array) -> TimesCurvature:
+    def curvature(self, a: Array, y: Array, branch: Any, weight: Array) -> TimesCurvature:
         distribution = Distribution.of(a, -y.ndim)
         weighted = distribution.p * (weight * y.sum(0))
         return lambda t: distribution.centred(t) * weighted
@@ -119,29 +119,29 @@ class ClippedCrossEntropy(Loss):
 
     clip_first: bool
 
-    def piece(self, a: Array, y: Array) -> Array:
+    def branch(self, a: Array, y: Array) -> Array:
         return _side(a if self.clip_first else a / a.sum(-y.ndim, keepdims=True), EPSILON, 1 - EPSILON)
 
-    def value(self, a: Array, y: Array, piece: Any) -> Array:
+    def value(self, a: Array, y: Array, branch: Any) -> Array:
         if self.clip_first:
-            a = _clipped(a, piece, EPSILON, 1 - EPSILON)
+            a = _clipped(a, branch, EPSILON, 1 - EPSILON)
         share = a / a.sum(-y.ndim, keepdims=True)
         if not self.clip_first:
-            share = _clipped(share, piece, EPSILON, 1 - EPSILON)
+            share = _clipped(share, branch, EPSILON, 1 - EPSILON)
         return -(y * np.log(share)).sum(-y.ndim)
 
-    def gradient(self, a: Array, y: Array, piece: Any) -> Array:
-        moves, w, c, total = self._parts(a, y, piece)
+    def gradient(self, a: Array, y: Array, branch: Any) -> Array:
+        moves, w, c, total = self._parts(a, y, branch)
         return moves * (w.sum(0) / total - w / c)
 
-    def curvature(self, a: Array, y: Array, piece: Any, weight: Array) -> TimesCurvature:
-        moves, w, c, total = self._parts(a, y, piece)
+    def curvature(self, a: Array, y: Array, branch: Any, weight: Array) -> TimesCurvature:
+        moves, w, c, total = self._parts(a, y, branch)
         diagonal, common = weight * moves * w / c**2, weight * moves * w.sum(0) / total**2
         return lambda t: diagonal * t - common * (moves * t).sum(-y.ndim, keepdims=True)
 
-    def _parts(self, a: Array, y: Array, piece: Array) -> tuple[Array, Array, Array, Array]:
+    def _parts(self, a: Array, y: Array, branch: Array) -> tuple[Array, Array, Array, Array]:
         """dc/da, w, c and sum c."""
-        inside, c = piece == 0, _clipped(a, piece, EPSILON, 1 - EPSILON)
+        inside, c = branch == 0, _clipped(a, branch, EPSILON, 1 - EPSILON)
         if self.clip_first:
             return inside, y, c, c.sum(-y.ndim, keepdims=True)
         return np.ones(y.shape), y * inside, c, a.sum(-y.ndim, keepdims=True)
@@ -160,7 +160,7 @@ def _absolute_error(scale: Callable[[Array], Array | float]) -> Pointwise:
     return Pointwise(
         lambda a, y, sign: (a - y) * (sign * scale(y)),
         lambda a, y, sign: sign * scale(y),
-        find_piece=lambda a, y: np.sign(a - y),
+        find_branch=lambda a, y: np.sign(a - y),
     )
 
 
@@ -241,7 +241,7 @@ def activity_penalty(penalty: Penalty) -> Pointwise:
 SIGMOID_CROSS_ENTROPY = Pointwise(
     lambda a, y, _: y * softplus(-a) + (1 - y) * softplus(a),
     lambda a, y, _: (1 - y) * sigmoid(a) - y * sigmoid(-a),  # p - y, without the cancellation
-    lambda a, y, _: sigmoid_slope(a),
+    lambda a, y, _: sigmoid_derivative(a),
     link=lambda y: _log(y) - _log(1 - y),
 )
 WITHOUT_OPTIONS: dict[str, Loss] = {
@@ -251,7 +251,9 @@ WITHOUT_OPTIONS: dict[str, Loss] = {
     "mape": _absolute_error(lambda y: 100 / np.maximum(np.abs(y), EPSILON)),
     "msle": _squared_log_error(),
     "log_cosh": Pointwise(
-        lambda a, y, _: _log_cosh(a - y), lambda a, y, _: np.tanh(a - y), lambda a, y, _: tanh_slope(a - y)
+        lambda a, y, _: _log_cosh(a - y),
+        lambda a, y, _: np.tanh(a - y),
+        lambda a, y, _: tanh_derivative(a - y),
     ),
     "poisson": Pointwise(
         lambda a, y, _: a - y * np.log(a + EPSILON),

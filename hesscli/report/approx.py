@@ -13,7 +13,7 @@ from hesscli.report.figures import Axis, HeatMap, Plot, Series
 from hesscli.report.opening import opening, setting_keys, subject
 from hesscli.report.text import MISSING, duration, number
 
-_MOST_POINTS = 3000
+_MAX_POINTS = 3000
 _CLOSE = 0.1
 
 
@@ -159,7 +159,7 @@ def _matrix_figures(matrices: Matrices, spans: list[tuple[str, int]]) -> list[Pa
 
 def _against(name: str, approximation: Array, truth: Array) -> Plot:
     """Entries as points, which lie on the line where the approximation is right."""
-    chosen = np.random.default_rng(0).choice(truth.size, min(truth.size, _MOST_POINTS), replace=False)
+    chosen = np.random.default_rng(0).choice(truth.size, min(truth.size, _MAX_POINTS), replace=False)
     x, y = truth.flat[chosen], approximation.flat[chosen]
     both = np.sort(np.concatenate([x, y]))
     floor = float(np.abs(both).max()) / 1e4 or None

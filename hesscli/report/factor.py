@@ -14,9 +14,9 @@ from hesscli.report.figures import Axis, Bars, Plot, Series
 from hesscli.report.learning import concluded, cost_facts, cost_plot, run_cautions, run_keys, units_text
 from hesscli.report.text import counted, number
 
-_MOST_COLUMNS = 20
-_MOST_CURVES = 3
-_MOST_POINTS = 3000
+_MAX_COLUMNS = 20
+_MAX_CURVES = 3
+_MAX_POINTS = 3000
 _EXACT = 1e-6  # a column's noise over its spread
 
 
@@ -110,7 +110,7 @@ def _source_plots(result: FactorResult) -> Iterator[Plot]:
         return
     mean, variance = result.factors.sources
     first, *others = np.argsort(variance.mean(0) / (mean.var(0) + variance.mean(0)))
-    some = slice(None, None, 1 + len(mean) // _MOST_POINTS)
+    some = slice(None, None, 1 + len(mean) // _MAX_POINTS)
     source, rows, axis = mean[some, first], result.rows[some], Axis(f"source {first}")
     if others and result.factors.in_use[others[0]]:
         points = Series("", source, mean[some, others[0]], "points", colour_by=rows[:, 0])
@@ -118,7 +118,7 @@ def _source_plots(result: FactorResult) -> Iterator[Plot]:
         yield Plot("The sources", axis, Axis(f"source {others[0]}"), [points], caption=caption)
     curves = [
         Series(name, source, rows[:, place], "points")
-        for place, name in enumerate(result.columns[:_MOST_CURVES])
+        for place, name in enumerate(result.columns[:_MAX_CURVES])
     ]
     yield Plot(
         "The data along a source", axis, Axis("value"), curves, caption="A point for each row and column."
@@ -129,7 +129,7 @@ def _reconstruction(result: FactorResult) -> list[Part]:
     factors = result.factors
     errors, pca = factors.reconstruction_errors, factors.pca_errors
     columns = np.column_stack([_spreads(result), factors.run.noise_stds, errors, pca])
-    shown = np.sort(np.argsort(-errors, kind="stable")[:_MOST_COLUMNS])
+    shown = np.sort(np.argsort(-errors, kind="stable")[:_MAX_COLUMNS])
     names = [result.columns[place] for place in shown]
     overall = (
         np.sqrt(result.rows.var(0).mean()),

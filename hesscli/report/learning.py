@@ -10,7 +10,7 @@ from hesscli.report.document import Cell, Document, Note, Section, Verdict
 from hesscli.report.figures import Axis, Plot, Series
 from hesscli.report.text import counted, number
 
-_MOST_LISTED = 12
+_MAX_LISTED = 12
 
 
 def run_keys(run: Run) -> dict[str, Any]:
@@ -64,4 +64,4 @@ def concluded(document: Document, headline: str, summary: str, cautions: Sequenc
 
 def units_text(units: Sequence[int] | np.ndarray) -> str:
     """Such as "0, 3, 4", counted from 0 as in a weight's label."""
-    return ", ".join(map(str, units[:_MOST_LISTED])) + (", ..." if len(units) > _MOST_LISTED else "")
+    return ", ".join(map(str, units[:_MAX_LISTED])) + (", ..." if len(units) > _MAX_LISTED else "")

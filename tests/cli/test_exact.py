@@ -148,7 +148,7 @@ def test_above_the_limit_only_the_ends_are_found_unless_all_are_asked_for(tmp_pa
         return "matrix" if work == planner.FORMING or welcome == np.inf else "products"
 
     path = random_model(tmp_path / "m.h5", (12, 12, 2), rows=40)
-    monkeypatch.setattr(planner, "NEGLIGIBLE_FLOPS", 1e9)  # less than a product for each weight
+    monkeypatch.setattr(planner, "NEGLIGIBLE_FLOPS", 1e8)  # less than a product for each weight
     monkeypatch.setattr(planner, "layer_flops", lambda *_: 2 * 30**3)
     monkeypatch.setattr(planner, "choose_route", route)
     ends, every = run_json("exact", path), run_json("exact", path, "--all-eigenvalues")

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from hesscli.typed_command import typed_words
+from hesscli.spelling import typed_words
 from tests.cli.models import random_model
 from tests.commands import PROGRAM, run, run_process
 

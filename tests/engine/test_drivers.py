@@ -23,10 +23,10 @@ from tests.networks import dense_objective, relative_error
 from tests.random_graphs import RandomGraph
 
 
-@pytest.fixture(params=["whole", "in pieces"])
+@pytest.fixture(params=["whole", "in branches"])
 def budgets(request, monkeypatch):
     """Tiny budgets send small graphs through the splitting that large ones need."""
-    if request.param == "in pieces":
+    if request.param == "in branches":
         monkeypatch.setattr(threads, "COUNT", 3)
         monkeypatch.setattr(unit_seeds, "_TANGENT_VALUES", 100)
         monkeypatch.setattr(weight_seeds, "_TANGENT_VALUES", 150)

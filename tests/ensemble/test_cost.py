@@ -96,7 +96,7 @@ def test_moments_of_an_activation_against_integration(activation, tolerance):
     grid = np.linspace(-9, 9, 100_001)
     weights = np.exp(-(grid**2) / 2) / np.exp(-(grid**2) / 2).sum()
     y = mean.T + np.sqrt(variance) * grid
-    values = function.value(y, function.piece([y]))
+    values = function.value(y, function.branch([y]))
     found_mean, found_variance, _ = gauss_hermite(function, mean, np.full(mean.shape, variance))
     assert found_mean[0] == pytest.approx(values @ weights, abs=tolerance)
     assert found_variance[0] == pytest.approx(values**2 @ weights - (values @ weights) ** 2, abs=tolerance)
@@ -120,7 +120,7 @@ def test_chunks_change_nothing(start, monkeypatch):
 
     whole = measured()
     monkeypatch.setattr(cost, "_CHUNK_VALUES", 1)
-    monkeypatch.setattr(cost, "_FEWEST_CHUNK_ROWS", 2)
+    monkeypatch.setattr(cost, "_MIN_CHUNK_ROWS", 2)
     assert relative_error(measured(), whole) < 1e-13
 
 

@@ -66,7 +66,7 @@ def test_they_are_true_differences_at_a_step_far_too_large():
 
 
 @pytest.mark.parametrize("objective", small_graphs(12, 50)[4:])
-def test_shortcuts_equal_whole_passes_on_held_pieces(objective):
+def test_shortcuts_equal_whole_passes_on_held_branches(objective):
     size, step = objective.size, 0.2
     shifts = step * np.eye(size)
     plain = gradient_differences(objective, shifts) / step
@@ -83,7 +83,7 @@ def test_gradient_differences_use_no_second_order_rule(monkeypatch):
 
 
 @pytest.mark.parametrize("method", [four_pass_hessian, gradient_difference_hessian])
-def test_an_l1_penalty_is_held_on_its_piece(method):
+def test_an_l1_penalty_is_held_on_its_branch(method):
     objective = dense_objective([2, 3, 1])
     weights, ones = objective.network.weights.copy(), np.ones(objective.size)
     weights[:2] = 0, 5e-5

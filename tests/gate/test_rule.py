@@ -72,7 +72,9 @@ def corrupted(rule):
 def test_a_corrupt_second_derivative_of_tanh_fails(monkeypatch, method, most_weights):
     monkeypatch.setattr(matrix_sample, "MAX_WEIGHTS", most_weights)
     tanh = activations.ACTIVATIONS["tanh"]
-    monkeypatch.setitem(activations.ACTIVATIONS, "tanh", replace(tanh, bend=corrupted(tanh.bend)))
+    monkeypatch.setitem(
+        activations.ACTIVATIONS, "tanh", replace(tanh, second_derivative=corrupted(tanh.second_derivative))
+    )
     findings = findings_for(dense_objective([12, 20, 2]), methods=(method,), budget=1e9)
     assert findings.forms_exact == bool(most_weights)
     assert findings.failure.cause == "fault"
@@ -87,7 +89,9 @@ def test_a_corrupt_curvature_rule_fails(monkeypatch, op, name):
 
 def test_four_pass_alone_sees_a_gradient_and_a_matrix_that_are_wrong_together(monkeypatch):
     mse = losses.WITHOUT_OPTIONS["mse"]
-    scaled = replace(mse, slope=corrupted(mse.slope), bend=corrupted(mse.bend))
+    scaled = replace(
+        mse, derivative=corrupted(mse.derivative), second_derivative=corrupted(mse.second_derivative)
+    )
     monkeypatch.setitem(losses.WITHOUT_OPTIONS, "mse", scaled)
     outcomes = findings_for(dense_objective([3, 4, 2])).outcomes
     assert {outcome.test: outcome.cause for outcome in outcomes} == {"four-pass": "fault", "gradient": None}
@@ -117,7 +121,9 @@ def test_directions_across_tensors_still_catch_a_fault(monkeypatch):
     assert findings.plan.rows < 50
     assert findings.plan.groups < 24
     tanh = activations.ACTIVATIONS["tanh"]
-    monkeypatch.setitem(activations.ACTIVATIONS, "tanh", replace(tanh, bend=corrupted(tanh.bend)))
+    monkeypatch.setitem(
+        activations.ACTIVATIONS, "tanh", replace(tanh, second_derivative=corrupted(tanh.second_derivative))
+    )
     assert findings_for(dense_objective([3] * 13, rows=50), budget=5e8).failure.cause == "fault"
 
 

@@ -14,9 +14,13 @@ every_function = pytest.mark.parametrize("f", FUNCTIONS, ids=lambda f: f.name)
 
 
 def rules(f, x, held_at=None):
-    """f, f' and f'' at x, on the pieces of `held_at`."""
-    piece = f.piece([x if held_at is None else held_at])
-    return f.value(x, piece), f.slope(x, piece), np.zeros(x.shape) if f.bend is None else f.bend(x, piece)
+    """f, f' and f'' at x, on the branches of `held_at`."""
+    branch = f.branch([x if held_at is None else held_at])
+    return (
+        f.value(x, branch),
+        f.derivative(x, branch),
+        np.zeros(x.shape) if f.second_derivative is None else f.second_derivative(x, branch),
+    )
 
 
 @every_function

@@ -13,7 +13,7 @@ from hesscli.engine.chunks import Chunk
 from hesscli.engine.differences.moves import Moves, UnitMoves, up_minus_down
 from hesscli.engine.evaluation import add_gradient
 from hesscli.engine.passes import Trace, pull_back
-from hesscli.network.ops.base import Site
+from hesscli.network.ops.base import OpState
 from hesscli.network.ops.elementwise import Elementwise
 from hesscli.network.ops.weights import Affine
 
@@ -36,9 +36,9 @@ class DenseMoves(UnitMoves):
 
     def gradient_changes(self, chunk: Chunk, rows: slice, count: int) -> Iterator[tuple[slice, Array]]:
         base = chunk.trace
-        change, sites = self.along_lead_in(base, self.shifts(base, rows))
-        slope = self._slope(sites, change)
-        unmoved_slope = self._slope([base.sites[step] for step in self.lead.steps], change[0])
+        change, states = self.along_lead_in(base, self.shifts(base, rows))
+        slope = self._slope(states, change)
+        unmoved_slope = self._slope([base.states[step] for step in self.lead.steps], change[0])
         for units in self.unit_tiles(count):
             unit = np.tile(np.arange(self.units)[units], len(change))
             changes = np.zeros((len(unit) // 2, self.size))
@@ -52,10 +52,10 @@ class DenseMoves(UnitMoves):
                 self._from_layer_back(changes, base, d_changes, own, rows, units)
             yield units, changes
 
-    def _slope(self, sites: list[Site], like: Array) -> Array:
+    def _slope(self, states: list[OpState], like: Array) -> Array:
         slope = np.ones(like.shape)
-        for step, site in zip(self.lead.steps, sites, strict=True):
-            slope = self.graph.op(step).transpose(site, slope, 0)
+        for step, state in zip(self.lead.steps, states, strict=True):
+            slope = self.graph.op(step).transpose(state, slope, 0)
         return slope
 
     def _after_entry(self, changes: Array, chunk: Chunk, trace: Trace) -> Array | None:
@@ -65,7 +65,7 @@ class DenseMoves(UnitMoves):
                 return cotangent
             if step in self.graph.use_steps:
                 use = self.graph.use(step)
-                term = use.weight_gradient(trace.sites[step].inputs, cotangent)
+                term = use.weight_gradient(trace.states[step].inputs, cotangent)
                 self.graph.matrices[use.matrix].add_into(changes, up_minus_down(term))
         return None
 
@@ -76,24 +76,24 @@ class DenseMoves(UnitMoves):
         d_changes = up_minus_down(d)
         if self.lead.mixer is None:
             return d_changes, d[np.arange(len(d)), unit]
-        mixer, site = self.graph.use(self.entry), base.sites[self.entry]
+        mixer, state = self.graph.use(self.entry), base.states[self.entry]
         if self.entry in self.graph.use_steps:
-            term = mixer.weight_gradient(site.inputs, d_changes)
+            term = mixer.weight_gradient(state.inputs, d_changes)
             own_term = up_minus_down(d @ own_change[..., None])[..., 0]  # from the moved unit's new output
             term[np.arange(len(term)), unit[: len(term)], 0] += own_term
             self.graph.matrices[mixer.matrix].add_into(changes, term)
-        return mixer.transpose(site, d_changes, 0), (site.matrix[unit] @ d)[:, 0]
+        return mixer.transpose(state, d_changes, 0), (state.matrix[unit] @ d)[:, 0]
 
     def _from_layer_back(
         self, changes: Array, base: Trace, d_changes: Array, own: Array, rows: slice, units: slice
     ) -> None:
-        use, site = self.graph.use(self.lead.use), base.sites[self.lead.use]
-        self.graph.matrices[self.matrix].add_into(changes, use.weight_gradient(site.inputs, d_changes))
+        use, state = self.graph.use(self.lead.use), base.states[self.lead.use]
+        self.graph.matrices[self.matrix].add_into(changes, use.weight_gradient(state.inputs, d_changes))
         (source,) = self.graph.nodes[self.lead.use].inputs
         if source not in self.graph.downstream(self.graph.use_steps):
             return
         # The moved weight carries d back to its input as (w + h) d(up) - (w - h) d(down).
-        d_inputs = use.transpose(site, d_changes, 0)
+        d_inputs = use.transpose(state, d_changes, 0)
         up, down = own.reshape(2, rows.stop - rows.start, -1, own.shape[-1])
         extra = self.steps[rows, units, None] * (up + down)
         by_row = d_inputs.reshape(*extra.shape[:2], *d_inputs.shape[1:])

@@ -12,7 +12,7 @@ from hesscli.engine.chunks import Chunk, Shard
 from hesscli.engine.evaluation import add_gradient
 from hesscli.engine.lead_in import lead_in
 from hesscli.engine.passes import Trace, forward_held
-from hesscli.network.ops.base import Site
+from hesscli.network.ops.base import OpState
 
 SIGNS = np.array([1.0, -1.0])
 _BATCH_VALUES = 1 << 18
@@ -68,7 +68,7 @@ class Moves:
         return tiles(0, self.units, count)
 
     def _matrices(self, base: Trace, rows: slice, units: slice) -> Array:
-        start = base.sites[self.graph.uses[self.matrix][0]].matrix
+        start = base.states[self.graph.uses[self.matrix][0]].matrix
         places = np.arange(start.size).reshape(self.rows, -1)[rows, units].ravel()
         matrices = np.tile(start.ravel(), (2, len(places), 1))
         matrices[:, np.arange(len(places)), places] += np.outer(SIGNS, self.steps[rows, units])
@@ -102,17 +102,17 @@ class UnitMoves(Moves):
     def shifts(self, base: Trace, rows: slice) -> Array:
         """+-h z_i for all units at once: (sign * rows, units, positions..., N)."""
         use = self.graph.use(self.lead.use)
-        z = use.design(base.sites[self.lead.use].inputs, rows)
+        z = use.design(base.states[self.lead.use].inputs, rows)
         steps = np.multiply.outer(SIGNS, self.steps[rows]).reshape(2, -1, use.groups, use.units, 1)
         return use.unflat((steps * z[:, :, None]).reshape(-1, self.units, z.shape[-1]))
 
-    def along_lead_in(self, base: Trace, shifts: Array) -> tuple[Array, list[Site]]:
-        """The change that shifted pre-activations make at the end, and the sites on the way there."""
-        value, sites = base.value(self.lead.use) + shifts, []
+    def along_lead_in(self, base: Trace, shifts: Array) -> tuple[Array, list[OpState]]:
+        """The change that shifted pre-activations make at the end, and the states on the way there."""
+        value, states = base.value(self.lead.use) + shifts, []
         for step in self.lead.steps:
-            sites.append(site := Site([value], base.sites[step].piece))
-            value = site.output = self.graph.op(step).forward(site)
-        return value - base.value(self.lead.end), sites
+            states.append(state := OpState([value], base.states[step].branch))
+            value = state.output = self.graph.op(step).forward(state)
+        return value - base.value(self.lead.end), states
 
     def entry_changes(self, base: Trace, change: Array, units: slice) -> Array:
         return self.lead.seeds(base, change, units)[self.entry]

@@ -1,4 +1,4 @@
-"""Losses and gradients at batches of shifted weights, with every kink held on the piece that it began on.
+"""Losses and gradients at batches of shifted weights, with every kink held on the branch that it began on.
 
 Held, the loss is smooth, so a step across a kink still measures the derivative at the saved weights.
 Overflow at a large step gives inf or NaN here, which callers take as a step that says nothing.
@@ -80,25 +80,27 @@ def _gradients(shard: Shard, chunk: Chunk, trace: Trace, count: int) -> Array:
 def _crossings(shard: Shard, shifts: Array) -> Array:
     def of_chunk(chunk: Chunk) -> Array:
         crossed: dict[int, Array] = {}
-        pieces = [site.piece for site in chunk.trace.sites.values()] + [site.piece for site in chunk.terms]
-        for some in _batches(chunk, shifts) if any(piece is not None for piece in pieces) else ():
-            for place, off_piece in _off_their_pieces(chunk, _shifted_trace(shard, chunk, some)):
-                crossed[place] = np.logical_or(off_piece.any(0), crossed.get(place, False))
+        branches = [state.branch for state in chunk.trace.states.values()] + [
+            state.branch for state in chunk.terms
+        ]
+        for some in _batches(chunk, shifts) if any(branch is not None for branch in branches) else ():
+            for place, off_branch in _off_their_branches(chunk, _shifted_trace(shard, chunk, some)):
+                crossed[place] = np.logical_or(off_branch.any(0), crossed.get(place, False))
         return np.array(sum(map(np.count_nonzero, crossed.values())))
 
     return shard.sum(of_chunk, "Kinks", keep=True)
 
 
-def _off_their_pieces(chunk: Chunk, trace: Trace) -> Iterator[tuple[int, Array]]:
-    """For each op or term that moved and has kinks: a key, and (B, ...) marks of where it left its piece."""
+def _off_their_branches(chunk: Chunk, trace: Trace) -> Iterator[tuple[int, Array]]:
+    """For each op or term that moved and has kinks: a key, and (B, ...) marks of where it left its branch."""
     graph = trace.graph
     for step in graph.steps:
-        op, held = graph.op(step), chunk.trace.sites[step]
+        op, held = graph.op(step), chunk.trace.states[step]
         inputs = [trace.value(source) for source in graph.nodes[step].inputs]
-        if held.piece is not None and any(x is not y for x, y in zip(inputs, held.inputs, strict=True)):
-            off_piece = op.piece(inputs) != held.piece
-            yield step, off_piece.any(op.axis) if isinstance(op, Max) else off_piece
-    for index, site in enumerate(chunk.terms):
-        prediction = trace.value(site.term.node)
-        if site.piece is not None and prediction is not site.prediction:
-            yield ~index, site.term.formula.piece(prediction, site.target) != site.piece
+        if held.branch is not None and any(x is not y for x, y in zip(inputs, held.inputs, strict=True)):
+            off_branch = op.branch(inputs) != held.branch
+            yield step, off_branch.any(op.axis) if isinstance(op, Max) else off_branch
+    for index, state in enumerate(chunk.terms):
+        prediction = trace.value(state.term.node)
+        if state.branch is not None and prediction is not state.prediction:
+            yield ~index, state.term.formula.branch(prediction, state.target) != state.branch

@@ -14,7 +14,7 @@ from hesscli.engine.exact.weight_seeds import add_weight_rows
 from hesscli.engine.objective import Objective, require_finite
 
 # The cost of unit seeds grows as the square of the count of uses, and that of weight seeds in proportion.
-_MOST_DENSE_USES = 3
+_MAX_DENSE_USES = 3
 
 
 def exact_hessian(objective: Objective, always_prune: bool = False) -> Array:
@@ -38,7 +38,7 @@ def layers_by_driver(objective: Objective) -> list[set[str]]:
 def _choose_drivers(shard: Shard) -> tuple[dict[int, list[Stage]], list[int], list[int], list[int]]:
     """Return the matrices for stage seeds, weight seeds and unit seeds, and the ranking of them all."""
     graph = shard.graph
-    dense = graph.dense_matrices(_MOST_DENSE_USES)
+    dense = graph.dense_matrices(_MAX_DENSE_USES)
     shared = [matrix for matrix in graph.uses if matrix not in dense]
     ranking, staged = shared + dense, {}
     for rank, matrix in enumerate(shared):

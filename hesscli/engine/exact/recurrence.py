@@ -7,7 +7,7 @@ from itertools import pairwise
 from hesscli.engine.chunks import Shard
 from hesscli.network.graph import Graph
 
-_MOST_EXITS_PER_STAGE = 24  # each costs W^2 operations, and all the stages' other work about 14 W^2
+_MAX_EXITS_PER_STAGE = 24  # each costs W^2 operations, and all the stages' other work about 14 W^2
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def find_stages(shard: Shard, matrix: int, others: frozenset[int]) -> list[Stage
     use = graph.use(uses[0])
     widest_state = max(sum(map(graph.size, state)) for state in states)
     leaving_values = sum(graph.size(node) for nodes in exits for node in nodes)
-    if use.rows < 4 or widest_state > 2 * use.units or leaving_values > _MOST_EXITS_PER_STAGE * len(uses):
+    if use.rows < 4 or widest_state > 2 * use.units or leaving_values > _MAX_EXITS_PER_STAGE * len(uses):
         return None
     return [
         Stage(tuple(own), tuple(state), tuple(carried), tuple(leaving))

@@ -29,7 +29,7 @@ from hesscli.engine.products import cross_terms
 from hesscli.network.graph import Graph
 
 _CHUNK_ROWS = 50
-_LEAST_ROWS = 4
+_MIN_ROWS = 4
 _WAVE_VALUES = 3 << 23  # in the stages' derivatives and the exits' tangents
 _SWEEP_COLUMNS = 170
 
@@ -46,7 +46,7 @@ class _Derivatives:
 
 def fits(graph: Graph, stages: list[Stage]) -> bool:
     """Whether enough samples fit in memory at once for the sweep to beat weight seeds."""
-    return _chunk_rows(graph, stages) >= _LEAST_ROWS
+    return _chunk_rows(graph, stages) >= _MIN_ROWS
 
 
 def add_stage_rows(shard: Shard, blocks: Blocks, stages: list[Stage]) -> None:
@@ -101,8 +101,8 @@ def _derivatives(trace: Trace, stages: list[Stage]) -> list[_Derivatives]:
     wanted = frozenset(stage.use for stage in stages)
     future = np.empty(0)  # the curvature of the next stage's state: (N, carried, carried)
     for stage in reversed(stages):
-        use, site = graph.use(stage.use), trace.sites[stage.use]
-        seeded, samples = (*stage.state, stage.use), site.output.shape[-1]
+        use, at_use = graph.use(stage.use), trace.states[stage.use]
+        seeded, samples = (*stage.state, stage.use), at_use.output.shape[-1]
         count = sum(map(graph.size, seeded))
         state = count - use.units
         identity = np.broadcast_to(np.eye(count), (samples, count, count))
@@ -116,7 +116,7 @@ def _derivatives(trace: Trace, stages: list[Stage]) -> list[_Derivatives]:
         future = second[:, :state, :state]
         found.append(
             _Derivatives(
-                use.design(site.inputs, slice(None))[:, 0].T,
+                use.design(at_use.inputs, slice(None))[:, 0].T,
                 np.concatenate([second[:, state:, :state], jacobian[..., :state]], axis=1),
                 np.ascontiguousarray(jacobian[..., state:]),
                 second[:, state:, state:].transpose(1, 2, 0)[np.triu_indices(use.units)],
@@ -137,7 +137,7 @@ def _sweep(
     by_cotangent = np.zeros((inputs, units * height * units))  # (h, k, w)
     by_input = np.zeros((units, inputs, height * units))  # (k, h, w)
     for stage, known in zip(stages, derivatives, strict=True):
-        use, d = graph.affine(stage.use), trace.sites[stage.use].cotangent
+        use, d = graph.affine(stage.use), trace.states[stage.use].cotangent
         moved = known.by_state @ carried
         by_cotangent += known.z.T @ moved[:, :units].reshape(samples, -1)
         state = _spans(graph, stage.state)

@@ -134,7 +134,7 @@ def _unit_pairs(
         elif via is None:
             from_j[...] = cotangents[index, j:]
         else:
-            kernel, slopes = chunk.trace.sites[via[0]].matrix[:, 0], _flat(via[1])[0]
+            kernel, slopes = chunk.trace.states[via[0]].matrix[:, 0], _flat(via[1])[0]
             matrix_product(kernel[j : len(slopes)], cotangents[index], out=from_j)
             from_j *= slopes[j:]
         if bend is not None:
@@ -147,7 +147,7 @@ def _cross_factors(
 ) -> Iterator[tuple[Array, Array, Array]]:
     """R_j(z_h) and d_k at one use, as `add_triple` takes them, after the view that they add to."""
     graph = trace.graph
-    use, cotangent = graph.affine(step), trace.sites[step].cotangent
+    use, cotangent = graph.affine(step), trace.states[step].cotangent
     if cotangent is None:
         return
     d = use.flat(cotangent)
@@ -162,8 +162,8 @@ def _cross_factors(
 
 def _inputs(trace: Trace, step: int) -> Array:
     """z as (I, N), the bias's ones included."""
-    site = trace.sites[step]
-    return site.once("design", lambda: trace.graph.use(step).design(site.inputs, slice(None))[:, 0])
+    state = trace.states[step]
+    return state.once("design", lambda: trace.graph.use(step).design(state.inputs, slice(None))[:, 0])
 
 
 def _flat(tangent: Array) -> Array:

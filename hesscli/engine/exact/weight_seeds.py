@@ -23,7 +23,7 @@ from hesscli.engine.products import cross_terms
 
 _TANGENT_VALUES = 1 << 20  # in the widest value's tangents; with fewer, the threads wait on Python
 _PASS_VALUES = 1 << 23  # in all of one pass's tangents
-_LEAST_TANGENTS = 8
+_MIN_TANGENTS = 8
 _GRAM_VALUES = 1 << 23
 
 
@@ -50,7 +50,7 @@ def add_weight_rows(shard: Shard, blocks: Blocks, matrices: list[int]) -> None:
 
     widest = max(map(graph.size, graph.downstream(seeded)))
     values = min(_TANGENT_VALUES // widest, _PASS_VALUES // graph.values_per_sample)  # tangents times rows
-    rows = min(len(shard.data), max(1, values // _LEAST_TANGENTS, min(values, 32)))
+    rows = min(len(shard.data), max(1, values // _MIN_TANGENTS, min(values, 32)))
     tasks = [task for matrix in matrices for task in _tasks(shard, blocks, matrix, max(1, values // rows))]
     for wave in shard.waves("Hessian", rows, max(1, _GRAM_VALUES // gram_cost) if apart else len(shard.data)):
         gram = Gram(wave, blocks, matrices, scored) if apart else None
@@ -91,7 +91,7 @@ def _add(
     seeds: dict[int, Array] = {}
     for lead in task.lead_ins:
         use = graph.use(lead.use)
-        design = use.design(trace.sites[lead.use].inputs, task.rows)[:, :, None]
+        design = use.design(trace.states[lead.use].inputs, task.rows)[:, :, None]
         copies = np.broadcast_to(design, (len(design), use.groups, use.units, design.shape[-1]))
         start = use.unflat(copies.reshape(len(design), lead.units, -1))
         joint = push_forward(trace, {lead.use: start}, lead.steps)
@@ -132,7 +132,7 @@ def _add_lead_in_terms(
     """Terms that join a channel only to itself: the lead-in's curvature, and R(z) d at the mixer."""
     trace = chunk.trace
     if (bend := lead.curvature(trace, joint)) is not None:
-        term = trace.graph.use(lead.use).weight_gradient(trace.sites[lead.use].inputs, bend)
+        term = trace.graph.use(lead.use).weight_gradient(trace.states[lead.use].inputs, bend)
         diagonal = np.einsum("ijhj->ihj", blocks.block(task.matrix, task.matrix)[task.rows])
         diagonal[..., task.channels] += term.reshape(diagonal.shape)[..., task.channels]
     if lead.mixer is not None and lead.mixer in wanted:

@@ -9,7 +9,7 @@ from hesscli.loaders.plain_weights.pairing import Pair
 
 KernelLayout = Literal["in-out", "out-in"]
 LAYOUTS: tuple[KernelLayout, ...] = ("in-out", "out-in")
-_MOST_STEPS = 20_000
+_MAX_STEPS = 20_000
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def chains(
         chain, taken = waiting.pop()
         if len(chain) == len(pairs):
             found.append(Chain(chain, layout))
-        if (steps := steps + len(runs)) > _MOST_STEPS:
+        if (steps := steps + len(runs)) > _MAX_STEPS:
             return None
         for index, (run, count) in enumerate(zip(runs, taken, strict=True)):
             if count < len(run) and (not chain or sizes[chain[-1]][1] == sizes[run[count]][0]):

@@ -25,7 +25,7 @@ from hesscli.loaders.plain_weights.pairing import (
 )
 from hesscli.network.records import Model
 from hesscli.network.stacks import dense_stack
-from hesscli.typed_command import typed_command
+from hesscli.spelling import typed_command
 
 _ROWS = ("x", "y")
 

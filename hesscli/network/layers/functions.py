@@ -26,7 +26,7 @@ def clip(low: float, high: float) -> Elementwise:
 
 
 SQUARE = smooth("square", np.square, lambda x: 2 * x, lambda x: np.full(x.shape, 2.0))
-ABSOLUTE = Elementwise("absolute", lambda x, sign: x * sign, lambda _, sign: sign, find_piece=np.sign)
+ABSOLUTE = Elementwise("absolute", lambda x, sign: x * sign, lambda _, sign: sign, find_branch=np.sign)
 
 # By the name of Keras 3's operation.
 FUNCTIONS: dict[str, Elementwise] = {

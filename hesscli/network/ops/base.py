@@ -20,11 +20,11 @@ NO_ARRAY: Array = np.empty(0)
 
 
 @dataclass(slots=True)
-class Site:
+class OpState:
     """One op at one chunk of samples: all that its derivative rules may read."""
 
     inputs: Sequence[Array]
-    piece: Any = None  # which smooth piece each entry is on
+    branch: Any = None  # which smooth branch each entry is on
     matrix: Array = field(default_factory=lambda: NO_ARRAY)  # a weight use's weights
     output: Array = field(default_factory=lambda: NO_ARRAY)
     cotangent: Array | None = None  # d = dE/d(output), once the gradient pass has been here
@@ -44,24 +44,24 @@ class Op(ABC):
     curved = False  # whether it has a second derivative
     keeps_channels = False  # one input, and output channel c reads only input channel c mod C
 
-    def piece(self, inputs: Sequence[Array]) -> Array | None:
-        """Which smooth piece the inputs are on; None for a smooth op."""
+    def branch(self, inputs: Sequence[Array]) -> Array | None:
+        """Which smooth branch the inputs are on; None for a smooth op."""
         return None
 
     @abstractmethod
-    def forward(self, site: Site) -> Array:
-        """y on `site.piece`, continued smoothly if the inputs have left that piece."""
+    def forward(self, state: OpState) -> Array:
+        """y on `state.branch`, continued smoothly if the inputs have left that branch."""
 
     @abstractmethod
-    def tangent(self, site: Site, tangents: Tangents) -> Array:
+    def tangent(self, state: OpState, tangents: Tangents) -> Array:
         """R(y) = sum_i J_i R(x_i). At least one tangent is present."""
 
     @abstractmethod
-    def transpose(self, site: Site, cotangent: Array, towards: int) -> Array:
+    def transpose(self, state: OpState, cotangent: Array, towards: int) -> Array:
         """J_towards^T cotangent."""
 
-    def curvature(self, site: Site, tangents: Tangents, towards: int) -> Array | None:
-        """R(J_towards)^T d, with d = `site.cotangent`: the op's own second-order term."""
+    def curvature(self, state: OpState, tangents: Tangents, towards: int) -> Array | None:
+        """R(J_towards)^T d, with d = `state.cotangent`: the op's own second-order term."""
         return None
 
 
@@ -74,13 +74,13 @@ class Linear(Op):
     @abstractmethod
     def apply_transpose(self, y: Array) -> Array: ...
 
-    def forward(self, site: Site) -> Array:
-        return self.apply(site.inputs[0])
+    def forward(self, state: OpState) -> Array:
+        return self.apply(state.inputs[0])
 
-    def tangent(self, site: Site, tangents: Tangents) -> Array:
+    def tangent(self, state: OpState, tangents: Tangents) -> Array:
         return self.apply(only(tangents))
 
-    def transpose(self, site: Site, cotangent: Array, towards: int) -> Array:
+    def transpose(self, state: OpState, cotangent: Array, towards: int) -> Array:
         return self.apply_transpose(cotangent)
 
 
@@ -96,26 +96,26 @@ class Bilinear(Op):
     def apply_transpose(self, y: Array, other: Array, towards: int) -> Array:
         """The transpose towards one operand, with the other one held."""
 
-    def forward(self, site: Site) -> Array:
-        return self.apply(*site.inputs)
+    def forward(self, state: OpState) -> Array:
+        return self.apply(*state.inputs)
 
-    def tangent(self, site: Site, tangents: Tangents) -> Array:
+    def tangent(self, state: OpState, tangents: Tangents) -> Array:
         left, right = tangents
         if right is None:
-            return self.apply(only(tangents), site.inputs[1])
-        total = self.apply(site.inputs[0], right)
+            return self.apply(only(tangents), state.inputs[1])
+        total = self.apply(state.inputs[0], right)
         if left is not None:
-            total += self.apply(left, site.inputs[1])
+            total += self.apply(left, state.inputs[1])
         return total
 
-    def transpose(self, site: Site, cotangent: Array, towards: int) -> Array:
-        return self.apply_transpose(cotangent, site.inputs[1 - towards], towards)
+    def transpose(self, state: OpState, cotangent: Array, towards: int) -> Array:
+        return self.apply_transpose(cotangent, state.inputs[1 - towards], towards)
 
-    def curvature(self, site: Site, tangents: Tangents, towards: int) -> Array | None:
+    def curvature(self, state: OpState, tangents: Tangents, towards: int) -> Array | None:
         other = tangents[1 - towards]
-        if other is None or site.cotangent is None:
+        if other is None or state.cotangent is None:
             return None
-        return self.apply_transpose(site.cotangent, other, towards)
+        return self.apply_transpose(state.cotangent, other, towards)
 
 
 def only(tangents: Tangents) -> Array:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from hesscli.arrays import Array, Shape
-from hesscli.network.ops.base import Linear, Op, Site, Tangents, sum_present
+from hesscli.network.ops.base import Linear, Op, OpState, Tangents, sum_present
 
 
 def reshaped(x: Array, old: Shape, new: Shape) -> Array:
@@ -24,13 +24,13 @@ def zeros_like_with(x: Array, shape: Shape) -> Array:
 class Add(Op):
     """The sum of inputs of one shape."""
 
-    def forward(self, site: Site) -> Array:
-        return sum_present(site.inputs)
+    def forward(self, state: OpState) -> Array:
+        return sum_present(state.inputs)
 
-    def tangent(self, site: Site, tangents: Tangents) -> Array:
+    def tangent(self, state: OpState, tangents: Tangents) -> Array:
         return sum_present(tangents)
 
-    def transpose(self, site: Site, cotangent: Array, towards: int) -> Array:
+    def transpose(self, state: OpState, cotangent: Array, towards: int) -> Array:
         return cotangent
 
 
@@ -43,17 +43,17 @@ class Concatenate(Op):
             for size, stop in zip(sizes, accumulate(sizes), strict=True)
         ]
 
-    def forward(self, site: Site) -> Array:
-        return self.tangent(site, site.inputs)
+    def forward(self, state: OpState) -> Array:
+        return self.tangent(state, state.inputs)
 
-    def tangent(self, site: Site, tangents: Tangents) -> Array:
+    def tangent(self, state: OpState, tangents: Tangents) -> Array:
         joined = zeros_like_with(max((t for t in tangents if t is not None), key=np.ndim), self.shape)
         for part, tangent in zip(self.parts, tangents, strict=True):
             if tangent is not None:
                 joined[part] = tangent
         return joined
 
-    def transpose(self, site: Site, cotangent: Array, towards: int) -> Array:
+    def transpose(self, state: OpState, cotangent: Array, towards: int) -> Array:
         return cotangent[self.parts[towards]]
 
 
@@ -65,8 +65,8 @@ class Scale(Linear):
     offset: Array | None
     keeps_channels = True
 
-    def forward(self, site: Site) -> Array:
-        scaled = self.apply(site.inputs[0])
+    def forward(self, state: OpState) -> Array:
+        scaled = self.apply(state.inputs[0])
         return scaled if self.offset is None else scaled + self.offset
 
     def apply(self, x: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Ops that make a discrete choice, and hold it as their piece."""
+"""Ops that make a discrete choice, and hold it as their branch."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from hesscli.arrays import Array
-from hesscli.network.ops.base import Op, Site, Tangents, only
+from hesscli.network.ops.base import Op, OpState, Tangents, only
 
 
 def first_largest(x: Array, axis: int) -> Array:
@@ -26,20 +26,20 @@ class Max(Op):
     share_ties: bool  # as a global maximum does in Keras; a pooling window takes the first
     keeps_channels: bool
 
-    def piece(self, inputs: Sequence[Array]) -> Array:
+    def branch(self, inputs: Sequence[Array]) -> Array:
         if not self.share_ties:
             return first_largest(inputs[0], self.axis)
         largest = inputs[0] == inputs[0].max(self.axis, keepdims=True)
         return largest / largest.sum(self.axis, keepdims=True)
 
-    def forward(self, site: Site) -> Array:
-        return self.tangent(site, site.inputs)
+    def forward(self, state: OpState) -> Array:
+        return self.tangent(state, state.inputs)
 
-    def tangent(self, site: Site, tangents: Tangents) -> Array:
-        return np.expand_dims(weighted_sum(only(tangents), site.piece, self.axis), self.axis)
+    def tangent(self, state: OpState, tangents: Tangents) -> Array:
+        return np.expand_dims(weighted_sum(only(tangents), state.branch, self.axis), self.axis)
 
-    def transpose(self, site: Site, cotangent: Array, towards: int) -> Array:
-        return cotangent * site.piece
+    def transpose(self, state: OpState, cotangent: Array, towards: int) -> Array:
+        return cotangent * state.branch
 
 
 @dataclass(eq=False)
@@ -49,16 +49,16 @@ class Fixed(Op):
     function: Callable[..., Array]
     differentiable = False
 
-    def piece(self, inputs: Sequence[Array]) -> Array:
+    def branch(self, inputs: Sequence[Array]) -> Array:
         return np.asarray(self.function(*inputs), np.float64)
 
-    def forward(self, site: Site) -> Array:
-        return site.piece
+    def forward(self, state: OpState) -> Array:
+        return state.branch
 
-    def tangent(self, site: Site, tangents: Tangents) -> Array:
+    def tangent(self, state: OpState, tangents: Tangents) -> Array:
         raise AssertionError("the passes do not enter an op that is not differentiable")
 
-    def transpose(self, site: Site, cotangent: Array, towards: int) -> Array:
+    def transpose(self, state: OpState, cotangent: Array, towards: int) -> Array:
         raise AssertionError("the passes do not enter an op that is not differentiable")
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from hesscli.arrays import Array
-from hesscli.network.ops.base import Op, Site, Tangents, only
+from hesscli.network.ops.base import Op, OpState, Tangents, only
 from hesscli.network.ops.selection import first_largest, weighted_sum
 
 
@@ -60,27 +60,27 @@ class Softmax(Op):
     axis: int
     curved = True
 
-    def forward(self, site: Site) -> Array:
-        return softmax(site.inputs[0], self.axis)
+    def forward(self, state: OpState) -> Array:
+        return softmax(state.inputs[0], self.axis)
 
-    def tangent(self, site: Site, tangents: Tangents) -> Array:
-        return self.transpose(site, only(tangents), 0)
+    def tangent(self, state: OpState, tangents: Tangents) -> Array:
+        return self.transpose(state, only(tangents), 0)
 
-    def transpose(self, site: Site, cotangent: Array, towards: int) -> Array:
-        return self._distribution(site).jacobian_times(cotangent)
+    def transpose(self, state: OpState, cotangent: Array, towards: int) -> Array:
+        return self._distribution(state).jacobian_times(cotangent)
 
-    def curvature(self, site: Site, tangents: Tangents, towards: int) -> Array | None:
+    def curvature(self, state: OpState, tangents: Tangents, towards: int) -> Array | None:
         # R(p (d - <p, d>)) = J (c t'), with c = d - <p, d> and t' = t - <p, t>.
-        distribution, cotangent = self._distribution(site), site.cotangent
+        distribution, cotangent = self._distribution(state), state.cotangent
         if cotangent is None:
             return None
         centred = distribution.centred(only(tangents))
-        centred *= site.once("centred", lambda: distribution.centred(cotangent))
+        centred *= state.once("centred", lambda: distribution.centred(cotangent))
         return distribution.jacobian_times(centred)
 
-    def _distribution(self, site: Site) -> Distribution:
-        leader = site.once("leader", lambda: first_largest(site.inputs[0], self.axis))
-        return Distribution(site.output, leader, self.axis)
+    def _distribution(self, state: OpState) -> Distribution:
+        leader = state.once("leader", lambda: first_largest(state.inputs[0], self.axis))
+        return Distribution(state.output, leader, self.axis)
 
 
 @dataclass(eq=False)
@@ -88,21 +88,21 @@ class LogSoftmax(Op):
     axis: int
     curved = True
 
-    def forward(self, site: Site) -> Array:
-        return log_softmax(site.inputs[0], self.axis)
+    def forward(self, state: OpState) -> Array:
+        return log_softmax(state.inputs[0], self.axis)
 
-    def tangent(self, site: Site, tangents: Tangents) -> Array:
-        return self._distribution(site).centred(only(tangents))
+    def tangent(self, state: OpState, tangents: Tangents) -> Array:
+        return self._distribution(state).centred(only(tangents))
 
-    def transpose(self, site: Site, cotangent: Array, towards: int) -> Array:
-        return -self._distribution(site).excess_over(cotangent)
+    def transpose(self, state: OpState, cotangent: Array, towards: int) -> Array:
+        return -self._distribution(state).excess_over(cotangent)
 
-    def curvature(self, site: Site, tangents: Tangents, towards: int) -> Array | None:
-        if site.cotangent is None:
+    def curvature(self, state: OpState, tangents: Tangents, towards: int) -> Array | None:
+        if state.cotangent is None:
             return None
-        total = site.cotangent.sum(self.axis, keepdims=True)
-        return -total * self._distribution(site).jacobian_times(only(tangents))
+        total = state.cotangent.sum(self.axis, keepdims=True)
+        return -total * self._distribution(state).jacobian_times(only(tangents))
 
-    def _distribution(self, site: Site) -> Distribution:
-        leader = site.once("leader", lambda: first_largest(site.inputs[0], self.axis))
-        return Distribution(site.once("p", lambda: np.exp(site.output)), leader, self.axis)
+    def _distribution(self, state: OpState) -> Distribution:
+        leader = state.once("leader", lambda: first_largest(state.inputs[0], self.axis))
+        return Distribution(state.once("p", lambda: np.exp(state.output)), leader, self.axis)

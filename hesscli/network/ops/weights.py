@@ -13,7 +13,7 @@ from math import prod
 import numpy as np
 
 from hesscli.arrays import Array, Shape
-from hesscli.network.ops.base import Op, Site, Tangents
+from hesscli.network.ops.base import Op, OpState, Tangents
 
 
 class WeightUse(Op):
@@ -25,8 +25,8 @@ class WeightUse(Op):
         self.positions = positions
         self.multiplications = prod(matrix_shape) * prod(positions)  # for one sample
 
-    def forward(self, site: Site) -> Array:
-        return self.apply(site.matrix, site.inputs)
+    def forward(self, state: OpState) -> Array:
+        return self.apply(state.matrix, state.inputs)
 
     @abstractmethod
     def apply(self, matrix: Array, inputs: Sequence[Array]) -> Array:
@@ -63,11 +63,11 @@ class Affine(WeightUse):
             output += matrix[..., -1, :, :, None]
         return self._as_value(output)
 
-    def tangent(self, site: Site, tangents: Tangents) -> Array:
-        return self._as_value(self._times_inputs(site.matrix, tangents))
+    def tangent(self, state: OpState, tangents: Tangents) -> Array:
+        return self._as_value(self._times_inputs(state.matrix, tangents))
 
-    def transpose(self, site: Site, cotangent: Array, towards: int) -> Array:
-        return self.apply_transpose(site.matrix, cotangent, towards)
+    def transpose(self, state: OpState, cotangent: Array, towards: int) -> Array:
+        return self.apply_transpose(state.matrix, cotangent, towards)
 
     def apply_transpose(self, matrix: Array, cotangent: Array, towards: int) -> Array:
         kernel = matrix[..., self.spans[towards], :, :].swapaxes(-3, -2)  # (..., G, I, J)
@@ -135,10 +135,10 @@ class Lookup(WeightUse):
     def apply(self, matrix: Array, inputs: Sequence[Array]) -> Array:
         return self.unflat(np.ascontiguousarray(matrix[..., self._ids(inputs), 0, :].mT))
 
-    def tangent(self, site: Site, tangents: Tangents) -> Array:
+    def tangent(self, state: OpState, tangents: Tangents) -> Array:
         raise AssertionError("ids have no tangent")
 
-    def transpose(self, site: Site, cotangent: Array, towards: int) -> Array:
+    def transpose(self, state: OpState, cotangent: Array, towards: int) -> Array:
         raise AssertionError("ids have no cotangent")
 
     def weight_gradient(self, inputs: Sequence[Array], cotangent: Array) -> Array:

@@ -16,7 +16,7 @@ from hesscli.report.document import Cell, Document, Facts, Listing, Note, Part, 
 from hesscli.report.opening import opening, time_facts
 from hesscli.report.text import counted, dimensions, duration, number
 
-_MOST_LISTED = 12  # blocks of one status
+_MAX_LISTED = 12  # blocks of one status
 
 
 def document(result: CheckResult) -> Document:
@@ -117,13 +117,13 @@ def _blocks(model: ModelCheck, settings: Settings) -> Iterator[tuple[str, Cell]]
         blocks = sorted(
             findings.blocks.having(status), key=findings.blocks.error, reverse=status == Status.WRONG
         )
-        for index, block in enumerate(blocks[:_MOST_LISTED]):
+        for index, block in enumerate(blocks[:_MAX_LISTED]):
             text = " against ".join(block_labels(layout, block))
             if status == Status.WRONG:
                 text += f", off by {number(findings.blocks.error(block), 2)}"
             yield "" if index else name, Note(text, "bad" if status == Status.WRONG else "warn")
-        if len(blocks) > _MOST_LISTED:
-            yield "", f"and {len(blocks) - _MOST_LISTED:,} more, which --json lists"
+        if len(blocks) > _MAX_LISTED:
+            yield "", f"and {len(blocks) - _MAX_LISTED:,} more, which --json lists"
     yield "Judged on", _coverage(model)
     yield "Matrix", _matrix_coverage(model)
     yield "Kinks", f"{counted(findings.crossings, 'crossing')} held" if findings.crossings else "none crossed"
@@ -147,7 +147,7 @@ def _matrix_coverage(model: ModelCheck) -> Cell:
         return f"{text}; {counted(matrix.confirmed, 'block')} confirmed"
     names = (
         ", ".join(matrix.layers)
-        if len(matrix.layers) <= _MOST_LISTED
+        if len(matrix.layers) <= _MAX_LISTED
         else counted(len(matrix.layers), "layer")
     )
     return Note(f"{text}, for only {names}; {counted(matrix.confirmed, 'block')} confirmed", "warn")

@@ -23,7 +23,7 @@ from hesscli.report.text import number, printable, shortened
 _WIDTH = 8.6  # inches
 _COLOURS = ("#1f6fc5", "#d5492b", "#2a9461", "#9356b8", "#d79a12", "#4aa8c0")
 _GREY = "#5b6675"
-_MOST_AS_VECTORS = 1500  # more points become pixels, to keep the page small
+_MAX_AS_VECTORS = 1500  # more points become pixels, to keep the page small
 _STYLE = {
     "text.parse_math": False,  # a dollar sign in a name is a dollar sign
     "svg.fonttype": "none",  # the browser draws the text, in any script
@@ -86,7 +86,7 @@ def _draw_plot(axes: Axes, plot: Plot) -> None:
 
 def _draw_series(axes: Axes, series: Series, colour: str, points: int) -> None:
     x, y = _showable(series.x, axes.get_xscale()), _showable(series.y, axes.get_yscale())
-    label, as_pixels = _legend_entry(series.label), points > _MOST_AS_VECTORS
+    label, as_pixels = _legend_entry(series.label), points > _MAX_AS_VECTORS
     if series.style == "points":
         if series.error is not None:
             axes.errorbar(x, y, series.error, fmt="none", ecolor=colour, alpha=0.45, rasterized=as_pixels)

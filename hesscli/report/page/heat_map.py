@@ -12,8 +12,8 @@ from hesscli.report.figures import HeatMap
 from hesscli.report.text import number, printable, shortened
 
 _PIXELS = 320
-_SHARED_DECADES, _MOST_DECADES = 4, 7
-_MOST_LABELS = 36  # along a side
+_SHARED_DECADES, _MAX_DECADES = 4, 7
+_MAX_LABELS = 36  # along a side
 
 
 def draw_heat_map(axes: Axes, heat_map: HeatMap) -> None:
@@ -56,7 +56,7 @@ def _colour_range(pixels: Array, shared_end: float | None) -> tuple[float, Array
     largest = shared_end or sizes.max(initial=0) or 1.0
     top, decades = np.floor(np.log10(largest)), _SHARED_DECADES
     if sizes.size and not shared_end:
-        decades = int(np.clip(top - np.floor(np.log10(np.median(sizes))) + 1, 2, _MOST_DECADES))
+        decades = int(np.clip(top - np.floor(np.log10(np.median(sizes))) + 1, 2, _MAX_DECADES))
     return largest, 10 ** (top - np.arange(decades))
 
 
@@ -71,7 +71,7 @@ def _mark_spans(axes: Axes, spans: Sequence[tuple[str, int]]) -> None:
     named: list[int] = []
     largest_first = np.argsort(-np.diff(edges), kind="stable")  # which wins where names would collide
     for index in largest_first:
-        if np.all(np.abs(centres[named] - centres[index]) >= edges[-1] / _MOST_LABELS):
+        if np.all(np.abs(centres[named] - centres[index]) >= edges[-1] / _MAX_LABELS):
             named.append(index)
     names = [shortened(printable(spans[index][0]), 30) for index in named]
     axes.set_yticks(centres[named], names)

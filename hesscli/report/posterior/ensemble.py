@@ -14,7 +14,7 @@ from hesscli.report.figures import Axis, Plot, Series
 from hesscli.report.learning import cost_facts, cost_plot, run_cautions, run_keys, units_text
 from hesscli.report.text import MISSING, counted, number
 
-_MOST_PLOTTED = 5000
+_MAX_PLOTTED = 5000
 _FAR_FROM_ONE = 2
 
 
@@ -158,4 +158,4 @@ def _equation_28(posterior: WeightPosterior) -> list[Part]:
 
 
 def _thinned(values: Array) -> Array:
-    return values[:: 1 + len(values) // _MOST_PLOTTED]
+    return values[:: 1 + len(values) // _MAX_PLOTTED]

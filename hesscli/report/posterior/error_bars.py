@@ -11,9 +11,9 @@ from hesscli.report.figures import Axis, Plot, Series
 from hesscli.report.text import MISSING, counted, number, percent
 
 _METHODS = {"laplace": "Laplace", "gauss-newton": "Laplace (Gauss-Newton)", "ensemble": "Ensemble"}
-_MOST_LINES = 60
-_FEWEST_FOR_A_BAND = 20
-_MOST_PLOTTED = 2000
+_MAX_LINES = 60
+_MIN_FOR_A_BAND = 20
+_MAX_PLOTTED = 2000
 
 
 def prediction_keys(predictions: Predictions) -> list[dict[str, Any]]:
@@ -64,7 +64,7 @@ def _listing(new: Predictions) -> list[Part]:
                 number(bars.std[row, column], 3),
                 number(bars.weight_std[row, column], 3),
             )
-            for row, column in (divmod(line, width) for line in range(min(count * width, _MOST_LINES)))
+            for row, column in (divmod(line, width) for line in range(min(count * width, _MAX_LINES)))
         ]
         caption = f"Method: {_METHODS[bars.method]}. Std includes the noise of a regression."
         table = Table(("Row", "Output", "Prediction", "Std", "From weights"), rows, caption, (1,))
@@ -79,14 +79,14 @@ def _plot(predictions: Predictions) -> Plot:
     shown = [bars for bars in predictions.error_bars if bars.output == first.output]
     inputs, count = predictions.inputs, len(first.mean)
     has_axis = len(inputs) == 1 and inputs[0].size == count
-    order = np.argsort(inputs[0].ravel() if has_axis else first.mean[:, 0])[:: 1 + count // _MOST_PLOTTED]
+    order = np.argsort(inputs[0].ravel() if has_axis else first.mean[:, 0])[:: 1 + count // _MAX_PLOTTED]
     x = inputs[0].ravel()[order] if has_axis else np.arange(1, len(order) + 1)
     series = [
         Series(
             _METHODS[bars.method],
             x,
             bars.mean[order, 0],
-            "line" if count >= _FEWEST_FOR_A_BAND else "points",
+            "line" if count >= _MIN_FOR_A_BAND else "points",
             2 * bars.std[order, 0],
         )
         for bars in shown

@@ -15,7 +15,7 @@ from hesscli.analysis.gate.settings import METHOD_NAMES, Method
 from hesscli.arrays import Array, Indices
 
 SWEPT_STEPS = 10.0 ** -np.arange(13)
-_MOST_SWEPT = 6  # weights
+_MAX_SWEPT = 6  # weights
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ def compare_three_ways(rule: Rule) -> ThreeWays:
 def sweep_steps(rule: Rule, three_ways: ThreeWays) -> Sweep:
     """Bishop's formulas at every step, on a few weights that include those of the worst entries."""
     worst = [weight for run in three_ways.runs for weight in run.discrepancy.entry]
-    sample = _telling_weights(rule, worst, min(rule.plan.sampled, _MOST_SWEPT))
+    sample = _telling_weights(rule, worst, min(rule.plan.sampled, _MAX_SWEPT))
     exact, size = _exact_rows(rule, sample), rule.objective.size
     steps = np.union1d(SWEPT_STEPS, [rule.settings.eps or 1.0])[::-1]
     errors = {method: np.empty(len(steps)) for method in rule.settings.methods}

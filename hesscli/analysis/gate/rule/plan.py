@@ -21,7 +21,7 @@ _PASSES_PER_GRADIENT = 3
 # The rule may use the whole budget, and seldom needs a third of it. Each extra gets this share on top.
 _EXTRA_SHARE = 1 / 15
 
-_MOST_SAMPLED = 12
+_MAX_SAMPLED = 12
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def plan_check(objective: Objective, settings: Settings, may_group: bool = True)
             _thorough(rows, tensors),
             four_pass_blocks=_pairs(tensors),
             whole=frozenset(settings.methods),
-            sampled=min(objective.size, _MOST_SAMPLED),
+            sampled=min(objective.size, _MAX_SAMPLED),
         )
     for plan in _ever_leaner(tensors, rows, 1 if may_group else tensors):
         if _rule_passes(plan) * _pass_cost(objective, plan.rows) <= settings.budget:
@@ -95,7 +95,7 @@ def _with_extras(plan: Plan, objective: Objective, settings: Settings) -> Plan:
         plan,
         four_pass_blocks=min(_pairs(plan.groups), blocks),
         whole=whole,
-        sampled=min(size, _MOST_SAMPLED, max(2, int((passes / 4) ** 0.5))),
+        sampled=min(size, _MAX_SAMPLED, max(2, int((passes / 4) ** 0.5))),
     )
 
 

@@ -77,10 +77,10 @@ def _gain_sums(shard: Shard, curved: list[int]) -> Array:
             (source,) = shard.graph.nodes[step].inputs
             signs = rng.choice([-1.0, 1.0], (1, *trace.value(source).shape))
             sums.append((np.abs(push_forward(trace, {source: signs}, [step])[step]).sum(), signs.size))
-        for site in chunk.terms:
-            signs = rng.choice([-1.0, 1.0], (1, *site.prediction.shape))
-            curvature = abs(np.vdot(signs, site.times_curvature(signs))) if site.times_curvature else 0
-            sums.append((curvature, np.broadcast_to(abs(site.weight), signs.shape[2:]).sum()))
+        for state in chunk.terms:
+            signs = rng.choice([-1.0, 1.0], (1, *state.prediction.shape))
+            curvature = abs(np.vdot(signs, state.times_curvature(signs))) if state.times_curvature else 0
+            sums.append((curvature, np.broadcast_to(abs(state.weight), signs.shape[2:]).sum()))
         return np.array(sums, float).T
 
     return shard.sum(of_chunk, "Saturation", keep=True)

@@ -16,7 +16,7 @@ from hesscli.loaders.data.tables.heading import find_heading
 from hesscli.loaders.data.tables.table import SAMPLE_ROWS, Batch, Table, tidy
 
 Record = tuple[int, Sequence[str]]  # a row's number from 1, and its cells
-_FEWEST_SAMPLED = 30
+_MIN_SAMPLED = 30
 
 
 @dataclass(eq=False)
@@ -35,7 +35,7 @@ class Grid:
         for record in islice(self.filled(), SAMPLE_ROWS):
             top.append(record)
             cells += len(record[1])
-            if cells > BLOCK_VALUES // 4 and len(top) >= _FEWEST_SAMPLED:
+            if cells > BLOCK_VALUES // 4 and len(top) >= _MIN_SAMPLED:
                 break
         return top
 

@@ -1,0 +1,29 @@
+"""How an option is named to the user, so that no code below the command line spells a flag."""
+
+import shlex
+from collections.abc import Sequence
+from contextvars import ContextVar
+
+# The command that was typed. It is empty in a call from Python.
+typed_words: ContextVar[Sequence[str]] = ContextVar("typed_words", default=())
+
+
+def flag(keyword: str, value: object = None) -> str:
+    """Return the option as the command line spells it, such as `--scale 1/255`.
+
+    Reports and the sentences in a result use this, so that they read the same from either front end.
+    """
+    name = f"--{'no-' if value is False else ''}{keyword.replace('_', '-')}"
+    return name if value is None or isinstance(value, bool) else f"{name} {value}"
+
+
+def option(keyword: str, value: object = None) -> str:
+    """Return the option as the caller would write it, for an error: a flag, or `scale='1/255'` in Python."""
+    if typed_words.get():
+        return flag(keyword, value)
+    return f"`{keyword}`" if value is None else f"`{keyword}={value!r}`"
+
+
+def typed_command(model: str) -> str:
+    """Return the command as it was typed, so that an error can print it again with the missing flags."""
+    return shlex.join(typed_words.get() or ["hesscli", "exact", model])
