@@ -19,8 +19,7 @@ from hesscli.engine.jacobian import outer_product_factors
 from hesscli.engine.objective import Objective
 from hesscli.engine.operators import GaussNewton, Hessian
 from hesscli.errors import InputError
-from hesscli.linalg.dense import lapack_threads
-from hesscli.linalg.inverse import sequential_inverse
+from hesscli.linalg.dense import lapack_threads, sequential_inverse
 from hesscli.linalg.quadrature import length
 from hesscli.linalg.stochastic import error_bar, random_signs
 from hesscli.progress import Stopwatch

@@ -30,7 +30,7 @@ def block_norms(operator: CurvatureOperator, seed: int) -> BlockNorms:
 
 
 def norms_of_matrix(matrix: Array, layout: Layout) -> BlockNorms:
-    """`einsum` sums the squares as it goes, and so makes no second matrix."""
+    """Return the exact norms. `einsum` sums the squares as it goes, and so makes no second matrix."""
     strips = [matrix[tensor.span] for tensor in layout.tensors]
     with np.errstate(over="ignore"):
         squares = np.array([_sum_by_tensor(np.einsum("ij,ij->j", strip, strip), layout) for strip in strips])
@@ -44,7 +44,7 @@ def norms_of_matrix(matrix: Array, layout: Layout) -> BlockNorms:
 
 
 def _estimated(operator: CurvatureOperator, layout: Layout, seed: int) -> BlockNorms:
-    """From products. For v of random signs on tensor t, the mean of |(H v)_s|^2 is |H_st|^2.
+    """Return estimates. For v of random signs on tensor t, the mean of |(H v)_s|^2 is |H_st|^2.
 
     Its variance is at most 2 |H_st|^4, so k probes give the norm to about 1 / sqrt(2 k) of itself or better.
     """

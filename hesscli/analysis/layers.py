@@ -119,9 +119,10 @@ def _guess(leading: Eigenpairs, span: slice) -> Array:
 
 
 def _with_sharpest(rows: Sequence[LayerCurvature], largest: float) -> Layers:
-    """A positive semi-definite matrix's largest eigenvalue is at most the sum of its diagonal blocks'.
+    """Return the table with the layer that the model's `largest` eigenvalue comes from.
 
-    One of twice that sum therefore comes from the blocks between layers.
+    That of a positive semi-definite matrix is at most the sum of its diagonal blocks'. One of twice that sum
+    therefore comes from the blocks between layers.
     """
     layers, own = Layers(rows), np.array([layer.largest or 0.0 for layer in rows]).clip(min=0)
     if len(rows) > 1 and largest > 0:

@@ -17,7 +17,7 @@ from hesscli.arrays import Array
 from hesscli.engine.operators import CurvatureOperator
 from hesscli.linalg.dense import lapack_threads
 from hesscli.linalg.eigenpairs import zero_tolerance
-from hesscli.linalg.quadrature import coefficients, gauss_rule, reaches
+from hesscli.linalg.quadrature import coefficients, gauss_rule, has_eigenvalue_above
 
 _NORM_STEPS = 6  # Lanczos is then within a small factor of the norm, which is all that a tolerance needs
 
@@ -32,7 +32,7 @@ class ScaledHessian:
     def scales(self) -> Array:
         return self.operator.scales
 
-    def product(self, vector: Array) -> Array:
+    def matvec(self, vector: Array) -> Array:
         return self.operator.matmat(vector / self.scales) / self.scales
 
     @cached_property
@@ -43,7 +43,7 @@ class ScaledHessian:
     @cached_property
     def norm(self) -> float:
         """An estimate from below of the largest magnitude of an eigenvalue."""
-        return float(np.abs(gauss_rule(islice(coefficients(self.product, self.probe), _NORM_STEPS))[0]).max())
+        return float(np.abs(gauss_rule(islice(coefficients(self.matvec, self.probe), _NORM_STEPS))[0]).max())
 
     @property
     def zero_tolerance(self) -> float:
@@ -58,14 +58,14 @@ class ScaledHessian:
 
         def negated(vector: Array) -> Array:
             advance(1)
-            image = self.product(vector)
+            image = self.matvec(vector)
             for positions, units in lifts:
                 image[positions] += units * (units * vector[positions]).sum(1, keepdims=True)
             return -image
 
         with progress.task("Lowest curvature", self.max_products) as advance:
             steps = islice(coefficients(negated, self.probe), self.max_products)
-            is_reached = reaches(steps, -level, self.scales.size)
+            is_reached = has_eigenvalue_above(steps, -level, self.scales.size)
         if is_reached is not None or self._matrix is None:
             return None if is_reached is None else not is_reached
         shifted = self._matrix.copy()
@@ -89,7 +89,7 @@ class ScaledHessian:
         found, checkpoint = [], 1
         previous, current, coupling, squares = 0.0, 1.0, 0.0, 1.0
         with progress.task("Newton step", self.max_products) as advance:
-            for alpha, beta in islice(coefficients(self.product, vector), self.max_products):
+            for alpha, beta in islice(coefficients(self.matvec, vector), self.max_products):
                 advance(1)
                 found.append((alpha, beta))
                 if beta:

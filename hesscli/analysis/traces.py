@@ -52,7 +52,7 @@ def diagonal_of(
 def _averaged(
     samples: Iterable[Array], known: Array, exact: Array, spans: dict[str, slice], counts: range
 ) -> Diagonal:
-    """Take samples until there are enough for the trace."""
+    """Return the mean of as many samples as the trace needs, within `counts`."""
     total, sums, known_trace = np.zeros(known.size), [], known.sum()
     with progress.task("Trace", counts[-1]) as advance, threads.single_threaded_blas():
         for sample in samples:

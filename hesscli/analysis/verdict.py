@@ -48,7 +48,7 @@ def judge(evaluation: Evaluation, hessian: ScaledHessian, found: Extremes) -> Ve
     """Return the verdict. A positive one is given only by tests that finished."""
     objective = hessian.operator.objective
     verdict = _Point(objective, evaluation, hessian, found).verdict()
-    image = hessian.product(hessian.probe)  # each entry is about the norm of its row
+    image = hessian.matvec(hessian.probe)  # each entry is about the norm of its row
     from_data = image - objective.network.penalty.curvature / hessian.scales**2 * hessian.probe
     # A loss's own curvature is about 1, so a diverged row does not make the others dead.
     dead = int((np.abs(from_data) <= zero_tolerance(1, min(np.abs(image).max(), 1))).sum())
@@ -86,7 +86,7 @@ class _Point:
         return Verdict("not stationary", "Not at a stationary point", f"the loss still slopes, and {shape}.")
 
     def _negligible_fall(self) -> float:
-        """A perfect fit has no loss to take a share of. There it is what the weights' own precision costs."""
+        """Return a share of the loss, or near a perfect fit what the weights' own precision costs."""
         share = _NEGLIGIBLE_FALL * abs(self.loss - loss_floor(self.objective))
         errors = _WEIGHT_PRECISION * self.objective.network.weights * np.sign(self.hessian.probe)
         if self.found.norm.high * (errors @ errors) / 2 <= share:
@@ -171,7 +171,7 @@ class _Point:
 
 
 def _shape(signs: Signs) -> str:
-    """Complete "the loss ..."."""
+    """Return the end of the sentence "The loss ..."."""
     if signs.negative:
         return f"{'is saddle-shaped, curving' if signs.positive else 'curves'} {_downward(signs)}"
     return "curves down in no direction" if signs.exact else "was not found to curve down"

@@ -1,28 +1,29 @@
-"""Eigenvalues of a matrix that is in memory."""
+"""Eigenvalues and inverses of a matrix that is in memory."""
 
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
 from hesscli import progress, threads
-from hesscli.arrays import Array, Indices
+from hesscli.arrays import Array, Indices, tiles
 from hesscli.linalg.eigenpairs import DIGITS, Bounds, Eigenpairs, Extremes, Signs
 from hesscli.linalg.graded import resolve
 from hesscli.linalg.quadrature import length
 
 # Up to this many rows NumPy's copies fit in the working memory, and its import of LAPACK is already paid for.
 _COPIED_ROWS = 3500
-_ROWS_AT_ONCE = 256
-_THREADED_ROWS = 600
+_THREADED_ROWS = 600  # below this LAPACK's threads wait for one another longer than they work
+_VECTORS_AT_ONCE = 128  # enough for BLAS's full speed, and few beside a matrix
 
 
 def lapack_threads(rows: int) -> AbstractContextManager[object]:
-    """On a small matrix LAPACK's threads wait for one another longer than they work."""
+    """Return a context in which LAPACK has the threads that suit a matrix of so many rows."""
     return threads.single_threaded_blas() if rows < _THREADED_ROWS else nullcontext()
 
 
 def live_rows(matrix: Array) -> Indices:
-    """The rows that are not all zero. Only a row with a zero on the diagonal needs to be read."""
+    """Return the rows that are not all zero. Only one with a zero on the diagonal needs to be read."""
     live = np.diagonal(matrix) != 0
     live[~live] = [matrix[row].any() for row in np.flatnonzero(~live)]
     return np.flatnonzero(live)
@@ -48,7 +49,7 @@ def dense_extremes(matrix: Array, scales: Array, top: int = 0, bottom: int = 0) 
     order, is_accurate = np.argsort(values, kind="stable"), (error <= DIGITS * np.abs(values)) | (values == 0)
 
     def bounds(index: np.intp) -> Bounds:
-        """They keep the value's sign, which is known."""
+        """Return bounds on one eigenvalue. They keep its sign, which is known."""
         value, slack = abs(float(values[index])), 0.0 if is_accurate[index] else error
         magnitude = Bounds(max(value - slack, tolerance) if slack else value, value + slack)
         return -magnitude if values[index] < 0 else magnitude
@@ -70,9 +71,22 @@ def dense_extremes(matrix: Array, scales: Array, top: int = 0, bottom: int = 0) 
     return Extremes(highest, lowest, highest, largest, smallest, signs, tolerance, nearest, values[order])
 
 
-def all_eigenvalues(matrix: Array) -> Array:
-    """Return the eigenvalues (W,), ascending, of a matrix whose rows are of one scale."""
-    return np.asarray(dense_extremes(matrix, np.ones(len(matrix))).eigenvalues)
+def sequential_inverse(start: Array, terms: Iterable[tuple[Array, Array]]) -> Array:
+    """Return (diag(start) + sum s b b^T)^-1, for batches of vectors b (n, W) and signs s (n,).
+
+    Bishop 5.89 takes one b at a time:
+
+        P <- P - (P b)(P b)^T / (s + b^T P b)
+
+    Woodbury's identity takes several b in one step, which gives the same P from matrix products.
+    """
+    inverse = np.diag(1 / start)
+    for vectors, signs in terms:
+        for first in range(0, len(vectors), _VECTORS_AT_ONCE):
+            some = slice(first, first + _VECTORS_AT_ONCE)
+            images = vectors[some] @ inverse
+            inverse -= images.T @ np.linalg.solve(np.diag(signs[some]) + images @ vectors[some].T, images)
+    return (inverse + inverse.T) / 2
 
 
 def _part(matrix: Array, rows: Indices) -> Array:
@@ -80,14 +94,13 @@ def _part(matrix: Array, rows: Indices) -> Array:
 
 
 def _in_place(matrix: Array) -> Array:
-    """LAPACK destroys the diagonal and one triangle, which the other triangle then restores."""
+    """Return the eigenvalues. LAPACK destroys the diagonal and one triangle, which the other restores."""
     from scipy.linalg import eigvalsh
 
     diagonal = np.diagonal(matrix).copy()
     values = eigvalsh(matrix.T, lower=True, overwrite_a=True, check_finite=False, driver="evd")
-    for start in range(0, len(matrix), _ROWS_AT_ONCE):
-        rows, stop = slice(start, start + _ROWS_AT_ONCE), start + _ROWS_AT_ONCE
-        matrix[rows, stop:] = matrix[stop:, rows].T
+    for rows in tiles(0, len(matrix), _VECTORS_AT_ONCE):
+        matrix[rows, rows.stop :] = matrix[rows.stop :, rows].T
         below = np.tril(matrix[rows, rows], -1)
         matrix[rows, rows] = below + below.T + np.diag(diagonal[rows])
     return values

@@ -26,11 +26,11 @@ class Eigenpairs:
         return Eigenpairs(*(field[chosen] for field in vars(self).values()))
 
     def __neg__(self) -> "Eigenpairs":
-        """The same pairs, as those of -H."""
+        """Return the same pairs, as those of -H."""
         return replace(self, values=-self.values)
 
     def merged(self, other: "Eigenpairs") -> "Eigenpairs":
-        """Both sets, in descending order."""
+        """Return both sets, in descending order."""
         both = Eigenpairs(*map(np.concatenate, zip(vars(self).values(), vars(other).values(), strict=True)))
         return both[np.argsort(-both.values, kind="stable")]
 
@@ -86,12 +86,12 @@ class Extremes(NamedTuple):
 
 
 def zero_tolerance(size: int, norm: float) -> float:
-    """The usual bound on an eigenvalue's round-off, raised to cover the sums that made the matrix."""
+    """Return the usual bound on an eigenvalue's round-off, raised to cover the sums that made the matrix."""
     return max(size * float(np.finfo(float).eps), 1e-12) * norm
 
 
 def are_far_apart(scales: Array) -> bool:
-    """Whether rows of these scales can hide one another's eigenvalues in round-off.
+    """Return whether rows of these scales can hide one another's eigenvalues in round-off.
 
     By Ostrowski's theorem, scaling moves an eigenvalue by at most the square of their ratio. Within 100,
     what counts as zero is thus below 1e-8 of the norm in any units.

@@ -15,7 +15,14 @@ from hesscli import progress, threads
 from hesscli.arrays import Array, Indices
 from hesscli.linalg.eigenpairs import Bounds, Eigenpairs, Extremes, Signs, zero_tolerance
 from hesscli.linalg.lanczos import Lanczos, Ritz
-from hesscli.linalg.quadrature import EXHAUSTED, OVERSIGHT, Product, ceiling, coefficients, reaches
+from hesscli.linalg.quadrature import (
+    BREAKDOWN,
+    FAILURE_CHANCE,
+    Matvec,
+    coefficients,
+    has_eigenvalue_above,
+    upper_bound,
+)
 
 # The residual of a converged pair is within this share of the matrix's norm, and within 100 times this share
 # of its own value. A zero has no scale of its own, so its residual must reach round-off.
@@ -23,30 +30,34 @@ TOLERANCE = 1e-8
 _OF_ITS_VALUE = 100
 _USUAL_OVERLAP = 3  # over sqrt(W): a random start seldom has more in common with one eigenvector
 
-_BASIS_BYTES = 300 << 20
-_LONGEST_BASIS = 120
+_BASIS_BYTES = 300 << 20  # within the workspace that the planner allows
+_MAX_BASIS = 120  # vectors; in a longer one, orthogonalisation costs more than a restart does
 _SPARE = 8  # Ritz pairs kept beyond those asked for, at each end
 
 
 def basis_length(size: int, count: int) -> int:
-    """The vectors that are stored while `count` eigenvalues are sought."""
-    return min(size, max(min(_BASIS_BYTES // (8 * size), _LONGEST_BASIS + 2 * count), 2 * count + 8))
+    """Return the count of vectors that are stored while `count` eigenvalues are sought."""
+    return min(size, max(min(_BASIS_BYTES // (8 * size), _MAX_BASIS + 2 * count), 2 * count + 8))
 
 
 def extreme_eigenpairs(
-    product: Product, size: int, top: int, bottom: int, most_products: int, seed: int = 0
+    matvec: Matvec, size: int, top: int, bottom: int, max_products: int, seed: int = 0
 ) -> Extremes:
-    """The search takes at most `most_products`, and each end may take as many again for its copies."""
-    search = _Search(size, np.random.default_rng(seed), TOLERANCE)
-    with progress.task("Eigenvalues", most_products) as advance, threads.single_threaded_blas():
+    """Return the `top` largest and `bottom` smallest eigenpairs, with bounds on both ends of the spectrum.
+
+    `max_products` limits the matrix-vector products of the main run. Each end may take as many again to find
+    the further copies of a repeated eigenvalue.
+    """
+    search = _Eigensolver(size, np.random.default_rng(seed), TOLERANCE)
+    with progress.task("Eigenvalues", max_products) as advance, threads.single_threaded_blas():
 
         def announced(vector: Array) -> Array:
             advance(1)
-            return product(vector)
+            return matvec(vector)
 
-        run = search.run(announced, top, bottom, max(most_products, top, bottom))
-        highest = search.with_copies(announced, run.highest, top, most_products)
-        lowest = -search.with_copies(lambda v: -announced(v), -run.lowest, bottom, most_products)
+        run = search.run(announced, top, bottom, max(max_products, top, bottom))
+        highest = search.with_copies(announced, run.highest, top, max_products)
+        lowest = -search.with_copies(lambda v: -announced(v), -run.lowest, bottom, max_products)
     mirrored = [(-alpha, beta) for alpha, beta in run.coefficients]
     largest = search.bounds(run.highest, run.excess_residuals[-1], run.coefficients)
     smallest = -search.bounds(-run.lowest, run.excess_residuals[0], mirrored)
@@ -63,11 +74,11 @@ def extreme_eigenpairs(
     return Extremes(highest, lowest, run.highest, largest, smallest, signs, tolerance, nearest)
 
 
-def largest_eigenpair(product: Product, guess: Array, tolerance: float, most_products: int) -> Eigenpairs:
-    """A quick, rough one from a good guess. Its value is never above the largest eigenvalue."""
-    search = _Search(guess.size, np.random.default_rng(0), tolerance)
+def largest_eigenpair(matvec: Matvec, guess: Array, tolerance: float, max_products: int) -> Eigenpairs:
+    """Return the top Ritz pair from a good guess (W,). Its value is never above the largest eigenvalue."""
+    search = _Eigensolver(guess.size, np.random.default_rng(0), tolerance)
     with threads.single_threaded_blas():
-        return search.run(product, 1, 0, most_products, guess=guess).highest[:1]
+        return search.run(matvec, 1, 0, max_products, guess=guess).highest[:1]
 
 
 class _Run(NamedTuple):
@@ -79,7 +90,7 @@ class _Run(NamedTuple):
 
 
 @dataclass
-class _Search:
+class _Eigensolver:
     size: int
     rng: np.random.Generator
     tolerance: float
@@ -89,25 +100,25 @@ class _Search:
     @property
     def round_off(self) -> float:
         """Of any eigenvalue that products give."""
-        return EXHAUSTED * self.scale
+        return BREAKDOWN * self.scale
 
     def run(
         self,
-        product: Product,
+        matvec: Matvec,
         top: int,
         bottom: int,
-        most_products: int,
+        max_products: int,
         avoided: Array | None = None,
         guess: Array | None = None,
     ) -> _Run:
         start = self.rng.standard_normal(self.size) if guess is None else guess
         avoided = np.empty((0, self.size)) if avoided is None else avoided
-        capacity = min(basis_length(self.size, top + bottom), most_products)
-        lanczos = Lanczos(product, start, capacity, self.rng, avoided)
-        for step in range(1, most_products + 1):
+        capacity = min(basis_length(self.size, top + bottom), max_products)
+        lanczos = Lanczos(matvec, start, capacity, self.rng, avoided)
+        for step in range(1, max_products + 1):
             lanczos.step()
             self.products += 1
-            last, full = lanczos.complete or step == most_products, lanczos.length == lanczos.capacity
+            last, full = lanczos.complete or step == max_products, lanczos.length == lanczos.capacity
             # In a long basis the projected problem costs as much as a product, so it is solved less often.
             if not (last or full) and (step < max(top, bottom) or step % (1 + lanczos.length // 32)):
                 continue
@@ -118,7 +129,7 @@ class _Search:
             if last or (converged[::-1][:top].all() and converged[:bottom].all()):
                 break
             if full:
-                lanczos.restart(ritz, _worth_keeping(converged, top, bottom))
+                lanczos.restart(ritz, _kept_at_restart(converged, top, bottom))
 
         def end(inwards: Indices, count: int) -> Eigenpairs:
             chosen = inwards[: count + min(_SPARE, capacity // 6) if count else 1]
@@ -129,17 +140,17 @@ class _Search:
         order = np.arange(lanczos.length)
         return _Run(end(order[::-1], top), end(order, bottom), ritz, excess, lanczos.coefficients)
 
-    def with_copies(self, product: Product, pairs: Eigenpairs, count: int, most_products: int) -> Eigenpairs:
-        """The top `count`, with the copies that the run which found `pairs` could not see."""
-        limit = self.products + most_products
+    def with_copies(self, matvec: Matvec, pairs: Eigenpairs, count: int, max_products: int) -> Eigenpairs:
+        """Return the top `count`, with the copies that the run which found `pairs` could not see."""
+        limit = self.products + max_products
         while pairs.converged[:count].all():
-            hidden = self._hides_copy(product, pairs, count, limit - self.products)
+            hidden = self._hides_copy(matvec, pairs, count, limit - self.products)
             if hidden is False:
                 break
             known = pairs[pairs.converged]
             more = None
             if self.products < limit:
-                more = self.run(product, 1, 0, limit - self.products, known.vectors).highest
+                more = self.run(matvec, 1, 0, limit - self.products, known.vectors).highest
             if more is None or not more.converged[0]:
                 # Each value is an eigenvalue, but only the first is sure of its place.
                 return replace(pairs[:count], converged=np.arange(count) == 0)
@@ -151,12 +162,12 @@ class _Search:
 
         A residual locates only some eigenvalue. But the Ritz vector is q(H) start, for a polynomial that
         grows beyond its value. An eigenvalue d further out, whose eigenvector overlaps the start by c,
-        would thus leave a residual of at least d c / |x . start|, and c > OVERSIGHT / sqrt(W).
+        would thus leave a residual of at least d c / |x . start|, and c > FAILURE_CHANCE / sqrt(W).
         """
         seen = float(pairs.values[0])
-        high = ceiling(from_start, seen, self.scale, self.size)
+        high = upper_bound(from_start, seen, self.scale, self.size)
         if pairs.converged[0]:
-            high = min(high, seen + float(residual) * _USUAL_OVERLAP / OVERSIGHT)
+            high = min(high, seen + float(residual) * _USUAL_OVERLAP / FAILURE_CHANCE)
         return Bounds(seen - self.round_off, high + self.round_off)
 
     def _excess_residuals(self, ritz: Ritz, random_start: bool) -> Array:
@@ -172,8 +183,8 @@ class _Search:
         """Return the residual at which each value has converged."""
         return self.tolerance * np.minimum(self.scale, _OF_ITS_VALUE * np.abs(values))
 
-    def _hides_copy(self, product: Product, pairs: Eigenpairs, count: int, most_products: int) -> bool | None:
-        """Whether H, with the pairs taken out, still has a value that belongs above the last one wanted."""
+    def _hides_copy(self, matvec: Matvec, pairs: Eigenpairs, count: int, max_products: int) -> bool | None:
+        """Return whether H, deflated by the pairs, has a value that belongs above the last one wanted."""
         values = pairs.values
         resolution = 2 * (self._allowed(values[:count]) + self.round_off)
         above = values[:count][values[:count] > values[count - 1] + resolution]
@@ -191,14 +202,14 @@ class _Search:
         def deflated(vector: Array) -> Array:
             self.products += 1
             vector = without_known(vector)
-            return without_known(product(vector)) + shift * vector
+            return without_known(matvec(vector)) + shift * vector
 
         steps = coefficients(deflated, without_known(self.rng.standard_normal(self.size)))
-        return reaches(islice(steps, max(most_products, 0)), level + shift, self.size)
+        return has_eigenvalue_above(islice(steps, max(max_products, 0)), level + shift, self.size)
 
 
-def _worth_keeping(converged: Array, top: int, bottom: int) -> Indices:
-    """The pairs wanted and their neighbours, and those converged at the ends, which speed up the rest."""
+def _kept_at_restart(converged: Array, top: int, bottom: int) -> Indices:
+    """Return the Ritz pairs that a restart keeps: those wanted, their neighbours, and the converged ends."""
     length = len(converged)
     room = (length - top - bottom) // 4
     settled_low, settled_high = (min(int(np.argmin(flags)), room) for flags in (converged, converged[::-1]))

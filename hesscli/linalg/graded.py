@@ -10,7 +10,7 @@ import numpy as np
 
 from hesscli.arrays import Array
 from hesscli.linalg.eigenpairs import are_far_apart, zero_tolerance
-from hesscli.linalg.quadrature import EXHAUSTED
+from hesscli.linalg.quadrature import BREAKDOWN
 
 _BAND = 1e-8  # one decomposition gives seven digits down to this share of its largest eigenvalue
 _PRINTED_BAND = 1e-11  # and the four that reports print down to this one
@@ -42,7 +42,7 @@ def resolve(matrix: Array, scales: Array, values: Array, columns: Array | None, 
     # Worth mending where digits are lacking, and scaling would bring at least two.
     band = _BAND if len(values) <= _ALWAYS_SCALED_ROWS else _PRINTED_BAND
     if (np.abs(values) / norm < np.minimum(band, np.abs(scaled) / scaled_norm / 100))[nonzero].any():
-        plain, error = values.copy(), EXHAUSTED * norm
+        plain, error = values.copy(), BREAKDOWN * norm
         # A null vector's round-off in the largest scale reaches the other eigenvalues at second order.
         leak = float(np.finfo(float).eps * scales.max()) * scaled_norm
         if leak * float(scales.max()) < norm:  # or A's round-off is no smaller than H's
@@ -58,7 +58,7 @@ def resolve(matrix: Array, scales: Array, values: Array, columns: Array | None, 
 
 
 def _scaling_matters(values: Array, scales: Array, tolerance: float) -> bool:
-    """Scaling moves an eigenvalue by at most the square of the scales' ratio, so few can change sides."""
+    """Return whether A may count otherwise. Scaling moves an eigenvalue by at most the ratio squared."""
     magnitudes, reach = np.abs(values), (scales.max() / scales.min()) ** 2
     if are_far_apart(scales):
         return bool(magnitudes.min() < _BAND * magnitudes.max())

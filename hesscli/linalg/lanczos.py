@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hesscli.arrays import Array, Indices
-from hesscli.linalg.quadrature import EXHAUSTED, Product, length
+from hesscli.linalg.quadrature import BREAKDOWN, Matvec, length
 
 _COLUMNS_AT_ONCE = 1 << 14
 
@@ -23,10 +23,10 @@ class Ritz(NamedTuple):
 
 class Lanczos:
     def __init__(
-        self, product: Product, start: Array, capacity: int, rng: np.random.Generator, avoided: Array
+        self, matvec: Matvec, start: Array, capacity: int, rng: np.random.Generator, avoided: Array
     ) -> None:
         """Work in the space orthogonal to the rows of `avoided`, which are eigenvectors."""
-        self._product, self._rng, self._avoided = product, rng, avoided
+        self._matvec, self._rng, self._avoided = matvec, rng, avoided
         self._dimension = start.size - len(avoided)
         self.capacity = min(capacity, self._dimension)
         self.length = 0
@@ -44,14 +44,14 @@ class Lanczos:
 
     def step(self) -> None:
         m, basis = self.length, self._basis
-        following = self._product(basis[m])
+        following = self._matvec(basis[m])
         alpha = self._projected[m, m] = following @ basis[m]
         self.scale = max(self.scale, length(following))
         self.length += 1
         recent = slice(max(m - 1, 0), m + 1)
         following -= self._projected[m, recent] @ basis[recent]
         beta = 0.0 if self.complete else self._set_vector(m + 1, following)
-        if beta <= EXHAUSTED * self.scale and not self.complete:
+        if beta <= BREAKDOWN * self.scale and not self.complete:
             # The basis spans an invariant subspace, so what else there is needs a new start.
             beta = 0.0
             self._set_vector(m + 1, self._rng.standard_normal(following.size))

@@ -10,33 +10,33 @@ import numpy as np
 
 from hesscli.arrays import Array
 
-Product = Callable[[Array], Array]  # H v, in a new array, for (W,) or (T, W)
+Matvec = Callable[[Array], Array]  # H v, in a new array, for (W,) or (T, W)
 Coefficients = Iterable[tuple[float, float]]
 
 # What is left of a product counts as round-off below this share of the matrix's norm.
-EXHAUSTED = 1e-14
-# The chance that a random start is so nearly orthogonal to an eigenvector that `reaches` overlooks it.
-OVERSIGHT = 1e-4
+BREAKDOWN = 1e-14
+# The chance that a random start is so nearly orthogonal to an eigenvector that the bounds overlook it.
+FAILURE_CHANCE = 1e-4
 
 
 def length(vector: Array) -> float:
-    """The norm, also where the squares leave the range of a float, as they do in a saturated network."""
+    """Return the 2-norm, also where the squares leave the range of a float, as in a saturated network."""
     largest = float(max(vector.max(), -vector.min()))
     unit = largest if largest and not 1e-100 < largest < 1e100 else None
     return float(np.linalg.norm(vector) if unit is None else unit * np.linalg.norm(vector / unit))
 
 
-def coefficients(product: Product, start: Array) -> Iterator[tuple[float, float]]:
-    """(alpha_j, beta_j), one product each. It holds three vectors, and ends with beta = 0 if it ends."""
+def coefficients(matvec: Matvec, start: Array) -> Iterator[tuple[float, float]]:
+    """Yield Lanczos's (alpha_j, beta_j), one product each, from three vectors. A breakdown has beta = 0."""
     previous, current = np.zeros_like(start), start / length(start)
     beta = scale = 0.0
     while True:
-        following = product(current) - beta * previous
+        following = matvec(current) - beta * previous
         alpha = float(following @ current)
         following -= alpha * current
         beta = length(following)
         scale = max(scale, abs(alpha), beta)
-        if beta <= EXHAUSTED * scale:
+        if beta <= BREAKDOWN * scale:
             yield alpha, 0.0
             return
         yield alpha, beta
@@ -50,11 +50,11 @@ def gauss_rule(found: Coefficients) -> tuple[Array, Array, Array]:
     return nodes, np.square(vectors[0]), betas[-1] * np.abs(vectors[-1])
 
 
-def reaches(from_random_start: Coefficients, level: float, size: int) -> bool | None:
-    """Whether some eigenvalue is at least `level`; None if the coefficients run out before they tell.
+def has_eigenvalue_above(from_random_start: Coefficients, level: float, size: int) -> bool | None:
+    """Return whether some eigenvalue is at least `level`; None if the coefficients run out first.
 
     A p_j that is not positive at the level has a root, a Ritz value, beyond it. Otherwise the mass beyond is
-    at most 1 / sum p_j^2, while a random start puts more than OVERSIGHT^2 / size on any eigenvector.
+    at most 1 / sum p_j^2, while a random start puts more than FAILURE_CHANCE^2 / size on any eigenvector.
     """
     previous, current, coupling, squares = 0.0, 1.0, 0.0, 1.0
     for alpha, beta in from_random_start:
@@ -65,14 +65,16 @@ def reaches(from_random_start: Coefficients, level: float, size: int) -> bool | 
             return False
         previous, current, coupling = current, following / beta, beta
         squares += current * current
-        if squares > size / OVERSIGHT**2:
+        if squares > size / FAILURE_CHANCE**2:
             return False
     return None
 
 
-def ceiling(
+def upper_bound(
     from_random_start: list[tuple[float, float]], highest_seen: float, scale: float, size: int
 ) -> float:
-    """A level that no eigenvalue reaches, near the lowest that the coefficients can vouch for."""
+    """Return a level that no eigenvalue reaches, near the lowest that the coefficients can vouch for."""
     levels = (highest_seen + scale * np.geomspace(1e-12, 1e3, 100)).tolist()
-    return next((level for level in levels if reaches(from_random_start, level, size) is False), np.inf)
+    return next(
+        (level for level in levels if has_eigenvalue_above(from_random_start, level, size) is False), np.inf
+    )

@@ -7,24 +7,24 @@ import numpy as np
 from hesscli.arrays import Array
 from hesscli.linalg.eigenpairs import DIGITS, Bounds, Eigenpairs, Extremes, Signs, are_far_apart
 from hesscli.linalg.extremes import extreme_eigenpairs
-from hesscli.linalg.quadrature import EXHAUSTED, Product, length
+from hesscli.linalg.quadrature import BREAKDOWN, Matvec, length
 
 _MAX_SHIFTS = 40  # about one for each decade that the scales span, and three to converge
 
 
 def scaled_extremes(
-    product: Product, scales: Array, top: int, bottom: int, max_products: int, seed: int = 0
+    matvec: Matvec, scales: Array, top: int, bottom: int, max_products: int, seed: int = 0
 ) -> Extremes:
     """Return `extreme_eigenpairs`, without the claims that round-off in the largest scale would void.
 
     A lowest eigenvalue that is lost so is sought again through A, in as many products once more.
     """
-    found = extreme_eigenpairs(product, scales.size, top, bottom, max_products, seed)
+    found = extreme_eigenpairs(matvec, scales.size, top, bottom, max_products, seed)
     if not are_far_apart(scales):
         return found
 
     def with_digits(pairs: Eigenpairs) -> Eigenpairs:
-        has_digits = DIGITS * np.abs(pairs.values) > EXHAUSTED * found.norm.low
+        has_digits = DIGITS * np.abs(pairs.values) > BREAKDOWN * found.norm.low
         return replace(pairs, converged=pairs.converged & has_digits)
 
     found = found._replace(
@@ -33,13 +33,14 @@ def scaled_extremes(
         zero_tolerance=found.zero_tolerance * float(scales.min() / scales.max()) ** 2,
     )
     if bottom and not found.bottom.converged[0]:
-        return _with_lowest(found, product, scales, max_products, seed)
+        return _with_lowest(found, matvec, scales, max_products, seed)
     return found
 
 
-def _with_lowest(found: Extremes, product: Product, scales: Array, max_products: int, seed: int) -> Extremes:
-    """Dinkelbach's iteration on the lowest eigenpair (mu, y) of  D^-1 (H - shift) D^-1,  for diagonal D.
+def _with_lowest(found: Extremes, matvec: Matvec, scales: Array, max_products: int, seed: int) -> Extremes:
+    """Return `found` with its lowest eigenvalue mended, by Dinkelbach's iteration.
 
+    Let (mu, y) be the lowest eigenpair of  D^-1 (H - shift) D^-1,  for a diagonal D near S. Then
     x = y / D has the Rayleigh quotient  shift + mu / |x|^2,  which bounds the lowest eigenvalue from above
     and gives the next shift. Once mu is positive, the shift bounds it from below.
     """
@@ -48,7 +49,7 @@ def _with_lowest(found: Extremes, product: Product, scales: Array, max_products:
     def shifted(y: Array) -> Array:
         nonlocal spent
         spent += 1
-        return (product(y / units) - shift * y / units) / units
+        return (matvec(y / units) - shift * y / units) / units
 
     scaled = search = extreme_eigenpairs(shifted, scales.size, 0, 1, max_products, seed)
     tolerance = scaled.zero_tolerance * float(scales.min()) ** 2

@@ -9,7 +9,7 @@ import numpy as np
 from hesscli import progress, threads
 from hesscli.arrays import Array
 from hesscli.linalg.eigenpairs import Eigenpairs
-from hesscli.linalg.quadrature import Product, coefficients, gauss_rule
+from hesscli.linalg.quadrature import Matvec, coefficients, gauss_rule
 
 _PROBES_AT_ONCE = 4
 
@@ -22,23 +22,24 @@ class Density(NamedTuple):
     exact: bool  # then it is one row, of the eigenvalues themselves
 
     def shares(self, edges: Array) -> tuple[Array, Array]:
-        """The share of the eigenvalues between each pair of edges, and its error bar."""
+        """Return the share of the eigenvalues between each pair of edges, and its error bar."""
         rows = zip(self.nodes, self.weights, strict=True)
         samples = np.array([np.histogram(nodes, edges, weights=weights)[0] for nodes, weights in rows])
         return samples.mean(0), np.zeros(len(edges) - 1) if self.exact else error_bar(samples)
 
 
 def error_bar(samples: Array) -> Array:
-    """Half the 95% interval of the mean over the first axis."""
-    freedom = len(samples) - 1
-    student_t = 1.96 + 2.37 / freedom + 2.82 / freedom**2  # Fisher's series, which spares importing SciPy
+    """Return half the 95% interval of the mean over the first axis."""
+    from scipy.special import stdtrit
+
+    student_t = stdtrit(len(samples) - 1, 0.975)
     unit = np.abs(samples).max() or 1.0  # keeps the squares within the range of a float
     deviation = unit * (samples / unit).std(0, ddof=1)
     return student_t * deviation / np.sqrt(len(samples))
 
 
-def diagonal_samples(product: Product, wanted: Array, leading: Eigenpairs, seed: int) -> Iterator[Array]:
-    """Endless batches (probes, W) whose mean is the diagonal within a mask, and zero outside it (Hutchinson).
+def diagonal_samples(matvec: Matvec, wanted: Array, leading: Eigenpairs, seed: int) -> Iterator[Array]:
+    """Yield Hutchinson's samples (probes, W), whose mean is the diagonal within a mask and zero outside it.
 
     With L = sum value x x^T over the leading pairs,  diag H = diag L + mean of z * (H - L) z.  That holds for
     any L, and most of the variance goes with the largest eigenvalues.
@@ -47,16 +48,16 @@ def diagonal_samples(product: Product, wanted: Array, leading: Eigenpairs, seed:
     known = np.einsum("k,kw,kw->w", leading.values, vectors, vectors) * wanted
     while True:
         signs = random_signs(rng, _PROBES_AT_ONCE, wanted.size) * wanted
-        yield known + signs * (product(signs) - (signs @ vectors.T * leading.values) @ vectors)
+        yield known + signs * (matvec(signs) - (signs @ vectors.T * leading.values) @ vectors)
 
 
-def estimate_density(product: Product, size: int, probes: int, steps: int, seed: int) -> Density:
-    """Stochastic Lanczos quadrature: on average, random signs put equal mass on every eigenvalue."""
+def estimate_density(matvec: Matvec, size: int, probes: int, steps: int, seed: int) -> Density:
+    """Return it by stochastic Lanczos quadrature: on average, random signs weigh all eigenvalues alike."""
     rng = np.random.default_rng([seed, 2])
     nodes, weights = np.zeros((2, probes, steps))
     with progress.task("Density", probes) as advance, threads.single_threaded_blas():
         for probe in range(probes):
-            at, mass, _ = gauss_rule(islice(coefficients(product, random_signs(rng, 1, size)[0]), steps))
+            at, mass, _ = gauss_rule(islice(coefficients(matvec, random_signs(rng, 1, size)[0]), steps))
             nodes[probe, : len(at)], weights[probe, : len(at)] = at, mass
             advance(1)
     return Density(nodes, weights, exact=False)

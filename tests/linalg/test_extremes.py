@@ -108,7 +108,11 @@ def test_large_matrices_are_solved_in_place_and_restored(dead, monkeypatch):
     monkeypatch.setattr(dense, "_COPIED_ROWS", 0)
     matrix = np.pad(planted(BULK), (dead, 0))
     before = matrix.copy()
-    assert np.allclose(dense.all_eigenvalues(matrix), np.sort(np.r_[BULK, np.zeros(dead)]), atol=1e-14)
+    assert np.allclose(
+        dense.dense_extremes(matrix, np.ones(len(matrix))).eigenvalues,
+        np.sort(np.r_[BULK, np.zeros(dead)]),
+        atol=1e-14,
+    )
     assert (matrix == before).all()
 
 

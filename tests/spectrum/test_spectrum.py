@@ -7,6 +7,7 @@ import hesscli
 from hesscli.analysis import planner
 from hesscli.engine.exact import exact_hessian
 from hesscli.engine.operators import GaussNewton
+from hesscli.linalg.stochastic import error_bar
 from tests.commands import run, run_json
 from tests.loaders.saved_by_keras import FIXTURES, REFERENCE
 from tests.networks import relative_error
@@ -65,6 +66,11 @@ def test_an_estimated_trace_is_seeded_and_its_error_bar_holds(monkeypatch):
     assert estimate(0) == (estimates[0], errors[0]) and len(set(estimates)) == 40
     assert np.mean(np.abs(estimates - expected["diagonal"].sum()) <= errors) >= 0.85
     assert np.median(errors) < 4 * estimates.std()
+
+
+def test_an_error_bar_of_four_samples_holds_the_mean_95_times_in_100():
+    samples = np.random.default_rng(0).normal(size=(4, 200_000))
+    assert np.mean(np.abs(samples.mean(0)) <= error_bar(samples)) == pytest.approx(0.95, abs=0.002)
 
 
 def test_the_estimated_density_has_the_moments_and_shares_of_the_true_one():
