@@ -9,8 +9,6 @@ from .api.factor import factor as factor
 from .api.info import InfoResult as InfoResult
 from .api.info import info as info
 from .api.load import LoadOptions as LoadOptions
-from .api.load import Problem as Problem
-from .api.load import Setting as Setting
 from .api.load import load as load
 from .api.operators import gauss_newton_operator as gauss_newton_operator
 from .api.operators import hessian_operator as hessian_operator
@@ -18,8 +16,12 @@ from .api.pack import PackResult as PackResult
 from .api.pack import pack as pack
 from .api.posterior import PosteriorResult as PosteriorResult
 from .api.posterior import posterior as posterior
+from .api.problem import Problem as Problem
+from .api.setting import Setting as Setting
 from .api.spectrum import SpectrumResult as SpectrumResult
 from .api.spectrum import spectrum as spectrum
 from .errors import InputError as InputError
 from .errors import LimitError as LimitError
 from .errors import UnsupportedError as UnsupportedError
+
+__version__: str

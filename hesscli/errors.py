@@ -1,7 +1,7 @@
 """The errors that are the input's fault. Any other exception is a fault of ours."""
 
 
-class InputError(Exception):
+class InputError(ValueError):
     """Wrong usage or unusable input (exit status 2). The message is one line that names the cause."""
 
 

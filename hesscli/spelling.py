@@ -9,7 +9,7 @@ typed_words: ContextVar[Sequence[str]] = ContextVar("typed_words", default=())
 
 
 def flag(keyword: str, value: object = None) -> str:
-    """Return the option as the command line spells it, such as `--scale 1/255`.
+    """Return the option as the command line spells it, with its value if one is given.
 
     Reports and the sentences in a result use this, so that they read the same from either front end.
     """
@@ -24,6 +24,9 @@ def option(keyword: str, value: object = None) -> str:
     return f"`{keyword}`" if value is None else f"`{keyword}={value!r}`"
 
 
-def typed_command(model: str) -> str:
-    """Return the command as it was typed, so that an error can print it again with the missing flags."""
-    return shlex.join(typed_words.get() or ["hesscli", "exact", model])
+def retry_with(**options: str) -> str:
+    """Return how to try again with more options: the whole command to run, or the keywords to pass."""
+    if typed := typed_words.get():
+        added = [word for keyword, value in options.items() for word in (flag(keyword), value)]
+        return f"run:\n  {shlex.join([*typed, *added])}"
+    return "pass:\n  " + ", ".join(f"{keyword}={value!r}" for keyword, value in options.items())

@@ -1,20 +1,26 @@
 """The diagonal, outer-product and inverse approximations with their errors, and saliencies for pruning."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any, Unpack
+from typing import Annotated, Any, Unpack
 
 from hesscli.analysis.approximations import Approximations, approximations_of
 from hesscli.analysis.divergence import require_not_diverged
-from hesscli.api.array_file import savable, save_arrays
 from hesscli.api.load import LoadOptions, ModelSource, as_problem
-from hesscli.api.load_options import whole_number
-from hesscli.api.outputs import Destination
-from hesscli.api.precision import precision
+from hesscli.api.outputs import Destination, savable, save_arrays
 from hesscli.api.setting import Setting
 from hesscli.engine.cluster import connected
 from hesscli.engine.evaluation import evaluate
 from hesscli.network.layout import Layout
+from hesscli.options import (
+    PRECISION,
+    Count,
+    FilePath,
+    Force,
+    Number,
+    OutputFile,
+    Scheduler,
+    with_options,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,21 +29,35 @@ class ApproxResult(Approximations):
     layout: Layout
 
 
+@with_options
 def approx(
     model: ModelSource,
     *,
-    alpha: float | None = None,
-    prune: int = 5,
-    save: str | Path | None = None,
-    force: bool = False,
-    scheduler: str | None = None,
+    alpha: Annotated[
+        float | None,
+        Number(
+            "Add A to the scaled diagonal before inverting.",
+            "A",
+            PRECISION,
+            by_default="mean eigenvalue / 100",
+        ),
+    ] = None,
+    prune: Annotated[int, Count("List the K cheapest weights to remove.", "K", least=0)] = 5,
+    save: Annotated[
+        FilePath,
+        OutputFile(
+            "Write the diagonal approximation to FILE.npy, or every approximation and saliency to FILE.h5.",
+            "FILE",
+        ),
+    ] = None,
+    force: Force = False,
+    scheduler: Scheduler = None,
     **options: Unpack[LoadOptions],
 ) -> ApproxResult:
-    """Measure each approximation against the exact Hessian, and try removing the `prune` cheapest weights.
+    """Return each approximation with its error, and what removing the `prune` cheapest weights does.
 
     The inverse is that of the outer product plus `alpha` times the squares of the result's `scales`.
     """
-    alpha, prune = precision(alpha, "alpha"), whole_number(prune, "prune", 0)
     problem = as_problem(model, options)
     output = savable(
         save, "approx", "the diagonal approximation", 4 * problem.layout.size, problem.files, force

@@ -5,22 +5,31 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, TypeVar, Unpack
+from typing import Annotated, Any, TypeVar, Unpack
 
 from hesscli.analysis.gate.blocks import Status, block_labels, entry_labels
 from hesscli.analysis.gate.outcomes import Outcome
 from hesscli.analysis.gate.self_test import built_in_models, planted_fault_outcome
-from hesscli.analysis.gate.settings import BUDGET, METHODS, TOLERANCE, Method, Settings
-from hesscli.analysis.gate.supplied.orders import ORDER_NAMES, OrderName, known_orders, named_order
+from hesscli.analysis.gate.settings import METHODS, GateKeywords, Settings
+from hesscli.analysis.gate.supplied.orders import OrderName, known_orders, named_order
 from hesscli.analysis.gate.verdict import Findings, judge, require_room
-from hesscli.api.load import LoadOptions, ModelSource, Problem, Setting, as_problem
-from hesscli.api.load_options import checked, given_options
+from hesscli.api.load import LoadOptions, ModelSource, Request, as_problem
+from hesscli.api.problem import Problem
+from hesscli.api.setting import Setting
 from hesscli.engine.cluster import connected
 from hesscli.engine.evaluation import evaluate
 from hesscli.engine.objective import Cluster
 from hesscli.errors import InputError
 from hesscli.loaders.matrices import Kind, Source, read_supplied
 from hesscli.network.lowering import lower
+from hesscli.options import (
+    Choice,
+    FileOrValue,
+    Scheduler,
+    Switch,
+    with_options,
+)
+from hesscli.spelling import option
 
 Named = TypeVar("Named", bound=ModelSource)
 
@@ -161,58 +170,43 @@ class CheckResult:
         return "\n".join(f"{model.path}: {model.message}" for model in self.models)
 
 
+class CheckOptions(GateKeywords, LoadOptions): ...
+
+
+@with_options
 def check(
     *models: ModelSource,
-    against: Source | None = None,
-    against_gradient: Source | None = None,
-    against_order: OrderName = "keras",
-    eps: float | Literal["auto"] = "auto",
-    tol: float = TOLERANCE,
-    max_discrepancy: float | None = None,
-    method: Method | Sequence[Method] = METHODS,
-    full: bool = False,
-    sweep: bool = False,
-    budget: float = BUDGET,
-    max_eigenvalue: float | None = None,
-    min_eigenvalue: float | None = None,
-    max_condition: float | None = None,
-    max_gradient_norm: float | None = None,
-    self_test: bool = False,
-    scheduler: str | None = None,
-    **options: Unpack[LoadOptions],
+    against: Annotated[Source | None, FileOrValue("Your own Hessian: .npy, .npz, HDF5 or text.")] = None,
+    against_gradient: Annotated[Source | None, FileOrValue("Your own gradient, to verify likewise.")] = None,
+    against_order: Annotated[
+        OrderName, Choice("How your files lay out a kernel: keras is (in, out), and torch is (out, in).")
+    ] = "keras",
+    self_test: Annotated[
+        bool, Switch("Check built-in networks, and that a planted error is caught.")
+    ] = False,
+    scheduler: Scheduler = None,
+    **options: Unpack[CheckOptions],
 ) -> CheckResult:
     """Verify each model's Hessian, and `against` (a file or an array) if it is given.
 
     A failure is a result, not an exception. A model that cannot be used raises `InputError` if it is the
     only one, and is otherwise listed as an `UnusableModel`, which does not pass.
     """
-    seed = checked(options).seed or 0
-    settings = Settings(
-        eps=None if isinstance(eps, str) and eps == "auto" else eps,
-        tol=tol,
-        methods=_methods(method),
-        full=bool(full),
-        sweep=bool(sweep),
-        budget=budget,
-        seed=seed,
-        max_discrepancy=max_discrepancy,
-        max_eigenvalue=max_eigenvalue,
-        min_eigenvalue=min_eigenvalue,
-        max_condition=max_condition,
-        max_gradient_norm=max_gradient_norm,
-    )
+    settings, request = Settings.parse(options), Request.parse(options)
     sources: dict[Kind, Source | None] = {"matrix": against, "gradient": against_gradient}
     given = {kind: source for kind, source in sources.items() if source is not None}
-    if against_order not in ORDER_NAMES:
-        raise InputError(f"--against-order takes {' or '.join(ORDER_NAMES)}, not {against_order!r}")
     if against_order != "keras" and not given:
-        raise InputError("--against-order needs --against or --against-gradient")
+        raise InputError(
+            f"{option('against_order')} needs {option('against')} or {option('against_gradient')}"
+        )
     if self_test:
-        if models or given or settings.limits_curvature or given_options(options).keys() - {"seed"}:
+        if models or given or settings.limits_curvature or set(request.given()) - {"seed"}:
             raise InputError(
-                "--self-test has networks and rows of its own; it takes no MODEL, data or limits"
+                f"{option('self_test')} has networks and rows of its own; it takes no MODEL, data or limits"
             )
-        tested = tuple(_self_test(name, model, settings) for name, model in built_in_models(seed).items())
+        tested = tuple(
+            _self_test(name, model, settings) for name, model in built_in_models(request.seed).items()
+        )
         return CheckResult(tested, settings, is_self_test=True)
     chosen = models_to_check(models)
     with connected(scheduler) as cluster:
@@ -235,7 +229,7 @@ def models_to_check(models: Sequence[Named]) -> list[Named | Path]:
     if not found:
         raise InputError(
             "no MODEL was named, and there is neither ./model.h5 nor a model in ./sample_models/;"
-            " name one, or test hesscli itself with --self-test"
+            f" name one, or test hesscli itself with {option('self_test', True)}"
         )
     return list(found)
 
@@ -245,13 +239,6 @@ def _models_in(folder: ModelSource) -> list[Path]:
     if not isinstance(folder, str | Path) or not folder or os.path.lexists(Path(folder, "config.json")):
         return []
     return sorted(path for path in Path(folder).glob("[!.]*") if path.suffix.lower() in MODEL_SUFFIXES)
-
-
-def _methods(method: Method | Sequence[Method]) -> tuple[Method, ...]:
-    named = list(method) if isinstance(method, list | tuple) else [method]
-    if not named or not all(isinstance(name, str) and name in METHODS for name in named):
-        raise InputError(f"--method takes {' or '.join(METHODS)}, not {method!r}")
-    return tuple(name for name in METHODS if name in named)
 
 
 def _check_one(
@@ -266,7 +253,7 @@ def _check_one(
     problem = as_problem(model, options, fall_back=not given and not settings.limits_curvature)
     objective, layout = replace(problem.objective(), cluster=cluster), problem.layout
     if "matrix" in given:
-        require_room(layout.size, "--against")
+        require_room(layout.size, option("against"))
     supplied = [read_supplied(source, kind, layout.size) for kind, source in given.items()]
     kinds = {layer.name: layer.kind for layer in problem.model.layers}
     orders = [named_order(order, layout, kinds), *known_orders(layout, kinds)] if given else []

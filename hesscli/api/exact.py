@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Unpack
+from typing import Annotated, Unpack
 
 import h5py
 import numpy as np
@@ -14,8 +14,8 @@ from hesscli.analysis.curvature import Curvature, Ends
 from hesscli.analysis.gate.spot_check import SpotCheck, spot_check
 from hesscli.analysis.layers import Layers
 from hesscli.analysis.spectrum import Wanted, spectrum_of
-from hesscli.api.array_file import savable, save_arrays
 from hesscli.api.load import LoadOptions, ModelSource, as_problem
+from hesscli.api.outputs import savable, save_arrays
 from hesscli.api.setting import Setting
 from hesscli.arrays import Array
 from hesscli.engine.cluster import connected
@@ -23,7 +23,16 @@ from hesscli.engine.evaluation import evaluate
 from hesscli.engine.operators import CurvatureOperator, Formed, Hessian
 from hesscli.errors import LimitError
 from hesscli.network.layout import Layout
+from hesscli.options import (
+    FilePath,
+    Force,
+    OutputFile,
+    Scheduler,
+    Switch,
+    with_options,
+)
 from hesscli.progress import Stopwatch
+from hesscli.spelling import flag, option
 
 STAGES = ("load", "hessian", "eigenvalues", "blocks", "layers", "differences", "save")
 
@@ -56,25 +65,32 @@ class ExactResult:
         return self.curvature.trace
 
 
+@with_options
 def exact(
     model: ModelSource,
     *,
-    save: str | Path | None = None,
-    force: bool = False,
-    all_eigenvalues: bool = False,
-    scheduler: str | None = None,
+    all_eigenvalues: Annotated[
+        bool,
+        Switch(
+            "Find every eigenvalue, of each layer too, however long it takes. Without this, a model of over "
+            "5,000 weights gets only both ends."
+        ),
+    ] = False,
+    save: Annotated[
+        FilePath,
+        OutputFile("Write the matrix: H.npy alone, or H.h5 with labels, gradient, eigenvalues and settings."),
+    ] = None,
+    force: Force = False,
+    scheduler: Scheduler = None,
     **options: Unpack[LoadOptions],
 ) -> ExactResult:
-    """Compute the Hessian with its eigenvalues and blocks. A model too large for it is analysed by products.
-
-    `save` writes the matrix to a `.npy` or `.h5` file. `all_eigenvalues` asks for them above 5,000 weights
-    too, and for every layer's. `scheduler` is the address of a Dask cluster.
-    """
+    """Return the Hessian, (W, W), with its eigenvalues and blocks, or for a large model their estimates."""
     problem = as_problem(model, options)
     objective = problem.objective()
     obstacle = _obstacle(Hessian(objective), insisted=save is not None or all_eigenvalues)
     if save is not None and obstacle:
-        raise LimitError(f"cannot save: {obstacle}; choose fewer weights with --layers, or leave out --save")
+        advice = f"choose fewer weights with {option('layers')}, or leave out {option('save')}"
+        raise LimitError(f"cannot save: {obstacle}; {advice}")
     output = savable(save, "exact", "the matrix", objective.size**2, problem.files, force)
     watch, matrix = Stopwatch(), None
     with connected(scheduler) as cluster:
@@ -127,12 +143,13 @@ def _obstacle(hessian: Hessian, insisted: bool) -> str | None:
     if planner.choose_route(hessian, planner.FORMING, _PRODUCTS_INSTEAD, welcome) == "matrix":
         return None
     if planner.matrix_fits(hessian.size):
-        return f"{matrix} would take minutes or more to form (--save and --all-eigenvalues form it anyway)"
+        insisting = f"{flag('save')} and {flag('all_eigenvalues')}"
+        return f"{matrix} would take minutes or more to form ({insisting} form it anyway)"
     needed, total = 8 * hessian.size**2 / 1e9, memory.total_bytes() / 1e9
     return f"{matrix} takes {needed:,.1f} GB, too much to work on in {total:,.1f} GB of memory"
 
 
 def _labels(layout: Layout) -> Array:
-    """Of fixed length, since HDF5's other strings cannot hold every character that a name can."""
+    """Return the labels, (W,), of fixed length: HDF5's other strings cannot hold every character."""
     labels = np.array([label.encode(errors="backslashreplace") for label in layout.labels()])
     return labels.astype(h5py.string_dtype(length=labels.itemsize))

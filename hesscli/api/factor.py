@@ -3,20 +3,29 @@
 from dataclasses import dataclass
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Unpack
+from typing import Annotated, Unpack
 
 import numpy as np
 
 from hesscli.analysis import planner
 from hesscli.api.load import RowOptions, load_rows
-from hesscli.api.load_options import Data, as_path, choice, whole_number
 from hesscli.api.outputs import Destination, destination
+from hesscli.api.posterior import Moments, Sweeps, posterior_arrays
 from hesscli.arrays import Array
-from hesscli.ensemble.rules import DEFAULT_RULE, RULES, RuleName
+from hesscli.ensemble.rules import DEFAULT_RULE
 from hesscli.ensemble.unsupervised import HIDDEN, RESTARTS, SWEEPS, Factors, Settings, factor_analysis
 from hesscli.errors import InputError, LimitError
+from hesscli.loaders.data.options import Data
 from hesscli.network.records import Dataset
+from hesscli.options import (
+    Count,
+    FilePath,
+    Force,
+    OutputFile,
+    with_options,
+)
 from hesscli.progress import Stopwatch
+from hesscli.spelling import option
 
 # Learning holds a few dozen arrays as long as the unknowns, and a chunk's Jacobians for each hidden unit.
 _COPIES = 40
@@ -53,19 +62,24 @@ class FactorResult:
         return float(self.factors.pca_errors.mean())
 
 
+@with_options
 def factor(
     data: Data,
     *,
-    sources: int | None = None,
-    hidden: int = HIDDEN,
-    restarts: int = RESTARTS,
-    moments: RuleName = DEFAULT_RULE,
-    sweeps: int = SWEEPS,
-    save: str | Path | None = None,
-    force: bool = False,
+    sources: Annotated[
+        int | None, Count("Try up to K sources.", "K", by_default="2, or 1 for two columns")
+    ] = None,
+    hidden: Annotated[int, Count("Tanh units of the decoder.", "H")] = HIDDEN,
+    restarts: Annotated[int, Count("Random starts for each number of sources.", "R")] = RESTARTS,
+    moments: Moments = DEFAULT_RULE,
+    sweeps: Sweeps = SWEEPS,
+    save: Annotated[
+        FilePath, OutputFile("Write the decoder, with the sources as its data, to a native file.")
+    ] = None,
+    force: Force = False,
     **options: Unpack[RowOptions],
 ) -> FactorResult:
-    """Explain the rows of a file or an array by at most `sources` unknown inputs to a tanh network.
+    """Return at most `sources` unknown inputs to a tanh network that explain the rows of a file or array.
 
     By default that is two, or one for fewer than three columns. Each number of sources, down to none, is
     learned from seeded starts, and the model with the lowest cost is kept.
@@ -76,18 +90,11 @@ def factor(
     rows = np.asarray(prepared.inputs[0], np.float64)
     if sources is None:
         sources = 2 if _varying(rows) > 2 else 1
-    settings = Settings(
-        sources=whole_number(sources, "sources", 1),
-        hidden=whole_number(hidden, "hidden", 1),
-        restarts=whole_number(restarts, "restarts", 1),
-        rule=choice({"moments": moments}, "moments", *RULES) or DEFAULT_RULE,
-        sweeps=whole_number(sweeps, "sweeps", 1),
-        seed=int(options.get("seed") or 0),
-    )
+    settings = Settings(sources, hidden, restarts, moments, sweeps, seed=int(options.get("seed") or 0))
     columns = prepared.preparation.features or tuple(str(place + 1) for place in range(rows.shape[1]))
     _require_learnable(rows, settings)
     path = fspath(data) if isinstance(data, str | PathLike) else None
-    saved = None if save is None else as_path(save, "--save")
+    saved = None if save is None else Path(save)
     output = destination(saved, "factor", [Path(path)] if path else [], force) if saved else None
 
     with watch("learning"):
@@ -103,23 +110,23 @@ def _varying(rows: Array) -> int:
 
 def _require_learnable(rows: Array, settings: Settings) -> None:
     (count, columns), sources, hidden = rows.shape, settings.sources, settings.hidden
+    asked = option("sources", sources)
     if not (varying := _varying(rows)):
         raise InputError("every row is the same, so there is nothing to explain")
     if sources > varying:
-        raise InputError(f"--sources {sources} is more than the data have columns that vary ({varying})")
+        raise InputError(f"{asked} is more than the data have columns that vary ({varying})")
     if sources >= count:
-        raise InputError(f"--sources {sources} needs more than {sources} rows, and the data have {count}")
+        raise InputError(f"{asked} needs more than {sources} rows, and the data have {count}")
     if not (np.abs(rows).max() < 1e100 and np.ptp(rows, axis=0).max() > 1e-100):
-        raise InputError("the data's squares would overflow or vanish; rescale them with --scale")
+        raise InputError(f"the data's squares would overflow or vanish; rescale them with {option('scale')}")
     unknowns = count * sources + hidden * (sources + columns)
     copies = _COPIES + _COPIES_A_START * sources * (settings.restarts + 1)
     if not planner.fits_in_memory(copies * unknowns + _VALUES_A_UNIT_AND_SOURCE * hidden * sources):
-        raise LimitError(f"--sources {sources} with --hidden {hidden:,} does not fit in memory on these rows")
+        raise LimitError(f"{asked} with {option('hidden', hidden)} does not fit in memory on these rows")
 
 
 def _save(output: Destination, factors: Factors, rows: Array) -> None:
-    """The sources' means are the decoder's inputs, and the rows are its targets."""
-    from hesscli.api.posterior import posterior_arrays
+    """Write the decoder, with the sources' means as its inputs and the rows as its targets."""
     from hesscli.loaders.native import write_native
 
     extras = posterior_arrays(factors.weights) | {"posterior/source_variance": factors.sources.variance}

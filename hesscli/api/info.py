@@ -1,12 +1,16 @@
 """What was read from a model's file, without any Hessian."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, Unpack
+from typing import Annotated, NamedTuple, Unpack
 
 from hesscli.api.load import LoadOptions, ModelSource, as_problem
 from hesscli.api.setting import Setting
 from hesscli.network.layout import Layout
 from hesscli.network.records import Input, Layer
+from hesscli.options import (
+    Switch,
+    with_options,
+)
 
 
 class LayerSummary(NamedTuple):
@@ -28,8 +32,14 @@ class InfoResult:
     missing: str | None  # what must be added before a Hessian can be computed
 
 
-def info(model: ModelSource, *, weight_order: bool = False, **options: Unpack[LoadOptions]) -> InfoResult:
-    """Describe the layers, the weight order and the loss; with data, give the loss value and accuracy."""
+@with_options
+def info(
+    model: ModelSource,
+    *,
+    weight_order: Annotated[bool, Switch("List every weight, in the order of the Hessian's rows.")] = False,
+    **options: Unpack[LoadOptions],
+) -> InfoResult:
+    """Return the layers, the weight order and the loss; with data, also the loss value and accuracy."""
     problem = as_problem(model, options)
     spans = problem.layout.layer_spans()
     return InfoResult(

@@ -5,41 +5,90 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Annotated, Any, Literal, TypedDict, Unpack
 
-from hesscli.api.load_options import Data, LoadOptions, Request, RowOptions, as_path, checked, given_options
 from hesscli.api.problem import Problem
-from hesscli.api.setting import LossSource, Setting
+from hesscli.api.setting import LossSource
 from hesscli.errors import InputError
 from hesscli.loaders.assembly import assembled
 from hesscli.loaders.data.choice import chosen_data
 from hesscli.loaders.data.new_rows import read_bare_rows
-from hesscli.loaders.data.options import split_list
+from hesscli.loaders.data.options import (
+    Data,
+    DataKeywords,
+    DataOptions,
+    RowKeywords,
+    TableKeywords,
+    split_list,
+)
 from hesscli.loaders.data.records import PreparedData
 from hesscli.loaders.data.rows import listed, quoted
 from hesscli.loaders.data.synthetic import synthetic_data
 from hesscli.loaders.data.targets import Head, suited_loss
 from hesscli.loaders.model import NoArchitectureError, model_files, read_model
+from hesscli.network.loss_choice import canonical_name
 from hesscli.network.lowering import lower_at_any_length, weight_layout
 from hesscli.network.records import LossSpec, Model, Reduction
-
-__all__ = [
-    "LoadOptions",
-    "ModelSource",
-    "Problem",
-    "RowOptions",
-    "Setting",
-    "as_problem",
-    "load",
-    "load_rows",
-]
+from hesscli.options import (
+    Choice,
+    File,
+    FilePath,
+    Name,
+    Names,
+    ParsedOptions,
+    SeedKeyword,
+    Words,
+    as_path,
+    declared_options,
+    under,
+    with_options,
+)
+from hesscli.spelling import option
 
 ModelSource = str | Path | Model | Problem
 FALLBACK_ROWS = 32
 
 
-def load(model: str | Path | Model, **options: Unpack[LoadOptions]) -> Problem:
-    """Read a model and its data once, for any number of analyses. Options are the command line's flags.
+@under("Model and loss")
+class ModelKeywords(TypedDict, total=False):
+    loss: Annotated[
+        str | None, Name("Replace the stored loss by one of Keras's, or by sse.", "NAME", then=canonical_name)
+    ]
+    reduction: Annotated[
+        Reduction | None, Choice("Average or add the rows' losses.", by_default="as the loss does")
+    ]
+    layers: Annotated[
+        Words | None, Names("Differentiate only these layers' weights, such as 'dense_*,head'.", "PATTERN")
+    ]
+    architecture: Annotated[FilePath, File("Keras's JSON, for a file of weights only.", "FILE.json")]
+
+
+@under("Plain weight files")
+class PlainWeightKeywords(TypedDict, total=False):
+    activations: Annotated[
+        Words | None, Names("Each layer's activation, for a plain weight file.", "A,B,...")
+    ]
+    weights: Annotated[Words | None, Names("A plain weight file's arrays, in order.", "W1,b1,...")]
+    layout: Annotated[
+        Literal["in-out", "out-in"] | None,
+        Choice("The axes of its kernels; PyTorch's are out-in.", by_default="from their shapes"),
+    ]
+
+
+class RowOptions(RowKeywords, TableKeywords, SeedKeyword):
+    """The keywords that load rows without a model."""
+
+
+class LoadOptions(DataKeywords, ModelKeywords, PlainWeightKeywords, SeedKeyword):
+    """The keywords that load a model with its data."""
+
+
+class Request(ParsedOptions, of=LoadOptions): ...
+
+
+@with_options
+def load(model: ModelSource, **options: Unpack[LoadOptions]) -> Problem:
+    """Return a model and its data, read once for any number of analyses.
 
     `data` is a file, `(x, y)`, or a mapping from the names of inputs and outputs to arrays.
     """
@@ -47,71 +96,82 @@ def load(model: str | Path | Model, **options: Unpack[LoadOptions]) -> Problem:
 
 
 def as_problem(model: ModelSource, options: Mapping[str, Any], fall_back: bool = False) -> Problem:
-    """With `fall_back`, missing data become seeded rows and a missing loss one that suits the output."""
-    request = checked(options)
+    """Return what the loading keywords among `options` make of a model, or of a problem.
+
+    With `fall_back`, missing data become seeded rows and a missing loss one that suits the output.
+    """
+    request = Request.parse(options)
     if isinstance(model, Problem):
-        for name in given_options(options).keys() - {"seed"}:
-            raise InputError(f"the option {name!r} belongs to `load`, and this problem is already loaded")
-        problem = model if request.seed is None else replace(model, seed=request.seed)
+        problem = _varied(
+            model if options.get("seed") is None else replace(model, seed=request.seed), request
+        )
     else:
-        problem = _load(model, request)
+        problem = _load(model, request, DataOptions.parse(options))
     if fall_back:
         problem = _with_fallbacks(problem, request.reduction)
     if request.reduction is not None and problem.loss_source is None:
-        raise InputError("--reduction does not apply without a loss; name one with --loss")
+        raise InputError(
+            f"{option('reduction')} does not apply without a loss; name one with {option('loss')}"
+        )
     return problem
 
 
 def load_rows(data: Data, **options: Unpack[RowOptions]) -> PreparedData:
-    """Rows without a model. `inputs[0]` is (N, D), and `preparation.features` names a table's columns."""
-    request = checked({**options, "data": data}, [*RowOptions.__annotations__, "data"])
-    return read_bare_rows(request.data, request.seed or 0)
+    """Return rows without a model: `inputs[0]` is (N, D), and `preparation.features` names the columns."""
+    return read_bare_rows(DataOptions.parse({**options, "data": data}), Request.parse(options).seed)
 
 
-def _load(source: str | Path | Model, request: Request) -> Problem:
+def _varied(problem: Problem, request: Request) -> Problem:
+    """Return a loaded problem with those options that need nothing to be read again."""
+    if fixed := [name for name in request.given() if name not in ("seed", "layers", "reduction")]:
+        raise InputError(f"{option(fixed[0])} belongs to `load`, and this problem is already loaded")
+    if request.reduction:
+        problem = replace(problem, model=_with_requested_loss(problem.model, request)[0])
+    return problem.of_layers(_selected_layers(problem.model, request.layers)) if request.layers else problem
+
+
+def _load(source: str | Path | Model, request: Request, data_options: DataOptions) -> Problem:
     start = time.perf_counter()
     path, model, notes = _read(source, request)
     model, loss_source = _with_requested_loss(model, request)
     selected = _selected_layers(model, request.layers)
-    seed = request.seed or 0
-    data, network, data_files = chosen_data(path, model, request.data, seed, selected)
+    seed = request.seed
+    data, network, data_files = chosen_data(path, model, data_options, seed, selected)
     if network is None and not any(None in x.shape for x in model.inputs):
         network = lower_at_any_length(model, selected)
     read = [*(model_files(path) if path else ()), request.architecture, *data_files]
     files = tuple(dict.fromkeys(filter(None, read)))
-    data_path = request.data.data if isinstance(request.data.data, Path) else None
-    text_format = {"decimal": request.data.decimal, "encoding": request.data.encoding}
+    data_path = request.data if isinstance(request.data, Path) else None
+    text_format = {"decimal": request.decimal, "encoding": request.encoding}
     seconds = time.perf_counter() - start
     problem = Problem(
         path, model, selected, data, network, loss_source, seed, files, data_path, notes, seconds, text_format
     )
-    if request.data.data is not None and loss_source is not None and problem.missing:
+    if request.data is not None and loss_source is not None and problem.missing:
         raise InputError(problem.missing)
     return problem
 
 
 def _read(source: str | Path | Model, request: Request) -> tuple[Path | None, Model, tuple[str, ...]]:
-    plain_flags = [name for name in ("activations", "weights", "layout") if getattr(request, name)]
+    plain = request.given(*declared_options(PlainWeightKeywords))
     if isinstance(source, Model):
         if request.architecture is not None:
-            raise InputError("--architecture does not apply to a model in memory")
+            raise InputError(f"{option('architecture')} does not apply to a model in memory")
         path, model = None, assembled(source)
     else:
         path = as_path(source, "the model")
         try:
             model = read_model(path, request.architecture)
         except NoArchitectureError as error:
-            if error.keras_weights and not plain_flags:
+            if error.keras_weights and not plain:
                 raise
             from hesscli.loaders.plain_weights import read_plain_weights
 
-            has_loss = request.loss is not None
-            return path, *read_plain_weights(
-                path, request.activations, request.weights, request.layout, has_loss
-            )
-    for flag in plain_flags:
+            activations, has_loss = tuple(split_list(request.activations)), request.loss is not None
+            return path, *read_plain_weights(path, activations, request.weights, request.layout, has_loss)
+    if plain:
         raise InputError(
-            f"--{flag} is for plain weight files, and {path or 'the model'} states its own layers"
+            f"{option(plain[0])} is for plain weight files, and {path or 'the model'} states its own layers"
         )
     return path, model, ()
 
@@ -142,7 +202,7 @@ def _selected_layers(model: Model, patterns: tuple[str, ...]) -> tuple[str, ...]
         matches = [name for name in names if name == pattern or fnmatchcase(name, pattern)]
         if not matches:
             raise InputError(
-                f"--layers {quoted(pattern)} matches no layer with trainable weights;"
+                f"{option('layers')} {quoted(pattern)} matches no layer with trainable weights;"
                 f" those are: {listed(names, 60)}"
             )
         chosen.update(matches)

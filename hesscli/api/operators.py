@@ -6,19 +6,25 @@ from typing import Unpack
 import numpy as np
 from scipy.sparse.linalg import LinearOperator
 
-from hesscli.api.load import LoadOptions, ModelSource, Problem, as_problem
+from hesscli.api.load import LoadOptions, ModelSource, as_problem
+from hesscli.api.problem import Problem
 from hesscli.arrays import Array
 from hesscli.engine.operators import CurvatureOperator, GaussNewton, Hessian
 from hesscli.errors import InputError
+from hesscli.options import (
+    with_options,
+)
 
 
+@with_options
 def hessian_operator(model: ModelSource, **options: Unpack[LoadOptions]) -> LinearOperator:
-    """The (W, W) Hessian in the order of `info`'s weights. It keeps the forward pass between products."""
+    """Return the Hessian, (W, W), in the weights' order. It keeps the forward pass between products."""
     return _operator(as_problem(model, options), Hessian)
 
 
+@with_options
 def gauss_newton_operator(model: ModelSource, **options: Unpack[LoadOptions]) -> LinearOperator:
-    """The outer product, sum of J^T M J over the rows, plus the weight penalty's curvature."""
+    """Return the sum of J^T M J over the rows, plus the weight penalty's curvature: (W, W)."""
     return _operator(as_problem(model, options), GaussNewton)
 
 

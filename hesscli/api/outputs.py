@@ -1,23 +1,28 @@
-"""Which existing file an output may replace: an earlier result of its own kind, told by its content.
+"""Saved arrays, and which file an output may replace: an earlier result of its own kind, told by its content.
 
-Every `--save`, `pack -o`, `--html` and `--junit` is decided here. A file that is not recognised could be a
-model or data, and is kept unless `force` is given. An input is kept even then.
+Every output is decided here. A file that is not recognised could be a model or data, and is kept unless
+`force` is given. An input is kept even then.
 """
 
+import json
 import os
 import re
 import zlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 import h5py
+import numpy as np
 
+from hesscli.api.setting import Setting
+from hesscli.arrays import Array
 from hesscli.errors import InputError
-from hesscli.files import require_writable
+from hesscli.files import atomic_output, require_writable
 from hesscli.loaders.hdf5 import open_hdf5, read_attribute
 from hesscli.loaders.signatures import container_of, read_file
+from hesscli.spelling import option
 
 PAGE, JUNIT = "an HTML page", "a JUnit report"
 _OPENINGS = {PAGE: rb"(?i)\s*<!doctype html", JUNIT: rb"(<\?xml[^>]*>)?\s*<testsuites?[\s>]"}
@@ -25,6 +30,7 @@ _OPENINGS = {PAGE: rb"(?i)\s*<!doctype html", JUNIT: rb"(<\?xml[^>]*>)?\s*<tests
 # A native file takes any attribute that begins with `_` for a remark.
 _WRITER, _SOURCE = "_written_by", "_made_from"
 _TRAILER = re.compile(rb"\nwritten by hesscli ([a-z]{1,20})\n\Z")
+_HDF5_SUFFIXES = (".h5", ".hdf5")
 _MAIN_ARRAYS = {"hessian": "exact", "eigenvectors": "spectrum", "diagonal_approximation": "approx"}
 
 
@@ -56,17 +62,16 @@ def result_of(command: str) -> str:
 
 
 def destination(path: Path, command: str, inputs: Sequence[Path], force: bool, size: int = 0) -> Destination:
-    """Where `command` will save `size` bytes, or a refusal. The first of `inputs` is its main argument."""
+    """Return where `command` may save `size` bytes. The first of `inputs` is its main argument."""
     kind = result_of(command)
     earlier = require_replaceable(path, kind, inputs, force, size)
     if not inputs or provenance(inputs[0]).kind != kind:
         return Destination(path, command)
-    # `pack -o epoch-*.h5` on packed files: the first is a model like the second, and not made from it.
+    # A glob of packed files as output and input: one is a model like the other, not made from it.
     source = zlib.crc32(os.fsencode(inputs[0].resolve()))
     if earlier.kind == kind and earlier.source != source and not force:
         raise InputError(
-            f"cannot write {path}: it holds a model like {inputs[0]}, and was not made from it;"
-            " name another output, or add --force to replace it"
+            f"cannot write {path}: it holds a model like {inputs[0]}, and was not made from it; {_way_out()}"
         )
     return Destination(path, command, source)
 
@@ -74,19 +79,21 @@ def destination(path: Path, command: str, inputs: Sequence[Path], force: bool, s
 def require_replaceable(
     path: Path, kind: str, inputs: Sequence[str | Path], force: bool, size: int = 0
 ) -> Provenance:
-    """What is at `path` now, once it is known that an output of this `kind` may replace it."""
+    """Return what is at `path` now, once it is known that an output of this `kind` may replace it."""
     require_writable(path, inputs, size)
     earlier = provenance(path)
     if earlier.kind != kind and not force and path.exists() and path.stat().st_size:
         what = f"is {earlier.kind}" if earlier.kind else "exists and may be a model or data"
-        raise InputError(
-            f"cannot write {path}: it {what}, not {kind}; name another output, or add --force to replace it"
-        )
+        raise InputError(f"cannot write {path}: it {what}, not {kind}; {_way_out()}")
     return earlier
 
 
+def _way_out() -> str:
+    return f"name another output, or add {option('force', True)} to replace it"
+
+
 def provenance(path: Path) -> Provenance:
-    """What a file's content says that it is. An absent, damaged or unreadable one says nothing."""
+    """Return what a file's content says that it is. An absent, damaged or unreadable one says nothing."""
     try:
         match container_of(path):
             case "hdf5":
@@ -105,7 +112,7 @@ def provenance(path: Path) -> Provenance:
 
 
 def _unmarked_writer(file: h5py.File) -> str | None:
-    """The command that wrote a file of release 0.1, known by entries that nobody writes by hand."""
+    """Return the command that wrote a file of release 0.1, by entries that nobody writes by hand."""
     if "hesscli_format" not in file.attrs:
         has_setting = '"loss_source":' in str(read_attribute(file, "settings"))
         return next((command for name, command in _MAIN_ARRAYS.items() if has_setting and name in file), None)
@@ -115,3 +122,32 @@ def _unmarked_writer(file: h5py.File) -> str | None:
     if "posterior" in file:
         return "factor" if "posterior/source_variance" in file else "posterior"
     return "pack" if "data" in file else None
+
+
+def savable(
+    save: str | Path | None, command: str, main: str, values: int, inputs: Sequence[Path], force: bool
+) -> Destination | None:
+    """Return where to save, if a path is given and can take so many values. A .npy file holds `main`."""
+    if save is None:
+        return None
+    path = Path(save)
+    if path.suffix.lower() not in (".npy", *_HDF5_SUFFIXES):
+        raise InputError(
+            f"cannot save to {path}: end the name in .npy for {main} alone, or .h5 for the rest too"
+        )
+    return destination(path, command, inputs, force, size=8 * values)
+
+
+def save_arrays(
+    output: Destination, arrays: Mapping[str, Array], setting: Setting, **attributes: object
+) -> None:
+    """Write the first array alone as .npy, or all of them as HDF5."""
+    # Through a Python file, a full disk is an OSError; HDF5's own driver reports it in several other ways.
+    with atomic_output(output.path) as temporary, temporary.open("r+b") as stream:
+        if output.path.suffix.lower() not in _HDF5_SUFFIXES:
+            np.save(stream, next(iter(arrays.values())))
+            stream.write(output.npy_trailer)
+            return
+        with h5py.File(stream, "w") as file:
+            file.update(arrays)
+            file.attrs.update(attributes | output.hdf5_attributes, settings=json.dumps(asdict(setting)))

@@ -1,17 +1,16 @@
 """A model, its loss and its prepared data in one native file."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Unpack
+from typing import Annotated, Unpack
 
-from hesscli.api.load import LoadOptions, Problem, as_problem
-from hesscli.api.load_options import as_path
+from hesscli.api.load import LoadOptions, ModelSource, as_problem
 from hesscli.api.outputs import destination
 from hesscli.api.setting import Setting
 from hesscli.engine.evaluation import evaluate
 from hesscli.files import require_writable
 from hesscli.loaders.native import write_native
-from hesscli.network.records import Model
+from hesscli.options import Force, OutputFile, with_options
 
 
 @dataclass(frozen=True)
@@ -21,11 +20,16 @@ class PackResult:
     size_bytes: int
 
 
+@with_options
 def pack(
-    model: str | Path | Problem, *, output: str | Path, force: bool = False, **options: Unpack[LoadOptions]
+    model: ModelSource,
+    *,
+    output: Annotated[str | Path, OutputFile("The native file to write.", short="-o")],
+    force: Force = False,
+    **options: Unpack[LoadOptions],
 ) -> PackResult:
-    """Write everything that an analysis needs to `output`. Layers left out by `layers` are stored frozen."""
-    path = as_path(output, "output")
+    """Return what was written to `output`: all that an analysis needs, with layers not selected frozen."""
+    path = Path(output)
     require_writable(path)
     problem = as_problem(model, options)
     objective = problem.objective()
@@ -33,16 +37,5 @@ def pack(
     arrays += [rows for rows in (*objective.data.inputs, *objective.data.targets) if rows is not None]
     target = destination(path, "pack", problem.files, force, size=sum(array.nbytes for array in arrays))
     setting = problem.setting(evaluate(objective))
-    write_native(
-        path, _frozen_except(problem.model, problem.selected), objective.data, remarks=target.hdf5_attributes
-    )
+    write_native(path, problem.trained_model, objective.data, remarks=target.hdf5_attributes)
     return PackResult(setting, path, path.stat().st_size)
-
-
-def _frozen_except(model: Model, selected: tuple[str, ...] | None) -> Model:
-    if selected is None:
-        return model
-    layers = tuple(
-        layer if layer.name in selected else replace(layer, trainable=False) for layer in model.layers
-    )
-    return replace(model, layers=layers)

@@ -1,9 +1,8 @@
 """How well the data determine each weight: ensemble learning, beside the Laplace approximation."""
 
 from dataclasses import dataclass, replace
-from os import PathLike
 from pathlib import Path
-from typing import Unpack
+from typing import Annotated, Unpack
 
 import numpy as np
 
@@ -12,20 +11,34 @@ from hesscli.analysis.laplace import Laplace, too_large
 from hesscli.analysis.laplace import laplace as laplace_approximation
 from hesscli.analysis.likelihood import likelihood_of
 from hesscli.api.error_bars import Predictions, on_new_rows, on_own_rows
-from hesscli.api.load import LoadOptions, ModelSource, Problem, Setting, as_problem
-from hesscli.api.load_options import Data, as_path, choice, whole_number
+from hesscli.api.load import LoadOptions, ModelSource, as_problem
 from hesscli.api.outputs import Destination, destination
-from hesscli.api.precision import precision
+from hesscli.api.problem import Problem
+from hesscli.api.setting import Setting
 from hesscli.arrays import Array
 from hesscli.engine.evaluation import evaluate
 from hesscli.ensemble.determined import well_determined
 from hesscli.ensemble.moments import Gaussians
-from hesscli.ensemble.rules import DEFAULT_RULE, RULES, RuleName
+from hesscli.ensemble.rules import DEFAULT_RULE, RuleName
 from hesscli.ensemble.stack import NotAStackError, regression_stack
 from hesscli.ensemble.supervised import SWEEPS, Settings, WeightPosterior, weight_posterior
 from hesscli.errors import InputError, LimitError
+from hesscli.loaders.data.options import Data
 from hesscli.network.layout import Layout
+from hesscli.options import (
+    PRECISION,
+    Choice,
+    Count,
+    FileOrValue,
+    FilePath,
+    Force,
+    Number,
+    OutputFile,
+    Switch,
+    with_options,
+)
 from hesscli.progress import Stopwatch
+from hesscli.spelling import flag
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,42 +81,51 @@ class PosteriorResult:
         return self.laplace.noise_std if self.laplace else None
 
 
+Moments = Annotated[
+    RuleName,
+    Choice(
+        "How a mean and variance pass an activation: gauss-hermite, or for tanh the original taylor.", "RULE"
+    ),
+]
+Sweeps = Annotated[int, Count("Stop after N sweeps at the latest.", "N")]
+
+
+@with_options
 def posterior(
     model: ModelSource,
     *,
-    fit: bool = False,
-    alpha: float | None = None,
-    beta: float | None = None,
-    moments: RuleName = DEFAULT_RULE,
-    sweeps: int = SWEEPS,
-    laplace: bool = True,
-    predict: Data | None = None,
-    save: str | Path | None = None,
-    force: bool = False,
+    fit: Annotated[bool, Switch("Move the means too, instead of keeping the saved weights.")] = False,
+    alpha: Annotated[
+        float | None, Number("Fix the precision of every weight's prior.", "A", PRECISION)
+    ] = None,
+    beta: Annotated[
+        float | None, Number("Fix the precision of the noise, 1 / std^2.", "B", PRECISION)
+    ] = None,
+    predict: Annotated[Data | None, FileOrValue("Predict these new rows, with error bars.")] = None,
+    moments: Moments = DEFAULT_RULE,
+    sweeps: Sweeps = SWEEPS,
+    laplace: Annotated[bool, Switch("Leave out the Laplace approximation.")] = True,
+    save: Annotated[
+        FilePath, OutputFile("Write the model, its data and the posterior to a native file.")
+    ] = None,
+    force: Force = False,
     **options: Unpack[LoadOptions],
 ) -> PosteriorResult:
-    """Give every weight a Gaussian posterior, at the saved weights unless `fit` lets the means move.
+    """Return a Gaussian posterior of the weights, at the saved weights unless `fit` lets the means move.
 
     `alpha` and `beta` fix the precisions of the prior and of the noise, which are otherwise learned.
     `predict` is a file or an array of new rows, which get predictions with error bars.
     """
     problem = as_problem(model, options)
-    settings = Settings(
-        fit=bool(fit),
-        alpha=precision(alpha, "alpha"),
-        beta=precision(beta, "beta"),
-        rule=choice({"moments": moments}, "moments", *RULES) or DEFAULT_RULE,
-        sweeps=whole_number(sweeps, "sweeps", 1),
-        seed=problem.seed,
-    )
+    settings = Settings(fit=fit, alpha=alpha, beta=beta, rule=moments, sweeps=sweeps, seed=problem.seed)
     objective = problem.objective()
     new_inputs = None if predict is None else problem.read_inputs(predict)
-    saved = None if save is None else as_path(save, "--save")
-    inputs = [*problem.files, *([Path(predict)] if isinstance(predict, str | PathLike) else [])]
+    saved = None if save is None else Path(save)
+    inputs = [*problem.files, *([predict] if isinstance(predict, Path) else [])]
     output = destination(saved, "posterior", inputs, force) if saved else None
     evaluation = evaluate(objective)
     require_not_diverged(objective.network.weights, problem.layout, evaluation)
-    why_no_laplace = too_large(objective) if laplace else "--no-laplace was given"
+    why_no_laplace = too_large(objective) if laplace else f"{flag('laplace', False)} was given"
 
     watch, ensemble, why_no_ensemble, found = Stopwatch(), None, None, None
     with watch("ensemble"):
@@ -145,25 +167,15 @@ def posterior(
 
 
 def posterior_arrays(weights: Gaussians) -> dict[str, Array]:
-    """Where a native file keeps a posterior, flat and in the order of its weights."""
+    """Return the means and variances, each (W,), under their names in a native file."""
     return {"posterior/mean": weights.mean, "posterior/variance": weights.variance}
 
 
 def _save(output: Destination, problem: Problem, result: PosteriorResult) -> None:
-    """Layers outside the posterior are stored frozen, so that its arrays follow the file's weight order."""
+    """Write the model at the means, with other layers frozen so that the arrays follow its weight order."""
     from hesscli.loaders.native import write_native
 
     assert result.variance is not None
-    means: dict[str, dict[str, Array]] = {}
-    for tensor in result.layout.tensors:
-        means.setdefault(tensor.layer, {})[tensor.name] = tensor.of(result.mean)
-    layers = tuple(
-        replace(layer, weights={**layer.weights, **means.get(layer.name, {})}, trainable=layer.name in means)
-        if layer.weights
-        else layer
-        for layer in problem.model.layers
-    )
     extras = posterior_arrays(Gaussians(result.mean, result.variance))
-    write_native(
-        output.path, replace(problem.model, layers=layers), problem.data, extras, output.hdf5_attributes
-    )
+    model = problem.at(result.mean).trained_model
+    write_native(output.path, model, problem.data, extras, output.hdf5_attributes)

@@ -1,27 +1,32 @@
 """A loaded model with its data and loss: what every analysis starts from."""
 
-import shlex
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-from hesscli.api.load_options import Data, checked
+import numpy as np
+from numpy.typing import ArrayLike
+
 from hesscli.api.setting import LossSetting, LossSource, Setting
 from hesscli.arrays import Array
 from hesscli.engine.evaluation import Evaluation, evaluate
 from hesscli.engine.objective import Objective
 from hesscli.errors import InputError
 from hesscli.loaders.data.new_rows import read_new_inputs
+from hesscli.loaders.data.options import Data, DataOptions
 from hesscli.loaders.data.records import Preparation, PreparedData
 from hesscli.loaders.data.rows import listed, shape_text
 from hesscli.loaders.data.targets import Head, suited_loss
 from hesscli.network.graph import Network
 from hesscli.network.layout import Layout
 from hesscli.network.loss_choice import BINARY, canonical_name, choose_loss, reduction_of
-from hesscli.network.lowering import weight_layout
+from hesscli.network.lowering import lower, weight_layout
 from hesscli.network.records import LossSpec, Model, Penalty
-from hesscli.spelling import typed_command
+from hesscli.spelling import flag, option, retry_with
+
+_MOVED = "The weights are the caller's, and not those that were read."
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,40 +44,81 @@ class Problem:
     load_seconds: float
     text_format: Mapping[str, str | None]  # the decimal mark and encoding, which new rows share
 
+    def __repr__(self) -> str:
+        rows = "no data" if self.data is None else f"{len(self.data):,} rows"
+        return f"<Problem {self.path or 'in memory'}: {self.layout.size:,} weights, {rows}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Return the fields alone, without the cached forward pass."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
     @cached_property
     def layout(self) -> Layout:
         return weight_layout(self.model, self.selected)
 
     @property
-    def has_objective(self) -> bool:
-        return self.missing is None
+    def weights(self) -> Array:
+        """A copy of the weights that are differentiated, (W,), in the order of `layout`."""
+        layers = {layer.name: layer for layer in self.model.layers}
+        tensors = [layers[tensor.layer].weights[tensor.name].ravel() for tensor in self.layout.tensors]
+        return np.concatenate([np.empty(0), *tensors])
+
+    def at(self, weights: ArrayLike) -> "Problem":
+        """Return the same problem at other weights, (W,), in the order of `layout`."""
+        flat, shape = np.asarray(weights), (self.layout.size,)
+        if flat.shape != shape or flat.dtype.kind not in "iuf":
+            raise InputError(f"the weights must be real, of shape {shape}, not {flat.dtype} of {flat.shape}")
+        flat = flat.astype(np.float64)  # a copy, which the caller cannot change
+        if not (finite := np.isfinite(flat)).all():
+            raise InputError(f"the weight {self.layout.label(int(finite.argmin()))} is not finite")
+        arrays = {layer.name: dict(layer.weights) for layer in self.model.layers}
+        for tensor in self.layout.tensors:
+            arrays[tensor.layer][tensor.name] = tensor.of(flat)
+        layers = tuple(replace(layer, weights=arrays[layer.name]) for layer in self.model.layers)
+        network = self.network and replace(self.network, weights=flat)
+        notes = self.notes if _MOVED in self.notes else (*self.notes, _MOVED)
+        return replace(self, model=replace(self.model, layers=layers), network=network, notes=notes)
+
+    def of_layers(self, selected: tuple[str, ...] | None) -> "Problem":
+        """Return the same problem with only these layers differentiated, or all of them for None."""
+        network = self.network and lower(self.model, [x.shape for x in self.network.inputs], selected)
+        return replace(self, selected=selected, network=network)
+
+    @property
+    def trained_model(self) -> Model:
+        """The model with the layers that are not differentiated frozen, as a file should store it."""
+        layers = tuple(
+            layer if self.selected is None or layer.name in self.selected else replace(layer, trainable=False)
+            for layer in self.model.layers
+        )
+        return replace(self.model, layers=layers)
 
     @property
     def missing(self) -> str | None:
-        """What must be added before there is a loss to differentiate, and the command that adds it."""
-        lacks, flags = [], []
+        """What must be added before there is a loss to differentiate, and how to add it."""
+        lacks, needed = [], {}
         hints: tuple[str, ...] = ()
         if self.data is None:
-            lacks.append(f"no data (it takes {self._expected_arrays()}; --synthetic 200 makes up rows)")
-            flags += ["--data", "DATA.npz"]
-            hints = ("A table needs --data TABLE.csv --target COLUMN.",)
-        elif self._outputs_without_targets():
             lacks.append(
-                f"no targets (it takes {self._expected_arrays()}; an autoencoder takes --target input)"
+                f"no data (it takes {self._expected_arrays()}; {option('synthetic', 200)} makes up rows)"
             )
-            flags += ["--target", "COLUMN_OR_FILE"]
+            needed["data"] = "DATA.npz"
+            hints = (f"A table needs {option('data', 'TABLE.csv')} {option('target', 'COLUMN')}.",)
+        elif self._outputs_without_targets():
+            own_input = option("target", "input")
+            lacks.append(f"no targets (it takes {self._expected_arrays()}; an autoencoder takes {own_input})")
+            needed["target"] = "COLUMN_OR_FILE"
             hints = self.data.notes  # they list the columns, or the arrays that are left
         if self.loss_source is None:
             refusal = self.model.loss_refusal
             lacks.append(
                 f"no usable loss ({refusal})" if refusal else "no loss (name the one it was trained with)"
             )
-            flags += ["--loss", self._likely_loss()]
+            needed["loss"] = self._likely_loss()
         if not lacks:
             return None
-        name = str(self.path or "the model")
-        sentences = [f"{name} has {' and '.join(lacks)}.", *hints, "Run:"]
-        return f"{' '.join(sentences)}\n  {typed_command(name)} {shlex.join(flags)}"
+        lack, retry = f"{self.path or 'the model'} has {' and '.join(lacks)}.", retry_with(**needed)
+        return " ".join([lack, *hints, retry[0].upper() + retry[1:]])
 
     def objective(self) -> Objective:
         if self.missing is not None:
@@ -82,8 +128,8 @@ class Problem:
         return self._objective
 
     def evaluation(self) -> Evaluation | None:
-        """The loss and accuracy, which even a frozen model has; None without data or a loss."""
-        return evaluate(self._objective) if self.has_objective else None
+        """Return the loss and accuracy, which even a frozen model has; None without data or a loss."""
+        return evaluate(self._objective) if self.missing is None else None
 
     def setting(self, evaluation: Evaluation | None = None) -> Setting:
         model, data = self.model, self.data
@@ -119,9 +165,9 @@ class Problem:
         )
 
     def read_inputs(self, rows: Data) -> tuple[Array, ...]:
-        """New inputs, from a file or memory, with the columns, shape and scaling of this problem's own."""
+        """Return new inputs from a file or memory, with the columns, shape and scaling of this problem's."""
         done = Preparation() if self.data is None else self.data.preparation
-        return read_new_inputs(checked({"data": rows, **self.text_format}).data, self.model, done)
+        return read_new_inputs(DataOptions.parse({"data": rows, **self.text_format}), self.model, done)
 
     @cached_property
     def _objective(self) -> Objective:
@@ -159,7 +205,7 @@ class Problem:
         )
 
     def _notes_on_logits(self) -> Iterator[str]:
-        """For a cross-entropy on the other kind of output, which Keras's backends score differently."""
+        """Yield a note on each cross-entropy that Keras's backends would score differently."""
         if self.network is None:
             return
         for index, output in enumerate(self.model.outputs):
@@ -172,7 +218,7 @@ class Problem:
                 )
 
     def _notes_on_accuracy(self, evaluation: Evaluation) -> Iterator[str]:
-        """Rows that were prepared otherwise than for training most often show as an accuracy at chance."""
+        """Yield a note on each accuracy at chance, which is how wrongly prepared rows most often show."""
         if self.network is None or self.data is None or self.data.source != "file":
             return
         for index, output in enumerate(self.model.outputs):
@@ -180,7 +226,8 @@ class Problem:
             if evaluation.accuracy.get(head.name, 1.0) <= 1 / head.classes:
                 yield (
                     f"The accuracy of {head.name} is no better than chance. If the model is trained, prepare"
-                    " the rows as for training: see --standardize, --scale, --features and --classes."
+                    f" the rows as for training: see {flag('standardize')}, {flag('scale')},"
+                    f" {flag('features')} and {flag('classes')}."
                 )
 
     def _loss_setting(self, index: int, spec: LossSpec) -> LossSetting:

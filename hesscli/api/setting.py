@@ -32,7 +32,7 @@ class Setting:
     origin: str
     weights: int  # that are differentiated
     trainable_weights: int  # in the whole model
-    layers: tuple[str, ...] | None  # chosen by --layers; None: all
+    layers: tuple[str, ...] | None  # chosen by `layers`; None: all
     losses: tuple[LossSetting, ...]
     loss_source: LossSource | None
     penalties: bool  # whether the model has weight or activity penalties, which the loss includes

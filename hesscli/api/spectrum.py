@@ -2,17 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any, Literal, NamedTuple, Unpack
+from typing import Annotated, Any, Literal, NamedTuple, Unpack
 
 import numpy as np
 
 from hesscli.analysis.curvature import BOTTOM, TOP, Curvature, Ends
 from hesscli.analysis.spectrum import Spectrum, Wanted, spectrum_of
-from hesscli.api.array_file import savable, save_arrays
-from hesscli.api.load import LoadOptions, ModelSource, Problem, as_problem
-from hesscli.api.load_options import choice, whole_number
-from hesscli.api.outputs import Destination
+from hesscli.api.load import LoadOptions, ModelSource, as_problem
+from hesscli.api.outputs import Destination, savable, save_arrays
+from hesscli.api.problem import Problem
 from hesscli.api.setting import Setting
 from hesscli.arrays import Array
 from hesscli.engine.cluster import connected
@@ -20,6 +18,17 @@ from hesscli.engine.evaluation import evaluate
 from hesscli.engine.objective import Cluster
 from hesscli.engine.operators import MATRICES, CurvatureOperator
 from hesscli.errors import InputError
+from hesscli.options import (
+    Choice,
+    Count,
+    FilePath,
+    Force,
+    OutputFile,
+    Scheduler,
+    Switch,
+    with_options,
+)
+from hesscli.spelling import option
 
 
 class Checkpoint(NamedTuple):
@@ -42,41 +51,61 @@ class SpectrumResult(Spectrum):
         return all(checkpoint.curvature.converged for checkpoint in self.checkpoints)
 
 
+@with_options
 def spectrum(
     model: ModelSource | Sequence[ModelSource],
     *,
-    top: int | None = None,
-    bottom: int | None = None,
-    matrix: str = "hessian",
-    density: bool = False,
-    figures: bool = False,
-    route: Literal["matrix", "products"] | None = None,
-    products: int | None = None,
-    probes: int | None = None,
-    save: str | Path | None = None,
-    force: bool = False,
-    scheduler: str | None = None,
+    top: Annotated[
+        int | None, Count("Find the K largest eigenvalues.", "K", least=0, by_default=str(TOP))
+    ] = None,
+    bottom: Annotated[
+        int | None,
+        Count(
+            "Find the K smallest. Either option alone leaves out the other end.",
+            "K",
+            least=0,
+            by_default=str(BOTTOM),
+        ),
+    ] = None,
+    matrix: Annotated[
+        str, Choice("Which matrix; gauss-newton is the outer-product approximation.", among=MATRICES)
+    ] = "hessian",
+    density: Annotated[bool, Switch("Also estimate how all the eigenvalues are distributed.")] = False,
+    figures: Annotated[bool, Switch("Also find what a page draws.")] = False,
+    route: Annotated[
+        Literal["products", "matrix"] | None,
+        Choice("Use only products, or form the matrix.", by_default="the cheaper"),
+    ] = None,
+    products: Annotated[
+        int | None, Count("Give up the search for eigenvalues after N products.", "N", by_default="by size")
+    ] = None,
+    probes: Annotated[
+        int | None,
+        Count("Random vectors for an estimated trace or density.", "N", least=4, by_default="by size"),
+    ] = None,
+    save: Annotated[
+        FilePath,
+        OutputFile("Write the eigenvectors to FILE.npy, or with their values and the diagonal to FILE.h5."),
+    ] = None,
+    force: Force = False,
+    scheduler: Scheduler = None,
     **options: Unpack[LoadOptions],
 ) -> SpectrumResult:
-    """Find the `top` largest and `bottom` smallest eigenvalues, the trace, and each layer's part in them.
+    """Return the `top` largest and `bottom` smallest eigenvalues, the trace, and each layer's part.
 
     With neither count, five and one are found. `figures` adds what a page draws: the loss along the top
     eigenvector, and the density unless it would take long.
     """
     *earlier, last = _models(model)
     if earlier and save is not None:
-        raise InputError("--save keeps the eigenvectors of one model, and several were given")
-    kind = MATRICES[choice({"matrix": matrix}, "matrix", *MATRICES)]
+        raise InputError(f"{option('save')} keeps the eigenvectors of one model, and several were given")
+    kind = MATRICES[matrix]
     if top is None and bottom is None:
         top, bottom = TOP, BOTTOM if kind.is_hessian else 0
-    ends = Ends(
-        top=0 if top is None else whole_number(top, "top", 0),
-        bottom=0 if bottom is None else whole_number(bottom, "bottom", 0),
-        route=choice({"route": route}, "route", "matrix", "products"),
-        max_products=None if products is None else whole_number(products, "products", 1),
-    )
-    probes = None if probes is None else whole_number(probes, "probes", 4)
-    wanted = Wanted(ends, density=bool(density), figures=bool(figures), probes=probes)
+    ends = Ends(top=top or 0, bottom=bottom or 0, route=route, max_products=products)
+    wanted = Wanted(ends, density=density, figures=figures, probes=probes)
+    for source in earlier:  # read now to refuse a bad one early, and again later so that few are in memory
+        as_problem(source, options)
     problem = as_problem(last, options)
     vectors = sum(min(count, problem.layout.size) for count in (ends.top, ends.bottom))
     output = savable(

@@ -1,4 +1,4 @@
-"""The command line. Each command lives in the module of its name, which is imported only when needed."""
+"""The command line. A command imports its function only when it is run, or asked for its help."""
 
 import sys
 from collections.abc import Sequence
@@ -7,22 +7,12 @@ from typing import Any, NoReturn
 
 import click
 
+from hesscli import __version__
 from hesscli.cli.failures import exit_status_of_failures
+from hesscli.cli.manual import COMMANDS, WithExamples
 from hesscli.cli.process import import_quickly, owning_the_process
 from hesscli.cli.progress_bar import progress_bars
-from hesscli.cli.usage import WithExamples, examples
 from hesscli.spelling import typed_words
-
-COMMANDS = {
-    "info": "Show what was read: layers, weight order, loss and accuracy.",
-    "exact": "Compute the exact Hessian: is this a minimum, and how sharp?",
-    "check": "Verify a Hessian, ours or your own, as a gate for CI.",
-    "spectrum": "Find extreme eigenvalues, trace and density at any size.",
-    "approx": "Measure the usual approximations against the exact Hessian.",
-    "posterior": "Learn the weights' variances, beside Laplace's.",
-    "factor": "Find the hidden sources of a table of data.",
-    "pack": "Put model, loss and data into one file that needs no flags.",
-}
 
 
 class _Commands(WithExamples, click.Group):
@@ -30,11 +20,11 @@ class _Commands(WithExamples, click.Group):
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return import_quickly(f"hesscli.cli.{cmd_name}").command if cmd_name in COMMANDS else None
+        return import_quickly("hesscli.cli.command").command_named(cmd_name) if cmd_name in COMMANDS else None
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
-            formatter.write_dl(list(COMMANDS.items()))
+            formatter.write_dl([(name, page.summary) for name, page in COMMANDS.items()])
 
     # Failures are caught inside click's `main`, which would give some of them the status of a failed gate.
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -55,13 +45,11 @@ class _Commands(WithExamples, click.Group):
 @click.group(
     cls=_Commands,
     context_settings={"help_option_names": ["-h", "--help"]},
-    epilog=examples(
-        "hesscli exact model.h5 --data iris.csv --target species",
-        "hesscli check model.h5",
-        'eval "$(_HESSCLI_COMPLETE=bash_source hesscli)"  # completion; also zsh',
-    ),
+    epilog="hesscli exact model.h5 --data iris.csv --target species\n"
+    "hesscli check model.h5\n"
+    'eval "$(_HESSCLI_COMPLETE=bash_source hesscli)"  # completion; also zsh',
 )
-@click.version_option(package_name="hesscli", message="hesscli %(version)s")
+@click.version_option(__version__, message="hesscli %(version)s")
 def main() -> None:
     """Hessian diagnostics of saved neural networks.
 

@@ -1,11 +1,9 @@
 """What a user can ask of `check`."""
 
-from dataclasses import dataclass
-from math import isfinite
-from numbers import Real
-from typing import Literal, get_args
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, get_args
 
-from hesscli.errors import InputError
+from hesscli.options import FRACTION, Choices, Number, ParsedOptions, Range, SeedKeyword, Switch, at_least
 
 Method = Literal["four-pass", "gradient"]
 METHODS: tuple[Method, ...] = get_args(Method)
@@ -14,32 +12,58 @@ METHOD_NAMES: dict[Method, str] = {"four-pass": "four-pass", "gradient": "gradie
 # A hundred times below a 0.1% fault, and a hundred times above float32's rounding.
 TOLERANCE = 1e-5
 BUDGET = 1.5e11
+_STEPS = Range("auto or a positive number", lambda x: x > 0)
 
 
-@dataclass(frozen=True)
-class Settings:
-    eps: float | None = None  # None: steps are chosen for each method and tensor
-    tol: float = TOLERANCE
-    methods: tuple[Method, ...] = METHODS
-    full: bool = False
-    sweep: bool = False
-    budget: float = BUDGET
-    seed: int = 0
-    max_discrepancy: float | None = None
-    max_eigenvalue: float | None = None
-    min_eigenvalue: float | None = None
-    max_condition: float | None = None
-    max_gradient_norm: float | None = None
+class _Step(Number):
+    def checked(self, value: Any) -> Any:
+        """Return the step, or None if one is to be chosen for each method and tensor."""
+        return None if str(value) == "auto" else super().checked(value)
 
-    def __post_init__(self) -> None:
-        for name, (is_valid, expected) in _RANGES.items():
-            value = getattr(self, name)
-            if value is None and name not in ("tol", "budget"):
-                continue
-            if isinstance(value, bool) or not (
-                isinstance(value, Real) and isfinite(value) and is_valid(value)
-            ):
-                raise InputError(f"--{name.replace('_', '-')} must be {expected}, not {value!r}")
+
+class GateKeywords(SeedKeyword, total=False):
+    eps: Annotated[
+        float | Literal["auto"],
+        _Step("Also require a method to agree at exactly this step.", "STEP", _STEPS, by_default="auto"),
+    ]
+    sweep: Annotated[bool, Switch("Show the discrepancy at every step from 1 to 1e-12.", default=False)]
+    tol: Annotated[
+        float,
+        Number(
+            "The disagreement allowed in a block, over its largest value.", "X", FRACTION, default=TOLERANCE
+        ),
+    ]
+    max_discrepancy: Annotated[
+        float | None, Number("Fail if the largest absolute discrepancy is above this.", "X", at_least(0))
+    ]
+    max_eigenvalue: Annotated[float | None, Number("Fail if the largest eigenvalue is above this.", "X")]
+    min_eigenvalue: Annotated[float | None, Number("Fail if the smallest eigenvalue is below this.", "X")]
+    max_condition: Annotated[
+        float | None,
+        Number("Fail if the non-zero eigenvalues' condition number is above this.", "X", at_least(1)),
+    ]
+    max_gradient_norm: Annotated[
+        float | None, Number("Fail if the gradient's norm is above this.", "X", at_least(0))
+    ]
+    method: Annotated[
+        Method | Sequence[Method], Choices("Use only this kind of differences.", default=METHODS)
+    ]
+    full: Annotated[bool, Switch("Difference every entry on every row, whatever it costs.", default=False)]
+    budget: Annotated[
+        float,
+        Number(
+            "The operations to spend on each model. The default takes a few seconds at most.",
+            "OPERATIONS",
+            at_least(1),
+            default=BUDGET,
+        ),
+    ]
+
+
+class Settings(ParsedOptions, of=GateKeywords):
+    @property
+    def methods(self) -> tuple[Method, ...]:
+        return self.method
 
     @property
     def limits_eigenvalues(self) -> bool:
@@ -48,15 +72,3 @@ class Settings:
     @property
     def limits_curvature(self) -> bool:
         return self.limits_eigenvalues or self.max_gradient_norm is not None
-
-
-_RANGES = {
-    "eps": (lambda x: x > 0, "auto or a positive number"),
-    "tol": (lambda x: 0 < x < 1, "a fraction between 0 and 1"),
-    "budget": (lambda x: x >= 1, "a positive count of operations"),
-    "max_discrepancy": (lambda x: x >= 0, "a number that is not negative"),
-    "max_eigenvalue": (lambda x: True, "a finite number"),
-    "min_eigenvalue": (lambda x: True, "a finite number"),
-    "max_condition": (lambda x: x >= 1, "a number of at least 1"),
-    "max_gradient_norm": (lambda x: x >= 0, "a number that is not negative"),
-}

@@ -1,15 +1,32 @@
-"""What the user asked of the data, after its types have been checked."""
+"""The options that say which data to read, and how to prepare them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from math import isfinite
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, TypedDict
 
-from hesscli.arrays import Shape
+from numpy.typing import ArrayLike
+
 from hesscli.errors import InputError
 from hesscli.loaders.data.in_memory import MemoryArray
+from hesscli.loaders.data.rows import number_in
+from hesscli.options import (
+    Choice,
+    Count,
+    FileOrValue,
+    Name,
+    Names,
+    Option,
+    ParsedOptions,
+    Switch,
+    Words,
+    under,
+)
+from hesscli.spelling import option
 
-THE_INPUT = "input"  # the --target of an autoencoder
+Data = str | Path | ArrayLike | tuple[ArrayLike, ArrayLike] | Mapping[str, ArrayLike]
+
+THE_INPUT = "input"  # the target of an autoencoder
 TABLE_FORMAT = ("header", "decimal", "encoding", "sheet")
 
 
@@ -21,42 +38,107 @@ class Scale(NamedTuple):
         return f"{self.numerator:.12g}" + ("" if self.denominator is None else f"/{self.denominator:.12g}")
 
 
-@dataclass(frozen=True, eq=False)
-class DataOptions:
-    """Each field is the flag of its name. None or empty: not given."""
+class _Factor(Option):
+    def checked(self, value: Any) -> Scale:
+        parts = [number_in(part) for part in str(value).split("/")]
+        numbers = [part for part in parts if part and isfinite(part)]
+        if isinstance(value, bool) or len(parts) > 2 or len(numbers) < len(parts):
+            raise self.refusal("a factor other than 0, such as 0.01 or 1/255", value)
+        return Scale(*numbers)
 
-    data: Path | Mapping[str, MemoryArray] | None = None
-    target: tuple[str, ...] = ()
-    features: tuple[str, ...] = ()
-    drop: tuple[str, ...] = ()
-    # By output, or under None for the only one.
-    classes: Mapping[str | None, tuple[str, ...]] = field(default_factory=dict)
-    split: str | None = None
-    header: bool | None = None
-    decimal: str | None = None
-    encoding: str | None = None
-    sheet: str | None = None
-    reshape: Shape = ()
-    standardize: bool | None = None
-    scale: Scale | None = None
-    rows: int | None = None
-    synthetic: int | None = None
 
-    def given(self, *names: str) -> list[str]:
-        """Those of the named options, or of all, that the user set."""
-        return [
-            name
-            for name in names or [option.name for option in fields(self)]
-            if getattr(self, name) not in (None, (), {})
-        ]
+class _Sizes(Names):
+    def checked(self, value: Any) -> tuple[int, ...]:
+        return tuple(map(Count(self.help, name=self.name).checked, split_list(super().checked(value))))
 
+
+class _Classes(Names):
+    def checked(self, value: Any) -> dict[str | None, tuple[str, ...]]:
+        """Return the classes by output, or under None for the only one.
+
+        They come as a mapping, or as words such as "a,b,c" or "output=a,b,c". Several plain words are one
+        class each.
+        """
+        if isinstance(value, Mapping):
+            return {str(output): self._classes(names) for output, names in value.items()}
+        words = super().checked(value)
+        pairs = [word.partition("=") for word in words]
+        if all("," in names and output.replace("-", "_").isidentifier() for output, _, names in pairs):
+            return {output: self._classes(names) for output, _, names in pairs}
+        return {None: self._classes(words)}
+
+    def _classes(self, value: Any) -> tuple[str, ...]:
+        words = super().checked(value)
+        return tuple(split_list(words) if len(words) == 1 else words)
+
+
+def _file_or_arrays(data: Any) -> Path | dict[str, MemoryArray]:
+    if isinstance(data, Path):
+        return data
+    if isinstance(data, tuple):
+        if len(data) != 2:
+            raise InputError("data in memory must be (x, y), x alone, or a mapping from names to arrays")
+        data = {"x": data[0]} if data[1] is None else {"x": data[0], "y": data[1]}
+    arrays = data if isinstance(data, Mapping) else {"x": data}
+    return {str(name): MemoryArray(arrays, name) for name in arrays}
+
+
+@under("Data")
+class SourceKeywords(TypedDict, total=False):
+    """Where a model's inputs and targets come from."""
+
+    data: Annotated[
+        Data | None,
+        FileOrValue("Rows: CSV, TSV, Parquet, xlsx, .npz, .npy or HDF5.", then=_file_or_arrays),
+    ]
+    target: Annotated[
+        Words | Path | None,
+        Names("The targets: columns, an array's name, a file, or `input` for an autoencoder.", "COLUMN|FILE"),
+    ]
+    synthetic: Annotated[int | None, Count("Use N made-up rows instead of data.", "N")]
+    reshape: Annotated[Words | None, _Sizes("The shape of a flat row in the file, such as 3,32,32.", "SIZES")]
+    classes: Annotated[
+        Words | Mapping[str, Words] | None,
+        _Classes("The classes in the model's order.", "A,B,...", default={}, by_default="sorted"),
+    ]
+
+
+@under("Data")
+class RowKeywords(TypedDict, total=False):
+    """Which rows are used, and how they are scaled. These need no model."""
+
+    split: Annotated[str | None, Name("Use the arrays x_NAME and y_NAME, such as train.", "NAME")]
+    rows: Annotated[int | None, Count("Use a seeded subsample of N rows.", "N")]
+    standardize: Annotated[bool, Switch("Bring each input column to mean 0 and deviation 1.", default=False)]
+    scale: Annotated[float | str | None, _Factor("Multiply the inputs by this, such as 1/255.", "FACTOR")]
+
+
+@under("Tables")
+class TableKeywords(TypedDict, total=False):
+    features: Annotated[
+        Words | None, Names("The input columns in order, by name, pattern or position from 1.", "COLUMNS")
+    ]
+    drop: Annotated[Words | None, Names("Columns to leave out, such as an id.", "COLUMNS")]
+    header: Annotated[bool | None, Switch("Whether a table's first row names its columns.")]
+    decimal: Annotated[
+        Literal[".", ","] | None,
+        Choice("A table's decimal mark, '.' or ','.", "MARK", by_default="from its cells"),
+    ]
+    encoding: Annotated[str | None, Name("A text table's encoding.", "NAME", by_default="utf-8")]
+    sheet: Annotated[str | None, Name("The sheet of a workbook.", "NAME")]
+
+
+class DataKeywords(SourceKeywords, RowKeywords, TableKeywords): ...
+
+
+class DataOptions(ParsedOptions, of=DataKeywords):
     def refuse(self, *names: str, to: str) -> None:
-        """An option that would have no effect is an error."""
-        for name in self.given(*names) if names else ():
-            flag = "no-header" if name == "header" and not self.header else name
-            raise InputError(f"--{flag} does not apply to {to}")
+        """Raise if one of these options is given, since it would have no effect."""
+        if names and (given := self.given(*names)):
+            negated = False if getattr(self, given[0]) is False else None
+            raise InputError(f"{option(given[0], negated)} does not apply to {to}")
 
 
 def split_list(words: tuple[str, ...], known: Mapping[str, object] | tuple[str, ...] = ()) -> list[str]:
-    """Part each word at its commas, unless it is itself a known name."""
+    """Return the words parted at their commas, but for those that are known names."""
     return [part.strip() for word in words for part in ([word] if word in known else word.split(","))]

@@ -25,7 +25,7 @@ from hesscli.loaders.plain_weights.pairing import (
 )
 from hesscli.network.records import Model
 from hesscli.network.stacks import dense_stack
-from hesscli.spelling import typed_command
+from hesscli.spelling import retry_with
 
 _ROWS = ("x", "y")
 
@@ -77,18 +77,17 @@ def _every_pair(
     if pairs and not left:
         return pairs
     doubt = f"are no dense layer's kernel or bias: {listed(left)}" if pairs else "are not kernels"
-    flags = ["--weights", "KERNEL1,BIAS1,..."]
+    needed = {"weights": "KERNEL1,BIAS1,..."}
     if not activations:
-        flags += ["--activations", "ACTIVATION1,..."]
+        needed["activations"] = "ACTIVATION1,..."
     raise InputError(
         f"{path} holds only arrays: {described(arrays)}. Only stacks of dense layers are read from plain"
-        f" weights, and by their names these {doubt}. If it is one, {_to_complete(path, flags, has_loss)}"
+        f" weights, and by their names these {doubt}. If it is one, {_to_complete(needed, has_loss)}"
     )
 
 
-def _to_complete(path: Path, flags: list[str], has_loss: bool) -> str:
-    flags = flags if has_loss else [*flags, "--loss", "LOSS"]
-    return f"fill in and run:\n  {typed_command(str(path))} {shlex.join(flags)}"
+def _to_complete(needed: dict[str, str], has_loss: bool) -> str:
+    return f"fill in and {retry_with(**needed, **({} if has_loss else {'loss': 'LOSS'}))}"
 
 
 def _possible_chains(
@@ -116,26 +115,26 @@ def _ask_what_is_open(
     has_loss: bool,
 ) -> None:
     """One message for everything, with the command to complete."""
-    questions, flags = [], []
+    questions, needed = [], {}
     count = len(found[0].pairs)
     if not activations:
         questions.append(
             f"the activation of each of its {count} layers (such as tanh, relu, softmax or linear)"
         )
-        flags += ["--activations", ",".join(f"ACTIVATION{layer + 1}" for layer in range(count))]
+        needed["activations"] = ",".join(f"ACTIVATION{layer + 1}" for layer in range(count))
     if len(orders := list(dict.fromkeys(chain.pairs for chain in found))) > 1:
         words = [shlex.quote(",".join(name for pair in order for name in pair.names)) for order in orders[:2]]
         questions.append(f"the order of its layers ({' and '.join(words)} both fit)")
-        flags += ["--weights", "KERNEL1,BIAS1,..."]
+        needed["weights"] = "KERNEL1,BIAS1,..."
     if len({chain.layout for chain in found}) > 1:
         questions.append(
             "the layout of its kernels (in-out for x @ W as in Keras, out-in for W @ x as in PyTorch)"
         )
-        flags += ["--layout", "LAYOUT"]
+        needed["layout"] = "LAYOUT"
     if questions:
         raise InputError(
             f"{path} holds only arrays: {described(arrays)}. They leave open {', and '.join(questions)};"
-            f" {_to_complete(path, flags, has_loss)}"
+            f" {_to_complete(needed, has_loss)}"
         )
 
 

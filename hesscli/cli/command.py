@@ -1,0 +1,188 @@
+"""Makes a command of an API function: its flags and help from the options it declares, and its outputs."""
+
+import sys
+from collections.abc import Iterable
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any, TypedDict, get_args
+
+import click
+
+from hesscli.api.outputs import JUNIT, PAGE, require_replaceable, result_of
+from hesscli.cli.failures import Status, complain
+from hesscli.cli.manual import COMMANDS, WithExamples
+from hesscli.cli.process import import_quickly
+from hesscli.errors import InputError
+from hesscli.files import atomic_output
+from hesscli.loaders.model import model_files
+from hesscli.options import (
+    REQUIRED,
+    Choice,
+    Choices,
+    File,
+    Force,
+    Heading,
+    Names,
+    Option,
+    OutputFile,
+    Switch,
+    declared_options,
+)
+from hesscli.report import strict_json
+from hesscli.spelling import flag
+
+_PATH = click.Path(path_type=Path, readable=False)
+
+
+class _Shown(TypedDict):
+    """The flags that say how a result is shown. They have no keyword, since a function returns its result."""
+
+    json: Annotated[
+        bool, Switch("Print one JSON object instead of the report.", default=False, heading="General")
+    ]
+    html: Annotated[
+        Path, OutputFile("Also write the report as one page with figures.", holds=PAGE, heading="General")
+    ]
+    force: Force
+
+
+class _ShownByCheck(_Shown):
+    junit: Annotated[Path, OutputFile("Also write JUnit XML: a test for each model and method.", holds=JUNIT)]
+
+
+class Command(WithExamples):
+    """The command of a name in `COMMANDS`. One with flags or steps of its own is a subclass."""
+
+    shown: type = _Shown
+
+    def __init__(self, name: str) -> None:
+        page = COMMANDS[name]
+        self.function = getattr(import_quickly(f"hesscli.api.{name}"), name)
+        self.report = import_quickly(f"hesscli.report.{name}")
+        self.keywords = declared_options(self.function)
+        self.options = self.keywords | declared_options(self.shown)
+        self.options.pop("figures", None)  # a page implies them
+        argument = click.Argument(
+            ["paths"],
+            metavar=page.argument,
+            type=_PATH,
+            nargs=-1 if page.argument.endswith("...") else 1,
+            required=not page.argument.startswith("["),
+        )
+        parameters = [argument, *map(_click_option, self.options.values())]
+        super().__init__(name, params=parameters, help=page.description, epilog="\n".join(page.examples))
+
+    def invoke(self, ctx: click.Context) -> None:
+        paths = ctx.params["paths"]
+        given = {name: ctx.params[name] for name in self.options if ctx.params[name] not in (None, ())}
+        if "html" in given and not all(map(find_spec, ("jinja2", "matplotlib"))):
+            raise InputError("--html needs Matplotlib and Jinja2: pip install 'hesscli[report]'")
+        self.require_safe_outputs(paths if isinstance(paths, tuple) else [paths], given)
+        keywords = {name: value for name, value in given.items() if name in self.keywords}
+        if "figures" in self.keywords:
+            keywords["figures"] = "html" in given
+        self.show(self.run(paths, keywords), given)
+
+    def run(self, paths: Any, keywords: dict[str, Any]) -> Any:
+        return self.function(paths, **keywords)
+
+    def require_safe_outputs(self, paths: Iterable[Path], given: dict[str, Any]) -> None:
+        """Refuse an output that would replace another output, an input or a file of the user's."""
+        files = {name: path for name, path in given.items() if isinstance(self.options[name], File)}
+        outputs = {name: each for name, each in self.options.items() if isinstance(each, OutputFile)}
+        inputs = [file for path in paths for file in model_files(path)]
+        inputs += [*(files[name] for name in files.keys() - outputs), *given.get("target", ())]
+        taken: dict[Path, str] = {}
+        for name in filter(given.get, outputs):
+            path, kind = given[name], outputs[name].holds or result_of(str(self.name))
+            if (other := taken.setdefault(path.resolve(), name)) != name:
+                raise InputError(f"{flag(other)} and {flag(name)} both name {path}")
+            require_replaceable(path, kind, inputs, "force" in given)
+
+    def show(self, result: Any, given: dict[str, Any]) -> None:
+        if "json" in given:
+            print(strict_json.render(str(self.name), self.report.json_keys(result)), flush=True)
+            if "html" not in given:
+                return
+        document = self.report.document(result)
+        if "json" not in given:
+            from hesscli.report.terminal import render_for
+
+            print(render_for(sys.stdout, document), end="", flush=True)
+        if "html" in given:
+            from hesscli.report.page import render_page
+
+            _write(given["html"], render_page(document).encode())
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """List its own options first, and under headings the shared ones, which would bury them."""
+        rows: dict[str, list[tuple[str, str]]] = {heading: [] for heading in get_args(Heading)}
+        for parameter in self.get_params(ctx):
+            if isinstance(parameter, click.Option) and (row := parameter.get_help_record(ctx)):
+                option = self.options.get(str(parameter.name))
+                rows[option.heading if option else "General"].append(row)
+        for heading in filter(rows.get, rows):
+            with formatter.section(heading):
+                formatter.write_dl(rows[heading])
+
+
+class Check(Command):
+    shown = _ShownByCheck
+
+    def run(self, paths: Any, keywords: dict[str, Any]) -> Any:
+        return self.function(*paths, **keywords)
+
+    def require_safe_outputs(self, paths: Iterable[Path], given: dict[str, Any]) -> None:
+        from hesscli.api.check import models_to_check
+
+        super().require_safe_outputs([] if "self_test" in given else models_to_check(list(paths)), given)
+
+    def show(self, result: Any, given: dict[str, Any]) -> None:
+        super().show(result, given)
+        if "junit" in given:
+            from hesscli.report.junit import render_junit
+
+            _write(given["junit"], render_junit(result))
+        unusable = [model for model in result.models if model.cause == "unusable"]
+        for model in unusable:
+            complain(model.message if model.path in model.message else f"{model.path}: {model.message}")
+        if not result.passed:
+            click.get_current_context().exit(Status.UNUSABLE if unusable else Status.GATE_FAILED)
+
+
+def command_named(name: str) -> Command:
+    return (Check if name == "check" else Command)(name)
+
+
+def _click_option(option: Option) -> click.Option:
+    """Return the flag, which gives None or () if it is absent. `Option.parse` checks its text."""
+    flags = flag(option.name)
+    settings: dict[str, Any] = {"metavar": option.metavar, "multiple": isinstance(option, Names | Choices)}
+    if isinstance(option, Switch):
+        if option.annotation is bool:
+            flags, settings = flag(option.name, not option.default), {"flag_value": not option.default}
+        else:
+            flags += f"/{flag(option.name, False)}"
+        settings |= {"is_flag": True, "default": None}
+    elif isinstance(option, Choice):
+        settings["type"] = click.Choice(option.choices)
+    elif isinstance(option, File):
+        settings |= {"type": _PATH, "metavar": option.metavar or "FILE"}
+    return click.Option(
+        [*filter(None, [option.short]), flags, option.name],
+        help=_help(option),
+        required=option.default is REQUIRED,
+        **settings,
+    )
+
+
+def _help(option: Option) -> str:
+    default = option.by_default or option.default
+    if type(default) in (int, float):
+        default = f"{default:g}"
+    return f"{option.help}  [default: {default}]" if isinstance(default, str) else option.help
+
+
+def _write(path: Path, content: bytes) -> None:
+    with atomic_output(path) as temporary:
+        temporary.write_bytes(content)

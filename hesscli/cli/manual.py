@@ -1,0 +1,126 @@
+"""The commands, with the help that is not an option's. `hesscli --help` imports nothing else of them.
+
+The command NAME runs the function `hesscli.api.NAME.NAME`, and shows its result by `hesscli.report.NAME`.
+"""
+
+from typing import NamedTuple
+
+import click
+
+
+class Page(NamedTuple):
+    argument: str  # as the usage shows it: `...` stands for several, and brackets for perhaps none
+    summary: str
+    description: str
+    examples: list[str]
+
+
+class WithExamples(click.Command):
+    """Its epilog holds example commands, one a line, which must not be rewrapped."""
+
+    def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Examples"):
+            formatter.write_text(f"\b\n{self.epilog}")
+
+
+COMMANDS = {
+    "info": Page(
+        "MODEL",
+        "Show what was read: layers, weight order, loss and accuracy.",
+        """Show what was read from MODEL: its layers, weight order and loss.
+
+        With data it also gives the loss value and the accuracy, which show at once whether the rows were
+        prepared as they were for training. No Hessian is computed.""",
+        [
+            "hesscli info model.h5",
+            "hesscli info model.keras --data iris.csv --target species --standardize",
+            "hesscli info model.h5 --weight-order",
+        ],
+    ),
+    "exact": Page(
+        "MODEL",
+        "Compute the exact Hessian: is this a minimum, and how sharp?",
+        """Compute the exact Hessian of MODEL's loss.
+
+        The report says whether the weights are at a minimum, how sharp it is, and which layer is
+        ill-conditioned. A model too large for the matrix gets the same report from Hessian products.""",
+        [
+            "hesscli exact model.h5",
+            "hesscli exact model.keras --data iris.csv --target species --html H.html",
+            "hesscli exact model.h5 --layers 'dense_*' --save H.npy",
+        ],
+    ),
+    "check": Page(
+        "[MODEL]...",
+        "Verify a Hessian, ours or your own, as a gate for CI.",
+        """Verify the exact Hessian of each MODEL by finite differences, or your own Hessian against it.
+
+        A folder stands for the models in it. With no MODEL it checks ./model.h5, or else
+        ./sample_models/. It exits 1 if a block is wrong, if most could not be verified, or if a limit is
+        broken, and 2 if a model cannot be used.""",
+        [
+            "hesscli check model.h5 --eps 1e-4",
+            "hesscli check model.h5 --against mine.npy --against-order torch",
+            "hesscli check models/*.h5 --max-eigenvalue 50 --junit hessian.xml",
+        ],
+    ),
+    "spectrum": Page(
+        "MODEL...",
+        "Find extreme eigenvalues, trace and density at any size.",
+        """Find the extreme eigenvalues and the trace of MODEL's Hessian, at any size.
+
+        A table shows which layer is to blame. Several models, such as the checkpoints of one training
+        run, give a row each in the order given, and the last is reported in full.""",
+        [
+            "hesscli spectrum model.h5",
+            "hesscli spectrum model.keras --data train.npz --top 10 --density",
+            "hesscli spectrum epoch-*.keras --data train.npz --top 1",
+        ],
+    ),
+    "approx": Page(
+        "MODEL",
+        "Measure the usual approximations against the exact Hessian.",
+        """Measure the diagonal, outer-product and inverse approximations against MODEL's exact Hessian.
+
+        It also lists the weights that are cheapest to prune, by optimal brain damage and optimal brain
+        surgeon, with the predicted and the actual change in loss.""",
+        ["hesscli approx model.h5", "hesscli approx model.keras --data train.npz --prune 20"],
+    ),
+    "posterior": Page(
+        "MODEL",
+        "Learn the weights' variances, beside Laplace's.",
+        """Show how well the data determine each weight of MODEL.
+
+        Ensemble learning gives every weight of a dense regression network a Gaussian posterior. Beside
+        it, and for any other network whose Hessian fits in memory, comes the Laplace approximation: the
+        evidence, the effective number of weights, and error bars.""",
+        [
+            "hesscli posterior model.h5",
+            "hesscli posterior model.h5 --fit --save fitted.h5",
+            "hesscli posterior model.h5 --alpha 1 --beta 100 --predict new.csv",
+        ],
+    ),
+    "factor": Page(
+        "DATA",
+        "Find the hidden sources of a table of data.",
+        """Find a few hidden sources that explain the rows of DATA.
+
+        Nonlinear factor analysis: ensemble learning of a tanh network whose inputs are unknown. DATA is a
+        table or an array, with one row for each observation.""",
+        [
+            "hesscli factor helix.csv --sources 1",
+            "hesscli factor iris.csv --drop species --sources 2 --save decoder.h5",
+        ],
+    ),
+    "pack": Page(
+        "MODEL",
+        "Put model, loss and data into one file that needs no flags.",
+        """Write MODEL, its loss and its prepared data into one file.
+
+        Later commands need no flags for that file. Layers that --layers leaves out are stored frozen.""",
+        [
+            "hesscli pack model.keras --data iris.csv --target species -o packed.h5",
+            "hesscli pack w.h5 --architecture a.json --data d.npz --loss mse -o p.h5",
+        ],
+    ),
+}

@@ -1,0 +1,304 @@
+"""The kinds of option. Each option is declared once, in the annotation of its keyword:
+
+    top: Annotated[int | None, Count("Find the K largest eigenvalues.", "K", least=0)] = None
+
+That is a keyword-only parameter of a command's function, or a key of the `TypedDict` that its `**options`
+unpack. `with_options` checks Python's keywords by it, and `cli/` makes the flag and its help from it.
+"""
+
+import inspect
+import os
+import reprlib
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, Field, dataclass, field, replace
+from functools import cache, partial, wraps
+from math import isfinite
+from numbers import Integral, Real
+from pathlib import Path
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    ClassVar,
+    Literal,
+    NamedTuple,
+    Self,
+    TypedDict,
+    TypeVar,
+    cast,
+    get_args,
+)
+
+from hesscli.errors import InputError
+from hesscli.spelling import option
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Heading = Literal["Options", "General", "Data", "Tables", "Model and loss", "Plain weight files"]
+Words = str | int | Sequence[str | int]  # one, several, or several in one string with commas
+FilePath = str | Path | None
+REQUIRED = inspect.Parameter.empty
+
+
+@dataclass(eq=False)
+class Option:
+    """Any value, which the code that uses it checks. A subclass overrides `checked`."""
+
+    help: str
+    metavar: str | None = None  # by default FILE for a file, and the list of choices for a choice
+    _: KW_ONLY
+    heading: Heading = "Options"  # in the help; by default it is the command's own
+    default: Any = None  # a parameter's is the one in its signature
+    by_default: str | None = None  # what the help says in place of the default's value
+    short: str | None = None  # a flag of one letter, beside the long one
+    then: Callable[[Any], Any] = lambda value: value  # takes a checked value to the form that is used
+    name: str = ""  # this and the next come from the annotated keyword
+    annotation: Any = None
+
+    def parse(self, value: object) -> Any:
+        """Return a keyword's value, or a flag's text, in the form that is used. None asks for the default."""
+        if value is None and self.default is not REQUIRED:
+            return self.default
+        return self.then(self.checked(value))
+
+    def checked(self, value: Any) -> Any:
+        return value
+
+    def refusal(self, expected: str, value: object) -> InputError:
+        shown = " ".join(reprlib.repr(value).split())
+        return InputError(f"{option(self.name)} takes {expected}, not {shown}")
+
+
+class Switch(Option):
+    """Its flag sets the opposite of its default. With a default of None there is a flag for either value."""
+
+    def checked(self, value: Any) -> bool:
+        if str(value) not in ("True", "False", "1", "0") or isinstance(value, str):
+            raise self.refusal("True or False", value)
+        return bool(value)
+
+
+@dataclass(eq=False)
+class Count(Option):
+    least: int = 1
+
+    def checked(self, value: Any) -> int:
+        is_whole = isinstance(value, Integral | str) and str(value).isdecimal() and len(str(value)) < 40
+        if not is_whole or int(value) < self.least:
+            raise self.refusal(f"whole numbers from {self.least}", value)
+        return int(value)
+
+
+class Range(NamedTuple):
+    text: str  # as in "it takes ..."
+    holds: Callable[[float], bool]
+
+
+FINITE = Range("a finite number", isfinite)
+FRACTION = Range("a fraction between 0 and 1", lambda x: 0 < x < 1)
+# Squares and products of precisions in this range stay finite.
+PRECISION = Range("a positive number from 1e-100 to 1e+100", lambda x: 1e-100 <= x <= 1e100)
+
+
+def at_least(least: float) -> Range:
+    return Range(f"a number of at least {least:g}", lambda x: x >= least)
+
+
+@dataclass(eq=False)
+class Number(Option):
+    range: Range = FINITE
+
+    def checked(self, value: Any) -> float:
+        try:
+            number = float(value)
+        except (TypeError, ValueError, OverflowError):
+            raise self.refusal(self.range.text, value) from None
+        if isinstance(value, bool) or not (isfinite(number) and self.range.holds(number)):
+            raise self.refusal(self.range.text, value)
+        return number
+
+
+@dataclass(eq=False)
+class Choice(Option):
+    """One of a table's keys, or of the annotation's literals. Without a metavar, the help lists them."""
+
+    among: Collection[str] = ()
+
+    @property
+    def choices(self) -> list[str]:
+        return list(self.among) or _literals(self.annotation)
+
+    def checked(self, value: Any) -> Any:
+        if not (isinstance(value, str) and value in self.choices):
+            raise self.refusal(" or ".join(map(repr, self.choices)), value)
+        return value
+
+
+class Choices(Choice):
+    """Some of the choices, which come out in their own order. The flag may be repeated."""
+
+    def checked(self, value: Any) -> tuple[str, ...]:
+        values = value if value and isinstance(value, list | tuple) else [value]
+        chosen = [Choice.checked(self, each) for each in values]
+        return tuple(name for name in self.choices if name in chosen)
+
+
+class Name(Option):
+    def checked(self, value: Any) -> Any:
+        if not (isinstance(value, str | Real | os.PathLike) and str(value)):
+            raise self.refusal("a name", value)
+        return str(value)
+
+
+@dataclass(eq=False)
+class Names(Name):
+    """The flag may be repeated. Commas are left in, since a name may hold one."""
+
+    default: Any = field(default=(), kw_only=True)
+
+    def checked(self, value: Any) -> Any:
+        is_several = isinstance(value, Iterable) and not isinstance(value, str | bytes)
+        return tuple(Name.checked(self, word) for word in (value if is_several else [value]))
+
+
+class File(Option):
+    """A file to read."""
+
+    def checked(self, value: Any) -> Any:
+        return as_path(value, option(self.name))
+
+
+class FileOrValue(File):
+    """A file to read, or from Python what it would hold, which its reader checks."""
+
+    def checked(self, value: Any) -> Any:
+        return super().checked(value) if isinstance(value, str | os.PathLike) else value
+
+
+@dataclass(eq=False)
+class OutputFile(File):
+    holds: str | None = None  # the kind of report; None for the command's own result
+
+
+def as_path(value: object, what: str) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise InputError(f"{what} must be a file's path, not {type(value).__name__}")
+    if "\0" in str(value):
+        raise InputError(f"{what} holds a NUL, which no path can")
+    return Path(value)
+
+
+def _literals(annotation: Any) -> list[str]:
+    if isinstance(annotation, str):
+        return [annotation]
+    return list(dict.fromkeys(word for part in get_args(annotation) for word in _literals(part)))
+
+
+def under(heading: Heading) -> Callable[[Function], Function]:
+    """Return a decorator that puts every option of a `TypedDict` under one heading of the help."""
+
+    def decorate(keywords: Function) -> Function:
+        for annotated in keywords.__annotations__.values():
+            get_args(annotated)[1].heading = heading
+        return keywords
+
+    return decorate
+
+
+@cache
+def declared_options(owner: Any) -> dict[str, Option]:
+    """Return by keyword the options of a `TypedDict`, or of a function with those that it unpacks."""
+    if isinstance(owner, type):
+        return {name: _bound(name, annotated) for name, annotated in owner.__annotations__.items()}
+    options = {}
+    for name, parameter in inspect.signature(inspect.unwrap(owner)).parameters.items():
+        if parameter.kind == parameter.KEYWORD_ONLY:
+            options[name] = replace(_bound(name, parameter.annotation), default=parameter.default)
+        elif parameter.kind == parameter.VAR_KEYWORD:
+            options |= declared_options(*get_args(parameter.annotation))
+    return options
+
+
+def _bound(name: str, annotated: Any) -> Option:
+    annotation, declared = get_args(annotated)
+    return replace(declared, name=name, annotation=annotation)
+
+
+def with_options(function: Function) -> Function:
+    """Return the function, with every option in its signature, refusing other keywords and parsing its own.
+
+    Its `**options` arrive as they were given, for a `ParsedOptions`.
+    """
+    signature, options = inspect.signature(function), declared_options(function)
+
+    @wraps(function)
+    def checked(*arguments: Any, **keywords: Any) -> Any:
+        for name, value in keywords.items():
+            if name not in options and name not in signature.parameters:
+                raise _unknown_keyword(function.__name__, name, options)
+            if name in options and name in signature.parameters:
+                keywords[name] = options[name].parse(value)
+        return function(*arguments, **keywords)
+
+    positional = [each for each in signature.parameters.values() if each.kind < each.KEYWORD_ONLY]
+    keyword_only = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=o.default, annotation=o.annotation)
+        for name, o in options.items()
+    ]
+    vars(checked)["__signature__"] = signature.replace(parameters=positional + keyword_only)
+    return cast(Function, checked)
+
+
+def _unknown_keyword(function: str, keyword: str, known: Iterable[str]) -> TypeError:
+    from difflib import get_close_matches
+
+    nearest = get_close_matches(keyword, list(known), n=1)
+    advice = f"; did you mean {nearest[0]!r}?" if nearest else ""
+    return TypeError(f"{function}() got an unexpected keyword argument {keyword!r}{advice}")
+
+
+class ParsedOptions:
+    """`class Record(ParsedOptions, of=Keywords)` is a frozen dataclass with a field for each keyword."""
+
+    options: ClassVar[dict[str, Option]]
+
+    def __init_subclass__(cls, of: type) -> None:
+        cls.options = declared_options(of)
+        cls.__annotations__ = dict.fromkeys(cls.options, Any)
+        for name, declared in cls.options.items():
+            setattr(cls, name, field(default_factory=partial(declared.parse, None)))
+        dataclass(frozen=True)(cls)
+
+    @classmethod
+    def parse(cls, keywords: Mapping[str, Any]) -> Self:
+        """Return the record of its own among these keywords."""
+        return cls(**{name: declared.parse(keywords.get(name)) for name, declared in cls.options.items()})
+
+    def given(self, *names: str) -> list[str]:
+        """Return those of the named options, or of all, that are not at their defaults."""
+        return [
+            name
+            for name in names or self.options
+            if getattr(self, name) not in (None, self.options[name].default)
+        ]
+
+    if TYPE_CHECKING:
+        __dataclass_fields__: ClassVar[dict[str, Field[Any]]]
+
+        def __init__(self, *values: Any, **named: Any) -> None: ...
+
+        def __getattr__(self, name: str) -> Any: ...
+
+
+# Options that several commands have.
+
+Force = Annotated[
+    bool, Switch("Let an output replace a file that this command did not write.", heading="General")
+]
+Scheduler = Annotated[
+    str | None, Option("Sum over the rows on the Dask cluster at this address.", "ADDRESS", heading="General")
+]
+
+
+@under("General")
+class SeedKeyword(TypedDict, total=False):
+    seed: Annotated[int | None, Count("Seed of everything random.", "S", least=0, default=0)]
