@@ -10,24 +10,13 @@ import inspect
 import os
 import reprlib
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, Field, dataclass, field, replace
+from copy import copy
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cache, partial, wraps
 from math import isfinite
 from numbers import Integral, Real
 from pathlib import Path
-from typing import (
-    TYPE_CHECKING,
-    Annotated,
-    Any,
-    ClassVar,
-    Literal,
-    NamedTuple,
-    Self,
-    TypedDict,
-    TypeVar,
-    cast,
-    get_args,
-)
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypedDict, TypeVar, cast, get_args
 
 from hesscli.errors import InputError
 from hesscli.spelling import option
@@ -55,8 +44,8 @@ class Option:
     annotation: Any = None
 
     def parse(self, value: object) -> Any:
-        """Return a keyword's value, or a flag's text, in the form that is used. None asks for the default."""
-        if value is None and self.default is not REQUIRED:
+        """Return a keyword's value, or a flag's text, in the form that is used."""
+        if value is None and not self.default:
             return self.default
         return self.then(self.checked(value))
 
@@ -88,33 +77,26 @@ class Count(Option):
         return int(value)
 
 
-class Range(NamedTuple):
-    text: str  # as in "it takes ..."
-    holds: Callable[[float], bool]
-
-
-FINITE = Range("a finite number", isfinite)
-FRACTION = Range("a fraction between 0 and 1", lambda x: 0 < x < 1)
+Range = tuple[str, Callable[[float], bool]]  # in words, and as a test
+FRACTION = ("a fraction between 0 and 1", lambda x: 0 < x < 1)
 # Squares and products of precisions in this range stay finite.
-PRECISION = Range("a positive number from 1e-100 to 1e+100", lambda x: 1e-100 <= x <= 1e100)
+PRECISION = ("a positive number from 1e-100 to 1e+100", lambda x: 1e-100 <= x <= 1e100)
 
 
 def at_least(least: float) -> Range:
-    return Range(f"a number of at least {least:g}", lambda x: x >= least)
+    return f"a number of at least {least:g}", lambda x: x >= least
 
 
 @dataclass(eq=False)
 class Number(Option):
-    range: Range = FINITE
+    range: Range = ("a finite number", isfinite)
 
     def checked(self, value: Any) -> float:
-        try:
-            number = float(value)
-        except (TypeError, ValueError, OverflowError):
-            raise self.refusal(self.range.text, value) from None
-        if isinstance(value, bool) or not (isfinite(number) and self.range.holds(number)):
-            raise self.refusal(self.range.text, value)
-        return number
+        expected, holds = self.range
+        is_finite = isinstance(value, Real) and not isinstance(value, bool) and isfinite(value)
+        if not (is_finite and holds(value)):
+            raise self.refusal(expected, value)
+        return float(value)
 
 
 @dataclass(eq=False)
@@ -143,6 +125,8 @@ class Choices(Choice):
 
 
 class Name(Option):
+    """A word, such as a column's or a sheet's name. A number stands for its digits."""
+
     def checked(self, value: Any) -> Any:
         if not (isinstance(value, str | Real | os.PathLike) and str(value)):
             raise self.refusal("a name", value)
@@ -180,6 +164,7 @@ class OutputFile(File):
 
 
 def as_path(value: object, what: str) -> Path:
+    """Return the value as a path, or refuse it under the name `what`."""
     if not isinstance(value, str | os.PathLike):
         raise InputError(f"{what} must be a file's path, not {type(value).__name__}")
     if "\0" in str(value):
@@ -265,24 +250,23 @@ class ParsedOptions:
         cls.options = declared_options(of)
         cls.__annotations__ = dict.fromkeys(cls.options, Any)
         for name, declared in cls.options.items():
-            setattr(cls, name, field(default_factory=partial(declared.parse, None)))
+            setattr(cls, name, field(default_factory=partial(copy, declared.default)))
         dataclass(frozen=True)(cls)
 
     @classmethod
     def parse(cls, keywords: Mapping[str, Any]) -> Self:
         """Return the record of its own among these keywords."""
-        return cls(**{name: declared.parse(keywords.get(name)) for name, declared in cls.options.items()})
+        return cls(
+            **{name: cls.options[name].parse(keywords[name]) for name in keywords if name in cls.options}
+        )
 
     def given(self, *names: str) -> list[str]:
         """Return those of the named options, or of all, that are not at their defaults."""
-        return [
-            name
-            for name in names or self.options
-            if getattr(self, name) not in (None, self.options[name].default)
-        ]
+        options = self.options
+        return [name for name in names or options if getattr(self, name) not in (None, options[name].default)]
 
-    if TYPE_CHECKING:
-        __dataclass_fields__: ClassVar[dict[str, Field[Any]]]
+    if TYPE_CHECKING:  # type checkers cannot see fields that are made as the class is
+        __dataclass_fields__: ClassVar[dict[str, Any]]
 
         def __init__(self, *values: Any, **named: Any) -> None: ...
 

@@ -4,41 +4,99 @@ import glob
 import re
 import shlex
 import shutil
+import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
+from hesscli.cli import COMMANDS, main
 from tests.commands import run
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
-NEEDS_MORE_THAN_THE_SAMPLES = re.compile(r"^(make|pip|pipx|uv|git clone|cd|source|export|dask) |--scheduler")
+OTHER_PROGRAMS = ("make", "pip", "dask")
+IRIS = ROOT / "tests/fixtures/reference"
 
 
 def each_page(test):
     return pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)(test)
 
 
-def shell_lines(page):
-    blocks = [text for language, text in FENCED.findall(page.read_text("utf-8")) if language == "sh"]
-    return [line.strip() for line in "".join(blocks).replace("\\\n", " ").splitlines()]
+def commands(page):
+    """Every command of hesscli's in a block of any language, but for those that need a cluster."""
+    found = []
+    for language, text in FENCED.findall(page.read_text("utf-8")):
+        for line in text.replace("\\\n", " ").splitlines():
+            if typed := re.fullmatch(r"[\s$-]*(?:run: )?hesscli (.*)", line):
+                found.append(shlex.split(typed[1], comments=True))
+            elif language == "sh" and (words := shlex.split(line, comments=True)):
+                assert words[0] in OTHER_PROGRAMS, f"this test cannot run: {line}"
+    return [words for words in found if "--scheduler" not in words]
 
 
 def expanded(word):
     return sorted(glob.glob(word)) or [word]  # noqa: PTH207
 
 
-@each_page
-def test_the_commands_succeed_in_the_order_shown(page, tmp_path, monkeypatch):
-    shutil.copytree(ROOT / "sample_models", tmp_path / "sample_models")
+@pytest.fixture
+def users_folder(tmp_path, monkeypatch):
+    """The samples, and the files that the manual supposes a user to have: iris classifiers and their rows."""
     monkeypatch.chdir(tmp_path)
-    for line in shell_lines(page):
-        words = shlex.split(line, comments=True)
-        if words and not NEEDS_MORE_THAN_THE_SAMPLES.search(line):
-            assert Path(words[0]).name == "hesscli", f"this test cannot run: {line}"
-            result = run(*(name for word in words[1:] for name in expanded(word)))
-            assert (result.exit_code, result.stderr) == (0, ""), line
+    shutil.copytree(ROOT / "sample_models", "sample_models")
+    shutil.copy(IRIS / "dense-iris-k2/model.h5", "model.h5")
+    shutil.copy(IRIS / "dense-iris-k2/hessian.npy", "my_hessian.npy")
+    for name in ("data.npz", "train.npz"):
+        shutil.copy(IRIS / "dense-iris-k2/data.npz", name)
+    for name in ("model.keras", "epoch-1.keras", "epoch-2.keras"):
+        shutil.copy(IRIS / "dense-iris-k3/model.keras", name)
+    with zipfile.ZipFile("model.keras") as archive:
+        Path("m.weights.h5").write_bytes(archive.read("model.weights.h5"))
+        Path("m.json").write_bytes(archive.read("config.json"))
+    lines = Path("sample_models/iris.csv").read_text().splitlines()
+    for name in ("iris.csv", "train.csv", "test.csv"):
+        Path(name).write_text("".join(f"{row or 'Id'},{line}\n" for row, line in enumerate(lines)))
+    normal = np.random.default_rng(0).normal
+    np.savez("rows.npz", x=normal(size=(12, 4)), y=np.tile(np.eye(3), (4, 1)))
+    np.savez(
+        "weights.npz", W1=normal(size=(4, 5)), b1=normal(size=5), W2=normal(size=(5, 3)), b2=normal(size=3)
+    )
+    shapes = {"0.weight": (5, 4), "2.weight": (6, 5), "4.weight": (3, 6)}
+    save_file({name: normal(size=shape) for name, shape in shapes.items()}, "net.safetensors")
+
+
+def run_commands(page):
+    assert commands(page)
+    for words in commands(page):
+        result = run(*(name for word in words for name in expanded(word)))
+        assert (result.exit_code, result.stderr) == (0, ""), shlex.join(words)
+
+
+@pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.name)
+def test_the_commands_succeed_in_the_order_shown(page, users_folder):
+    run_commands(page)
+
+
+@pytest.mark.parametrize("block", ["sh\nhesscli", "text\n$ hesscli", "yaml\n  - run: hesscli"])
+def test_a_wrong_command_is_noticed(block, users_folder):
+    page = Path("page.md")
+    page.write_text(f"```{block} exact model.h5 --data absent.npz\n```\n")
+    with pytest.raises(AssertionError, match=r"absent\.npz"):
+        run_commands(page)
+
+
+def test_the_readme_has_commands_for_a_users_own_model():
+    assert sum("model.h5" in words for words in commands(ROOT / "README.md")) >= 3
+
+
+def test_every_flag_in_the_prose_exists():
+    options = [option for name in COMMANDS for option in main.get_command(None, name).params]
+    flags = {"--help", "--version", *(flag for each in options for flag in each.opts + each.secondary_opts)}
+    spans = [span for page in PAGES for span in re.findall(r"`((?:hesscli |--)[^`]*)`", prose(page))]
+    named = set(re.findall(r"--[a-z][a-z-]*", " ".join(spans)))
+    assert named and named <= flags
 
 
 def prose(page):

@@ -11,16 +11,7 @@ from hesscli.api.setting import Setting
 from hesscli.engine.cluster import connected
 from hesscli.engine.evaluation import evaluate
 from hesscli.network.layout import Layout
-from hesscli.options import (
-    PRECISION,
-    Count,
-    FilePath,
-    Force,
-    Number,
-    OutputFile,
-    Scheduler,
-    with_options,
-)
+from hesscli.options import PRECISION, Count, FilePath, Force, Number, OutputFile, Scheduler, with_options
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +38,6 @@ def approx(
         FilePath,
         OutputFile(
             "Write the diagonal approximation to FILE.npy, or every approximation and saliency to FILE.h5.",
-            "FILE",
         ),
     ] = None,
     force: Force = False,

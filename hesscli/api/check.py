@@ -22,13 +22,7 @@ from hesscli.engine.objective import Cluster
 from hesscli.errors import InputError
 from hesscli.loaders.matrices import Kind, Source, read_supplied
 from hesscli.network.lowering import lower
-from hesscli.options import (
-    Choice,
-    FileOrValue,
-    Scheduler,
-    Switch,
-    with_options,
-)
+from hesscli.options import Choice, FileOrValue, Scheduler, Switch, with_options
 from hesscli.spelling import option
 
 Named = TypeVar("Named", bound=ModelSource)

@@ -23,14 +23,7 @@ from hesscli.engine.evaluation import evaluate
 from hesscli.engine.operators import CurvatureOperator, Formed, Hessian
 from hesscli.errors import LimitError
 from hesscli.network.layout import Layout
-from hesscli.options import (
-    FilePath,
-    Force,
-    OutputFile,
-    Scheduler,
-    Switch,
-    with_options,
-)
+from hesscli.options import FilePath, Force, OutputFile, Scheduler, Switch, with_options
 from hesscli.progress import Stopwatch
 from hesscli.spelling import flag, option
 

@@ -8,22 +8,16 @@ from typing import Annotated, Unpack
 import numpy as np
 
 from hesscli.analysis import planner
-from hesscli.api.load import RowOptions, load_rows
+from hesscli.api.load import load_rows
 from hesscli.api.outputs import Destination, destination
 from hesscli.api.posterior import Moments, Sweeps, posterior_arrays
 from hesscli.arrays import Array
 from hesscli.ensemble.rules import DEFAULT_RULE
 from hesscli.ensemble.unsupervised import HIDDEN, RESTARTS, SWEEPS, Factors, Settings, factor_analysis
 from hesscli.errors import InputError, LimitError
-from hesscli.loaders.data.options import Data
+from hesscli.loaders.data.options import Data, RowOptions
 from hesscli.network.records import Dataset
-from hesscli.options import (
-    Count,
-    FilePath,
-    Force,
-    OutputFile,
-    with_options,
-)
+from hesscli.options import Count, FilePath, Force, OutputFile, with_options
 from hesscli.progress import Stopwatch
 from hesscli.spelling import option
 

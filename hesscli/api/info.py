@@ -7,10 +7,7 @@ from hesscli.api.load import LoadOptions, ModelSource, as_problem
 from hesscli.api.setting import Setting
 from hesscli.network.layout import Layout
 from hesscli.network.records import Input, Layer
-from hesscli.options import (
-    Switch,
-    with_options,
-)
+from hesscli.options import Switch, with_options
 
 
 class LayerSummary(NamedTuple):

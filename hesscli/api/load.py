@@ -13,14 +13,7 @@ from hesscli.errors import InputError
 from hesscli.loaders.assembly import assembled
 from hesscli.loaders.data.choice import chosen_data
 from hesscli.loaders.data.new_rows import read_bare_rows
-from hesscli.loaders.data.options import (
-    Data,
-    DataKeywords,
-    DataOptions,
-    RowKeywords,
-    TableKeywords,
-    split_list,
-)
+from hesscli.loaders.data.options import Data, DataKeywords, DataOptions, RowOptions, split_list
 from hesscli.loaders.data.records import PreparedData
 from hesscli.loaders.data.rows import listed, quoted
 from hesscli.loaders.data.synthetic import synthetic_data
@@ -75,10 +68,6 @@ class PlainWeightKeywords(TypedDict, total=False):
     ]
 
 
-class RowOptions(RowKeywords, TableKeywords, SeedKeyword):
-    """The keywords that load rows without a model."""
-
-
 class LoadOptions(DataKeywords, ModelKeywords, PlainWeightKeywords, SeedKeyword):
     """The keywords that load a model with its data."""
 
@@ -102,9 +91,7 @@ def as_problem(model: ModelSource, options: Mapping[str, Any], fall_back: bool =
     """
     request = Request.parse(options)
     if isinstance(model, Problem):
-        problem = _varied(
-            model if options.get("seed") is None else replace(model, seed=request.seed), request
-        )
+        problem = _varied(model, request, model.seed if options.get("seed") is None else request.seed)
     else:
         problem = _load(model, request, DataOptions.parse(options))
     if fall_back:
@@ -121,10 +108,12 @@ def load_rows(data: Data, **options: Unpack[RowOptions]) -> PreparedData:
     return read_bare_rows(DataOptions.parse({**options, "data": data}), Request.parse(options).seed)
 
 
-def _varied(problem: Problem, request: Request) -> Problem:
+def _varied(problem: Problem, request: Request, seed: int) -> Problem:
     """Return a loaded problem with those options that need nothing to be read again."""
     if fixed := [name for name in request.given() if name not in ("seed", "layers", "reduction")]:
         raise InputError(f"{option(fixed[0])} belongs to `load`, and this problem is already loaded")
+    if seed != problem.seed:
+        problem = replace(problem, seed=seed)
     if request.reduction:
         problem = replace(problem, model=_with_requested_loss(problem.model, request)[0])
     return problem.of_layers(_selected_layers(problem.model, request.layers)) if request.layers else problem

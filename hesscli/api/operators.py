@@ -11,9 +11,7 @@ from hesscli.api.problem import Problem
 from hesscli.arrays import Array
 from hesscli.engine.operators import CurvatureOperator, GaussNewton, Hessian
 from hesscli.errors import InputError
-from hesscli.options import (
-    with_options,
-)
+from hesscli.options import with_options
 
 
 @with_options

@@ -49,8 +49,13 @@ class Problem:
         return f"<Problem {self.path or 'in memory'}: {self.layout.size:,} weights, {rows}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        """Return the fields alone, without the cached forward pass."""
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        """Return the fields to pickle, with only its inputs' shapes for the network and what that caches."""
+        state = {field.name: getattr(self, field.name) for field in fields(self)}
+        return state | {"network": self.network and [x.shape for x in self.network.inputs]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        shapes = state["network"]
+        vars(self).update(state, network=shapes and lower(state["model"], shapes, state["selected"]))
 
     @cached_property
     def layout(self) -> Layout:
@@ -65,9 +70,13 @@ class Problem:
 
     def at(self, weights: ArrayLike) -> "Problem":
         """Return the same problem at other weights, (W,), in the order of `layout`."""
-        flat, shape = np.asarray(weights), (self.layout.size,)
-        if flat.shape != shape or flat.dtype.kind not in "iuf":
-            raise InputError(f"the weights must be real, of shape {shape}, not {flat.dtype} of {flat.shape}")
+        expected = f"the weights must be one flat array of real numbers, of shape ({self.layout.size},)"
+        try:
+            flat = np.asarray(weights)
+        except ValueError:  # a list of tensors, as Keras's `get_weights` gives
+            raise InputError(expected) from None
+        if flat.shape != (self.layout.size,) or flat.dtype.kind not in "iuf":
+            raise InputError(f"{expected}, not {flat.dtype} of shape {flat.shape}")
         flat = flat.astype(np.float64)  # a copy, which the caller cannot change
         if not (finite := np.isfinite(flat)).all():
             raise InputError(f"the weight {self.layout.label(int(finite.argmin()))} is not finite")

@@ -18,16 +18,7 @@ from hesscli.engine.evaluation import evaluate
 from hesscli.engine.objective import Cluster
 from hesscli.engine.operators import MATRICES, CurvatureOperator
 from hesscli.errors import InputError
-from hesscli.options import (
-    Choice,
-    Count,
-    FilePath,
-    Force,
-    OutputFile,
-    Scheduler,
-    Switch,
-    with_options,
-)
+from hesscli.options import Choice, Count, FilePath, Force, OutputFile, Scheduler, Switch, with_options
 from hesscli.spelling import option
 
 

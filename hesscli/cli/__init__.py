@@ -45,9 +45,9 @@ class _Commands(WithExamples, click.Group):
 @click.group(
     cls=_Commands,
     context_settings={"help_option_names": ["-h", "--help"]},
-    epilog="hesscli exact model.h5 --data iris.csv --target species\n"
-    "hesscli check model.h5\n"
-    'eval "$(_HESSCLI_COMPLETE=bash_source hesscli)"  # completion; also zsh',
+    epilog="""hesscli exact model.h5 --data iris.csv --target species
+    hesscli check model.h5
+    eval "$(_HESSCLI_COMPLETE=bash_source hesscli)"  # completion; also zsh""",
 )
 @click.version_option(__version__, message="hesscli %(version)s")
 def main() -> None:

@@ -23,6 +23,7 @@ from hesscli.options import (
     Force,
     Heading,
     Names,
+    Number,
     Option,
     OutputFile,
     Switch,
@@ -70,7 +71,7 @@ class Command(WithExamples):
             required=not page.argument.startswith("["),
         )
         parameters = [argument, *map(_click_option, self.options.values())]
-        super().__init__(name, params=parameters, help=page.description, epilog="\n".join(page.examples))
+        super().__init__(name, params=parameters, help=page.description, epilog=page.examples)
 
     def invoke(self, ctx: click.Context) -> None:
         paths = ctx.params["paths"]
@@ -166,6 +167,8 @@ def _click_option(option: Option) -> click.Option:
         settings |= {"is_flag": True, "default": None}
     elif isinstance(option, Choice):
         settings["type"] = click.Choice(option.choices)
+    elif isinstance(option, Number):
+        settings["type"] = _number_or_text
     elif isinstance(option, File):
         settings |= {"type": _PATH, "metavar": option.metavar or "FILE"}
     return click.Option(
@@ -174,6 +177,13 @@ def _click_option(option: Option) -> click.Option:
         required=option.default is REQUIRED,
         **settings,
     )
+
+
+def _number_or_text(text: str) -> float | str:
+    try:
+        return float(text)
+    except ValueError:
+        return text
 
 
 def _help(option: Option) -> str:

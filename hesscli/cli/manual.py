@@ -3,6 +3,7 @@
 The command NAME runs the function `hesscli.api.NAME.NAME`, and shows its result by `hesscli.report.NAME`.
 """
 
+from inspect import cleandoc
 from typing import NamedTuple
 
 import click
@@ -12,7 +13,7 @@ class Page(NamedTuple):
     argument: str  # as the usage shows it: `...` stands for several, and brackets for perhaps none
     summary: str
     description: str
-    examples: list[str]
+    examples: str  # one a line
 
 
 class WithExamples(click.Command):
@@ -20,7 +21,7 @@ class WithExamples(click.Command):
 
     def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Examples"):
-            formatter.write_text(f"\b\n{self.epilog}")
+            formatter.write_text(f"\b\n{cleandoc(self.epilog or '')}")
 
 
 COMMANDS = {
@@ -31,11 +32,9 @@ COMMANDS = {
 
         With data it also gives the loss value and the accuracy, which show at once whether the rows were
         prepared as they were for training. No Hessian is computed.""",
-        [
-            "hesscli info model.h5",
-            "hesscli info model.keras --data iris.csv --target species --standardize",
-            "hesscli info model.h5 --weight-order",
-        ],
+        """hesscli info model.h5
+        hesscli info model.keras --data iris.csv --target species --standardize
+        hesscli info model.h5 --weight-order""",
     ),
     "exact": Page(
         "MODEL",
@@ -44,11 +43,9 @@ COMMANDS = {
 
         The report says whether the weights are at a minimum, how sharp it is, and which layer is
         ill-conditioned. A model too large for the matrix gets the same report from Hessian products.""",
-        [
-            "hesscli exact model.h5",
-            "hesscli exact model.keras --data iris.csv --target species --html H.html",
-            "hesscli exact model.h5 --layers 'dense_*' --save H.npy",
-        ],
+        """hesscli exact model.h5
+        hesscli exact model.keras --data iris.csv --target species --html H.html
+        hesscli exact model.h5 --layers 'dense_*' --save H.npy""",
     ),
     "check": Page(
         "[MODEL]...",
@@ -58,11 +55,9 @@ COMMANDS = {
         A folder stands for the models in it. With no MODEL it checks ./model.h5, or else
         ./sample_models/. It exits 1 if a block is wrong, if most could not be verified, or if a limit is
         broken, and 2 if a model cannot be used.""",
-        [
-            "hesscli check model.h5 --eps 1e-4",
-            "hesscli check model.h5 --against mine.npy --against-order torch",
-            "hesscli check models/*.h5 --max-eigenvalue 50 --junit hessian.xml",
-        ],
+        """hesscli check model.h5 --eps 1e-4
+        hesscli check model.h5 --against mine.npy --against-order torch
+        hesscli check models/*.h5 --max-eigenvalue 50 --junit hessian.xml""",
     ),
     "spectrum": Page(
         "MODEL...",
@@ -71,11 +66,9 @@ COMMANDS = {
 
         A table shows which layer is to blame. Several models, such as the checkpoints of one training
         run, give a row each in the order given, and the last is reported in full.""",
-        [
-            "hesscli spectrum model.h5",
-            "hesscli spectrum model.keras --data train.npz --top 10 --density",
-            "hesscli spectrum epoch-*.keras --data train.npz --top 1",
-        ],
+        """hesscli spectrum model.h5
+        hesscli spectrum model.keras --data train.npz --top 10 --density
+        hesscli spectrum epoch-*.keras --data train.npz --top 1""",
     ),
     "approx": Page(
         "MODEL",
@@ -84,7 +77,8 @@ COMMANDS = {
 
         It also lists the weights that are cheapest to prune, by optimal brain damage and optimal brain
         surgeon, with the predicted and the actual change in loss.""",
-        ["hesscli approx model.h5", "hesscli approx model.keras --data train.npz --prune 20"],
+        """hesscli approx model.h5
+        hesscli approx model.keras --data train.npz --prune 20""",
     ),
     "posterior": Page(
         "MODEL",
@@ -94,11 +88,9 @@ COMMANDS = {
         Ensemble learning gives every weight of a dense regression network a Gaussian posterior. Beside
         it, and for any other network whose Hessian fits in memory, comes the Laplace approximation: the
         evidence, the effective number of weights, and error bars.""",
-        [
-            "hesscli posterior model.h5",
-            "hesscli posterior model.h5 --fit --save fitted.h5",
-            "hesscli posterior model.h5 --alpha 1 --beta 100 --predict new.csv",
-        ],
+        """hesscli posterior model.h5
+        hesscli posterior model.h5 --fit --save fitted.h5
+        hesscli posterior model.h5 --alpha 1 --beta 100 --predict new.csv""",
     ),
     "factor": Page(
         "DATA",
@@ -107,10 +99,8 @@ COMMANDS = {
 
         Nonlinear factor analysis: ensemble learning of a tanh network whose inputs are unknown. DATA is a
         table or an array, with one row for each observation.""",
-        [
-            "hesscli factor helix.csv --sources 1",
-            "hesscli factor iris.csv --drop species --sources 2 --save decoder.h5",
-        ],
+        """hesscli factor helix.csv --sources 1
+        hesscli factor iris.csv --drop species --sources 2 --save decoder.h5""",
     ),
     "pack": Page(
         "MODEL",
@@ -118,9 +108,7 @@ COMMANDS = {
         """Write MODEL, its loss and its prepared data into one file.
 
         Later commands need no flags for that file. Layers that --layers leaves out are stored frozen.""",
-        [
-            "hesscli pack model.keras --data iris.csv --target species -o packed.h5",
-            "hesscli pack w.h5 --architecture a.json --data d.npz --loss mse -o p.h5",
-        ],
+        """hesscli pack model.keras --data iris.csv --target species -o packed.h5
+        hesscli pack w.h5 --architecture a.json --data d.npz --loss mse -o p.h5""",
     ),
 }

@@ -47,9 +47,8 @@ def test_the_documented_keywords_and_fields_are_the_functions(command):
     row = re.search(rf"^\| `{command}` \|(.*)\|(.*)\|$", (ROOT / "docs/python.md").read_text(), re.MULTILINE)
     keywords, fields = (re.findall(r"\w+", cell) for cell in row.groups())
     signature = inspect.signature(getattr(hesscli, command))
-    assert set(keywords) == {
-        name for name, each in signature.parameters.items() if each.kind == each.KEYWORD_ONLY
-    }
+    listed = {name for name, each in signature.parameters.items() if each.kind == each.KEYWORD_ONLY}
+    assert set(keywords) == listed - hesscli.LoadOptions.__annotations__.keys()
     result = getattr(hesscli, f"{command.title()}Result")
     assert signature.return_annotation is result
     assert set(fields) <= {*dir(result), *inspect.signature(result).parameters}

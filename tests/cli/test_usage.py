@@ -30,7 +30,7 @@ def test_every_help_fits_and_has_examples_whose_flags_exist(name):
 
 
 def test_the_version_is_the_packages():
-    assert run("--version").stdout == f"hesscli {version('hesscli')}\n"
+    assert run("--version").stdout == f"hesscli {version('hesscli')}\n" == f"hesscli {hesscli.__version__}\n"
 
 
 @pytest.mark.parametrize(

@@ -69,9 +69,9 @@ def test_the_report_and_its_page(rows, tmp_path):
         (np.eye(5)[:, :2], {"sources": 3}, "more than the data have columns"),
         (np.eye(3)[:2], {"sources": 2}, "needs more than 2 rows"),
         (np.ones((5, 3)), {}, "every row is the same"),
-        (np.eye(4), {"hidden": 0}, "--hidden takes whole numbers"),
-        (np.eye(4), {"restarts": 1.5}, "--restarts takes whole numbers"),
-        (np.eye(4), {"moments": "exact"}, "--moments takes"),
+        (np.eye(4), {"hidden": 0}, "`hidden` takes whole numbers"),
+        (np.eye(4), {"restarts": 1.5}, "`restarts` takes whole numbers"),
+        (np.eye(4), {"moments": "exact"}, "`moments` takes"),
         (np.eye(4), {"hidden": 10**12}, "does not fit in memory"),
     ],
 )

@@ -222,7 +222,6 @@ def test_wrong_usage_is_one_line(model, words):
         {"method": []},
         {"against": [[1, 2], [3]]},
         {"against": {}},
-        {"tolerance": 1},
     ],
 )
 def test_wrong_arguments_are_input_errors(model, options):

@@ -75,7 +75,7 @@ def test_a_corrupt_second_derivative_of_tanh_fails(monkeypatch, method, most_wei
     monkeypatch.setitem(
         activations.ACTIVATIONS, "tanh", replace(tanh, second_derivative=corrupted(tanh.second_derivative))
     )
-    findings = findings_for(dense_objective([12, 20, 2]), methods=(method,), budget=1e9)
+    findings = findings_for(dense_objective([12, 20, 2]), method=(method,), budget=1e9)
     assert findings.forms_exact == bool(most_weights)
     assert findings.failure.cause == "fault"
     assert set(findings.worst_block) <= {0, 1}
@@ -104,7 +104,7 @@ def test_the_formed_matrix_is_what_is_tested_down_to_one_entry(monkeypatch):
         return matrix
 
     monkeypatch.setattr(verdict, "exact_hessian", slightly_wrong)
-    findings = findings_for(dense_objective([12, 20, 2], rows=5), methods=("gradient",), full=True)
+    findings = findings_for(dense_objective([12, 20, 2], rows=5), method=("gradient",), full=True)
     assert (findings.failure.cause, findings.worst_entry) == ("fault", (7, 50))
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, get_args
 
-from hesscli.options import FRACTION, Choices, Number, ParsedOptions, Range, SeedKeyword, Switch, at_least
+from hesscli.options import FRACTION, Choices, Number, ParsedOptions, SeedKeyword, Switch, at_least
 
 Method = Literal["four-pass", "gradient"]
 METHODS: tuple[Method, ...] = get_args(Method)
@@ -12,7 +12,7 @@ METHOD_NAMES: dict[Method, str] = {"four-pass": "four-pass", "gradient": "gradie
 # A hundred times below a 0.1% fault, and a hundred times above float32's rounding.
 TOLERANCE = 1e-5
 BUDGET = 1.5e11
-_STEPS = Range("auto or a positive number", lambda x: x > 0)
+_STEPS = ("auto or a positive number", lambda x: x > 0)
 
 
 class _Step(Number):
@@ -52,7 +52,7 @@ class GateKeywords(SeedKeyword, total=False):
     budget: Annotated[
         float,
         Number(
-            "The operations to spend on each model. The default takes a few seconds at most.",
+            "The work for each model, which by default takes a few seconds at most.",
             "OPERATIONS",
             at_least(1),
             default=BUDGET,

@@ -184,7 +184,7 @@ def _probe_matrix_sample(rule: Rule, relower: Relower | None) -> Rule | None:
     start, matrix = perf_counter(), sample_hessian(sample)
     rule.seconds["exact"] += perf_counter() - start
     # One method is enough here, and the last has the most digits.
-    settings = replace(rule.settings, methods=rule.settings.methods[-1:])
+    settings = replace(rule.settings, method=rule.settings.methods[-1:])
     of_matrix = Rule(sample, matrix, plan_sample(sample), settings)
     of_matrix.run()
     of_matrix.matrix = None

@@ -18,6 +18,7 @@ from hesscli.options import (
     Names,
     Option,
     ParsedOptions,
+    SeedKeyword,
     Switch,
     Words,
     under,
@@ -126,6 +127,10 @@ class TableKeywords(TypedDict, total=False):
     ]
     encoding: Annotated[str | None, Name("A text table's encoding.", "NAME", by_default="utf-8")]
     sheet: Annotated[str | None, Name("The sheet of a workbook.", "NAME")]
+
+
+class RowOptions(RowKeywords, TableKeywords, SeedKeyword):
+    """The keywords that load rows without a model."""
 
 
 class DataKeywords(SourceKeywords, RowKeywords, TableKeywords): ...
