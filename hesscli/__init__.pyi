@@ -17,7 +17,7 @@ from .api.pack import pack as pack
 from .api.posterior import PosteriorResult as PosteriorResult
 from .api.posterior import posterior as posterior
 from .api.problem import Problem as Problem
-from .api.setting import Setting as Setting
+from .api.problem import Setting as Setting
 from .api.spectrum import SpectrumResult as SpectrumResult
 from .api.spectrum import spectrum as spectrum
 from .errors import InputError as InputError

@@ -46,6 +46,7 @@ def users_folder(tmp_path, monkeypatch):
     """The samples, and the files that the manual supposes a user to have: iris classifiers and their rows."""
     monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / "sample_models", "sample_models")
+    shutil.copytree(ROOT / "sample_models", "models")
     shutil.copy(IRIS / "dense-iris-k2/model.h5", "model.h5")
     shutil.copy(IRIS / "dense-iris-k2/hessian.npy", "my_hessian.npy")
     for name in ("data.npz", "train.npz"):

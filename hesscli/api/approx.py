@@ -7,11 +7,12 @@ from hesscli.analysis.approximations import Approximations, approximations_of
 from hesscli.analysis.divergence import require_not_diverged
 from hesscli.api.load import LoadOptions, ModelSource, as_problem
 from hesscli.api.outputs import Destination, savable, save_arrays
-from hesscli.api.setting import Setting
+from hesscli.api.problem import Setting
 from hesscli.engine.cluster import connected
 from hesscli.engine.evaluation import evaluate
+from hesscli.keywords import Force, Scheduler, with_options
 from hesscli.network.layout import Layout
-from hesscli.options import PRECISION, Count, FilePath, Force, Number, OutputFile, Scheduler, with_options
+from hesscli.options import PRECISION, Count, FilePath, Number, OutputFile
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,15 +14,15 @@ from hesscli.analysis.gate.settings import METHODS, GateKeywords, Settings
 from hesscli.analysis.gate.supplied.orders import OrderName, known_orders, named_order
 from hesscli.analysis.gate.verdict import Findings, judge, require_room
 from hesscli.api.load import LoadOptions, ModelSource, Request, as_problem
-from hesscli.api.problem import Problem
-from hesscli.api.setting import Setting
+from hesscli.api.problem import Problem, Setting
 from hesscli.engine.cluster import connected
 from hesscli.engine.evaluation import evaluate
 from hesscli.engine.objective import Cluster
 from hesscli.errors import InputError
+from hesscli.keywords import Scheduler, with_options
 from hesscli.loaders.matrices import Kind, Source, read_supplied
 from hesscli.network.lowering import lower
-from hesscli.options import Choice, FileOrValue, Scheduler, Switch, with_options
+from hesscli.options import Choice, FileOrValue, Switch
 from hesscli.spelling import option
 
 Named = TypeVar("Named", bound=ModelSource)

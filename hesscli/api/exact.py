@@ -16,14 +16,15 @@ from hesscli.analysis.layers import Layers
 from hesscli.analysis.spectrum import Wanted, spectrum_of
 from hesscli.api.load import LoadOptions, ModelSource, as_problem
 from hesscli.api.outputs import savable, save_arrays
-from hesscli.api.setting import Setting
+from hesscli.api.problem import Setting
 from hesscli.arrays import Array
 from hesscli.engine.cluster import connected
 from hesscli.engine.evaluation import evaluate
 from hesscli.engine.operators import CurvatureOperator, Formed, Hessian
 from hesscli.errors import LimitError
+from hesscli.keywords import Force, Scheduler, with_options
 from hesscli.network.layout import Layout
-from hesscli.options import FilePath, Force, OutputFile, Scheduler, Switch, with_options
+from hesscli.options import FilePath, OutputFile, Switch
 from hesscli.progress import Stopwatch
 from hesscli.spelling import flag, option
 

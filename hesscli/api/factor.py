@@ -9,15 +9,16 @@ import numpy as np
 
 from hesscli.analysis import planner
 from hesscli.api.load import load_rows
-from hesscli.api.outputs import Destination, destination
-from hesscli.api.posterior import Moments, Sweeps, posterior_arrays
+from hesscli.api.outputs import destination
+from hesscli.api.posterior import Moments, Sweeps, save_posterior
 from hesscli.arrays import Array
 from hesscli.ensemble.rules import DEFAULT_RULE
 from hesscli.ensemble.unsupervised import HIDDEN, RESTARTS, SWEEPS, Factors, Settings, factor_analysis
 from hesscli.errors import InputError, LimitError
+from hesscli.keywords import Force, with_options
 from hesscli.loaders.data.options import Data, RowOptions
 from hesscli.network.records import Dataset
-from hesscli.options import Count, FilePath, Force, OutputFile, with_options
+from hesscli.options import Count, FilePath, OutputFile
 from hesscli.progress import Stopwatch
 from hesscli.spelling import option
 
@@ -94,7 +95,9 @@ def factor(
     with watch("learning"):
         factors = factor_analysis(rows, settings)
     if output:
-        _save(output, factors, rows)
+        decoded = Dataset((factors.sources.mean,), (rows,))  # the decoder's inputs and targets
+        arrays = {**factors.weights._asdict(), "source_variance": factors.sources.variance}
+        save_posterior(output, factors.decoder, decoded, **arrays)
     return FactorResult(path, rows, columns, prepared.notes, settings, factors, saved, watch.seconds)
 
 
@@ -117,12 +120,3 @@ def _require_learnable(rows: Array, settings: Settings) -> None:
     copies = _COPIES + _COPIES_A_START * sources * (settings.restarts + 1)
     if not planner.fits_in_memory(copies * unknowns + _VALUES_A_UNIT_AND_SOURCE * hidden * sources):
         raise LimitError(f"{asked} with {option('hidden', hidden)} does not fit in memory on these rows")
-
-
-def _save(output: Destination, factors: Factors, rows: Array) -> None:
-    """Write the decoder, with the sources' means as its inputs and the rows as its targets."""
-    from hesscli.loaders.native import write_native
-
-    extras = posterior_arrays(factors.weights) | {"posterior/source_variance": factors.sources.variance}
-    data = Dataset((factors.sources.mean,), (rows,))
-    write_native(output.path, factors.decoder, data, extras, output.hdf5_attributes)

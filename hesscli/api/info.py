@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from typing import Annotated, NamedTuple, Unpack
 
 from hesscli.api.load import LoadOptions, ModelSource, as_problem
-from hesscli.api.setting import Setting
+from hesscli.api.problem import Setting
+from hesscli.keywords import with_options
 from hesscli.network.layout import Layout
 from hesscli.network.records import Input, Layer
-from hesscli.options import Switch, with_options
+from hesscli.options import Switch
 
 
 class LayerSummary(NamedTuple):

@@ -7,9 +7,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypedDict, Unpack
 
-from hesscli.api.problem import Problem
-from hesscli.api.setting import LossSource
+from hesscli.api.problem import LossSource, Problem
 from hesscli.errors import InputError
+from hesscli.keywords import ParsedOptions, SeedKeyword, declared_options, under, with_options
 from hesscli.loaders.assembly import assembled
 from hesscli.loaders.data.choice import chosen_data
 from hesscli.loaders.data.new_rows import read_bare_rows
@@ -22,20 +22,7 @@ from hesscli.loaders.model import NoArchitectureError, model_files, read_model
 from hesscli.network.loss_choice import canonical_name
 from hesscli.network.lowering import lower_at_any_length, weight_layout
 from hesscli.network.records import LossSpec, Model, Reduction
-from hesscli.options import (
-    Choice,
-    File,
-    FilePath,
-    Name,
-    Names,
-    ParsedOptions,
-    SeedKeyword,
-    Words,
-    as_path,
-    declared_options,
-    under,
-    with_options,
-)
+from hesscli.options import Choice, File, FilePath, Name, Names, Words, as_path
 from hesscli.spelling import option
 
 ModelSource = str | Path | Model | Problem

@@ -11,7 +11,7 @@ from hesscli.api.problem import Problem
 from hesscli.arrays import Array
 from hesscli.engine.operators import CurvatureOperator, GaussNewton, Hessian
 from hesscli.errors import InputError
-from hesscli.options import with_options
+from hesscli.keywords import with_options
 
 
 @with_options

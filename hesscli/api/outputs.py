@@ -16,7 +16,7 @@ from typing import NamedTuple
 import h5py
 import numpy as np
 
-from hesscli.api.setting import Setting
+from hesscli.api.problem import Setting
 from hesscli.arrays import Array
 from hesscli.errors import InputError
 from hesscli.files import atomic_output, require_writable

@@ -6,11 +6,12 @@ from typing import Annotated, Unpack
 
 from hesscli.api.load import LoadOptions, ModelSource, as_problem
 from hesscli.api.outputs import destination
-from hesscli.api.setting import Setting
+from hesscli.api.problem import Setting
 from hesscli.engine.evaluation import evaluate
 from hesscli.files import require_writable
+from hesscli.keywords import Force, with_options
 from hesscli.loaders.native import write_native
-from hesscli.options import Force, OutputFile, with_options
+from hesscli.options import OutputFile
 
 
 @dataclass(frozen=True)

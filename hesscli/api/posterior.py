@@ -13,30 +13,19 @@ from hesscli.analysis.likelihood import likelihood_of
 from hesscli.api.error_bars import Predictions, on_new_rows, on_own_rows
 from hesscli.api.load import LoadOptions, ModelSource, as_problem
 from hesscli.api.outputs import Destination, destination
-from hesscli.api.problem import Problem
-from hesscli.api.setting import Setting
+from hesscli.api.problem import Setting
 from hesscli.arrays import Array
 from hesscli.engine.evaluation import evaluate
 from hesscli.ensemble.determined import well_determined
-from hesscli.ensemble.moments import Gaussians
 from hesscli.ensemble.rules import DEFAULT_RULE, RuleName
 from hesscli.ensemble.stack import NotAStackError, regression_stack
 from hesscli.ensemble.supervised import SWEEPS, Settings, WeightPosterior, weight_posterior
 from hesscli.errors import InputError, LimitError
+from hesscli.keywords import Force, with_options
 from hesscli.loaders.data.options import Data
 from hesscli.network.layout import Layout
-from hesscli.options import (
-    PRECISION,
-    Choice,
-    Count,
-    FileOrValue,
-    FilePath,
-    Force,
-    Number,
-    OutputFile,
-    Switch,
-    with_options,
-)
+from hesscli.network.records import Dataset, Model
+from hesscli.options import PRECISION, Choice, Count, FileOrValue, FilePath, Number, OutputFile, Switch
 from hesscli.progress import Stopwatch
 from hesscli.spelling import flag
 
@@ -120,9 +109,8 @@ def posterior(
     settings = Settings(fit=fit, alpha=alpha, beta=beta, rule=moments, sweeps=sweeps, seed=problem.seed)
     objective = problem.objective()
     new_inputs = None if predict is None else problem.read_inputs(predict)
-    saved = None if save is None else Path(save)
     inputs = [*problem.files, *([predict] if isinstance(predict, Path) else [])]
-    output = destination(saved, "posterior", inputs, force) if saved else None
+    output = destination(Path(save), "posterior", inputs, force) if save else None
     evaluation = evaluate(objective)
     require_not_diverged(objective.network.weights, problem.layout, evaluation)
     why_no_laplace = too_large(objective) if laplace else f"{flag('laplace', False)} was given"
@@ -143,7 +131,7 @@ def posterior(
     if ensemble and found and found.gaussian and not ensemble.run.is_unfinished:
         well = well_determined(ensemble, found.gaussian, problem.layout, found.likelihood.objective.scales)
         ensemble = replace(ensemble, well_determined=well)
-    if found and not (ensemble or found.gaussian) and (saved or new_inputs):
+    if found and not (ensemble or found.gaussian) and (output or new_inputs):
         raise InputError(f"there is no posterior to save or predict from: {found.undefined}")
 
     result = PosteriorResult(
@@ -158,24 +146,19 @@ def posterior(
         why_no_laplace=why_no_laplace,
         own_rows=on_own_rows(objective, found, ensemble),
         new_rows=None if new_inputs is None else on_new_rows(objective.network, new_inputs, found, ensemble),
-        saved=saved,
+        saved=output.path if output else None,
         timings={"load": problem.load_seconds, **watch.seconds},
     )
     if output:
-        _save(output, problem, result)
+        assert result.variance is not None
+        fitted = problem.at(result.mean).trained_model
+        save_posterior(output, fitted, problem.data, mean=result.mean, variance=result.variance)
     return result
 
 
-def posterior_arrays(weights: Gaussians) -> dict[str, Array]:
-    """Return the means and variances, each (W,), under their names in a native file."""
-    return {"posterior/mean": weights.mean, "posterior/variance": weights.variance}
-
-
-def _save(output: Destination, problem: Problem, result: PosteriorResult) -> None:
-    """Write the model at the means, with other layers frozen so that the arrays follow its weight order."""
+def save_posterior(output: Destination, model: Model, data: Dataset | None, **arrays: Array) -> None:
+    """Write a native file with these arrays in its `posterior` group, flat and in its weights' order."""
     from hesscli.loaders.native import write_native
 
-    assert result.variance is not None
-    extras = posterior_arrays(Gaussians(result.mean, result.variance))
-    model = problem.at(result.mean).trained_model
-    write_native(output.path, model, problem.data, extras, output.hdf5_attributes)
+    extras = {f"posterior/{name}": array for name, array in arrays.items()}
+    write_native(output.path, model, data, extras, output.hdf5_attributes)

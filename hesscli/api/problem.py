@@ -4,12 +4,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hesscli.api.setting import LossSetting, LossSource, Setting
 from hesscli.arrays import Array
 from hesscli.engine.evaluation import Evaluation, evaluate
 from hesscli.engine.objective import Objective
@@ -23,10 +22,52 @@ from hesscli.network.graph import Network
 from hesscli.network.layout import Layout
 from hesscli.network.loss_choice import BINARY, canonical_name, choose_loss, reduction_of
 from hesscli.network.lowering import lower, weight_layout
-from hesscli.network.records import LossSpec, Model, Penalty
+from hesscli.network.records import DataSource, LossSpec, Model, Penalty, Reduction
 from hesscli.spelling import flag, option, retry_with
 
+LossSource = Literal["model", "option", "fallback"]
 _MOVED = "The weights are the caller's, and not those that were read."
+
+
+@dataclass(frozen=True)
+class LossSetting:
+    output: str
+    name: str
+    reduction: Reduction
+    weight: float
+    from_logits: bool  # a cross-entropy computed from the logits, and so never clipped
+    options: Mapping[str, Any]  # those that a user sets, where they are not zero
+
+    @property
+    def text(self) -> str:
+        details = [f"{name.replace('_', ' ')} {value:g}" for name, value in self.options.items()]
+        if self.weight != 1:
+            details.append(f"weight {self.weight:g}")
+        return ", ".join([f"{self.name} from the logits" if self.from_logits else self.name, *details])
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What was differentiated: the facts that every report opens with."""
+
+    path: str | None  # None for a model made in memory
+    origin: str
+    weights: int  # that are differentiated
+    trainable_weights: int  # in the whole model
+    layers: tuple[str, ...] | None  # chosen by `layers`; None: all
+    losses: tuple[LossSetting, ...]
+    loss_source: LossSource | None
+    penalties: bool  # whether the model has weight or activity penalties, which the loss includes
+    data_source: DataSource | None
+    data_path: str | None
+    samples: int | None
+    classes: Mapping[str, tuple[str, ...]]  # by output, in the order of the labels
+    notes: tuple[str, ...]  # what was done to the weights and the rows
+    seed: int
+    loss: float | None  # this and the rest need data and a loss
+    weight_penalty: float | None
+    gradient_norm: float | None
+    accuracy: Mapping[str, float]  # by output, for classifiers
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,15 +10,15 @@ from hesscli.analysis.curvature import BOTTOM, TOP, Curvature, Ends
 from hesscli.analysis.spectrum import Spectrum, Wanted, spectrum_of
 from hesscli.api.load import LoadOptions, ModelSource, as_problem
 from hesscli.api.outputs import Destination, savable, save_arrays
-from hesscli.api.problem import Problem
-from hesscli.api.setting import Setting
+from hesscli.api.problem import Problem, Setting
 from hesscli.arrays import Array
 from hesscli.engine.cluster import connected
 from hesscli.engine.evaluation import evaluate
 from hesscli.engine.objective import Cluster
 from hesscli.engine.operators import MATRICES, CurvatureOperator
 from hesscli.errors import InputError
-from hesscli.options import Choice, Count, FilePath, Force, OutputFile, Scheduler, Switch, with_options
+from hesscli.keywords import Force, Scheduler, with_options
+from hesscli.options import Choice, Count, FilePath, OutputFile, Switch
 from hesscli.spelling import option
 
 
@@ -87,7 +87,10 @@ def spectrum(
     With neither count, five and one are found. `figures` adds what a page draws: the loss along the top
     eigenvector, and the density unless it would take long.
     """
-    *earlier, last = _models(model)
+    models = [model] if isinstance(model, str) or not isinstance(model, Sequence) else model
+    if not models:
+        raise InputError("no model was given")
+    *earlier, last = models
     if earlier and save is not None:
         raise InputError(f"{option('save')} keeps the eigenvectors of one model, and several were given")
     kind = MATRICES[matrix]
@@ -110,14 +113,6 @@ def spectrum(
         _save(output, found, setting, matrix)
     fields: dict[str, Any] = {**vars(found), "timings": {"load": problem.load_seconds, **found.timings}}
     return SpectrumResult(**fields, setting=setting, matrix=matrix, checkpoints=(*rows, _row(setting, found)))
-
-
-def _models(model: ModelSource | Sequence[ModelSource]) -> Sequence[ModelSource]:
-    if isinstance(model, str) or not isinstance(model, Sequence):
-        return [model]
-    if not model:
-        raise InputError("no model was given")
-    return model
 
 
 def _analysed(

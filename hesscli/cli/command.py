@@ -14,21 +14,9 @@ from hesscli.cli.manual import COMMANDS, WithExamples
 from hesscli.cli.process import import_quickly
 from hesscli.errors import InputError
 from hesscli.files import atomic_output
+from hesscli.keywords import REQUIRED, Force, declared_options
 from hesscli.loaders.model import model_files
-from hesscli.options import (
-    REQUIRED,
-    Choice,
-    Choices,
-    File,
-    Force,
-    Heading,
-    Names,
-    Number,
-    Option,
-    OutputFile,
-    Switch,
-    declared_options,
-)
+from hesscli.options import Choice, Choices, File, Heading, Names, Number, Option, OutputFile, Switch
 from hesscli.report import strict_json
 from hesscli.spelling import flag
 

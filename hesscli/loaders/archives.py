@@ -123,7 +123,5 @@ def _decoding(path: object, what: str) -> Iterator[None]:
     """zipfile, zlib and NumPy's header parser raise a dozen kinds of exception on damaged bytes."""
     try:
         yield
-    except InputError:
-        raise
     except Exception as error:
         raise damaged(path, what, error) from None

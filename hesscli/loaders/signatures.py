@@ -49,6 +49,8 @@ def read_file(path: Path, at_most: int = -1) -> bytes:
 
 
 def damaged(path: object, what: str, error: Exception) -> InputError:
-    """A library's complaint about a file, as one line."""
+    """Return a library's complaint about a file, as one line. Our own is a ValueError too, and is kept."""
+    if isinstance(error, InputError):
+        return error
     reason = " ".join(str(error).split())[:200] or type(error).__name__
     return InputError(f"{path} is a damaged or truncated {what}: {reason}")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from hesscli.api.setting import Setting
+from hesscli.api.problem import Setting
 from hesscli.network.layout import Layout
 from hesscli.report.document import Cell, Facts, Note, Section
 from hesscli.report.text import counted, duration, number, percent

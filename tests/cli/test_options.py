@@ -14,17 +14,8 @@ import pytest
 import hesscli
 from hesscli.cli import COMMANDS
 from hesscli.engine.operators import MATRICES, Hessian
-from hesscli.options import (
-    Count,
-    Names,
-    Number,
-    ParsedOptions,
-    Switch,
-    at_least,
-    declared_options,
-    under,
-    with_options,
-)
+from hesscli.keywords import ParsedOptions, declared_options, under, with_options
+from hesscli.options import Count, Names, Number, Switch, at_least
 from tests.cli.models import random_model
 from tests.commands import run, run_json
 
@@ -79,7 +70,7 @@ def test_a_new_kind_of_matrix_needs_only_its_entry(model, monkeypatch):
     monkeypatch.setitem(MATRICES, "again", Hessian)
     assert "|again]" in run("spectrum", "--help").stdout
     assert run_json("spectrum", model, "--matrix", "again")["matrix"] == "again"
-    assert hesscli.spectrum(model, matrix="again").trace == hesscli.spectrum(model).trace
+    assert hesscli.spectrum(model, matrix="again").top.values[0] == hesscli.spectrum(model).top.values[0]
 
 
 @pytest.mark.parametrize("name", COMMANDS)

@@ -127,25 +127,24 @@ def test_the_fallback_loss_suits_the_output_and_its_targets(final, options, loss
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"synthetic": 5, "data": (X, Y)}, "--data does not apply to --synthetic"),
-        ({"synthetic": 5, "rows": 2}, "--rows does not apply"),
+        ({"synthetic": 5, "data": (X, Y)}, "`data` does not apply to"),
+        ({"synthetic": 5, "rows": 2}, "`rows` does not apply"),
         ({"target": "species"}, "--target does not apply without data"),
-        ({"data": (X, Y), "drop": "id"}, "--drop does not apply to arrays"),
-        ({"data": (X, Y), "header": False}, "--no-header does not apply to arrays"),
+        ({"data": (X, Y), "drop": "id"}, "`drop` does not apply to arrays"),
+        ({"data": (X, Y), "header": False}, "`header=False` does not apply to arrays"),
         ({"data": (X, Y), "split": "train"}, "has no split 'train'"),
         ({"data": (X, Y), "reshape": "2,2"}, "--reshape 2,2 does not apply"),
-        ({"data": (X, Y), "standardize": True, "scale": 2}, "--scale does not apply"),
-        ({"activations": "tanh"}, "--activations is for plain weight files"),
-        ({"architecture": "model.json"}, "--architecture does not apply"),
-        ({"synthetic": 0}, "--synthetic takes whole numbers from 1"),
-        ({"synthetic": 2.5}, "--synthetic takes whole numbers"),
+        ({"data": (X, Y), "standardize": True, "scale": 2}, "`scale` does not apply"),
+        ({"activations": "tanh"}, "`activations` is for plain weight files"),
+        ({"architecture": "model.json"}, "`architecture` does not apply"),
+        ({"synthetic": 0}, "`synthetic` takes whole numbers from 1"),
+        ({"synthetic": 2.5}, "`synthetic` takes whole numbers"),
         ({"synthetic": 10**13}, "MiB"),
-        ({"seed": -1}, "--seed takes whole numbers from 0"),
-        ({"scale": "1/0"}, "--scale takes a factor"),
-        ({"reduction": "max"}, "--reduction takes 'mean' or 'sum'"),
+        ({"seed": -1}, "`seed` takes whole numbers from 0"),
+        ({"scale": "1/0"}, "`scale` takes a factor"),
+        ({"reduction": "max"}, "`reduction` takes 'mean' or 'sum'"),
         ({"loss": "hinge"}, "'hinge' is not one of"),
-        ({"layers": {"a": 1}.get}, "--layers takes a name"),
-        ({"standardise": True}, "no option 'standardise'"),
+        ({"layers": {"a": 1}.get}, "`layers` takes a name"),
     ],
 )
 def test_an_option_that_cannot_apply_is_an_error(options, words):
@@ -158,7 +157,7 @@ def test_a_frozen_model_has_a_loss_but_no_hessian():
     assert "no trainable weights" in refusal(frozen, data=(X, Y))
 
 
-def test_a_loaded_problem_takes_a_seed_and_no_other_option():
+def test_a_loaded_problem_takes_a_seed_but_no_other_loss():
     problem = load(stack(), data=(X, Y))
     assert as_problem(problem, {"seed": 3, "layers": (), "standardize": False}).seed == 3
     with pytest.raises(InputError, match="already loaded"):

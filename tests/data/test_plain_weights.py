@@ -5,9 +5,10 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 from hesscli.api.load import load
+from hesscli.errors import UnsupportedError
 from tests.commands import run, run_json
 from tests.small_models import refusal
 
@@ -78,7 +79,7 @@ def test_names_and_shapes_settle_the_stack(saved, arrays, options):
 
 def test_the_layout_of_square_kernels_is_asked_for(saved):
     path = saved({"0.weight": W2, "0.bias": B2})
-    assert "--layout" in refusal(path, activations="tanh")
+    assert "layout='LAYOUT'" in refusal(path, activations="tanh")
     for layout, kernel in (("in-out", W2), ("out-in", W2.T)):
         np.testing.assert_array_equal(
             load(path, activations="tanh", layout=layout).network.weights[:16], kernel.ravel()
@@ -124,7 +125,7 @@ def test_without_flags_the_arrays_are_listed_with_the_command():
         (STATE, {"weights": "0.weight,1.bias"}, "'1.bias' is not among the arrays"),
         (STATE, {"weights": "0.bias,0.weight"}, "kernel, a matrix, and then its bias"),
         (named("W3 b3 W2 b2 W1 b1"), {}, "do not chain"),
-        (named("p q r s t u"), {}, "weights.npz --weights KERNEL1,BIAS1,... --loss LOSS"),
+        (named("p q r s t u"), {}, "weights='KERNEL1,BIAS1,...', loss='LOSS'"),
         ({**STATE, "0.bias": B1 * np.nan}, {}, "is NaN"),
         ({**STATE, "conv.weight": np.ones((2, 2, 3, 3))}, {}, "conv.weight (2, 2, 3, 3)"),
     ],
@@ -136,3 +137,10 @@ def test_what_does_not_make_a_stack_is_refused(saved, arrays, options, words):
 def test_a_truncated_safetensors_file_is_refused(tmp_path):
     (path := tmp_path / "cut.safetensors").write_bytes((TORCH / "stack.safetensors").read_bytes()[:-9])
     assert "damaged or truncated safetensors" in refusal(path, activations=ACTIVATIONS)
+
+
+def test_our_own_refusal_is_not_taken_for_damage_to_the_file(tmp_path):
+    """An `InputError` is a `ValueError`, as the library's complaints are."""
+    save_file({"0.weight": np.ones((2, 3), np.int8)}, tmp_path / "q.safetensors")
+    with pytest.raises(UnsupportedError, match=r"^the array '0\.weight' is I8"):
+        load(tmp_path / "q.safetensors", activations="tanh")

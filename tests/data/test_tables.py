@@ -166,8 +166,8 @@ FAULTS = {
     "stated to have no header": (CLEAN, {"header": False, "target": 5}, "row 1, column 1 of .* holds 'a'"),
     "mixed marks": (EUROPEAN.replace(",", ".", 1), {}, "points and commas are mixed"),
     "only a header": (text_of([HEADER]), {}, "no rows of data"),
-    "sheet": (CLEAN, {"sheet": "one"}, "--sheet does not apply"),
-    "split": (CLEAN, {"split": "train"}, "--split does not apply"),
+    "sheet": (CLEAN, {"sheet": "one"}, "`sheet` does not apply"),
+    "split": (CLEAN, {"split": "train"}, "`split` does not apply"),
 }
 
 

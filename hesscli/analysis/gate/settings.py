@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, get_args
 
-from hesscli.options import FRACTION, Choices, Number, ParsedOptions, SeedKeyword, Switch, at_least
+from hesscli.keywords import ParsedOptions, SeedKeyword
+from hesscli.options import FRACTION, Choices, Number, Switch, at_least
 
 Method = Literal["four-pass", "gradient"]
 METHODS: tuple[Method, ...] = get_args(Method)

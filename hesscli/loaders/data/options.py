@@ -8,21 +8,10 @@ from typing import Annotated, Any, Literal, NamedTuple, TypedDict
 from numpy.typing import ArrayLike
 
 from hesscli.errors import InputError
+from hesscli.keywords import ParsedOptions, SeedKeyword, under
 from hesscli.loaders.data.in_memory import MemoryArray
 from hesscli.loaders.data.rows import number_in
-from hesscli.options import (
-    Choice,
-    Count,
-    FileOrValue,
-    Name,
-    Names,
-    Option,
-    ParsedOptions,
-    SeedKeyword,
-    Switch,
-    Words,
-    under,
-)
+from hesscli.options import Choice, Count, FileOrValue, Name, Names, Option, Switch, Words
 from hesscli.spelling import option
 
 Data = str | Path | ArrayLike | tuple[ArrayLike, ArrayLike] | Mapping[str, ArrayLike]
