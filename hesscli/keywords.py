@@ -86,7 +86,7 @@ class ParsedOptions:
         cls.__annotations__ = dict.fromkeys(cls.options, Any)
         for name, declared in cls.options.items():
             setattr(cls, name, field(default_factory=partial(copy, declared.default)))
-        dataclass(frozen=True)(cls)
+        dataclass(frozen=True, eq=False)(cls)
 
     @classmethod
     def parse(cls, keywords: Mapping[str, Any]) -> Self:

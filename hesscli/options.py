@@ -23,7 +23,7 @@ Words = str | int | Sequence[str | int]  # one, several, or several in one strin
 FilePath = str | Path | None
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Option:
     """Any value, which the code that uses it checks. A subclass overrides `checked`."""
 
@@ -61,7 +61,7 @@ class Switch(Option):
         return bool(value)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Count(Option):
     least: int = 1
 
@@ -82,7 +82,7 @@ def at_least(least: float) -> Range:
     return f"a number of at least {least:g}", lambda x: x >= least
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Number(Option):
     range: Range = ("a finite number", isfinite)
 
@@ -94,7 +94,7 @@ class Number(Option):
         return float(value)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Choice(Option):
     """One of a table's keys, or of the annotation's literals. Without a metavar, the help lists them."""
 
@@ -128,7 +128,7 @@ class Name(Option):
         return str(value)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Names(Name):
     """The flag may be repeated. Commas are left in, since a name may hold one."""
 
@@ -153,7 +153,7 @@ class FileOrValue(File):
         return super().checked(value) if isinstance(value, str | os.PathLike) else value
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class OutputFile(File):
     holds: str | None = None  # the kind of report; None for the command's own result
 

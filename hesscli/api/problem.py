@@ -153,7 +153,7 @@ class Problem:
                 f"no data (it takes {self._expected_arrays()}; {option('synthetic', 200)} makes up rows)"
             )
             needed["data"] = "DATA.npz"
-            hints = (f"A table needs {option('data', 'TABLE.csv')} {option('target', 'COLUMN')}.",)
+            hints = (f"A table needs {option('data', 'TABLE.csv')} with {option('target', 'COLUMN')}.",)
         elif self._outputs_without_targets():
             own_input = option("target", "input")
             lacks.append(f"no targets (it takes {self._expected_arrays()}; an autoencoder takes {own_input})")

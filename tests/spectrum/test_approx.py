@@ -5,7 +5,7 @@ import pytest
 import hesscli
 from hesscli.analysis import approximations, planner
 from hesscli.engine.diagonal_approximation import approximate_diagonal
-from hesscli.linalg.inverse import sequential_inverse
+from hesscli.linalg.dense import sequential_inverse
 from tests.commands import run, run_json
 from tests.loaders.saved_by_keras import FIXTURES, REFERENCE
 from tests.networks import relative_error
