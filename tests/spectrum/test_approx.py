@@ -118,7 +118,7 @@ def test_too_many_updates_give_way_to_a_direct_inverse(monkeypatch):
 
 @pytest.mark.parametrize("alpha", [0, -1, np.nan, np.inf, "1", 1e-300])
 def test_a_useless_alpha_is_refused(alpha):
-    with pytest.raises(hesscli.InputError, match="--alpha"):
+    with pytest.raises(hesscli.InputError, match="`alpha`"):
         hesscli.approx(random_problem(), alpha=alpha)
 
 
