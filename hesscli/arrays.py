@@ -1,6 +1,8 @@
-"""Names for the array types, and the one way to cut an axis into pieces."""
+"""Names for the array types, the one way to cut an axis into pieces, and how records of arrays print."""
 
-from typing import Any
+from inspect import signature
+from textwrap import shorten
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,6 +10,9 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 Indices = NDArray[np.intp]
 Shape = tuple[int, ...]
+RecordType = TypeVar("RecordType", bound=type)
+
+_REPR_WIDTH = 200  # about two lines
 
 
 def tiles(start: int, stop: int, most: int, multiple: int = 1) -> list[slice]:
@@ -16,3 +21,22 @@ def tiles(start: int, stop: int, most: int, multiple: int = 1) -> list[slice]:
     count = -(-length // max(1, most))
     count = min(length, count + -count % multiple)
     return [slice(start + length * k // count, start + length * (k + 1) // count) for k in range(count)]
+
+
+def short_repr(record_type: RecordType) -> RecordType:
+    """Return the dataclass or named tuple with a `repr` of arrays' shapes and inner records' types."""
+
+    def describe(record: object) -> str:
+        fields = (f"{name}={_outline(getattr(record, name))}" for name in signature(record_type).parameters)
+        return f"{record_type.__name__}({shorten(', '.join(fields), _REPR_WIDTH, placeholder=' ...')})"
+
+    record_type.__repr__ = describe  # type: ignore[assignment]
+    return record_type
+
+
+def _outline(value: object) -> str:
+    if isinstance(value, np.ndarray):
+        return f"<array {value.shape}>"
+    if type(value) is tuple:
+        return f"<{len(value)} items>"
+    return repr(value) if value is None or np.isscalar(value) else f"<{type(value).__name__}>"

@@ -11,8 +11,7 @@ import numpy as np
 from hesscli import progress
 from hesscli.analysis import planner
 from hesscli.analysis.pruning import Pruning, brain_damage, brain_surgeon
-from hesscli.arrays import Array
-from hesscli.engine.diagonal import exact_diagonal
+from hesscli.arrays import Array, short_repr
 from hesscli.engine.diagonal_approximation import approximate_diagonal
 from hesscli.engine.evaluation import Evaluation
 from hesscli.engine.jacobian import outer_product_factors
@@ -23,27 +22,32 @@ from hesscli.linalg.dense import lapack_threads, sequential_inverse
 from hesscli.linalg.quadrature import length
 from hesscli.linalg.stochastic import error_bar, random_signs
 from hesscli.progress import Stopwatch
+from hesscli.spelling import option
+from hesscli.text import Verdict, percent
+
+InverseMethod = Literal["sequential", "direct"]
 
 # Of the outer product's mean eigenvalue. With much less, the surgeon's steps leave the quadratic region.
 _DEFAULT_ALPHA = 1e-2
-_VALUES_OF_A_SAMPLE = 1 << 24
+_CLOSE = 0.1  # the relative error under which an approximation has its first digit right
 _MAX_EVEN_SPREAD = 4  # of the input scales: standardised inputs stay within it, and keep s = 1
 
 
-class Error(NamedTuple):
+class RelativeError(NamedTuple):
     """|approximation - truth| / |truth|, in the Frobenius norm. None where the truth is zero or singular."""
 
     value: float | None
-    bar: float = 0.0  # half the 95% interval of an estimate; 0 when exact
+    error_bar: float = 0.0  # half the 95% interval of an estimate; 0 when exact
 
 
+@short_repr
 @dataclass(frozen=True, eq=False)
 class Matrices:
     hessian: Array
     outer_product: Array
     alpha: float
     inverse: Array  # of outer_product + alpha diag(s^2)
-    inverse_method: Literal["sequential", "direct"]
+    inverse_method: InverseMethod
     inverse_residual: float  # the largest entry of the inverse times its matrix, less I, both scaled
     exact_inverse: Array | None  # of hessian + alpha diag(s^2)
 
@@ -56,28 +60,57 @@ class Approximations:
     known: Array  # (W,) of bool
     matrices: Matrices | None  # None if they are too large, and then so is `surgeon`
     # As matrices: diagonal, exact_diagonal, outer_product, inverse. As vectors: diagonal_entries, newton_step
-    errors: dict[str, Error]
+    errors: dict[str, RelativeError]
     damage: Pruning
     surgeon: Pruning | None
     timings: dict[str, float]
+
+    @property
+    def is_scaled(self) -> bool:
+        return bool((self.scales != 1).any())
+
+    @property
+    def verdict(self) -> Verdict | None:
+        """Whether the outer product or the diagonal is close to the Hessian; None if that is zero."""
+        measured = sorted(
+            (error.value, error.error_bar, name.replace("_", " "))
+            for name, error in self.errors.items()
+            if name in ("outer_product", "diagonal") and error.value is not None
+        )
+        if not measured:
+            return None
+        (least, least_bar, nearer), (most, most_bar, other) = measured
+        about = "about " if least_bar or most_bar else ""
+        rest = f"is off by {about}{percent(least)} of the Hessian, and the {other} by {about}{percent(most)}."
+        if least + least_bar < _CLOSE:
+            step = self.errors.get("newton_step", RelativeError(None)).value
+            if step is not None and step >= _CLOSE:
+                rest += f" The outer product's Newton step is off by {percent(step)}."
+                return Verdict(f"The {nearer} is close in norm", f"It {rest}", "warn")
+            return Verdict(f"The {nearer} is close", f"It {rest}", "good")
+        if min(least - least_bar, most - most_bar) < _CLOSE:
+            return Verdict("Undecided whether either is close", f"The {nearer} {rest}", "warn")
+        return Verdict("Neither approximation is close", f"The {nearer} {rest}", "warn")
 
 
 def approximations_of(
     objective: Objective, evaluation: Evaluation, alpha: float | None, prune: int, seed: int = 0
 ) -> Approximations:
-    watch, scales = Stopwatch(), objective.scales
+    """Return each approximation with its error, and the `prune` weights that are cheapest to remove."""
+    watch, hessian, outer = Stopwatch(), Hessian(objective), GaussNewton(objective)
+    scales = hessian.scales
     if scales.max() <= _MAX_EVEN_SPREAD * scales.min():
         scales = np.ones_like(scales)
     with watch("diagonal"):
         diagonal = approximate_diagonal(objective)
     with watch("exact_diagonal"):
-        exact, known = exact_diagonal(objective)
-    cost = planner.matrix_cost(Hessian(objective), planner.INVERSES) + GaussNewton(objective).dense_cost
+        exact, known = hessian.diagonal()
+    cost = planner.matrix_cost(hessian, planner.INVERSES) + outer.dense_cost
     with lapack_threads(objective.size):
-        matrices = _matrices(objective, scales, alpha, watch) if cost <= planner.MAX_FLOPS else None
+        matrices = _matrices(hessian, outer, scales, alpha, watch) if cost <= planner.MAX_FLOPS else None
     if matrices is None:
         exact = np.where(known, exact, diagonal)
-        errors = _probed_errors(objective, scales, diagonal, exact if known.all() else None, seed)
+        errors = _probed_errors(hessian, outer, scales, diagonal, exact if known.all() else None, seed)
     else:
         if not known.all():
             exact, known = np.diagonal(matrices.hessian).copy(), np.ones_like(known)
@@ -90,18 +123,20 @@ def approximations_of(
     return Approximations(scales, diagonal, exact, known, matrices, errors, damage, surgeon, watch.seconds)
 
 
-def _matrices(objective: Objective, scales: Array, alpha: float | None, watch: Stopwatch) -> Matrices:
+def _matrices(
+    exact: Hessian, gauss_newton: GaussNewton, scales: Array, alpha: float | None, watch: Stopwatch
+) -> Matrices:
     with watch("hessian"):
-        hessian = Hessian(objective).dense()
+        hessian = exact.dense()
     with watch("outer_product"):
-        outer = GaussNewton(objective).dense()
+        outer = gauss_newton.dense()
     alpha = alpha or _DEFAULT_ALPHA * float(np.abs(np.diagonal(outer) / scales**2).mean()) or _DEFAULT_ALPHA
-    sequential = _sequence_is_affordable(objective)
+    method: InverseMethod = "sequential" if planner.affords_sequential_inverse(exact) else "direct"
     with watch("inverse"), np.errstate(all="ignore"):
-        start = alpha * scales**2 + objective.network.penalty.curvature
+        start = alpha * scales**2 + exact.objective.network.penalty.curvature
         try:
-            if sequential:
-                inverse = sequential_inverse(start, outer_product_factors(objective.shard))
+            if method == "sequential":
+                inverse = sequential_inverse(start, outer_product_factors(exact.objective.shard))
             else:
                 inverse = _damped_inverse(outer, scales, alpha)
         except np.linalg.LinAlgError:
@@ -112,22 +147,14 @@ def _matrices(objective: Objective, scales: Array, alpha: float | None, watch: S
         residual = float(np.abs(product).max())
     del product
     if not residual < 0.1:
-        raise InputError(f"with --alpha {alpha:g} the inverse is lost to round-off; use a larger one")
+        raise InputError(
+            f"with {option('alpha')} {alpha:g} the inverse is lost to round-off; use a larger one"
+        )
     try:
         exact_inverse = _damped_inverse(hessian, scales, alpha)
     except np.linalg.LinAlgError:
         exact_inverse = None
-    method: Literal["sequential", "direct"] = "sequential" if sequential else "direct"
     return Matrices(hessian, outer, alpha, inverse, method, residual, exact_inverse)
-
-
-def _sequence_is_affordable(objective: Objective) -> bool:
-    """Each output of each sample is one update, and each sample's M is decomposed."""
-    shard, size = objective.shard, objective.size
-    outputs = sum(shard.graph.size(term.node) for term in shard.terms)
-    updates = outputs * len(objective.data) * (4 * size**2 + 2000 * (size + outputs))
-    fits = outputs * (size + shard.graph.values_per_sample) <= _VALUES_OF_A_SAMPLE
-    return fits and updates + outputs * Hessian(objective).product_cost <= planner.MAX_FLOPS / 2
 
 
 def _scaled(values: Array, factors: Array, damping: float = 0.0) -> Array:
@@ -146,7 +173,7 @@ def _damped_inverse(matrix: Array, scales: Array, alpha: float) -> Array:
 
 def _measured_errors(
     matrices: Matrices, scales: Array, diagonal: Array, exact: Array, gradient: Array
-) -> dict[str, Error]:
+) -> dict[str, RelativeError]:
     # Both inverses are 1 / alpha along every symmetry, which flatters them. A Newton step has no such part.
     exact_step = None if matrices.exact_inverse is None else matrices.exact_inverse @ gradient
     return {
@@ -158,22 +185,22 @@ def _measured_errors(
     }
 
 
-def _error(approximation: Array, truth: Array | None, factors: Array) -> Error:
+def _error(approximation: Array, truth: Array | None, factors: Array) -> RelativeError:
     if truth is None or not truth.any() or not (norm := length(_scaled(truth, factors))):
-        return Error(None)
-    return Error(length(_scaled(approximation - truth, factors)) / norm)
+        return RelativeError(None)
+    return RelativeError(length(_scaled(approximation - truth, factors)) / norm)
 
 
 def _probed_errors(
-    objective: Objective, scales: Array, diagonal: Array, exact: Array | None, seed: int
-) -> dict[str, Error]:
-    """For random signs z, the mean of |A z|^2 is the squared Frobenius norm of A."""
-    rng, hessian, outer = np.random.default_rng(seed), Hessian(objective), GaussNewton(objective)
+    hessian: Hessian, outer: GaussNewton, scales: Array, diagonal: Array, exact: Array | None, seed: int
+) -> dict[str, RelativeError]:
+    """Return estimates: for random signs z, the mean of |A z|^2 is the squared Frobenius norm of A."""
+    rng = np.random.default_rng(seed)
     probes = planner.affordable_products(hessian, planner.MAX_FLOPS / 20, least=4, most=40)
     norms, gaps = [], dict[str, list[float]]()
     with progress.task("Errors", probes) as advance:
         for _ in range(probes):
-            signs = random_signs(rng, 1, objective.size)[0] / scales
+            signs = random_signs(rng, 1, hessian.size)[0] / scales
             truth = hessian.matmat(signs)
             images = {"diagonal": diagonal * signs, "outer_product": outer.matmat(signs)}
             if exact is not None:
@@ -185,10 +212,10 @@ def _probed_errors(
     return {name: _root_of_ratio(np.array(squares), np.array(norms)) for name, squares in gaps.items()}
 
 
-def _root_of_ratio(above: Array, below: Array) -> Error:
-    """sqrt(mean above / mean below), with its error bar to first order."""
+def _root_of_ratio(above: Array, below: Array) -> RelativeError:
+    """Return sqrt(mean above / mean below), with its error bar to first order."""
     if not below.any() or not above.any():
-        return Error(0.0 if below.any() else None)
+        return RelativeError(0.0 if below.any() else None)
     ratio = above.mean() / below.mean()
-    bar = error_bar(above - ratio * below) / below.mean() / (2 * np.sqrt(ratio))
-    return Error(float(np.sqrt(ratio)), float(bar))
+    spread = error_bar(above - ratio * below) / below.mean() / (2 * np.sqrt(ratio))
+    return RelativeError(float(np.sqrt(ratio)), float(spread))

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hesscli.arrays import Array
+from hesscli.arrays import Array, short_repr
 from hesscli.engine.operators import CurvatureOperator, Formed
 from hesscli.network.layout import Layout
 from hesscli.progress import task
@@ -14,6 +14,7 @@ _PROBES = (2, 8)  # the fewest and the most for one tensor
 _SAFE_SQUARES = (1e-200, 1e300)
 
 
+@short_repr
 class BlockNorms(NamedTuple):
     norms: Array  # (tensors, tensors), Frobenius
     relative_error: float  # a bound on each norm's standard error; 0 when they are exact

@@ -9,8 +9,8 @@ from hesscli.analysis import planner
 from hesscli.analysis.planner import Route
 from hesscli.analysis.scaled_hessian import ScaledHessian
 from hesscli.analysis.traces import Diagonal
-from hesscli.analysis.verdict import Verdict, judge
-from hesscli.arrays import Array
+from hesscli.analysis.verdict import CurvatureVerdict, judge
+from hesscli.arrays import Array, short_repr
 from hesscli.engine.evaluation import Evaluation
 from hesscli.engine.operators import CurvatureOperator, Formed
 from hesscli.errors import LimitError
@@ -40,6 +40,7 @@ class Solution(NamedTuple):
     products: int  # that the search took
 
 
+@short_repr
 @dataclass(frozen=True, eq=False)
 class Curvature:
     size: int
@@ -54,10 +55,10 @@ class Curvature:
     condition: Bounds | None  # largest over smallest magnitude among the non-zero; None if all are zero
     trace: float
     trace_error: float  # half the 95% interval; 0 when exact
-    verdict: Verdict | None  # None for a matrix that cannot tell a saddle from a minimum
+    verdict: CurvatureVerdict | None  # None for a matrix that cannot tell a saddle from a minimum
 
     @classmethod
-    def of(cls, found: Extremes, diagonal: Diagonal, verdict: Verdict | None) -> "Curvature":
+    def of(cls, found: Extremes, diagonal: Diagonal, verdict: CurvatureVerdict | None) -> "Curvature":
         ends = np.sort(np.concatenate([found.bottom.values, found.top.values]))
         return cls(
             size=diagonal.values.size,
@@ -80,6 +81,10 @@ class Curvature:
         """Gradient descent's local ceiling on the rate: 2 over the largest eigenvalue, if known to 1%."""
         low, high = self.largest
         return 2 / high if low > max(self.zero_tolerance, 0.99 * high) else None
+
+    def without_round_off(self, eigenvalues: Array) -> Array:
+        """Return the eigenvalues, with 0 for those that only round-off tells from it."""
+        return np.where(np.abs(eigenvalues) > self.zero_tolerance, eigenvalues, 0.0)
 
 
 def solve(operator: CurvatureOperator, ends: Ends) -> Solution:
@@ -107,7 +112,7 @@ def solve(operator: CurvatureOperator, ends: Ends) -> Solution:
     return Solution(dense_extremes(formed.matrix, formed.scales, *counts), formed, products)
 
 
-def verdict_on(solution: Solution, evaluation: Evaluation, ends: Ends) -> Verdict:
+def verdict_on(solution: Solution, evaluation: Evaluation, ends: Ends) -> CurvatureVerdict:
     """Return the verdict. Its questions go to Lanczos for as long as that is cheaper than the matrix."""
     extremes, operator, products = solution
     most = ends.max_products or planner.search_budget(operator, TOP + BOTTOM)

@@ -10,30 +10,42 @@ With the likelihood's error E, its Hessian H, and a prior N(0, 1/alpha) on each 
 All of it assumes that w is a minimum of beta E + alpha |w|^2 / 2.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from hesscli import progress
 from hesscli.analysis import planner
-from hesscli.analysis.likelihood import Likelihood
+from hesscli.analysis.likelihood import Likelihood, likelihood_of
 from hesscli.analysis.precisions import AlphaSource, Evidence, UndefinedError
-from hesscli.arrays import Array
+from hesscli.arrays import Array, short_repr
 from hesscli.engine.evaluation import evaluate
 from hesscli.engine.jacobian import output_jacobians
 from hesscli.engine.objective import Objective
-from hesscli.engine.operators import GaussNewton, Hessian
+from hesscli.engine.operators import CurvatureOperator, GaussNewton, Hessian
 from hesscli.linalg.dense import dense_extremes
+from hesscli.linalg.eigenpairs import Extremes
 from hesscli.network.graph import Network
+from hesscli.spelling import flag
+from hesscli.text import number
 
-# Up to this many weights, NumPy's wasted work and copies cost less than importing SciPy.
+# Up to this many weights, NumPy's wasted work and copies cost less than the 0.14 s of importing SciPy.
 _SMALL = 1200
 _MAX_GAMMA_ERROR = 0.1  # in weights, between the eigenvalues' figure and the inverse's
+_HARMLESS_GAIN = 1.0  # nats: about what the approximation itself is good to
 _LOST = "the Hessian's round-off outweighs the prior; rescale the inputs, or give a larger alpha"
 
 
+class LaplaceLayer(NamedTuple):
+    name: str
+    weights: int
+    posterior_std: float  # the median
+    effective_weights: float  # its share of gamma: the sum of 1 - alpha (A^-1)_ii
+
+
+@short_repr
 @dataclass(frozen=True, eq=False)
 class Gaussian:
     matrix: str  # "exact" or "gauss-newton"
@@ -45,14 +57,15 @@ class Gaussian:
     gradient_norm: float  # of beta E + alpha |w|^2 / 2
     newton_gain: float  # g^T A^-1 g / 2: the nats by which a Newton step would lower that
     root: Array  # (W, W), with A^-1 = root^T root
+    variance: Array  # (W,): the diagonal of A^-1
+    layers: tuple[LaplaceLayer, ...]
 
-    @cached_property
-    def variance(self) -> Array:
-        """The diagonal of A^-1."""
-        return np.einsum("ij,ij->j", self.root, self.root)
+    @property
+    def is_at_minimum(self) -> bool:
+        return not self.newton_gain > _HARMLESS_GAIN
 
     def predict(self, network: Network, inputs: Sequence[Array], output: int) -> tuple[Array, Array]:
-        """An output's values and their variances due to the weights, both (N, values a row)."""
+        """Return an output's values and their variances due to the weights, both (N, values a row)."""
         means, variances = [], []
         for values, jacobians in output_jacobians(network, inputs, network.outputs[output].node):
             whitened = jacobians.reshape(values.size, -1) @ self.root.T
@@ -61,6 +74,7 @@ class Gaussian:
         return np.concatenate(means), np.concatenate(variances)
 
 
+@short_repr
 @dataclass(frozen=True, eq=False)
 class Laplace:
     likelihood: Likelihood
@@ -82,6 +96,20 @@ class Laplace:
             return None
         return float(np.sqrt(np.mean(1 / (self.gaussian.beta * relative))))
 
+    def cautions(self) -> Iterator[str]:
+        """Yield a sentence for each assumption that fails."""
+        if self.gauss_newton:
+            remedy = "its figures use the Gauss-Newton matrix"
+            yield f"Laplace's evidence is undefined for the exact Hessian, so {remedy}."
+        elif self.undefined:
+            yield f"Laplace's evidence is undefined: {self.undefined}."
+        if self.gaussian and not self.gaussian.is_at_minimum:
+            gain = number(self.gaussian.newton_gain, 3)
+            yield f"Laplace assumes a minimum, and these weights are about {gain} nats above one."
+        if names := " and ".join(self.likelihood.unnormalised):
+            remedy = f"{flag('loss', 'mse')} assumes Gaussian noise instead"
+            yield f"The loss {names} is not a normalised likelihood; {remedy}."
+
 
 def too_large(objective: Objective) -> str | None:
     """Return why this network can have no Laplace approximation here, if so."""
@@ -90,40 +118,33 @@ def too_large(objective: Objective) -> str | None:
         return None
     return (
         f"the Hessian of {size:,} weights takes {8e-9 * size**2:,.1f} GB, which does not fit in memory; "
-        "choose fewer with --layers"
+        f"choose fewer with {flag('layers')}"
     )
 
 
-def laplace(likelihood: Likelihood, alpha: float | None = None) -> Laplace:
-    """At the objective's weights. An alpha or beta that is not given maximises the evidence there."""
-    objective = likelihood.objective
-    matrix = Hessian(objective).dense()
-    evidence = Evidence(likelihood, evaluate(objective), dense_extremes(matrix, objective.scales), alpha)
-    negative = evidence.spectrum.signs.negative
-    exact, undefined = None, None
-    try:
-        exact = _gaussian("exact", matrix, evidence)
-    except UndefinedError as error:
-        undefined = str(error)
-    del matrix
-    stand_in = _gauss_newton(evidence) if undefined and negative else None
-    return Laplace(likelihood, evidence.eigenvalues, negative, exact, undefined, stand_in)
+def laplace(objective: Objective, alpha: float | None = None, beta: float | None = None) -> Laplace:
+    """Return the posterior at the objective's weights. A precision not given maximises the evidence there."""
+    objective, likelihood = likelihood_of(objective, beta)
+    evaluation = evaluate(objective)
 
+    def attempt(name: str, operator: CurvatureOperator) -> tuple[Extremes, Gaussian | None, str | None]:
+        matrix = operator.dense()
+        spectrum = dense_extremes(matrix, objective.scales)
+        evidence = Evidence(objective, likelihood, evaluation, spectrum, alpha)
+        try:
+            return spectrum, _gaussian(name, matrix, evidence), None
+        except UndefinedError as error:
+            return spectrum, None, str(error)
 
-def _gauss_newton(evidence: Evidence) -> Gaussian | None:
-    objective = evidence.likelihood.objective
-    matrix = GaussNewton(objective).dense()
-    try:
-        return _gaussian(
-            "gauss-newton", matrix, replace(evidence, spectrum=dense_extremes(matrix, objective.scales))
-        )
-    except UndefinedError:
-        return None
+    spectrum, exact, undefined = attempt("exact", Hessian(objective))
+    negative = spectrum.signs.negative
+    stand_in = attempt("gauss-newton", GaussNewton(objective))[1] if undefined and negative else None
+    return Laplace(likelihood, np.asarray(spectrum.eigenvalues), negative, exact, undefined, stand_in)
 
 
 def _gaussian(name: str, matrix: Array, evidence: Evidence) -> Gaussian:
-    """It uses up the matrix."""
-    (alpha, beta, alpha_source), weights = evidence.precisions(), evidence.weights
+    """Return the posterior for the (W, W) matrix H, which is overwritten, or raise `UndefinedError`."""
+    (alpha, beta, alpha_source), network = evidence.precisions(), evidence.objective.network
     matrix *= beta
     matrix[np.diag_indices_from(matrix)] += alpha
     try:
@@ -131,13 +152,13 @@ def _gaussian(name: str, matrix: Array, evidence: Evidence) -> Gaussian:
     except np.linalg.LinAlgError:
         raise UndefinedError(_LOST) from None
     # gamma = W - alpha tr(A^-1), unless round-off among raw columns has stood in for the prior.
-    gamma = evidence.effective_weights(alpha / beta)
-    mismatch = len(root) - alpha * np.einsum("ij,ij->", root, root) - gamma
-    if not abs(mismatch) <= _MAX_GAMMA_ERROR * max(1.0, -gamma):
+    gamma, variance = evidence.effective_weights(alpha / beta), np.einsum("ij,ij->j", root, root)
+    if not abs(len(root) - alpha * variance.sum() - gamma) <= _MAX_GAMMA_ERROR * max(1.0, -gamma):
         raise UndefinedError(_LOST)
-    gradient = beta * evidence.evaluation.gradient + alpha * weights
+    gradient = beta * evidence.evaluation.gradient + alpha * network.weights
     # The weights' prior density at w, times the volume (2 pi)^(W/2) |A|^(-1/2) of the posterior.
-    occam = np.log(np.sqrt(alpha) * np.diagonal(root)).sum() - alpha * (weights @ weights) / 2
+    occam = np.log(np.sqrt(alpha) * np.diagonal(root)).sum() - alpha * evidence.squared_weights / 2
+    variances = {layer: variance[span] for layer, span in network.layout.layer_spans().items()}
     return Gaussian(
         matrix=name,
         alpha=alpha,
@@ -148,11 +169,16 @@ def _gaussian(name: str, matrix: Array, evidence: Evidence) -> Gaussian:
         gradient_norm=float(np.linalg.norm(gradient)),
         newton_gain=float(np.square(root @ gradient).sum() / 2),
         root=root,
+        variance=variance,
+        layers=tuple(
+            LaplaceLayer(layer, len(v), float(np.median(np.sqrt(v))), float(np.sum(1 - alpha * v)))
+            for layer, v in variances.items()
+        ),
     )
 
 
 def _inverse_root(matrix: Array) -> Array:
-    """L^-1 for the Cholesky factor L. A large matrix is overwritten."""
+    """Return L^-1, (W, W), for the Cholesky factor L. A large matrix is overwritten."""
     if len(matrix) <= _SMALL:
         lower = np.linalg.cholesky(matrix)
         sizes = np.sqrt(np.diagonal(matrix))  # rows of one size, or pivoting would mix large with small

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from math import isfinite
+from textwrap import shorten
 from typing import NamedTuple
 
 import numpy as np
@@ -38,12 +39,26 @@ class LayerCurvature(NamedTuple):
         """Whether a printed digit of `largest` may be wrong."""
         return (self.largest_residual or 0.0) > DIGITS * abs(self.largest or 0.0)
 
+    @property
+    def is_singular(self) -> bool:
+        """Whether its eigenvalues run down into round-off."""
+        return bool(self.rank) and self.condition is None
+
 
 class Layers(tuple[LayerCurvature, ...]):
     """Each layer's row, and what they say together of the model's largest eigenvalue."""
 
     sharpest: LayerCurvature | None = None  # None with one layer, or if the sharpness lies between layers
     is_spread = False  # whether no layer alone has half of it
+
+    def __repr__(self) -> str:
+        return f"<Layers: {shorten(', '.join(layer.name for layer in self), 160)}>"
+
+    @property
+    def trace_shares(self) -> Array:
+        """Each layer's share of the summed magnitudes of the traces: (layers,)."""
+        sizes = np.abs([layer.trace for layer in self])
+        return sizes / (sizes.sum() or 1.0)
 
     @property
     def worst_conditioned(self) -> LayerCurvature | None:

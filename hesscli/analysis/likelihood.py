@@ -23,7 +23,6 @@ _PROBABILITIES = (BINARY, CATEGORICAL, SPARSE)
 
 @dataclass(frozen=True, eq=False)
 class Likelihood:
-    objective: Objective  # E
     beta: float | None  # None where it is to be learned
     observations: float  # the count of values whose noise precision is beta
     constant: float  # the rest of -ln p
@@ -32,14 +31,15 @@ class Likelihood:
     unnormalised: tuple[str, ...]  # losses that are not minus the log of a probability
 
     def log_probability(self, error: float, beta: float) -> float:
-        """Of the targets, where E = `error`."""
+        """Return ln p(targets | w), where E(w) = `error`."""
         return -beta * error + self.observations * log(beta / (2 * pi)) / 2 - self.constant
 
 
-def likelihood_of(objective: Objective, beta: float | None = None) -> Likelihood:
-    """With several outputs no one beta suits all, so E holds each squared error's own precision.
+def likelihood_of(objective: Objective, beta: float | None = None) -> tuple[Objective, Likelihood]:
+    """Return E, and what makes it a likelihood.
 
-    That is `beta` if it is given, and otherwise one over the output's mean squared error.
+    With several outputs no one beta suits all, so E holds each squared error's own precision. That is `beta`
+    if it is given, and otherwise one over the output's mean squared error.
     """
     objective = objective.without_penalties()
     scored = {index: spec for index, spec in enumerate(objective.losses) if spec and spec.weight}
@@ -48,10 +48,10 @@ def likelihood_of(objective: Objective, beta: float | None = None) -> Likelihood
     counts = {index: _count(objective, index) for index, name in names.items() if name in SQUARED_ERRORS}
     unnormalised = tuple(sorted({*names.values()} - {*SQUARED_ERRORS, *_PROBABILITIES}))
     if not counts:
-        return Likelihood(_with_losses(objective, summed), beta or 1.0, 0, 0.0, {}, unnormalised)
+        return _with_losses(objective, summed), Likelihood(beta or 1.0, 0, 0.0, {}, unnormalised)
     if len(scored) == 1:
         precisions = dict.fromkeys(counts, 1.0)
-        return Likelihood(_with_losses(objective, summed), beta, sum(counts.values()), 0.0, precisions, ())
+        return _with_losses(objective, summed), Likelihood(beta, sum(counts.values()), 0.0, precisions, ())
 
     precisions = {}
     for index, count in counts.items():
@@ -59,7 +59,7 @@ def likelihood_of(objective: Objective, beta: float | None = None) -> Likelihood
         precisions[index] = beta or count / max(2 * error, np.finfo(np.float64).eps ** 2)
         summed[index] = replace(summed[index], weight=precisions[index])
     constant = -sum(counts[index] * log(precision / (2 * pi)) for index, precision in precisions.items()) / 2
-    return Likelihood(_with_losses(objective, summed), 1.0, 0, constant, precisions, unnormalised)
+    return _with_losses(objective, summed), Likelihood(1.0, 0, constant, precisions, unnormalised)
 
 
 def _summed(objective: Objective, index: int, spec: LossSpec) -> LossSpec:
@@ -71,7 +71,7 @@ def _summed(objective: Objective, index: int, spec: LossSpec) -> LossSpec:
 
 
 def _count(objective: Objective, index: int) -> float:
-    """An output's values in all the rows, less any that are masked: what a mean divides by."""
+    """Return the count of an output's values in all the rows, less any that are masked."""
     (term,) = _with_losses(objective, {index: LossSpec("mse")}).shard.terms
     return round(_channels(objective, index) / term.scale)
 

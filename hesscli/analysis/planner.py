@@ -18,6 +18,7 @@ MAX_FLOPS = 3e12  # about a minute
 
 _WORKSPACE_BYTES = 500 << 20
 _UNPROBED_BYTES = 64 << 20  # less than the interpreter and NumPy already hold
+_MAX_JACOBIAN_VALUES = 1 << 24  # of one row: 128 MB
 _GRADED_COPIES = 7  # of a matrix, while `linalg.graded` mends its small eigenvalues
 
 Route = Literal["matrix", "products", "products, then matrix"]
@@ -84,6 +85,21 @@ def layer_flops(operator: CurvatureOperator, is_solved: bool) -> float:
         return 0
     whole = operator.source.dense_cost + is_solved * EIGENVALUES.cubes * operator.size**3
     return max(EIGENVALUES.cubes * 2300**3, whole / 3)
+
+
+def affords_sequential_inverse(operator: CurvatureOperator) -> bool:
+    """Return whether there is time and room for a rank-one update for each output of each row."""
+    shard, size = operator.objective.shard, operator.size
+    outputs = sum(shard.graph.size(term.node) for term in shard.terms)
+    # Two products with the inverse, and LAPACK's share of decomposing the row's loss curvature.
+    updates = outputs * len(operator.objective.data) * (4 * size**2 + 2000 * (size + outputs))
+    fits = outputs * (size + shard.graph.values_per_sample) <= _MAX_JACOBIAN_VALUES
+    return fits and updates + outputs * operator.product_cost <= MAX_FLOPS / 2
+
+
+def affordable_quadratic_forms(size: int) -> int:
+    """Return how many b^T A^-1 b, each a Laplace error bar over `size` weights, cost next to nothing."""
+    return int(NEGLIGIBLE_FLOPS // size**2)
 
 
 def cheapest(blocks: Mapping[str, CurvatureOperator], work: MatrixWork, flops: float) -> set[str]:

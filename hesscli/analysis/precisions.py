@@ -6,21 +6,22 @@ MacKay's re-estimates can step outside that range, so their fixed point is found
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 
 from hesscli.analysis.likelihood import Likelihood
 from hesscli.arrays import Array
 from hesscli.engine.evaluation import Evaluation
+from hesscli.engine.objective import Objective
 from hesscli.linalg.eigenpairs import Extremes
 
 # "evidence": alpha maximises it. "stationary": the weights are a stationary point under this alpha.
 AlphaSource = Literal["given", "evidence", "stationary"]
 
 _SEARCHED_POWERS = (-8, 12)  # of ten: from so far below round-off to so far above the largest eigenvalue
-_POWER_STEP = 1 / 8
-_BISECTIONS = 50
+_POWER_STEP = 1 / 8  # peaks closer than a third in the ratio are taken as one
+_BISECTIONS = 50  # to float64's last digit. Importing SciPy's `brentq` would add 0.25 s to a run of 0.35.
 _BALANCED = 0.1  # the share of the gradient that a prior may leave, and still be the one trained with
 
 
@@ -28,24 +29,19 @@ class UndefinedError(Exception):
     """No precisions give a Gaussian. The message says why."""
 
 
-class Precisions(NamedTuple):
-    alpha: float
-    beta: float
-    alpha_source: AlphaSource
-
-
 @dataclass(frozen=True, eq=False)
 class Evidence:
     """The evidence as a function of whichever precisions are not given."""
 
+    objective: Objective  # the likelihood's error E
     likelihood: Likelihood
-    evaluation: Evaluation  # of the likelihood's error E
+    evaluation: Evaluation  # of E
     spectrum: Extremes  # of its Hessian, with every eigenvalue
     alpha: float | None
 
     @property
     def weights(self) -> Array:
-        return self.likelihood.objective.network.weights
+        return self.objective.network.weights
 
     @property
     def eigenvalues(self) -> Array:
@@ -55,18 +51,19 @@ class Evidence:
     def effective_weights(self, ratio: float) -> float:
         return float(np.sum(self.eigenvalues / (ratio + self.eigenvalues)))
 
-    def precisions(self) -> Precisions:
+    def precisions(self) -> tuple[float, float, AlphaSource]:
+        """Return alpha, beta and how alpha was found, or raise `UndefinedError`."""
         alpha, beta, least = self.alpha, self.likelihood.beta, self._least_ratio
         negative = self.spectrum.signs.negative
         if alpha is not None and beta is not None:
             if alpha / beta > least:
-                return Precisions(alpha, beta, "given")
+                return alpha, beta, "given"
             cause = "negative eigenvalues outweigh" if negative else "the Hessian's round-off outweighs"
             raise UndefinedError(f"{cause} the prior; alpha must exceed {least * beta:.3g}")
         if ratio := self._peak():
-            return Precisions(*self._pair(ratio), "evidence" if alpha is None else "given")
+            return *self._pair(ratio), "evidence" if alpha is None else "given"
         if alpha is None and (ratio := self._balance()):
-            return Precisions(*self._pair(ratio), "stationary")
+            return *self._pair(ratio), "stationary"
         free = " and ".join(name for name, given in (("alpha", alpha), ("beta", beta)) if given is None)
         if not negative:
             raise UndefinedError(f"it has no maximum in {free} at these weights")
@@ -76,7 +73,7 @@ class Evidence:
         )
 
     def _peak(self) -> float | None:
-        """A negative eigenvalue sends the evidence to infinity where A turns singular, which is no peak."""
+        """Return the largest ratio at a maximum. The pole where A turns singular is none."""
         norms = [self.spectrum.zero_tolerance or 1e-12, self.spectrum.norm.high or 1.0]
         first, last = np.log10(norms) + _SEARCHED_POWERS
         ratios = self._least_ratio + 10 ** np.arange(first, last + _POWER_STEP / 2, _POWER_STEP)
@@ -92,31 +89,34 @@ class Evidence:
         return float(high)
 
     def _balance(self) -> float | None:
-        """The ratio at which the prior's gradient cancels the error's, as after weight decay."""
-        scales = self.likelihood.objective.scales
+        """Return the ratio at which the prior's gradient cancels the error's, as after weight decay."""
+        scales = self.objective.scales
         gradient, weights = self.evaluation.gradient / scales, self.weights / scales
         ratio = -float(gradient @ weights) / (float(weights @ weights) or 1.0)
         is_balanced = np.linalg.norm(gradient + ratio * weights) < _BALANCED * np.linalg.norm(gradient)
         return ratio if is_balanced and ratio > self._least_ratio else None
 
     def _pair(self, ratio: float) -> tuple[float, float]:
-        """If both are free, the best pair in a ratio has beta (2 E + ratio |w|^2) = n."""
+        """Return alpha and beta in this ratio. If both are free, beta (2 E + ratio |w|^2) = n is best."""
         beta = self.likelihood.beta
         if self.alpha is not None:
             return self.alpha, self.alpha / ratio
         if beta is None:
-            beta = self.likelihood.observations / (2 * self.evaluation.loss + ratio * self._squared_weights)
+            beta = self.likelihood.observations / (2 * self.evaluation.loss + ratio * self.squared_weights)
         return ratio * beta, beta
 
     def _rises(self, ratio: float) -> bool:
-        """With the ratio. It is level where alpha |w|^2 = gamma, or for beta alone 2 beta E = n - gamma."""
+        """Return whether the evidence rises with the ratio.
+
+        It is level where alpha |w|^2 = gamma or, for beta alone, where 2 beta E = n - gamma.
+        """
         (alpha, beta), gamma = self._pair(ratio), self.effective_weights(ratio)
         if self.alpha is None:
-            return gamma > alpha * self._squared_weights
+            return gamma > alpha * self.squared_weights
         return 2 * beta * self.evaluation.loss > self.likelihood.observations - gamma
 
     @cached_property
-    def _squared_weights(self) -> float:
+    def squared_weights(self) -> float:
         return float(self.weights @ self.weights)
 
     @property

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hesscli import progress
-from hesscli.arrays import Array
+from hesscli.arrays import Array, short_repr
 from hesscli.engine.evaluation import Evaluation, loss_at
 from hesscli.engine.objective import Objective
 
@@ -21,6 +21,7 @@ class Removal(NamedTuple):
     actual: float
 
 
+@short_repr
 @dataclass(frozen=True, eq=False)
 class Pruning:
     saliencies: Array  # (W,)
@@ -28,14 +29,14 @@ class Pruning:
 
 
 def brain_damage(objective: Objective, evaluation: Evaluation, diagonal: Array, count: int) -> Pruning:
-    """LeCun, Denker and Solla: zero one weight and leave the others, at a cost of H_qq w_q^2 / 2."""
+    """Return the saliencies H_qq w_q^2 / 2 of zeroing one weight alone (LeCun, Denker and Solla)."""
     weights = objective.network.weights
     saliencies = diagonal * weights**2 / 2
     return _tried(objective, evaluation, saliencies, count, lambda q: np.eye(1, weights.size, q)[0])
 
 
 def brain_surgeon(objective: Objective, evaluation: Evaluation, inverse: Array, count: int) -> Pruning:
-    """Hassibi and Stork: step by -w_q P[q] / P_qq so that the others make up for it, at w_q^2 / (2 P_qq)."""
+    """Return saliencies w_q^2 / (2 P_qq) of steps -w_q P[q] / P_qq, with P the inverse (Hassibi et al.)."""
     saliencies = objective.network.weights**2 / (2 * np.diagonal(inverse))
     return _tried(objective, evaluation, saliencies, count, lambda q: inverse[q] / inverse[q, q])
 
@@ -47,7 +48,7 @@ def _tried(
     count: int,
     direction: Callable[[int], Array],
 ) -> Pruning:
-    """Ranked by magnitude, since a large negative saliency only shows that this is no minimum."""
+    """Return the `count` removals of least |saliency|: a large negative one only shows this is no minimum."""
     weights, layout = objective.network.weights, objective.network.layout
     remaining = np.flatnonzero(weights)
     chosen = remaining[np.argsort(np.abs(saliencies[remaining]), kind="stable")[:count]].tolist()

@@ -10,7 +10,7 @@ from hesscli.analysis import planner
 from hesscli.analysis.curvature import Curvature, Ends, solve, verdict_on
 from hesscli.analysis.layers import Layers, by_layer
 from hesscli.analysis.traces import Diagonal, diagonal_of
-from hesscli.arrays import Array
+from hesscli.arrays import Array, short_repr
 from hesscli.engine.evaluation import Evaluation, loss_at
 from hesscli.engine.objective import Objective
 from hesscli.engine.operators import CurvatureOperator, Formed
@@ -31,6 +31,7 @@ class Wanted(NamedTuple):
     probes: int | None = None  # None: the planner's
 
 
+@short_repr
 class Profile(NamedTuple):
     """The loss along the top eigenvector."""
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from hesscli import progress, threads
 from hesscli.analysis import planner
-from hesscli.arrays import Array
+from hesscli.arrays import Array, short_repr
 from hesscli.engine.operators import CurvatureOperator
 from hesscli.linalg.eigenpairs import Eigenpairs
 from hesscli.linalg.stochastic import diagonal_samples, error_bar
@@ -17,6 +17,7 @@ _USUAL_PROBES, _MAX_PROBES = 48, 200  # the second for a model whose products co
 _ENOUGH = 0.02  # the error bar's share of the trace
 
 
+@short_repr
 class Diagonal(NamedTuple):
     values: Array  # (W,)
     exact: Array  # (W,) of bool; the other entries are estimates

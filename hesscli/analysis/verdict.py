@@ -26,7 +26,7 @@ _REACH = 1e8  # times the weights' norm: a slope that needs a longer step to mat
 _NEARLY_ALL = 0.85  # of the weights. Behind one dead layer, only the last biases are left.
 
 
-class Verdict(NamedTuple):
+class CurvatureVerdict(NamedTuple):
     kind: Kind
     headline: str
     detail: str
@@ -36,7 +36,7 @@ class Verdict(NamedTuple):
         return f"{self.headline}: {self.detail}"
 
 
-_KINKED = Verdict(
+_KINKED = CurvatureVerdict(
     "undecided",
     "Undecided",
     "the weights rest on a kink, such as a ReLU's, where derivatives cannot tell whether it is a minimum.",
@@ -44,7 +44,7 @@ _KINKED = Verdict(
 
 
 @np.errstate(all="ignore")  # a diverged network's squares may overflow, and then compare as they should
-def judge(evaluation: Evaluation, hessian: ScaledHessian, found: Extremes) -> Verdict:
+def judge(evaluation: Evaluation, hessian: ScaledHessian, found: Extremes) -> CurvatureVerdict:
     """Return the verdict. A positive one is given only by tests that finished."""
     objective = hessian.operator.objective
     verdict = _Point(objective, evaluation, hessian, found).verdict()
@@ -58,7 +58,9 @@ def judge(evaluation: Evaluation, hessian: ScaledHessian, found: Extremes) -> Ve
         f"these rows give none to {dead:,} of {objective.size:,}. Dead or saturated units do that, and so do"
         " unused inputs and losses such as mae."
     )
-    return Verdict(verdict.kind, "Nearly every weight has no curvature", f"{detail} {verdict.sentence}")
+    return CurvatureVerdict(
+        verdict.kind, "Nearly every weight has no curvature", f"{detail} {verdict.sentence}"
+    )
 
 
 class _Point:
@@ -73,17 +75,19 @@ class _Point:
         self.weights = weights * hessian.scales
         self.length = np.float64(max(length(self.weights), 1.0))  # floored for a network that is all but zero
 
-    def verdict(self) -> Verdict:
+    def verdict(self) -> CurvatureVerdict:
         falls = self._newton_step_falls(self._negligible_fall())
         shape = _shape(self.found.signs)
         if falls is None:
             detail = f"the search for a lower loss ran out of products. The loss {shape}."
-            return Verdict("undecided", "Undecided", detail)
+            return CurvatureVerdict("undecided", "Undecided", detail)
         if not falls:
             return self._at_stationary_point()
         if self._is_stopped_by_kink():
             return _KINKED
-        return Verdict("not stationary", "Not at a stationary point", f"the loss still slopes, and {shape}.")
+        return CurvatureVerdict(
+            "not stationary", "Not at a stationary point", f"the loss still slopes, and {shape}."
+        )
 
     def _negligible_fall(self) -> float:
         """Return a share of the loss, or near a perfect fit what the weights' own precision costs."""
@@ -130,14 +134,14 @@ class _Point:
         nudge = _ON_A_KINK * self.length / np.sqrt(objective.size) * self.hessian.probe / self.hessian.scales
         return count_crossings(objective, np.array([nudge, -nudge])) > 0
 
-    def _at_stationary_point(self) -> Verdict:
+    def _at_stationary_point(self) -> CurvatureVerdict:
         objective, hessian, signs = self.objective, self.hessian, self.found.signs
         if self._is_on_kink(
             objective.without_penalties()
         ):  # a penalty's kink is convex, and spoils no minimum
             return _KINKED
         if signs.positive == objective.size:
-            return Verdict(
+            return CurvatureVerdict(
                 "minimum", "A minimum", "the loss is stationary, and curves up in every direction."
             )
 
@@ -148,7 +152,7 @@ class _Point:
             if self._is_on_kink(objective):
                 return _KINKED
             top = "" if signs.positive or not signs.exact else ", and up in none"
-            return Verdict(
+            return CurvatureVerdict(
                 "saddle", "A saddle", f"the loss is stationary, and curves {_downward(signs)}{top}."
             )
 
@@ -161,13 +165,13 @@ class _Point:
             rest = (
                 f", apart from {_directions(count)} that the model's symmetries leave level" if count else ""
             )
-            return Verdict("minimum", "A minimum", f"the loss is stationary and curves up{rest}.")
+            return CurvatureVerdict("minimum", "A minimum", f"the loss is stationary and curves up{rest}.")
         if curves_up is None or is_level_or_up is None:
-            return Verdict(
+            return CurvatureVerdict(
                 "undecided", "Undecided", "stationary, but the search for the lowest curvature ran out."
             )
         some = _directions(max(signs.zero + signs.negative, 1)) if signs.exact else "some directions"
-        return Verdict("flat", "Flat", f"stationary, but in {some} too level to tell up from down.")
+        return CurvatureVerdict("flat", "Flat", f"stationary, but in {some} too level to tell up from down.")
 
 
 def _shape(signs: Signs) -> str:

@@ -4,19 +4,19 @@ from dataclasses import dataclass, replace
 from typing import Annotated, Any, Unpack
 
 from hesscli.analysis.approximations import Approximations, approximations_of
-from hesscli.analysis.divergence import require_not_diverged
 from hesscli.api.load import LoadOptions, ModelSource, as_problem
 from hesscli.api.outputs import Destination, savable, save_arrays
 from hesscli.api.problem import Setting
+from hesscli.api.result import Result
 from hesscli.engine.cluster import connected
-from hesscli.engine.evaluation import evaluate
+from hesscli.engine.evaluation import evaluate, require_not_diverged
 from hesscli.keywords import Force, Scheduler, with_options
 from hesscli.network.layout import Layout
 from hesscli.options import PRECISION, Count, FilePath, Number, OutputFile
 
 
 @dataclass(frozen=True, eq=False)
-class ApproxResult(Approximations):
+class ApproxResult(Approximations, Result, command="approx"):
     setting: Setting
     layout: Layout
 

@@ -15,6 +15,8 @@ from hesscli.analysis.gate.supplied.orders import OrderName, known_orders, named
 from hesscli.analysis.gate.verdict import Findings, judge, require_room
 from hesscli.api.load import LoadOptions, ModelSource, Request, as_problem
 from hesscli.api.problem import Problem, Setting
+from hesscli.api.result import Result
+from hesscli.arrays import short_repr
 from hesscli.engine.cluster import connected
 from hesscli.engine.evaluation import evaluate
 from hesscli.engine.objective import Cluster
@@ -31,6 +33,7 @@ MODEL_SUFFIXES = (".h5", ".hdf5", ".keras")
 _MAX_ROW_VALUES = 1 << 27  # 1 GB of float64 in one forward pass
 
 
+@short_repr
 @dataclass(frozen=True)
 class ModelCheck:
     path: str
@@ -133,7 +136,7 @@ class UnusableModel:
 
 
 @dataclass(frozen=True)
-class CheckResult:
+class CheckResult(Result, command="check"):
     models: tuple[ModelCheck | UnusableModel, ...]
     settings: Settings
     is_self_test: bool = False

@@ -1,6 +1,6 @@
 """The exact Hessian, and what it says of the point that the weights are at."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Unpack
 
@@ -17,6 +17,7 @@ from hesscli.analysis.spectrum import Wanted, spectrum_of
 from hesscli.api.load import LoadOptions, ModelSource, as_problem
 from hesscli.api.outputs import savable, save_arrays
 from hesscli.api.problem import Setting
+from hesscli.api.result import Result
 from hesscli.arrays import Array
 from hesscli.engine.cluster import connected
 from hesscli.engine.evaluation import evaluate
@@ -33,19 +34,20 @@ STAGES = ("load", "hessian", "eigenvalues", "blocks", "layers", "differences", "
 _ALL_EIGENVALUES_FLOPS = planner.EIGENVALUES.cubes * 5000**3  # beyond, they cost far more than the matrix did
 _LAYER_FLOPS = 5 * planner.NEGLIGIBLE_FLOPS  # a model too large for its matrix has layers that are not
 _PRODUCTS_INSTEAD = 1000  # about what the report takes without the matrix
+_SUSPICIOUS = 1e-5  # a relative discrepancy ten times that at which the differences count as settled
 
 
 @dataclass(frozen=True, eq=False)
-class ExactResult:
+class ExactResult(Result, command="exact"):
     setting: Setting
     layout: Layout
-    gradient: Array = field(repr=False)
+    gradient: Array
     curvature: Curvature
     blocks: BlockNorms
     layers: Layers
     discrepancy: SpotCheck
     timings: dict[str, float]  # seconds
-    hessian: Array | None = field(default=None, repr=False)  # (W, W); None if the model is too large for it
+    hessian: Array | None = None  # (W, W); None if the model is too large for it
     saved: Path | None = None
     why_no_matrix: str | None = None
 
@@ -57,6 +59,10 @@ class ExactResult:
     @property
     def trace(self) -> float:
         return self.curvature.trace
+
+    @property
+    def discrepancy_is_suspicious(self) -> bool:
+        return not self.discrepancy.max_relative_discrepancy <= _SUSPICIOUS
 
 
 @with_options

@@ -1,6 +1,8 @@
 """Nonlinear factor analysis: a few hidden sources, and the network that makes the data from them."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import compress
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Annotated, Unpack
@@ -11,30 +13,34 @@ from hesscli.analysis import planner
 from hesscli.api.load import load_rows
 from hesscli.api.outputs import destination
 from hesscli.api.posterior import Moments, Sweeps, save_posterior
+from hesscli.api.result import Result
 from hesscli.arrays import Array
+from hesscli.ensemble.candidates import HIDDEN, RESTARTS, SWEEPS, FactorSettings
 from hesscli.ensemble.rules import DEFAULT_RULE
-from hesscli.ensemble.unsupervised import HIDDEN, RESTARTS, SWEEPS, Factors, Settings, factor_analysis
+from hesscli.ensemble.unsupervised import Factors, factor_analysis
 from hesscli.errors import InputError, LimitError
 from hesscli.keywords import Force, with_options
 from hesscli.loaders.data.options import Data, RowOptions
 from hesscli.network.records import Dataset
 from hesscli.options import Count, FilePath, OutputFile
 from hesscli.progress import Stopwatch
-from hesscli.spelling import option
+from hesscli.spelling import flag, option
+from hesscli.text import Verdict, counted, number
 
 # Learning holds a few dozen arrays as long as the unknowns, and a chunk's Jacobians for each hidden unit.
 _COPIES = 40
 _COPIES_A_START = 3  # means, variances and their positions, kept while the starts are compared
 _VALUES_A_UNIT_AND_SOURCE = 1500
+_EXACT = 1e-6  # a column's noise over its spread: about the digits that a table is written with
 
 
 @dataclass(frozen=True, eq=False)
-class FactorResult:
+class FactorResult(Result, command="factor"):
     path: str | None  # None for rows in memory
-    rows: Array  # (N, columns), as prepared
+    samples: int
     columns: tuple[str, ...]
     notes: tuple[str, ...]  # on how the rows were read
-    settings: Settings
+    settings: FactorSettings
     factors: Factors
     saved: Path | None
     timings: dict[str, float]
@@ -55,6 +61,40 @@ class FactorResult:
     @property
     def pca_mse(self) -> float:
         return float(self.factors.pca_errors.mean())
+
+    @property
+    def cautions(self) -> list[str]:
+        """A sentence for each reason to distrust the result."""
+        return [*self._cautions(), *self.factors.run.cautions()]
+
+    @property
+    def verdict(self) -> Verdict:
+        """How many sources are in use, and how well they explain the rows."""
+        factors, used, most = self.factors, int(self.factors.in_use.sum()), self.settings.sources
+        headline = f"{used} of {counted(most, 'source')} in use"
+        detail = f"The noise std is {number(self.noise_std, 3)}."
+        if not factors.decided:
+            headline = "Undecided how many sources there are"
+            detail = f"So far the best model has {counted(used, 'source')}. {detail}"
+        elif not used:
+            detail = f"The columns are explained as independent noise. {detail}"
+        else:
+            error, pca = self.reconstruction_mse, self.pca_mse
+            is_linear = (factors.pca_errors <= (_EXACT * factors.column_stds) ** 2).all()
+            beside = "PCA leaves none" if is_linear else f"that is {number(error / pca, 2)} times PCA's"
+            detail += f" The squared error is {number(error, 3)}; {beside}."
+            if used == most and most + 1 < np.count_nonzero(factors.column_stds):
+                detail += f" No more sources were tried; {flag('sources')} allows more."
+        return Verdict(headline, detail, "warn" if self.cautions else "good")
+
+    def _cautions(self) -> Iterator[str]:
+        factors, sweeps = self.factors, flag("sweeps")
+        if not factors.decided:
+            yield f"The sweeps ran out while another number of sources was catching up; raise {sweeps}."
+        elif factors.dependent and not factors.in_use.any():
+            yield "Yet a rank test shows that they depend on one another, too weakly for a source to gain."
+        if exact := [*compress(self.columns, factors.run.noise_stds < _EXACT * factors.column_stds)]:
+            yield f"Column {exact[0]} is fitted exactly; if it is derived from others, {flag('drop')} it."
 
 
 @with_options
@@ -85,7 +125,7 @@ def factor(
     rows = np.asarray(prepared.inputs[0], np.float64)
     if sources is None:
         sources = 2 if _varying(rows) > 2 else 1
-    settings = Settings(sources, hidden, restarts, moments, sweeps, seed=int(options.get("seed") or 0))
+    settings = FactorSettings(sources, hidden, restarts, moments, sweeps, seed=int(options.get("seed") or 0))
     columns = prepared.preparation.features or tuple(str(place + 1) for place in range(rows.shape[1]))
     _require_learnable(rows, settings)
     path = fspath(data) if isinstance(data, str | PathLike) else None
@@ -98,14 +138,14 @@ def factor(
         decoded = Dataset((factors.sources.mean,), (rows,))  # the decoder's inputs and targets
         arrays = {**factors.weights._asdict(), "source_variance": factors.sources.variance}
         save_posterior(output, factors.decoder, decoded, **arrays)
-    return FactorResult(path, rows, columns, prepared.notes, settings, factors, saved, watch.seconds)
+    return FactorResult(path, len(rows), columns, prepared.notes, settings, factors, saved, watch.seconds)
 
 
 def _varying(rows: Array) -> int:
     return int(np.count_nonzero((rows != rows[0]).any(0)))
 
 
-def _require_learnable(rows: Array, settings: Settings) -> None:
+def _require_learnable(rows: Array, settings: FactorSettings) -> None:
     (count, columns), sources, hidden = rows.shape, settings.sources, settings.hidden
     asked = option("sources", sources)
     if not (varying := _varying(rows)):

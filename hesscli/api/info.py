@@ -5,6 +5,7 @@ from typing import Annotated, NamedTuple, Unpack
 
 from hesscli.api.load import LoadOptions, ModelSource, as_problem
 from hesscli.api.problem import Setting
+from hesscli.api.result import Result
 from hesscli.keywords import with_options
 from hesscli.network.layout import Layout
 from hesscli.network.records import Input, Layer
@@ -20,7 +21,7 @@ class LayerSummary(NamedTuple):
 
 
 @dataclass(frozen=True)
-class InfoResult:
+class InfoResult(Result, command="info"):
     setting: Setting
     inputs: tuple[Input, ...]
     outputs: tuple[str, ...]

@@ -7,6 +7,7 @@ from typing import Annotated, Unpack
 from hesscli.api.load import LoadOptions, ModelSource, as_problem
 from hesscli.api.outputs import destination
 from hesscli.api.problem import Setting
+from hesscli.api.result import Result
 from hesscli.engine.evaluation import evaluate
 from hesscli.files import require_writable
 from hesscli.keywords import Force, with_options
@@ -15,7 +16,7 @@ from hesscli.options import OutputFile
 
 
 @dataclass(frozen=True)
-class PackResult:
+class PackResult(Result, command="pack"):
     setting: Setting
     output: Path
     size_bytes: int

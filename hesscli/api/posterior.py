@@ -1,25 +1,23 @@
-"""How well the data determine each weight: ensemble learning, beside the Laplace approximation."""
+"""How well the data determine each weight: by mean-field variational inference, and by Laplace's method."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Unpack
 
 import numpy as np
 
-from hesscli.analysis.divergence import require_not_diverged
 from hesscli.analysis.laplace import Laplace, too_large
 from hesscli.analysis.laplace import laplace as laplace_approximation
-from hesscli.analysis.likelihood import likelihood_of
-from hesscli.api.error_bars import Predictions, on_new_rows, on_own_rows
+from hesscli.api.error_bars import Predictions, Predictor
 from hesscli.api.load import LoadOptions, ModelSource, as_problem
 from hesscli.api.outputs import Destination, destination
 from hesscli.api.problem import Setting
+from hesscli.api.result import Result
 from hesscli.arrays import Array
-from hesscli.engine.evaluation import evaluate
-from hesscli.ensemble.determined import well_determined
+from hesscli.engine.evaluation import evaluate, require_not_diverged
 from hesscli.ensemble.rules import DEFAULT_RULE, RuleName
 from hesscli.ensemble.stack import NotAStackError, regression_stack
-from hesscli.ensemble.supervised import SWEEPS, Settings, WeightPosterior, weight_posterior
+from hesscli.ensemble.supervised import SWEEPS, PosteriorSettings, WeightPosterior, weight_posterior
 from hesscli.errors import InputError, LimitError
 from hesscli.keywords import Force, with_options
 from hesscli.loaders.data.options import Data
@@ -28,13 +26,14 @@ from hesscli.network.records import Dataset, Model
 from hesscli.options import PRECISION, Choice, Count, FileOrValue, FilePath, Number, OutputFile, Switch
 from hesscli.progress import Stopwatch
 from hesscli.spelling import flag
+from hesscli.text import Verdict, counted, number
 
 
 @dataclass(frozen=True, eq=False)
-class PosteriorResult:
+class PosteriorResult(Result, command="posterior"):
     setting: Setting  # at the saved weights
     layout: Layout
-    settings: Settings
+    settings: PosteriorSettings
     saved_weights: Array
     loss_at_means: float  # the setting's loss again, after any fit
     ensemble: WeightPosterior | None
@@ -64,10 +63,50 @@ class PosteriorResult:
 
     @property
     def noise_std(self) -> float | None:
-        """Likewise. The root mean square over the outputs; None unless the loss is a squared error."""
+        """The root mean square over the outputs, by `variance`'s method; None without a squared error."""
         if self.ensemble is not None:
             return self.ensemble.run.noise_std
         return self.laplace.noise_std if self.laplace else None
+
+    @property
+    def means_moved(self) -> bool:
+        return self.settings.fit and self.ensemble is not None
+
+    @property
+    def cautions(self) -> list[str]:
+        """A sentence for each reason to distrust the result."""
+        found = [text for method in (self.ensemble, self.laplace) if method for text in method.cautions()]
+        if reason := self.why_no_laplace:
+            return [f"These variances ignore correlations between weights, since {reason}.", *found]
+        return found
+
+    @property
+    def verdict(self) -> Verdict:
+        """How many weights the data determine."""
+        headline, *sentences = self._finding()
+        if self.noise_std is not None:
+            sentences.append(f"The noise std is {number(self.noise_std, 3)}.")
+        return Verdict(headline, " ".join(sentences), "warn" if self.cautions else "good")
+
+    def _finding(self) -> tuple[str, ...]:
+        """Return a headline, and then any sentences that explain it."""
+        ensemble, gaussian = self.ensemble, self.laplace and self.laplace.gaussian
+        weights = counted(self.layout.size, "weight")
+        effective = gaussian and f"{gaussian.effective_weights:,.1f}"
+        if ensemble is None:
+            if gaussian is None:
+                return "No posterior", "Ensemble learning does not apply."
+            return f"{effective} of {weights} effective", "By Laplace's method."
+        held = f"With the other weights held, the data fix {ensemble.conditionally_determined.sum():,}."
+        if ensemble.well_determined is None:
+            why = "Learning did not finish." if gaussian else "No marginal variance is known."
+            return "Undecided how many weights are well determined", why, held
+        well = f"{ensemble.well_determined.sum():,} of {weights} well determined"
+        if ensemble.astray:
+            return "Variances in doubt", f"The exact curvature shows {well}."
+        if (ensemble.conditionally_determined & ~ensemble.well_determined).any():
+            return well, held, f"In all, they constrain {effective} combinations of weights."
+        return (well,)
 
 
 Moments = Annotated[
@@ -106,7 +145,7 @@ def posterior(
     `predict` is a file or an array of new rows, which get predictions with error bars.
     """
     problem = as_problem(model, options)
-    settings = Settings(fit=fit, alpha=alpha, beta=beta, rule=moments, sweeps=sweeps, seed=problem.seed)
+    settings = PosteriorSettings(fit, alpha, beta, moments, sweeps, problem.seed)
     objective = problem.objective()
     new_inputs = None if predict is None else problem.read_inputs(predict)
     inputs = [*problem.files, *([predict] if isinstance(predict, Path) else [])]
@@ -115,10 +154,11 @@ def posterior(
     require_not_diverged(objective.network.weights, problem.layout, evaluation)
     why_no_laplace = too_large(objective) if laplace else f"{flag('laplace', False)} was given"
 
-    watch, ensemble, why_no_ensemble, found = Stopwatch(), None, None, None
+    watch, stack, ensemble, why_no_ensemble, found = Stopwatch(), None, None, None, None
     with watch("ensemble"):
         try:
-            ensemble = weight_posterior(objective, regression_stack(problem.model, objective), settings)
+            stack = regression_stack(problem.model, objective)
+            ensemble = weight_posterior(objective, stack, settings)
             objective = objective.at(ensemble.mean)
         except NotAStackError as error:
             why_no_ensemble = str(error)
@@ -127,13 +167,13 @@ def posterior(
         raise refusal(f"ensemble learning does not apply ({why_no_ensemble}), and {why_no_laplace}")
     with watch("laplace"):
         if not why_no_laplace:
-            found = laplace_approximation(likelihood_of(objective, settings.beta), settings.alpha)
+            found = laplace_approximation(objective, settings.alpha, settings.beta)
     if ensemble and found and found.gaussian and not ensemble.run.is_unfinished:
-        well = well_determined(ensemble, found.gaussian, problem.layout, found.likelihood.objective.scales)
-        ensemble = replace(ensemble, well_determined=well)
+        ensemble = ensemble.with_marginals(found.gaussian, objective.scales)
     if found and not (ensemble or found.gaussian) and (output or new_inputs):
         raise InputError(f"there is no posterior to save or predict from: {found.undefined}")
 
+    predictor = Predictor(objective.network, found, ensemble, stack)
     result = PosteriorResult(
         setting=problem.setting(evaluation),
         layout=problem.layout,
@@ -144,8 +184,8 @@ def posterior(
         why_no_ensemble=why_no_ensemble,
         laplace=found,
         why_no_laplace=why_no_laplace,
-        own_rows=on_own_rows(objective, found, ensemble),
-        new_rows=None if new_inputs is None else on_new_rows(objective.network, new_inputs, found, ensemble),
+        own_rows=predictor.on_own_rows(objective.data),
+        new_rows=None if new_inputs is None else predictor.on_rows(new_inputs, {}),
         saved=output.path if output else None,
         timings={"load": problem.load_seconds, **watch.seconds},
     )

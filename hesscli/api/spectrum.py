@@ -11,7 +11,8 @@ from hesscli.analysis.spectrum import Spectrum, Wanted, spectrum_of
 from hesscli.api.load import LoadOptions, ModelSource, as_problem
 from hesscli.api.outputs import Destination, savable, save_arrays
 from hesscli.api.problem import Problem, Setting
-from hesscli.arrays import Array
+from hesscli.api.result import Result
+from hesscli.arrays import Array, short_repr
 from hesscli.engine.cluster import connected
 from hesscli.engine.evaluation import evaluate
 from hesscli.engine.objective import Cluster
@@ -22,6 +23,7 @@ from hesscli.options import Choice, Count, FilePath, OutputFile, Switch
 from hesscli.spelling import option
 
 
+@short_repr
 class Checkpoint(NamedTuple):
     setting: Setting
     top: Array
@@ -30,7 +32,7 @@ class Checkpoint(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class SpectrumResult(Spectrum):
+class SpectrumResult(Spectrum, Result, command="spectrum"):
     """The whole spectrum of the last model, and a row for every one."""
 
     setting: Setting

@@ -1,5 +1,6 @@
 """Makes a command of an API function: its flags and help from the options it declares, and its outputs."""
 
+import json
 import sys
 from collections.abc import Iterable
 from importlib.util import find_spec
@@ -17,7 +18,6 @@ from hesscli.files import atomic_output
 from hesscli.keywords import REQUIRED, Force, declared_options
 from hesscli.loaders.model import model_files
 from hesscli.options import Choice, Choices, File, Heading, Names, Number, Option, OutputFile, Switch
-from hesscli.report import strict_json
 from hesscli.spelling import flag
 
 _PATH = click.Path(path_type=Path, readable=False)
@@ -90,7 +90,7 @@ class Command(WithExamples):
 
     def show(self, result: Any, given: dict[str, Any]) -> None:
         if "json" in given:
-            print(strict_json.render(str(self.name), self.report.json_keys(result)), flush=True)
+            print(json.dumps(result.to_dict(), allow_nan=False), flush=True)
             if "html" not in given:
                 return
         document = self.report.document(result)

@@ -12,7 +12,7 @@ import click
 from click.exceptions import Exit, NoArgsIsHelpError
 
 from hesscli.errors import InputError
-from hesscli.report.text import printable
+from hesscli.text import printable
 
 TRACEBACK_VARIABLE = "HESSCLI_TRACEBACK"
 

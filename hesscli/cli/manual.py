@@ -85,9 +85,9 @@ COMMANDS = {
         "Learn the weights' variances, beside Laplace's.",
         """Show how well the data determine each weight of MODEL.
 
-        Ensemble learning gives every weight of a dense regression network a Gaussian posterior. Beside
-        it, and for any other network whose Hessian fits in memory, comes the Laplace approximation: the
-        evidence, the effective number of weights, and error bars.""",
+        Ensemble learning, which is mean-field variational inference, gives every weight of a dense regression
+        network a Gaussian posterior. Beside it, and for any other network whose Hessian fits in memory, comes
+        the Laplace approximation: the evidence, the effective number of weights, and error bars.""",
         """hesscli posterior model.h5
         hesscli posterior model.h5 --fit --save fitted.h5
         hesscli posterior model.h5 --alpha 1 --beta 100 --predict new.csv""",
@@ -97,8 +97,8 @@ COMMANDS = {
         "Find the hidden sources of a table of data.",
         """Find a few hidden sources that explain the rows of DATA.
 
-        Nonlinear factor analysis: ensemble learning of a tanh network whose inputs are unknown. DATA is a
-        table or an array, with one row for each observation.""",
+        Nonlinear factor analysis: ensemble learning (mean-field variational inference) of a tanh network
+        whose inputs are unknown. DATA is a table or an array, with one row for each observation.""",
         """hesscli factor helix.csv --sources 1
         hesscli factor iris.csv --drop species --sources 2 --save decoder.h5""",
     ),

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from time import monotonic
 
 from hesscli.progress import Advance, shown_by
-from hesscli.report.text import printable
+from hesscli.text import printable
 
 PATIENCE_SECONDS = 0.5
 _REFRESH_SECONDS = 0.1

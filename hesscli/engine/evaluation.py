@@ -10,9 +10,14 @@ from hesscli.engine.chunks import Chunk, Shard
 from hesscli.engine.objective import Objective, require_finite
 from hesscli.engine.passes import Trace, cotangent_terms, pull_back
 from hesscli.engine.terms import TermState
+from hesscli.errors import InputError
 from hesscli.network.graph import Network, from_stored
+from hesscli.network.layout import Layout
 from hesscli.network.loss_choice import BINARY, CATEGORICAL, SPARSE, canonical_name, final_activation
 from hesscli.network.records import Dataset
+
+# Saliencies, Newton steps and the evidence multiply up to six such sizes, and a float ends at 1e308.
+_MAX_SIZE = 1e40
 
 
 @dataclass(frozen=True)
@@ -130,3 +135,16 @@ def _hits(state: TermState, threshold: float | None) -> Array:
         right = (state.prediction > threshold) == (state.target > 0.5)
     counted = np.broadcast_to(state.weight != 0, right.shape)
     return np.array([np.count_nonzero(right & counted), np.count_nonzero(counted), soft])
+
+
+def require_not_diverged(weights: Array, layout: Layout, evaluation: Evaluation) -> None:
+    """Refuse a network that is too far gone for analyses that multiply its curvature by its weights."""
+    largest = int(np.abs(weights).argmax())
+    weight = f"{layout.label(largest)} is {weights[largest]:.3g}"
+    if abs(weights[largest]) > _MAX_SIZE:
+        raise InputError(f"the weights have diverged: {weight}; use an earlier checkpoint")
+    if max(abs(evaluation.loss), evaluation.gradient_norm) > _MAX_SIZE**2:
+        raise InputError(
+            f"the loss ({evaluation.loss:.3g}) or its gradient is too large to work with; "
+            f"check the data's scale, and whether the weights have diverged (the largest, {weight})"
+        )

@@ -1,1 +1,1 @@
-"""Ensemble learning (Lappalainen and Honkela): a Gaussian posterior for every unknown."""
+"""Ensemble learning, which is mean-field variational inference: a Gaussian posterior for each unknown."""

@@ -7,11 +7,17 @@ from typing import NamedTuple
 import numpy as np
 
 from hesscli.arrays import Array
-from hesscli.ensemble.cost import Ensemble, Group, Observations
+from hesscli.ensemble.cost import Ensemble, Observations
 from hesscli.ensemble.moments import Gaussians
-from hesscli.ensemble.priors import fixed_prior, scale_prior, vector_prior
-from hesscli.ensemble.rules import RULES
-from hesscli.ensemble.start import weight_groups
+from hesscli.ensemble.priors import (
+    FIRST_VARIANCE,
+    PriorGroup,
+    fixed_prior,
+    scale_prior,
+    vector_prior,
+    weight_groups,
+)
+from hesscli.ensemble.rules import DEFAULT_RULE, RULES
 from hesscli.ensemble.updates import Learned, Schedule
 from hesscli.network.graph import Network
 from hesscli.network.layout import Layout
@@ -19,13 +25,26 @@ from hesscli.network.lowering import lower
 from hesscli.network.records import LossSpec, Model
 from hesscli.network.stacks import dense_stack
 
-_HOLD_SOURCES = 50
-_HOLD_HYPERPARAMETERS = 100
-_FIRST_VARIANCE = 1e-4
-_FIRST_NOISE_STD = 0.1
-_FIRST_OUTPUT_SCALE = 0.1
+SWEEPS, RESTARTS, HIDDEN = (
+    1000,
+    2,
+    10,
+)  # the defaults: enough for the helices of benchmarks/ensemble_survey.py
+
+# Sweeps in which a random decoder learns to fit the principal components, before its priors can prune it.
+_HOLD_SOURCES, _HOLD_HYPERPARAMETERS = 50, 100
+_FIRST_NOISE_STD = _FIRST_OUTPUT_SCALE = 0.1  # of the data's spread: a start at 1 would call it all noise
 _LINEAR_GAIN = 0.2  # tanh is within 5% of linear out to two standard deviations of a source
 _LINEAR_BIAS_STD = 1e-3  # below any posterior deviation of note, so that these biases cost next to nothing
+
+
+class FactorSettings(NamedTuple):
+    sources: int  # at most
+    hidden: int
+    restarts: int = RESTARTS  # the random starts for each number of sources
+    rule: str = DEFAULT_RULE
+    sweeps: int = SWEEPS
+    seed: int = 0
 
 
 class Candidate(NamedTuple):
@@ -40,21 +59,21 @@ class Candidate(NamedTuple):
         return self.learned.ensemble.cost + self.bias
 
 
-def without_sources(targets: Array, rule: str, sweeps: int) -> Candidate:
+def without_sources(targets: Array, rule: str) -> Candidate:
     """Return the decoder's output bias and noise alone, under the same priors. The bias multiplies ones."""
     columns, rows = targets.shape
     network = lower(dense_stack([(np.zeros((1, columns)), None, "linear")], LossSpec("mse")), [(1,)])
     observations = Observations(network.graph, RULES[rule], columns, targets, np.ones((1, rows)))
     bias = Gaussians(network.weights, targets.var(1) / rows)
-    groups = (Group(np.arange(columns)[None], vector_prior(bias.mean, float(np.abs(targets).max()))),)
+    groups = (PriorGroup(np.arange(columns)[None], vector_prior(bias.mean, float(np.abs(targets).max()))),)
     ensemble = Ensemble(observations, bias, groups, scale_prior(targets.std(1)), observations.misfit(bias))
-    return Candidate(0, network.layout, Schedule(sweeps, move_means=False), Learned(ensemble))
+    # It is quick, and what the others are held against, so it is never cut short.
+    return Candidate(0, network.layout, Schedule(SWEEPS, move_means=False), Learned(ensemble))
 
 
-def with_sources(
-    targets: Array, sources: int, hidden: int, restarts: int, rule: str, sweeps: int, seed: int
-) -> Iterator[Candidate]:
+def with_sources(targets: Array, sources: int, settings: FactorSettings) -> Iterator[Candidate]:
     """Yield `restarts` random decoders of `hidden` units, and a nearly linear one with a unit a source."""
+    _, hidden, restarts, rule, sweeps, seed = settings
     scores, _ = principal_components(targets, sources)
     for restart in range(restarts):
         network = _random_decoder(len(targets), sources, hidden, np.random.default_rng([seed, restart]))
@@ -91,14 +110,15 @@ def _nearly_linear(targets: Array, sources: int, rule: str, sweeps: int) -> Cand
 def starting_ensemble(
     network: Network, targets: Array, sources: Array, rule: str, noise_stds: Array | float = _FIRST_NOISE_STD
 ) -> Ensemble:
+    """Return the ensemble at the decoder's weights and at the sources (K, N), with tiny variances."""
     weights = network.weights
     observations = Observations(network.graph, RULES[rule], weights.size, targets)
     mean = np.concatenate([weights, sources.ravel()])
-    unknowns = Gaussians(mean, np.full(mean.size, _FIRST_VARIANCE))
+    unknowns = Gaussians(mean, np.full(mean.size, FIRST_VARIANCE))
     positions = np.arange(weights.size, mean.size).reshape(sources.shape)
     # The first weights say nothing yet about the priors, which start at a spread of 1.
-    groups = weight_groups(observations, np.zeros(weights.size))
-    groups.append(Group(positions, scale_prior(np.ones(len(sources)))))
+    groups = weight_groups(network.graph, np.zeros(weights.size), targets, reads_sources=True)
+    groups.append(PriorGroup(positions, scale_prior(np.ones(len(sources)))))
     noise = scale_prior(np.full(len(targets), noise_stds))
     return Ensemble(observations, unknowns, tuple(groups), noise, observations.misfit(unknowns))
 

@@ -7,15 +7,15 @@ With exact moments, -C is a lower bound on the log evidence.
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from hesscli import progress, threads
-from hesscli.arrays import Array, Indices
+from hesscli.arrays import Array
 from hesscli.engine.passes import Trace, forward
 from hesscli.ensemble.moments import Gaussians, Propagation
-from hesscli.ensemble.priors import Prior, entropy
+from hesscli.ensemble.priors import Prior, PriorGroup, entropy
 from hesscli.ensemble.rules import Rule
 from hesscli.network.graph import Graph
 
@@ -24,7 +24,7 @@ Result = TypeVar("Result")
 # Values in one plain forward pass over a chunk of rows. A pass with moments holds about ten times as many.
 _CHUNK_VALUES = 1 << 16
 _MIN_CHUNK_ROWS = 64
-_SAMPLED_PAIRS = 128
+_SAMPLED_PAIRS = 128  # of draws: few beside the passes of the hundreds of sweeps that they check
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,11 +45,11 @@ class Observations:
         return unknowns.take(slice(self.weight_count))
 
     def sources_of(self, unknowns: Gaussians) -> Gaussians:
-        """A view, of shape (0, N) if the inputs are known."""
+        """Return the sources (K, N) as a view, of shape (0, N) if the inputs are known."""
         return Gaussians(*(part[self.weight_count :].reshape(-1, self.rows) for part in unknowns))
 
     def map(self, unknowns: Gaussians, work: Callable[[Propagation, slice], Result]) -> Iterator[Result]:
-        """`work` on the forward pass of each chunk of rows, in order."""
+        """Yield `work` of the forward pass of each chunk of rows, in order."""
         weights, sources = self.weights_of(unknowns), self.sources_of(unknowns)
 
         def of_chunk(rows: slice) -> Result:
@@ -59,11 +59,11 @@ class Observations:
         return threads.in_order(of_chunk, self._chunks)
 
     def misfit(self, unknowns: Gaussians) -> Array:
-        """For each output, the sum over rows of (t - m(f))^2 + v(f)."""
+        """Return the sum over rows of (t - m(f))^2 + v(f): (outputs,)."""
         return sum(self.map(unknowns, self._misfit), self._round_off)
 
     def misfit_and_gradient(self, unknowns: Gaussians, precision: Array) -> tuple[Array, Gaussians]:
-        """The gradient is that of `precision @ misfit / 2`, the observations' share of C_p."""
+        """Return the misfit, and the gradient of `precision @ misfit / 2`, the observations' share of C_p."""
         gradient = Gaussians(*np.zeros((2, len(unknowns.mean))))
         to_weights, to_sources = self.weights_of(gradient), self.sources_of(gradient)
 
@@ -83,7 +83,7 @@ class Observations:
         return misfit, gradient
 
     def map_values(self, values: Array, work: Callable[[Trace, slice], Result]) -> Iterator[Result]:
-        """As `map`, but on plain forward passes in which the unknowns take exactly these values."""
+        """Yield `work` of each chunk's plain forward pass, with the unknowns at exactly these values."""
         matrices = [matrix.values(values) for matrix in self.stack.matrices]
         inputs = values[self.weight_count :].reshape(-1, self.rows) if self.inputs is None else self.inputs
         return threads.in_order(
@@ -91,7 +91,7 @@ class Observations:
         )
 
     def squared_errors(self, values: Array) -> Array:
-        """For each output, the sum of (t - f)^2 at these values of the unknowns."""
+        """Return the sum over rows of (t - f)^2 at these values of the unknowns: (outputs,)."""
 
         def of_chunk(trace: Trace, rows: slice) -> Array:
             return np.square(trace.value(self.stack.steps[-1]) - self.targets[:, rows]).sum(1)
@@ -116,20 +116,13 @@ class Observations:
         return [slice(self.rows * k // count, self.rows * (k + 1) // count) for k in range(count)]
 
 
-class Group(NamedTuple):
-    """Unknowns that share a prior."""
-
-    positions: Indices  # (P, n), as the prior wants its children
-    prior: Prior
-
-
 @dataclass(frozen=True, eq=False)
 class Ensemble:
     """A posterior over every unknown, with the misfit that it leaves."""
 
     observations: Observations
     unknowns: Gaussians
-    groups: tuple[Group, ...]  # each unknown is in one
+    groups: tuple[PriorGroup, ...]  # each unknown is in one
     noise: Prior  # of the errors t - f, with a row for each output
     misfit: Array
 
@@ -148,21 +141,21 @@ class Ensemble:
         return replace(self, unknowns=unknowns, misfit=self.observations.misfit(unknowns))
 
     def at_with_gradient(self, unknowns: Gaussians) -> tuple["Ensemble", Gaussians]:
-        """Also dC_p/dm and dC_p/dv."""
+        """Return the ensemble with these unknowns, and dC_p/dm and dC_p/dv there: (unknowns,) each."""
         misfit, (to_mean, to_variance) = self.observations.misfit_and_gradient(unknowns, self.noise.precision)
         centre, precision = self.prior_moments()
         gradient = Gaussians(to_mean + precision * (unknowns.mean - centre), to_variance + precision / 2)
         return replace(self, unknowns=unknowns, misfit=misfit), gradient
 
     def prior_moments(self) -> tuple[Array, Array]:
-        """Each unknown's expected prior mean and prior precision."""
+        """Return the expected prior mean and prior precision: (unknowns,) each."""
         centre, precision = np.empty((2, len(self.unknowns.mean)))
         for positions, prior in self.groups:
             centre[positions], precision[positions] = prior.location.mean, prior.precision[:, None]
         return centre, precision
 
     def sampled_cost(self, rng: np.random.Generator, pairs: int = _SAMPLED_PAIRS) -> tuple[float, float]:
-        """A Monte Carlo estimate of C that uses no propagated moments, and its standard error.
+        """Return a Monte Carlo estimate of C that uses no propagated moments, and its standard error.
 
         The other terms are exact, so only the misfit is sampled. Draws come in mirrored pairs, which
         cancels the part of the error that is linear in the unknowns.

@@ -8,7 +8,7 @@ import numpy as np
 from hesscli.arrays import Array
 
 _LEVEL = 1e-3  # of each of the three tests
-_HARMONICS = 3  # a trend, one bend and two: a circle's coordinates first correlate in the second
+_HARMONICS = 3  # a trend, one turn and two: a circle's coordinates first correlate in the second
 _MIN_SHUFFLES, _MAX_SHUFFLES = 20, 333  # the most give the level of the three tests together
 _SHUFFLE_BUDGET = 3_000_000_000  # of D^2 N times the harmonics, over all shuffles: a few seconds
 _TIE = 1e-9  # well above the round-off of a correlation

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hesscli.arrays import Array
+from hesscli.arrays import Array, short_repr
 from hesscli.ensemble.rules import Rule, ratio
 from hesscli.network.graph import Graph
 from hesscli.network.ops.base import OpState
@@ -19,6 +19,7 @@ from hesscli.network.ops.linear import Scale
 from hesscli.network.ops.weights import Affine
 
 
+@short_repr
 class Gaussians(NamedTuple):
     """Independent Gaussians, or the derivatives of the cost with respect to their means and variances."""
 
@@ -55,39 +56,33 @@ class Propagation:
         if input_variance is not None:
             identity = np.eye(len(inputs))[..., None]
             value = Moments(inputs, None, np.broadcast_to(identity, (len(inputs), *inputs.shape)))
-        self.values = {stack.inputs[0]: value}
         self._reverses: list[Reverse] = []
         for step in stack.steps:
             value, reverse = self._through(step, value)
-            self.values[step] = value
             self._reverses.append(reverse)
-        self.output = self.at(stack.steps[-1])
-
-    def at(self, node: int) -> Gaussians:
-        value = self.values[node]
-        return Gaussians(value.mean, self._variance(value))
+        self._last = value
+        self.output = Gaussians(value.mean, self._variance(value))
 
     def gradient(self, to_output: Gaussians) -> tuple[Gaussians, Gaussians]:
-        """From the derivatives at the output to those at the weights, (W,), and at the sources."""
+        """Return the derivatives at the weights, (W,), and at the sources, given those at the output."""
         self._to_weights = Gaussians(*np.zeros((2, len(self.weights.mean))))
         self._to_source_variance = np.zeros(
             () if self.source_variance is None else self.source_variance.shape
         )
-        last = self.values[self.stack.steps[-1]]
-        back = self._add_through_variance(Moments(to_output.mean), last, to_output.variance)
+        back = self._add_through_variance(Moments(to_output.mean), self._last, to_output.variance)
         for reverse in reversed(self._reverses):
             back = reverse(back)
         return self._to_weights, Gaussians(back.mean, self._to_source_variance)
 
     def _variance(self, value: Moments) -> Array:
-        """v = u + J^2 v(s)."""
+        """Return v = u + J^2 v(s): (channels, rows)."""
         if value.jacobian is None:
             return np.zeros(value.mean.shape) if value.own is None else value.own
         from_sources = (value.jacobian * value.jacobian * self.source_variance).sum(0)
         return _plus(from_sources, value.own)
 
     def _add_through_variance(self, back: Moments, value: Moments, to_variance: Array) -> Moments:
-        """The reverse of `_variance`."""
+        """Return `back` plus what dC/dv gives through `_variance`, and add to dC/dv(s)."""
         own = _plus(to_variance, back.own)
         if value.jacobian is None or self.source_variance is None:
             return Moments(back.mean, own)
@@ -107,12 +102,11 @@ class Propagation:
             own = None if x.own is None else op.apply(op.apply(x.own))
             return Moments(mean, own, None if x.jacobian is None else op.apply(x.jacobian))
 
-        return scaled(value, op.forward(OpState([value.mean]))), lambda back: scaled(
-            back, op.apply(back.mean)
-        )
+        output = scaled(value, op.forward(OpState([value.mean])))
+        return output, lambda back: scaled(back, op.apply(back.mean))
 
     def _affine(self, op: Affine, z: Moments) -> tuple[Moments, Reverse]:
-        """y = W z, where a bias is a weight whose z is 1.
+        """Return the moments of y = W z and their reverse pass, where a bias is a weight whose z is 1.
 
         m(y) = m(W) m(z),   u(y) = m(W)^2 u(z) + v(W) [m(z)^2 + v(z)],   J(y) = m(W) J(z).
         """
@@ -150,8 +144,9 @@ class Propagation:
         return Moments(op.apply(mean, [z.mean]), own, jacobian), reverse
 
     def _activation(self, function: Elementwise, y: Moments) -> tuple[Moments, Reverse]:
-        """z = h(y). With the effective slope d = sqrt(v(z) / v(y)): u(z) = d^2 u(y) and J(z) = d J(y).
+        """Return the moments of z = h(y), and their reverse pass.
 
+        With the effective slope d = sqrt(v(z) / v(y)): u(z) = d^2 u(y) and J(z) = d J(y).
         d is taken as positive, so a stack with sources needs an increasing h.
         """
         before = self._variance(y)

@@ -1,4 +1,4 @@
-"""Hierarchical priors: their share of the cost, and the updates of their hyperparameters.
+"""Hierarchical priors: which weights share one, their part of the cost, and their hyperparameters' updates.
 
 A prior says that its children x are Gaussian with mean mu and standard deviation exp(r). Children come as
 (P, n): all share one mu, and each of the P rows has its own r. Both mu and r are constants, or unknowns
@@ -9,26 +9,29 @@ with Gaussian posteriors and priors of their own. Each child costs
 and `squares` is the sum of that square bracket along a row.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import log, pi
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hesscli.arrays import Array
+from hesscli.arrays import Array, Indices
 from hesscli.ensemble.moments import Gaussians
+from hesscli.network.graph import Graph
+from hesscli.network.ops.weights import Affine
 
 _LOG_2PI = log(2 * pi)
-_VAGUE_STD = 100.0
-_FIRST_VARIANCE = 1e-4
-_NEWTON_STEPS = 30
-_NEWTON_TOLERANCE = 1e-4
-_LONGEST_NEWTON_STEP = 0.5
+_VAGUE_STD = 100.0  # at the top of the hierarchy: far beyond any standardised quantity
+FIRST_VARIANCE = 1e-4  # so that learning starts from nearly a point estimate
+_NEWTON_STEPS, _NEWTON_TOLERANCE = 30, 1e-4  # in a log-std; the next sweep takes up what is left
+_LONGEST_NEWTON_STEP = 0.5  # it changes the precision, and so the second derivative, by a factor e
 
 
 def entropy(variance: Array) -> float:
-    """Of independent Gaussians: minus their share of C_q."""
+    """Return the entropy of independent Gaussians: minus their share of C_q."""
     return float(np.log(variance).sum() + variance.size * (1 + _LOG_2PI)) / 2
 
 
@@ -38,17 +41,15 @@ class Hyperparameter:
     variance: Array
     prior: "Prior | None" = None  # None for a constant
 
-    @property
-    def as_children(self) -> Gaussians:
-        return Gaussians(self.mean[None], self.variance[None])
-
     @cached_property
     def cost(self) -> float:
         """Its own terms of C_q and C_p, and those of everything above it."""
-        return 0.0 if self.prior is None else self.prior.cost(self.as_children) - entropy(self.variance)
+        if self.prior is None:
+            return 0.0
+        return self.prior.cost(Gaussians(self.mean[None], self.variance[None])) - entropy(self.variance)
 
     def moved(self, mean: Array, variance: Array) -> "Hyperparameter":
-        """With a new posterior, and its own prior updated to suit."""
+        """Return it with a new posterior (P,), and its own prior updated to suit."""
         assert self.prior is not None
         return Hyperparameter(mean, variance, self.prior.updated(Gaussians(mean[None], variance[None])))
 
@@ -71,11 +72,12 @@ class Prior:
         return self.cost_of(self.squares(children), children.mean.shape[1])
 
     def cost_of(self, squares: Array, count: int) -> float:
-        """The terms of `count` children a row, and of the hyperparameters."""
-        return float(squares @ self.precision) / 2 + count * self._cost_a_column + self._own_cost
+        """Return the terms of `count` children a row, and of the hyperparameters."""
+        own = self.location.cost + self.log_std.cost
+        return float(squares @ self.precision) / 2 + count * self._cost_a_column + own
 
     def updated(self, children: Gaussians) -> "Prior":
-        """The mean first, in closed form, and then the log-std."""
+        """Return the prior refitted to (P, n) children: the mean in closed form, and then the log-std."""
         prior, above, count = self, self.location.prior, children.mean.shape[1]
         if above is not None:
             variance = 1 / (count * self.precision.sum() + above.precision)
@@ -84,7 +86,7 @@ class Prior:
         return prior if prior.log_std.prior is None else prior.rescaled(prior.squares(children), count)
 
     def rescaled(self, squares: Array, count: int) -> "Prior":
-        """Solve for the log-stds by Newton's method. Each keeps its old posterior unless the cost falls."""
+        """Return the prior with log-stds from Newton's method, each kept only if it lowers the cost."""
         old, above = self.log_std, self.log_std.prior
         if above is None:
             return self
@@ -112,32 +114,77 @@ class Prior:
     def _cost_a_column(self) -> float:
         return float((self.log_std.mean + _LOG_2PI / 2).sum())
 
-    @property
-    def _own_cost(self) -> float:
-        return self.location.cost + self.log_std.cost
+
+class PriorGroup(NamedTuple):
+    """Unknowns that share a prior."""
+
+    positions: Indices  # (P, n), as the prior wants its children
+    prior: Prior
 
 
 def fixed_prior(std: ArrayLike) -> Prior:
-    """N(0, std^2), for one row or for each of several."""
+    """Return N(0, std^2), for one row or for each of several."""
     return Prior(_constant(0.0), _constant(np.log(std)))
 
 
 def scale_prior(std: ArrayLike) -> Prior:
-    """Mean zero, and a learned log-std for each row, which start at `std`."""
+    """Return a prior with mean zero, and a learned log-std for each row, which start at `std`."""
     log_std = np.atleast_1d(np.log(std))
-    return Prior(_constant(0.0), _unknown(log_std, _FIRST_VARIANCE, vector_prior(log_std)))
+    return Prior(_constant(0.0), _unknown(log_std, vector_prior(log_std)))
 
 
 def vector_prior(values: Array, unit: float = 1.0) -> Prior:
-    """One learned mean and log-std for a vector of biases or of log-stds, whose size is about `unit`.
+    """Return one learned mean and log-std for a vector of biases or log-stds, whose size is about `unit`.
 
     A single value has nothing to share them with, and takes the vague prior at the top of the hierarchy.
     """
     vague = fixed_prior(_VAGUE_STD * unit)
     if values.size == 1:
         return vague
-    location = _unknown(np.atleast_1d(values.mean()), _FIRST_VARIANCE, vague)
+    location = _unknown(np.atleast_1d(values.mean()), vague)
     return replace(scale_prior(max(float(values.std()), 1.0)), location=location)
+
+
+def affine_steps(stack: Graph) -> Iterator[tuple[int, Affine]]:
+    for step in stack.steps:
+        if isinstance(op := stack.op(step), Affine):
+            yield step, op
+
+
+def weight_groups(
+    stack: Graph, weights: Array, targets: Array, reads_sources: bool = False
+) -> list[PriorGroup]:
+    """Return the hierarchical prior, with each spread starting at the size of the weights that it governs.
+
+    The weights leaving a hidden unit have a log-std of their own, so that the unit can switch off. The
+    first kernel has one in all, or is N(0, 1) where it reads sources, whose own spread is learned instead.
+    """
+    groups = []
+    unit = max(1.0, float(np.abs(weights).max()), float(np.abs(targets).max()))
+    for step, op in affine_steps(stack):
+        positions = stack.matrices[op.matrix].positions
+        if positions is None:
+            continue
+        rows = positions.reshape(op.rows, -1)
+        # A normalisation's scales are a vector like its offsets.
+        kernel, vectors = np.split(rows, [0 if op.groups > 1 else op.rows - op.has_bias])
+        groups += [PriorGroup(vector[None], vector_prior(weights[vector], unit)) for vector in vectors]
+        if not kernel.size:
+            continue
+        spread = root_mean_square(weights[kernel]) or 1.0
+        if step != stack.steps[0]:
+            groups.append(PriorGroup(kernel, scale_prior(np.full(len(kernel), spread))))
+        else:
+            prior = fixed_prior(1.0) if reads_sources else scale_prior(spread)
+            groups.append(PriorGroup(kernel.reshape(1, -1), prior))
+    unused = np.ones(len(weights), bool)
+    for group in groups:
+        unused[group.positions] = False
+    return [*groups, PriorGroup(np.flatnonzero(unused)[None], fixed_prior(1.0))] if unused.any() else groups
+
+
+def root_mean_square(values: Array) -> float:
+    return float(np.sqrt(np.mean(np.square(values))))
 
 
 def _constant(value: ArrayLike) -> Hyperparameter:
@@ -145,5 +192,5 @@ def _constant(value: ArrayLike) -> Hyperparameter:
     return Hyperparameter(mean, np.zeros(mean.shape))
 
 
-def _unknown(mean: Array, variance: float, prior: Prior) -> Hyperparameter:
-    return Hyperparameter(mean, np.full(mean.shape, variance), prior)
+def _unknown(mean: Array, prior: Prior) -> Hyperparameter:
+    return Hyperparameter(mean, np.full(mean.shape, FIRST_VARIANCE), prior)

@@ -22,10 +22,11 @@ _FLAT_BEYOND = 8.0  # standard deviations, past which the other side of a kink h
 
 
 def gauss_hermite(function: Elementwise, mean: Array, variance: Array) -> tuple[Array, Array, Reverse]:
-    """Quadrature. Three points, at m and m +- sqrt(3 v), serve the bounded tanh and sigmoid.
+    """Return m(z) and v(z) by quadrature, both (channels, rows), and their reverse pass.
 
-    They cannot see a tail that grows, and learning would hide units just beyond their reach. So a
-    rectifier gets its exact moments, and any other function seven points.
+    Three points, at m and m +- sqrt(3 v), serve the bounded tanh and sigmoid. They cannot see a tail that
+    grows, and learning would hide units just beyond their reach. So a rectifier gets its exact moments, and
+    any other function seven points.
     """
     if function is RELU or function.name == "leaky_relu":
         return _rectifier(-float(function.value(_MINUS_ONE, function.branch([_MINUS_ONE]))), mean, variance)
@@ -47,8 +48,9 @@ def gauss_hermite(function: Elementwise, mean: Array, variance: Array) -> tuple[
 
 
 def _rectifier(leak: float, mean: Array, variance: Array) -> tuple[Array, Array, Reverse]:
-    """h(y) = leak y + (1 - leak) r, for r = max(y, 0). With t = m / std, and P and p the normal cdf and pdf:
+    """Return the exact moments of h(y) = leak y + (1 - leak) r, for r = max(y, 0), and their reverse pass.
 
+    With t = m / std, and P and p the normal cdf and pdf:
     m(r) = std (p + t P),   v(r) = v [P - (p + t P)(p - t (1 - P))],   cov(y, r) = v P.
     """
     from scipy.special import ndtr
@@ -73,26 +75,23 @@ def _rectifier(leak: float, mean: Array, variance: Array) -> tuple[Array, Array,
 
 
 def taylor(tanh: Elementwise, mean: Array, variance: Array) -> tuple[Array, Array, Reverse]:
-    """m(z) = h + h'' v / 2 and v(z) = h'^2 v. Its reverse pass needs h''', so it is for tanh alone."""
+    """Return m(z) = h + h'' v / 2, v(z) = h'^2 v, and a reverse pass whose h''' holds for tanh alone."""
     assert tanh.second_derivative is not None
-    value, slope, bend = (
-        tanh.value(mean, None),
-        tanh.derivative(mean, None),
-        tanh.second_derivative(mean, None),
-    )
+    value, slope = tanh.value(mean, None), tanh.derivative(mean, None)
+    second = tanh.second_derivative(mean, None)
 
     def reverse(to_mean: Array, to_variance: Array) -> tuple[Array, Array]:
-        half_third = -(slope * slope + value * bend)  # h''' / 2, from h'' = -2 h h'
+        half_third = -(slope * slope + value * second)  # h''' / 2, from h'' = -2 h h'
         return (
-            to_mean * (slope + half_third * variance) + to_variance * 2 * slope * bend * variance,
-            to_mean * bend / 2 + to_variance * slope * slope,
+            to_mean * (slope + half_third * variance) + to_variance * 2 * slope * second * variance,
+            to_mean * second / 2 + to_variance * slope * slope,
         )
 
-    return value + bend * variance / 2, slope * slope * variance, reverse
+    return value + second * variance / 2, slope * slope * variance, reverse
 
 
 def ratio(top: Array, bottom: Array) -> Array:
-    """top / bottom, and 0 where bottom is 0: a value that has no variance passes none on."""
+    """Return top / bottom, and 0 where bottom is 0: a value that has no variance passes none on."""
     if bottom.all():
         return top / bottom
     return np.divide(top, bottom, out=np.zeros(top.shape), where=bottom != 0)
@@ -100,7 +99,7 @@ def ratio(top: Array, bottom: Array) -> Array:
 
 @cache
 def _quadrature(count: int) -> tuple[Array, Array]:
-    """Nodes and weights for the standard normal distribution."""
+    """Return nodes and weights, (count,) each, for the standard normal distribution."""
     nodes, weights = np.polynomial.hermite_e.hermegauss(count)
     return nodes, weights / weights.sum()
 

@@ -1,19 +1,27 @@
 """What both kinds of learning report about a finished run."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
-from hesscli.arrays import Array, Indices
-from hesscli.ensemble.start import root_mean_square
+from hesscli.arrays import Array, Indices, short_repr
+from hesscli.engine.passes import Trace, pull_back
+from hesscli.ensemble.cost import Ensemble
+from hesscli.ensemble.priors import affine_steps, root_mean_square
+from hesscli.ensemble.rules import ratio
 from hesscli.ensemble.updates import Learned
-from hesscli.ensemble.usage import switched_off
 from hesscli.network.layout import Layout
+from hesscli.spelling import flag
+from hesscli.text import number
 
-_HARMLESS_GAP = 3.0  # nats
-_LATELY = 50  # sweeps
+_HARMLESS_GAP = 3.0  # nats: odds of 20 to 1
+_LATELY = 50  # sweeps, as in the test for convergence
+_MIN_EFFECT = 0.5  # nats: a shift of the outputs as large as the noise of one observation
 
 
+@short_repr
 @dataclass(frozen=True, eq=False)
 class Run:
     rule: str
@@ -40,9 +48,17 @@ class Run:
         """Whether the cost agrees with its sampled value, as it would if the moments were exact."""
         return bool(abs(self.sampled_cost - self.costs[-1]) <= _HARMLESS_GAP + 3 * self.sampled_cost_error)
 
+    def cautions(self) -> Iterator[str]:
+        """Yield a sentence for each reason to distrust the run."""
+        if not self.moments_hold:
+            gap = abs(self.sampled_cost - self.costs[-1])
+            yield f"The cost is {number(gap)} nats from its sampled value, so the variances are rough."
+        if self.is_unfinished:
+            yield f"The cost was still falling; raise {flag('sweeps')}."
+
 
 def summarise(learned: Learned, layout: Layout, rule: str, seed: int, unit: Array | float = 1.0) -> Run:
-    """In the data's own units, where learning saw them divided by `unit`, which may differ by output."""
+    """Return the run in the data's own units. Learning saw them divided by `unit`, a number or (outputs,)."""
     ensemble = learned.ensemble
     change_of_units = ensemble.observations.targets.size * float(np.mean(np.log(unit)))
     sampled, error = ensemble.sampled_cost(np.random.default_rng(seed))
@@ -53,5 +69,45 @@ def summarise(learned: Learned, layout: Layout, rule: str, seed: int, unit: Arra
         sampled_cost=sampled + change_of_units,
         sampled_cost_error=error,
         noise_stds=ensemble.noise_std * unit,
-        switched_off=switched_off(ensemble, layout, seed),
+        switched_off=_switched_off(ensemble, layout, seed),
     )
+
+
+def _switched_off(ensemble: Ensemble, layout: Layout, seed: int) -> dict[str, Indices]:
+    """Return, by hidden dense layer, the units that a constant could replace to no effect."""
+    stack = ensemble.observations.stack
+    dense = [
+        (step, stack.matrices[op.matrix].positions) for step, op in affine_steps(stack) if op.groups == 1
+    ]
+    hidden = {
+        layout.tensor_at(int(positions.flat[0])).layer: stack.nodes[reader].inputs[0]
+        for (_, positions), (reader, _) in pairwise(dense)
+        if positions is not None
+    }
+    effects = _effects(ensemble, frozenset(hidden.values()), seed)
+    return {layer: np.flatnonzero(effects[node] < _MIN_EFFECT) for layer, node in hidden.items()}
+
+
+def _effects(ensemble: Ensemble, nodes: frozenset[int], seed: int) -> dict[int, Array]:
+    """Return for each unit z, at the means, the least over constants c of sum_rows g^2 (z - c)^2 / 2.
+
+    g^2 is the sum over outputs of precision (df/dz)^2. One backward pass with random signs on the outputs
+    gives it exactly for one output, and without bias for several.
+    """
+    observations, scale = ensemble.observations, np.sqrt(ensemble.noise.precision)[:, None]
+
+    def sums(trace: Trace, rows: slice) -> dict[int, Array]:
+        signs = np.random.default_rng([seed, rows.start]).choice([-1, 1], observations.targets[:, rows].shape)
+        found = {}
+        for node, g in pull_back(trace, [(trace.graph.steps[-1], scale * signs)], nodes):
+            if node in nodes:
+                found[node] = np.array([(g * g * trace.value(node) ** power).sum(1) for power in range(3)])
+        return found
+
+    totals = {node: np.zeros((3, observations.stack.size(node))) for node in nodes}
+    for found in observations.map_values(ensemble.unknowns.mean, sums):
+        for node, part in found.items():
+            totals[node] += part
+    return {
+        node: (second - first * ratio(first, weight)) / 2 for node, (weight, first, second) in totals.items()
+    }

@@ -1,39 +1,50 @@
 """Ensemble learning of a regression network's weights, from known inputs and targets."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from hesscli import progress
-from hesscli.arrays import Array
-from hesscli.engine.diagonal import exact_diagonal
+from hesscli.analysis.laplace import Gaussian
+from hesscli.arrays import Array, short_repr
 from hesscli.engine.objective import Objective
-from hesscli.ensemble.cost import Ensemble, Group, Observations
+from hesscli.engine.operators import Hessian
+from hesscli.ensemble.cost import Ensemble, Observations
 from hesscli.ensemble.moments import Gaussians
-from hesscli.ensemble.priors import fixed_prior, scale_prior
+from hesscli.ensemble.priors import (
+    PriorGroup,
+    affine_steps,
+    fixed_prior,
+    root_mean_square,
+    scale_prior,
+    weight_groups,
+)
 from hesscli.ensemble.rules import DEFAULT_RULE, RULES
 from hesscli.ensemble.stack import stack_inputs
-from hesscli.ensemble.start import affine_steps, root_mean_square, weight_groups
 from hesscli.ensemble.summary import Run, summarise
-from hesscli.ensemble.updates import Schedule, learn
+from hesscli.ensemble.updates import Learned, Schedule, learn
 from hesscli.errors import InputError
 from hesscli.network.activations import TANH
 from hesscli.network.graph import Graph, Network, Node, to_stored
+from hesscli.network.layout import Layout
 from hesscli.network.ops.elementwise import Elementwise
 from hesscli.network.ops.linear import Scale
 from hesscli.network.records import LossSpec
+from hesscli.spelling import option
+from hesscli.text import counted
 
-SWEEPS = 1500
+SWEEPS = 1500  # twice the most that benchmarks/ensemble_survey.py needs
 WELL_DETERMINED = 100  # a weight's precision over its prior's
 
-_FIRST_VARIANCE = 1e-6
+_FAR_FROM_ONE = 2  # a factor in equation 28. In the survey, sharply curved weights stay within 1.15.
+_FIRST_VARIANCE = 1e-6  # too little to blur a trained network
 _FIRST_NOISE_SHARE = 0.1  # of the targets' spread
-_HOLD_HYPERPARAMETERS = 20
+_HOLD_HYPERPARAMETERS = 20  # sweeps, in which that variance can double its way to 1
 
 
-class Settings(NamedTuple):
+class PosteriorSettings(NamedTuple):
     fit: bool = False
     alpha: float | None = None  # the prior precision of every weight; None: hierarchical priors
     beta: float | None = None  # the noise precision; None: learned for each output
@@ -42,6 +53,16 @@ class Settings(NamedTuple):
     seed: int = 0
 
 
+class EnsembleLayer(NamedTuple):
+    name: str
+    weights: int
+    posterior_std: float  # this and the next two are medians
+    prior_std: float
+    median_ratio: float
+    well_determined: int | None
+
+
+@short_repr
 @dataclass(frozen=True, eq=False)
 class WeightPosterior:
     """Arrays are (W,), in the order of the layout."""
@@ -51,7 +72,7 @@ class WeightPosterior:
     variance: Array
     prior_precision: Array
     curvature: Array  # A_ii: the exact Hessian's diagonal, of noise-weighted error plus prior, at the means
-    ensemble: Ensemble
+    layout: Layout
     well_determined: Array | None = None  # a mask, which takes marginal variances and a finished run
 
     @property
@@ -61,32 +82,73 @@ class WeightPosterior:
 
     @property
     def conditionally_determined(self) -> Array:
-        """Return a mask of the weights that would be well determined if all the others were known."""
+        """A mask of the weights that would be well determined if all the others were known."""
         return self.curvature > WELL_DETERMINED * self.prior_precision
 
-    def predict(self, network: Network, inputs: Sequence[Array]) -> Gaussians:
-        """The moments of the network's output, without the noise: (N, outputs)."""
-        learned = self.ensemble.observations
-        features = stack_inputs(network, learned.stack, inputs)
-        rows = replace(learned, inputs=features, targets=np.empty((0, features.shape[1])))
-        outputs = rows.map(self.ensemble.unknowns, lambda passed, _: passed.output)
+    @property
+    def astray(self) -> int:
+        """The count of conditionally determined weights for which equation 28 is far from holding."""
+        ratios = self.ratios[self.conditionally_determined]
+        return int(np.count_nonzero((ratios > _FAR_FROM_ONE) | (ratios < 1 / _FAR_FROM_ONE)))
+
+    @property
+    def layers(self) -> list[EnsembleLayer]:
+        columns = np.array([np.sqrt(self.variance), self.prior_precision**-0.5, self.ratios])
+        layers = []
+        for name, span in self.layout.layer_spans().items():
+            std, prior_std, ratio = np.median(columns[:, span], axis=1).tolist()
+            well = None if self.well_determined is None else int(self.well_determined[span].sum())
+            layers.append(EnsembleLayer(name, span.stop - span.start, std, prior_std, ratio, well))
+        return layers
+
+    def cautions(self) -> Iterator[str]:
+        """Yield a sentence for each reason to distrust the variances."""
+        yield from self.run.cautions()
+        if self.astray:
+            weights = counted(self.astray, "sharply curved weight")
+            yield f"For {weights}, variance and exact curvature disagree by a factor over {_FAR_FROM_ONE}."
+
+    def with_marginals(self, marginal: Gaussian, scales: Array) -> "WeightPosterior":
+        """Return it with `well_determined`: where Laplace's variance is under a hundredth of the prior's.
+
+        The prior is the narrowest of Laplace's, ensemble learning's, and the latter on inputs of one size.
+        A tensor's weights share a prior, which is far too wide for those that read a raw column.
+        """
+        precision = self.prior_precision.copy()
+        for tensor in self.layout.tensors:
+            weights, s = self.mean[tensor.span], scales[tensor.span]
+            if scaled_norm := np.linalg.norm(s * weights):
+                precision[tensor.span] *= np.maximum(s * np.linalg.norm(weights) / scaled_norm, 1) ** 2
+        is_narrow = WELL_DETERMINED * marginal.variance * np.maximum(precision, marginal.alpha) < 1
+        return replace(self, well_determined=self.conditionally_determined & is_narrow)
+
+    def predict(self, network: Network, stack: Graph, inputs: Sequence[Array]) -> Gaussians:
+        """Return the moments of the network's output, without the noise: (N, outputs)."""
+        features = stack_inputs(network, stack, inputs)
+        rows = Observations(stack, RULES[self.run.rule], self.mean.size, features[:0], features)
+        outputs = rows.map(Gaussians(self.mean, self.variance), lambda passed, _: passed.output)
         return Gaussians(*np.concatenate(list(outputs), -1).mT)
 
 
-def weight_posterior(objective: Objective, stack: Graph, settings: Settings) -> WeightPosterior:
-    schedule = Schedule(settings.sweeps, settings.fit, _HOLD_HYPERPARAMETERS)
-    with progress.task("Ensemble learning", schedule.sweeps) as advance:
-        learned = learn(starting_ensemble(objective, stack, settings), schedule, advance)
+def weight_posterior(objective: Objective, stack: Graph, settings: PosteriorSettings) -> WeightPosterior:
+    """Return the posterior of the weights of `stack`, the trainable part of the objective's network."""
+    learned, layout = learn_weights(objective, stack, settings), objective.network.layout
     ensemble = learned.ensemble
     mean, variance = ensemble.unknowns
     _, prior_precision = ensemble.prior_moments()
-    diagonal, _ = exact_diagonal(_noise_weighted(objective.at(mean), ensemble))
-    run = summarise(learned, objective.network.layout, settings.rule, settings.seed)
-    return WeightPosterior(run, mean, variance, prior_precision, diagonal + prior_precision, ensemble)
+    diagonal, _ = Hessian(_noise_weighted(objective.at(mean), ensemble)).diagonal()
+    run = summarise(learned, layout, settings.rule, settings.seed)
+    return WeightPosterior(run, mean, variance, prior_precision, diagonal + prior_precision, layout)
 
 
-def starting_ensemble(objective: Objective, stack: Graph, settings: Settings) -> Ensemble:
-    """At the saved weights, with tiny variances and the noise that the network leaves."""
+def learn_weights(objective: Objective, stack: Graph, settings: PosteriorSettings) -> Learned:
+    schedule = Schedule(settings.sweeps, settings.fit, _HOLD_HYPERPARAMETERS)
+    with progress.task("Ensemble learning", schedule.sweeps) as advance:
+        return learn(starting_ensemble(objective, stack, settings), schedule, advance)
+
+
+def starting_ensemble(objective: Objective, stack: Graph, settings: PosteriorSettings) -> Ensemble:
+    """Return the ensemble at the saved weights, with tiny variances and the noise that the network leaves."""
     if settings.rule == "taylor":
         _require_tanh(stack)
     network, (targets,) = objective.network, objective.data.targets
@@ -99,9 +161,9 @@ def starting_ensemble(objective: Objective, stack: Graph, settings: Settings) ->
     first_weights = stack.matrices[first.matrix].positions
     variance[first_weights] /= max(root_mean_square(features), 1) ** 2
     if settings.alpha is None:
-        groups = weight_groups(observations, weights)
+        groups = weight_groups(stack, weights, observations.targets)
     else:
-        groups = [Group(np.arange(weights.size)[None], fixed_prior(settings.alpha**-0.5))]
+        groups = [PriorGroup(np.arange(weights.size)[None], fixed_prior(settings.alpha**-0.5))]
     if settings.beta is None:
         noise = scale_prior(_first_noise_std(observations, weights, settings.fit))
     else:
@@ -111,7 +173,7 @@ def starting_ensemble(objective: Objective, stack: Graph, settings: Settings) ->
 
 
 def _first_noise_std(observations: Observations, weights: Array, fit: bool) -> Array:
-    """That of the errors. A poor network would then learn that all is noise, so a fit starts lower."""
+    """Return the errors' std, (outputs,). A fit starts lower, or a poor network would learn only noise."""
     errors = np.sqrt(observations.squared_errors(weights) / observations.rows)
     ceiling = _FIRST_NOISE_SHARE * observations.targets.std(1)
     return np.where(fit & (ceiling > 0), np.minimum(errors, ceiling), errors)
@@ -120,11 +182,11 @@ def _first_noise_std(observations: Observations, weights: Array, fit: bool) -> A
 def _require_tanh(stack: Graph) -> None:
     for op in map(stack.op, stack.steps):
         if isinstance(op, Elementwise) and op.name != TANH.name:
-            raise InputError(f"--moments taylor is for tanh alone, and the model has {op.name}")
+            raise InputError(f"{option('moments', 'taylor')} is for tanh alone, and the model has {op.name}")
 
 
 def _noise_weighted(objective: Objective, ensemble: Ensemble) -> Objective:
-    """sum over outputs of precision (f - t)^2 / 2, as the sse of scaled outputs and scaled targets."""
+    """Return the sum over outputs of precision (f - t)^2 / 2, as the sse of scaled outputs and targets."""
     network, scale = objective.without_penalties().network, np.sqrt(ensemble.noise.precision)[:, None]
     graph, (output,) = network.graph, network.outputs
     node, scaled = len(graph.nodes), Node(Scale(scale, None), (output.node,), graph.nodes[output.node].shape)

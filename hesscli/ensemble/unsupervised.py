@@ -1,15 +1,21 @@
-"""Nonlinear factor analysis: each row is B tanh(U s + a) + b plus noise, and the sources s are unknown."""
+"""Nonlinear factor analysis: each row is B tanh(U s + a) + b plus noise, and the sources s are unknown.
 
-from collections.abc import Iterator
+Each source must lower the cost against the best model with fewer. A spare one seldom switches itself off: it
+takes over one column's noise, which is a local minimum, so every number of sources has starts of its own. A
+wide decoder can also gain hundreds of nats from wrong moments, so costs are corrected by sampling.
+"""
+
 from dataclasses import dataclass, replace
+from math import inf
 from typing import NamedTuple
 
 import numpy as np
 
 from hesscli import progress
-from hesscli.arrays import Array
+from hesscli.arrays import Array, short_repr
 from hesscli.ensemble.candidates import (
     Candidate,
+    FactorSettings,
     decoder,
     principal_components,
     with_sources,
@@ -17,28 +23,21 @@ from hesscli.ensemble.candidates import (
 )
 from hesscli.ensemble.independence import columns_depend
 from hesscli.ensemble.moments import Gaussians
-from hesscli.ensemble.rules import DEFAULT_RULE
-from hesscli.ensemble.selection import Selection, select
-from hesscli.ensemble.start import root_mean_square
+from hesscli.ensemble.priors import root_mean_square
 from hesscli.ensemble.summary import Run, summarise
+from hesscli.ensemble.updates import learn
 from hesscli.network.records import Model
+from hesscli.progress import Advance
 
-SWEEPS = 1000
-RESTARTS = 2
-HIDDEN = 10
-
+_EXCERPT_ROWS, _EXCERPT_COLUMNS = 3000, 3  # as many as a plot can show
 _MAX_SHARED_SPREAD = 10  # the largest column's deviation over the smallest's, for columns that share a unit
+MIN_GAIN = 3.0  # nats a source: odds of 20 to 1
+_FIRST_ROUND, _ROUND = 200, 100  # sweeps; the first reaches 100 past the hyperparameters' release
+_SAMPLED_PAIRS = 32  # after each round, at about a tenth of its time
+_MAX_FRUITLESS = 2  # further numbers of sources to try, past the best so far
 
 
-class Settings(NamedTuple):
-    sources: int  # at most
-    hidden: int
-    restarts: int = RESTARTS  # the random starts for each number of sources
-    rule: str = DEFAULT_RULE
-    sweeps: int = SWEEPS
-    seed: int = 0
-
-
+@short_repr
 @dataclass(frozen=True, eq=False)
 class Factors:
     """The model with the sources in use, in the data's own units.
@@ -57,6 +56,18 @@ class Factors:
     in_use: Array  # (K,)
     reconstruction_errors: Array  # the mean squared error of each column, at the posterior means
     pca_errors: Array  # the same for as many principal components as sources in use, on the same scaling
+    column_stds: Array  # exactly 0 for a constant one
+    excerpt: Array  # for plots: rows evenly spaced, of the K sources' means and then the data's first columns
+
+    @property
+    def data_std(self) -> float:
+        return root_mean_square(self.column_stds)
+
+    @property
+    def best_determined(self) -> Array:
+        """The sources (K,), from that whose posterior variance is the least share of its whole variance."""
+        mean, variance = self.sources
+        return np.argsort(variance.mean(0) / (mean.var(0) + variance.mean(0)))
 
 
 class _Units(NamedTuple):
@@ -72,7 +83,7 @@ class _Units(NamedTuple):
         return wide
 
 
-def factor_analysis(rows: Array, settings: Settings) -> Factors:
+def factor_analysis(rows: Array, settings: FactorSettings) -> Factors:
     """Return the best model with at most `settings.sources`, for rows of shape (N, columns)."""
     varying = np.ptp(rows, axis=0) > 0
     centre = np.where(varying, rows.mean(0), rows[0])
@@ -80,7 +91,10 @@ def factor_analysis(rows: Array, settings: Settings) -> Factors:
     units = _Units(varying, _column_scales(centred))
     targets = centred / units.scales[:, None]
     dependent = columns_depend(targets, settings.seed)
-    best, candidates, decided = _selection(targets, settings, settings.sources if dependent else 0)
+    most = settings.sources if dependent else 0
+    sweeps = max(most, 1) * (settings.restarts + 1) * settings.sweeps
+    with progress.task("Factor analysis", sweeps) as advance:
+        best, candidates, decided = _select(targets, settings, most, advance)
 
     observations, unknowns = best.learned.ensemble.observations, best.learned.ensemble.unknowns
     means = _tensors(best, unknowns.mean, settings, units, 1)
@@ -92,6 +106,7 @@ def factor_analysis(rows: Array, settings: Settings) -> Factors:
     costs = np.array([one.cost for one in candidates]) - best.learned.ensemble.cost + run.costs[-1]
     counts = np.array([one.sources for one in candidates])
     sources, spare = observations.sources_of(unknowns), ((0, 0), (0, settings.sources - best.sources))
+    source_means, some = np.pad(sources.mean.T, spare), slice(None, None, 1 + len(rows) // _EXCERPT_ROWS)
     return Factors(
         run=replace(run, noise_stds=units.restored(run.noise_stds, 0), switched_off={"dense": off}),
         restart_costs=costs[counts == best.sources],
@@ -100,12 +115,12 @@ def factor_analysis(rows: Array, settings: Settings) -> Factors:
         decided=decided,
         decoder=decoder(*means),
         weights=Gaussians(np.concatenate(means, axis=None), np.concatenate(variances, axis=None)),
-        sources=Gaussians(
-            np.pad(sources.mean.T, spare), np.pad(sources.variance.T, spare, constant_values=1)
-        ),
+        sources=Gaussians(source_means, np.pad(sources.variance.T, spare, constant_values=1)),
         in_use=np.arange(settings.sources) < best.sources,
         reconstruction_errors=units.restored(observations.squared_errors(unknowns.mean) / len(rows), 2),
         pca_errors=units.restored(principal_components(targets, best.sources)[1], 2),
+        column_stds=(rows - rows[0]).std(0),
+        excerpt=np.hstack([source_means[some], rows[some, :_EXCERPT_COLUMNS]]),
     )
 
 
@@ -120,19 +135,9 @@ def _column_scales(centred: Array) -> Array:
     return np.full(len(centred), root_mean_square(spreads)) if is_shared else spreads
 
 
-def _selection(targets: Array, settings: Settings, max_sources: int) -> Selection:
-    _, hidden, restarts, rule, sweeps, seed = settings
-
-    def starts(sources: int) -> Iterator[Candidate]:
-        return with_sources(targets, sources, hidden, restarts, rule, sweeps, seed)
-
-    # The model without sources is quick, and what the others are held against, so it is never cut short.
-    baseline = without_sources(targets, rule, SWEEPS)
-    with progress.task("Factor analysis", max(max_sources, 1) * (restarts + 1) * sweeps) as advance:
-        return select(baseline, starts, max_sources, seed, advance)
-
-
-def _tensors(best: Candidate, flat: Array, settings: Settings, units: _Units, power: int) -> list[Array]:
+def _tensors(
+    best: Candidate, flat: Array, settings: FactorSettings, units: _Units, power: int
+) -> list[Array]:
     """Return U, a, B and b at the settings' sizes: means (power 1) without the centre, or variances (2)."""
     sources, hidden = settings.sources, settings.hidden
     *inner, output_bias = (tensor.of(flat) for tensor in best.layout.tensors)
@@ -141,3 +146,54 @@ def _tensors(best: Candidate, flat: Array, settings: Settings, units: _Units, po
     for whole, part in zip((kernel, bias, output_kernel), inner, strict=False):
         whole[tuple(map(slice, part.shape))] = part
     return [kernel, bias, units.restored(output_kernel, power), units.restored(output_bias.ravel(), power)]
+
+
+def _select(
+    targets: Array, settings: FactorSettings, max_sources: int, advance: Advance
+) -> tuple[Candidate, list[Candidate], bool]:
+    """Return the best model of (columns, N) targets, all that were tried, and whether the choice is decided.
+
+    They learn in rounds, and one that could not catch the leader even at its present pace stops early. The
+    choice is undecided if the sweeps ran out while another number of sources was catching up.
+    """
+    baseline, seed = without_sources(targets, settings.rule), settings.seed
+    field = [_continued(baseline, baseline.schedule.sweeps, seed, lambda _: None)]
+    for sources in range(1, max_sources + 1):
+        if sources <= _MAX_FRUITLESS + min(field, key=_score).sources:
+            starts = with_sources(targets, sources, settings)
+            field += [_continued(start, _FIRST_ROUND, seed, advance) for start in starts]
+    while racing := _racing(field):
+        for place in racing:
+            field[place] = _continued(field[place], _ROUND, seed, advance)
+    best = min(field, key=_score)
+    return best, field, not any(_may_overtake(rival, best) for rival in field)
+
+
+def _racing(field: list[Candidate]) -> list[int]:
+    """Return the places of the candidates that have sweeps left, and could take the lead within them."""
+    lead = min(map(_score, field))
+    left = [0 if one.learned.converged else one.schedule.sweeps - len(one.learned.costs) for one in field]
+    return [place for place, one in enumerate(field) if left[place] > 0 and _score(one, left[place]) <= lead]
+
+
+def _continued(candidate: Candidate, sweeps: int, seed: int, advance: Advance) -> Candidate:
+    ensemble, costs, _ = candidate.learned
+    schedule = replace(candidate.schedule, sweeps=min(len(costs) + sweeps, candidate.schedule.sweeps))
+    learned = learn(ensemble, schedule, advance, costs)
+    sampled, error = learned.ensemble.sampled_cost(np.random.default_rng(seed), _SAMPLED_PAIRS)
+    return candidate._replace(learned=learned, bias=max(sampled - 2 * error - learned.ensemble.cost, 0.0))
+
+
+def _score(candidate: Candidate, sweeps: int = 0) -> float:
+    """Return the cost after so many more sweeps at the present pace, plus what its sources must gain."""
+    _, costs, converged = candidate.learned
+    pace = candidate.schedule.pace(costs) if sweeps and not converged else 0.0
+    return candidate.cost - pace * sweeps + MIN_GAIN * candidate.sources
+
+
+def _may_overtake(rival: Candidate, best: Candidate) -> bool:
+    """Return whether another number of sources ran out of sweeps, and would lead after as many again."""
+    sweeps = rival.schedule.sweeps
+    if rival.sources == best.sources or rival.learned.converged or len(rival.learned.costs) < sweeps:
+        return False
+    return _score(rival, sweeps) == -inf or _score(rival, sweeps) < _score(best, sweeps)

@@ -10,17 +10,17 @@ from typing import NamedTuple
 import numpy as np
 
 from hesscli.arrays import Array
-from hesscli.ensemble.cost import Ensemble, Group
+from hesscli.ensemble.cost import Ensemble
 from hesscli.ensemble.moments import Gaussians
+from hesscli.ensemble.priors import PriorGroup
 from hesscli.progress import Advance
 
 # Learning stops when so many sweeps have gained less than this, on average. Moving means cross plateaus.
 _PATIENCE, _PATIENCE_WITH_HELD_MEANS = 50, 10
 _MIN_GAIN = 2e-4  # nats a sweep
 
-_VARIANCE_STEPS = (1.0, 0.5, 0.25, 0.125)
-_LINE_SEARCH_TRIES = 8
-_WIDEST_STEP_CHANGE = 10.0
+_VARIANCE_STEPS = (1.0, 0.5, 0.25, 0.125)  # backtracking by halves
+_LINE_SEARCH_TRIES, _WIDEST_STEP_CHANGE = 8, 10.0  # together they reach across eight decades of length
 _NO_COSTS = np.empty(0)
 
 
@@ -45,7 +45,7 @@ class Learned(NamedTuple):
     converged: bool = False
 
 
-class _Search(NamedTuple):
+class _LastStep(NamedTuple):
     """What conjugate gradients remember of the last step."""
 
     gradient: Array
@@ -56,7 +56,7 @@ class _Search(NamedTuple):
 
 @np.errstate(all="ignore")  # a trial that overflows has no finite cost, and is rejected like any other rise
 def learn(ensemble: Ensemble, schedule: Schedule, advance: Advance, earlier: Array = _NO_COSTS) -> Learned:
-    """Sweep until the cost settles, after any `earlier` costs. `advance` receives every sweep left."""
+    """Return the ensemble once the cost settles, after any `earlier` costs. `advance` gets each sweep."""
     costs: list[float] = earlier.tolist()
     search = None
     is_weight = np.arange(len(ensemble.unknowns.mean)) < ensemble.observations.weight_count
@@ -76,9 +76,9 @@ def learn(ensemble: Ensemble, schedule: Schedule, advance: Advance, earlier: Arr
 
 
 def _update_variances(ensemble: Ensemble, free: Array, with_gradient: bool) -> tuple[Ensemble, Array]:
-    """Equation 27, v <- 1 / (2 dC_p/dv), as a step in ln v. Also dC/dm, at the new variances if asked.
+    """Return the ensemble after equation 27's step in ln v, and dC/dm: at the new variances if asked.
 
-    dC_p/dv can be negative, so no variance aims above its prior's. None more than doubles.
+    Its aim, 1 / (2 dC_p/dv), can be negative, so none aims above its prior's, or more than doubles.
     """
     mean, variance = ensemble.unknowns
     _, gradient = ensemble.at_with_gradient(ensemble.unknowns)
@@ -95,9 +95,9 @@ def _update_variances(ensemble: Ensemble, free: Array, with_gradient: bool) -> t
 
 
 def _update_means(
-    ensemble: Ensemble, gradient: Array, last: _Search | None
-) -> tuple[Ensemble, _Search | None]:
-    """Polak-Ribiere conjugate gradients, preconditioned by equation 29's Newton step, -v dC/dm."""
+    ensemble: Ensemble, gradient: Array, last: _LastStep | None
+) -> tuple[Ensemble, _LastStep | None]:
+    """Return a step of Polak-Ribiere conjugate gradients, preconditioned as in equation 29 by -v dC/dm."""
     direction = newton = -ensemble.unknowns.variance * gradient
     if last is not None:
         conjugate = newton + last.direction * max(
@@ -105,11 +105,11 @@ def _update_means(
         )
         direction = conjugate if conjugate @ gradient < 0 else newton
     moved, length = _line_search(ensemble, direction, direction @ gradient, last.length if last else 1.0)
-    return moved, _Search(gradient, newton, direction, length) if length else None
+    return moved, _LastStep(gradient, newton, direction, length) if length else None
 
 
 def _line_search(start: Ensemble, direction: Array, slope: float, length: float) -> tuple[Ensemble, float]:
-    """Try `length`, then the lowest point of the parabola through the last trial, until the cost falls.
+    """Return the best trial and its length: `length`, then the lowest point of each trial's parabola.
 
     A trial that is held short of that point does not end the search: conjugate gradients need the minimum.
     """
@@ -123,16 +123,16 @@ def _line_search(start: Ensemble, direction: Array, slope: float, length: float)
             best, best_length = trial, length
         if is_lowest_point and best_length:
             break
-        bend = np.nan_to_num(trial.cost - start.cost - slope * length, nan=np.inf)
-        change = -slope * length / (2 * bend) if bend > 0 else np.inf
+        quadratic = np.nan_to_num(trial.cost - start.cost - slope * length, nan=np.inf)
+        change = -slope * length / (2 * quadratic) if quadratic > 0 else np.inf
         allowed = min(max(change, 1 / _WIDEST_STEP_CHANGE), _WIDEST_STEP_CHANGE)
         length, is_lowest_point = length * allowed, allowed == change
     return best, best_length
 
 
 def _update_hyperparameters(ensemble: Ensemble) -> Ensemble:
-    """They change no moment of the network, so this needs no pass over the rows."""
-    groups = tuple(Group(at, prior.updated(ensemble.unknowns.take(at))) for at, prior in ensemble.groups)
+    """Return the ensemble with refitted priors. They change no moment, so no row is read."""
+    groups = tuple(PriorGroup(at, prior.updated(ensemble.unknowns.take(at))) for at, prior in ensemble.groups)
     noise = ensemble.noise.rescaled(ensemble.misfit, ensemble.observations.rows)
     trial = replace(ensemble, groups=groups, noise=noise)
     return trial if trial.cost <= ensemble.cost else ensemble

@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hesscli.arrays import Array
+from hesscli.arrays import Array, short_repr
 
 DIGITS = 1e-4  # the relative error at which the four digits that reports print are true
 
 
+@short_repr
 @dataclass(frozen=True, eq=False)
 class Eigenpairs:
     """From one end of the spectrum inwards."""

@@ -7,13 +7,16 @@ from typing import NamedTuple
 import numpy as np
 
 from hesscli import progress, threads
-from hesscli.arrays import Array
+from hesscli.arrays import Array, short_repr
 from hesscli.linalg.eigenpairs import Eigenpairs
 from hesscli.linalg.quadrature import Matvec, coefficients, gauss_rule
 
 _PROBES_AT_ONCE = 4
+# Of a histogram, below the largest magnitude. Quadrature cannot tell smaller eigenvalues from zero.
+_EXACT_DECADES, _ESTIMATED_DECADES = 7, 4
 
 
+@short_repr
 class Density(NamedTuple):
     """Point masses that stand for the eigenvalues: a row for each probe, whose weights sum to 1."""
 
@@ -26,6 +29,16 @@ class Density(NamedTuple):
         rows = zip(self.nodes, self.weights, strict=True)
         samples = np.array([np.histogram(nodes, edges, weights=weights)[0] for nodes, weights in rows])
         return samples.mean(0), np.zeros(len(edges) - 1) if self.exact else error_bar(samples)
+
+    def histogram(self, bins_per_decade: int = 1) -> tuple[Array, Array, Array]:
+        """Return the edges (B + 1,) of logarithmic bins of either sign, their shares and error bars (B,)."""
+        top = np.floor(np.log10(np.abs(self.nodes).max() or 1.0)) + 1
+        decades = _EXACT_DECADES if self.exact else _ESTIMATED_DECADES
+        upper = np.logspace(top - decades, top, decades * bins_per_decade + 1)
+        edges = np.concatenate([-upper[::-1], upper])
+        shares, errors = self.shares(edges)
+        first, last = np.flatnonzero(shares)[[0, -1]]
+        return edges[first : last + 2], shares[first : last + 1], errors[first : last + 1]
 
 
 def error_bar(samples: Array) -> Array:

@@ -8,7 +8,7 @@ from math import prod
 
 import numpy as np
 
-from hesscli.arrays import Array, Shape
+from hesscli.arrays import Array, Shape, short_repr
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class WeightTensor:
         return flat[..., self.span].reshape((*flat.shape[:-1], *self.shape))
 
 
+@short_repr
 @dataclass(frozen=True)
 class Layout:
     """Tensors end to end, each flattened in C order."""

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from hesscli.arrays import Array
+from hesscli.arrays import Array, short_repr
 
 Reduction = Literal["mean", "sum"]
 DataSource = Literal["file", "model", "synthetic"]
@@ -34,6 +34,7 @@ class Penalty:
     l2: float = 0.0
 
 
+@short_repr
 @dataclass(frozen=True)
 class Layer:
     name: str  # unique in the model
@@ -74,6 +75,7 @@ class Output:
     loss: LossSpec | None = None
 
 
+@short_repr
 @dataclass(frozen=True)
 class Model:
     inputs: tuple[Input, ...]

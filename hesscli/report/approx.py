@@ -1,20 +1,23 @@
 """The report of `approx`."""
 
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from hesscli.analysis.approximations import Error, Matrices
+from hesscli.analysis.approximations import RelativeError
 from hesscli.analysis.pruning import Pruning
 from hesscli.api.approx import ApproxResult
 from hesscli.arrays import Array
-from hesscli.report.document import Document, Facts, Note, Part, Section, Table, Verdict
+from hesscli.report.document import Document, Facts, Note, Part, Section, Table
 from hesscli.report.figures import Axis, HeatMap, Plot, Series
-from hesscli.report.opening import opening, setting_keys, subject
-from hesscli.report.text import MISSING, duration, number
+from hesscli.report.formats import pick
+from hesscli.report.opening import opening, setting_keys, subject, tensor_spans
+from hesscli.spelling import flag
+from hesscli.text import MISSING, duration, number
 
-_MAX_POINTS = 3000
-_CLOSE = 0.1
+_MAX_POINTS = 3000  # more would only cover one another
 
 
 def document(result: ApproxResult) -> Document:
@@ -27,55 +30,32 @@ def document(result: ApproxResult) -> Document:
     if result.surgeon and result.surgeon.cheapest:
         method = (
             "One weight is set to zero, and the inverse moves the others to make up for it. Where that step"
-            " is too long for the prediction to hold, raise --alpha."
+            f" is too long for the prediction to hold, raise {flag('alpha')}."
         )
         sections.append(_pruning("Cheapest to prune: brain surgeon", result.surgeon, method))
-    return Document("approx", subject(result.setting), sections, _verdict(result.errors))
-
-
-def _verdict(errors: dict[str, Error]) -> Verdict | None:
-    names = {"outer_product": "outer product", "diagonal": "diagonal"}
-    measured = sorted(
-        (value, errors[key].bar, name)
-        for key, name in names.items()
-        if (value := errors[key].value) is not None
-    )
-    if not measured:
-        return None
-    (least, bar, nearer), (most, _, other) = measured
-    about = "about " * any(errors[key].bar for key in names)
-    small, large = (f"{about}{number(100 * value, 3)}%" for value in (least, most))
-    rest = f"is off by {small} of the Hessian, and the {other} by {large}."
-    if least + bar < _CLOSE:
-        step = errors.get("newton_step", Error(None)).value
-        if step is not None and step >= _CLOSE:
-            rest += f" The outer product's Newton step is off by {number(100 * step, 3)}%."
-            return Verdict(f"The {nearer} is close in norm", f"It {rest}", "warn")
-        return Verdict(f"The {nearer} is close", f"It {rest}", "good")
-    if any(value - bar < _CLOSE for value, bar, _ in measured):
-        return Verdict("Undecided whether either is close", f"The {nearer} {rest}", "warn")
-    return Verdict("Neither approximation is close", f"The {nearer} {rest}", "warn")
+    return Document("approx", subject(result.setting), sections, result.verdict)
 
 
 def json_keys(result: ApproxResult) -> dict[str, Any]:
     matrices = result.matrices
     names = ("diagonal", "diagonal_entries", "exact_diagonal", "outer_product", "inverse", "newton_step")
+    errors = {name: result.errors.get(name, RelativeError(None)) for name in names}
     return {
         **setting_keys(result.setting),
-        "errors": {name: result.errors.get(name, Error(None)) for name in names},
-        "scaled": _is_scaled(result),
+        "errors": {name: {"value": error.value, "bar": error.error_bar} for name, error in errors.items()},
+        "scaled": result.is_scaled,
         "matrices_formed": matrices is not None,
         "alpha": matrices and matrices.alpha,
         "inverse_method": matrices and matrices.inverse_method,
         "inverse_residual": matrices and matrices.inverse_residual,
-        "brain_damage": result.damage.cheapest,
-        "brain_surgeon": result.surgeon and result.surgeon.cheapest,
+        "brain_damage": _removal_keys(result.damage),
+        "brain_surgeon": result.surgeon and _removal_keys(result.surgeon),
         "timings": result.timings,
     }
 
 
-def _is_scaled(result: ApproxResult) -> bool:
-    return bool((result.scales != 1).any())
+def _removal_keys(pruning: Pruning) -> list[dict[str, Any]]:
+    return [pick(one, "label position weight saliency with_slope actual") for one in pruning.cheapest]
 
 
 def _errors(result: ApproxResult) -> list[Part]:
@@ -102,14 +82,14 @@ def _errors(result: ApproxResult) -> list[Part]:
         "H is the exact Hessian. An error is the Frobenius norm of the difference over that of the truth."
         " The equation numbers are those of Bishop's Pattern Recognition and Machine Learning."
     )
-    if _is_scaled(result):
+    if result.is_scaled:
         caption += " Errors and alpha are for H with each row and column divided by its input's size."
     table = Table(("Method", "Time", "Error", "Against"), rows, caption, text_columns=(0, 3))
     if matrices is None:
         reason = (
             "The matrices would take too long or not fit in memory. Errors with +/- are estimates from"
-            " products, with 95% error bars. The inverse and brain surgeon are left out; --layers gives them"
-            " for a part of the model."
+            " products, with 95% error bars. The inverse and brain surgeon are left out;"
+            f" {flag('layers')} gives them for a part of the model."
         )
         return [table, Note(reason, "warn")]
     residual = f"inverts the outer product + alpha I to within {number(matrices.inverse_residual, 1)}"
@@ -120,51 +100,39 @@ def _errors(result: ApproxResult) -> list[Part]:
     return [table, Facts(facts), Note(advice, "muted")]
 
 
-def _error(error: Error) -> str:
+def _error(error: RelativeError) -> str:
     if error.value is None:
         return MISSING
-    bar = f" +/- {number(100 * error.bar, 1)}" if error.bar else ""
-    return f"{number(100 * error.value, 3)}{bar}%"
+    error_bar = f" +/- {number(100 * error.error_bar, 1)}" if error.error_bar else ""
+    return f"{number(100 * error.value, 3)}{error_bar}%"
 
 
-def _figures(result: ApproxResult) -> list[Part]:
-    known = result.known
-    figures: list[Part] = []
+def _figures(result: ApproxResult) -> Iterator[Part]:
+    known, matrices = result.known, result.matrices
     if known.any():
-        figures.append(
-            _against("Diagonal approximation", result.diagonal[known], result.exact_diagonal[known])
-        )
-    if result.matrices is not None:
-        spans = [(tensor.label, tensor.size) for tensor in result.layout.tensors]
-        figures += _matrix_figures(result.matrices, spans)
-    return figures
-
-
-def _matrix_figures(matrices: Matrices, spans: list[tuple[str, int]]) -> list[Part]:
+        yield _against("Diagonal approximation", result.diagonal[known], result.exact_diagonal[known])
+    if matrices is None:
+        return
     hessian, outer = matrices.hessian, matrices.outer_product
-    largest = float(max(np.abs(hessian).max(), np.abs(outer).max()))
-    figures: list[Part] = [_against("Outer product", outer, hessian)]
+    yield _against("Outer product", outer, hessian)
     if matrices.exact_inverse is not None:
-        figures.append(_against("Inverse", matrices.inverse, matrices.exact_inverse))
-    return [
-        *figures,
-        HeatMap(
-            "Exact Hessian", hessian, spans, largest=largest, caption="Blue is positive and red negative."
-        ),
-        HeatMap(
-            "Outer product", outer, spans, largest=largest, caption="On the same log scale as the exact one."
-        ),
-    ]
+        yield _against("Inverse", matrices.inverse, matrices.exact_inverse)
+    largest = float(max(np.abs(hessian).max(), np.abs(outer).max()))
+    heat_map = partial(HeatMap, spans=tensor_spans(result.layout), largest=largest)
+    yield heat_map("Exact Hessian", hessian, caption="Blue is positive and red negative.")
+    yield heat_map("Outer product", outer, caption="On the same log scale as the exact one.")
 
 
 def _against(name: str, approximation: Array, truth: Array) -> Plot:
-    """Entries as points, which lie on the line where the approximation is right."""
+    """Return the entries as points, which lie on the line where the approximation is right."""
     chosen = np.random.default_rng(0).choice(truth.size, min(truth.size, _MAX_POINTS), replace=False)
     x, y = truth.flat[chosen], approximation.flat[chosen]
     both = np.sort(np.concatenate([x, y]))
     floor = float(np.abs(both).max()) / 1e4 or None
     series = [Series("entries", x, y, "points"), Series("equal", both[[0, -1]], both[[0, -1]], "dashed")]
-    caption = f"{len(chosen):,} of {truth.size:,} entries, drawn at random." * (len(chosen) < truth.size)
+    caption = (
+        f"{len(chosen):,} of {truth.size:,} entries, drawn at random." if len(chosen) < truth.size else ""
+    )
     across, up = (Axis(label, "signed-log", floor) for label in ("exact", "approximate"))
     return Plot(f"{name} against the truth", across, up, series, caption=caption)
 

@@ -1,5 +1,6 @@
 """A `Curvature` as text, figures and JSON keys. A number that is only bounded is shown as its bounds."""
 
+from collections.abc import Iterator
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 from math import isfinite
 from typing import Any
@@ -8,11 +9,11 @@ import numpy as np
 
 from hesscli.analysis.curvature import Curvature
 from hesscli.analysis.verdict import Kind
-from hesscli.arrays import Array
 from hesscli.linalg.eigenpairs import Bounds
-from hesscli.report.document import Cell, Facts, Note, Part, Section, Tone, Verdict
+from hesscli.report.document import Fact, Facts, Note, Part, Section
 from hesscli.report.figures import Axis, Plot, Series
-from hesscli.report.text import MISSING, estimate, number
+from hesscli.report.formats import pick
+from hesscli.text import MISSING, Tone, Verdict, estimate, number
 
 _AT_EACH_END = 5
 _TONES: dict[Kind, Tone] = {
@@ -37,7 +38,7 @@ def bounded(bounds: Bounds | None, digits: int = 4) -> str:
 
 
 def _outwards(bound: float, rounding: str) -> str:
-    """Rounded away from the truth, so that the printed interval still holds it."""
+    """Return the bound rounded away from the truth, so that the printed interval still holds it."""
     return number(float(Context(3, rounding).create_decimal(bound)))
 
 
@@ -48,8 +49,8 @@ def eigenvalue_section(curvature: Curvature) -> Section:
     return Section("Eigenvalues", [*parts, _plot(curvature)])
 
 
-def curvature_facts(curvature: Curvature) -> list[tuple[str, Cell]]:
-    """The signs, trace, condition number and ceiling on the learning rate."""
+def curvature_facts(curvature: Curvature) -> Iterator[Fact]:
+    """Yield the signs, trace, condition number and ceiling on the learning rate."""
     signs, step = curvature.signs, curvature.stable_step
     if signs.exact:
         counts = f"{signs.negative:,} negative, {signs.zero:,} zero, {signs.positive:,} positive"
@@ -62,17 +63,12 @@ def curvature_facts(curvature: Curvature) -> list[tuple[str, Cell]]:
         condition += ": the eigenvalues run down into round-off"
     elif curvature.condition and signs.zero:
         condition += f" over the non-zero eigenvalues (rank {curvature.size - signs.zero:,})"
-    rows: list[tuple[str, Cell]] = [
-        ("Signs", counts),
-        ("Trace", estimate(curvature.trace, curvature.trace_error)),
-        ("Condition", condition),
-    ]
+    yield "Signs", counts
+    yield "Trace", estimate(curvature.trace, curvature.trace_error)
+    yield "Condition", condition
     if step:
-        rows.append(
-            ("Rate ceiling", f"{number(step)}: full-batch gradient descent is unstable here above it")
-        )
-        rows.append(("", Note("local, and no safe rate: training can diverge well below it", "muted")))
-    return rows
+        yield "Rate ceiling", f"{number(step)}: full-batch gradient descent is unstable here above it"
+        yield "", Note("local, and no safe rate: training can diverge well below it", "muted")
 
 
 def curvature_verdict(curvature: Curvature) -> Verdict | None:
@@ -86,41 +82,28 @@ def curvature_keys(curvature: Curvature) -> dict[str, Any]:
     return {
         "verdict": curvature.verdict and curvature.verdict.kind,
         "verdict_sentence": curvature.verdict and curvature.verdict.sentence,
-        "converged": curvature.converged,
-        "trace": curvature.trace,
-        "trace_error": curvature.trace_error,
-        "smallest": curvature.smallest,
-        "largest": curvature.largest,
-        "condition": curvature.condition,
-        "signs": curvature.signs,
-        "zero_tolerance": curvature.zero_tolerance,
-        "stable_step": curvature.stable_step,
+        **pick(curvature, "converged trace trace_error"),
+        "smallest": pick(curvature.smallest, "low high"),
+        "largest": pick(curvature.largest, "low high"),
+        "condition": curvature.condition and pick(curvature.condition, "low high"),
+        "signs": pick(curvature.signs, "negative zero positive exact"),
+        **pick(curvature, "zero_tolerance stable_step"),
     }
 
 
-def _without_round_off(curvature: Curvature) -> Array:
-    return np.where(np.abs(curvature.eigenvalues) > curvature.zero_tolerance, curvature.eigenvalues, 0)
-
-
-def _ends(curvature: Curvature) -> list[tuple[str, Cell]]:
-    values, split = _without_round_off(curvature), curvature.bottom_count
+def _ends(curvature: Curvature) -> Iterator[Fact]:
+    values, split = curvature.without_round_off(curvature.eigenvalues), curvature.bottom_count
     bottom, top = (values, values) if curvature.complete else (values[:split], values[split:])
-    rows: list[tuple[str, Cell]] = []
-    for name, end, bounds in (
-        ("Largest", top[::-1], curvature.largest),
-        ("Smallest", bottom, curvature.smallest),
-    ):
-        rows.append((name, ", ".join(map(number, end[:_AT_EACH_END]))))
-        if (curvature.complete or not curvature.converged) and (text := bounded(bounds)) != number(
-            bounds.low
-        ):
-            rows.append(("", Note(f"an estimate; the true one is {text}", "warn")))
-    return rows
+    ends = {"Largest": (top[::-1], curvature.largest), "Smallest": (bottom, curvature.smallest)}
+    for name, (end, bounds) in ends.items():
+        yield name, ", ".join(map(number, end[:_AT_EACH_END]))
+        if (curvature.complete or not curvature.converged) and bounded(bounds) != number(bounds.low):
+            yield "", Note(f"an estimate; the true one is {bounded(bounds)}", "warn")
 
 
 def _plot(curvature: Curvature) -> Plot:
-    """Every eigenvalue against its rank. Where only the ends are known, they stand side by side."""
-    values = _without_round_off(curvature)[::-1]
+    """Return every eigenvalue against its rank. Where only the ends are known, they stand side by side."""
+    values = curvature.without_round_off(curvature.eigenvalues)[::-1]
     signs = np.sign(values)
     ranks = np.arange(1, len(values) + 1)
     series = [

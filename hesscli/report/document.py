@@ -3,13 +3,12 @@
 Every string is plain text, to be shown as it is: the renderers do the escaping.
 """
 
-from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from hesscli.arrays import Array
 from hesscli.report.figures import Figure
-
-Tone = Literal["plain", "muted", "good", "warn", "bad"]
+from hesscli.text import Tone, Verdict
 
 
 class Note(NamedTuple):
@@ -20,12 +19,13 @@ class Note(NamedTuple):
 
 
 Cell = str | Note
+Fact = tuple[str, Cell]
 
 
 class Facts(NamedTuple):
     """Names beside their values. An empty name continues the row above."""
 
-    rows: Sequence[tuple[str, Cell]]
+    rows: Sequence[Fact]
 
 
 class Table(NamedTuple):
@@ -54,12 +54,6 @@ class Listing(NamedTuple):
     lines: Sequence[str]
 
 
-class Verdict(NamedTuple):
-    headline: str  # a word or a few
-    detail: str = ""  # whole sentences
-    tone: Tone = "plain"
-
-
 Part = Note | Facts | Table | BlockGrid | Listing | Verdict | Figure
 
 
@@ -77,3 +71,8 @@ class Document(NamedTuple):
 
 def as_note(cell: Cell) -> Note:
     return cell if isinstance(cell, Note) else Note(cell)
+
+
+def named(name: str, cells: Iterable[Cell]) -> list[Fact]:
+    """Return one fact that runs over several rows."""
+    return [("" if index else name, cell) for index, cell in enumerate(cells)]

@@ -4,25 +4,25 @@ from collections.abc import Iterator
 from itertools import product
 from typing import Any
 
-from hesscli.analysis.gate.spot_check import SpotCheck
 from hesscli.api.exact import STAGES, ExactResult
 from hesscli.report.curvature import curvature_keys, curvature_verdict, eigenvalue_section
-from hesscli.report.document import BlockGrid, Cell, Document, Facts, Note, Section
+from hesscli.report.document import BlockGrid, Document, Fact, Facts, Note, Section
 from hesscli.report.figures import HeatMap
+from hesscli.report.formats import pick
 from hesscli.report.layers import layer_keys, layer_section
-from hesscli.report.opening import opening, setting_keys, subject, tensor_keys, time_facts
-from hesscli.report.text import counted, number
-
-_SUSPICIOUS = 1e-5  # relative discrepancy
+from hesscli.report.opening import opening, setting_keys, subject, tensor_keys, tensor_spans, time_facts
+from hesscli.spelling import flag
+from hesscli.text import counted, number
 
 
 def document(result: ExactResult) -> Document:
+    hint = "" if result.hessian is None else f" unless {flag('all_eigenvalues')} asks"
     sections = [
         opening(result.setting),
         _hessian(result),
         _blocks(result),
         _eigenvalues(result),
-        layer_section(result.layers, "" if result.hessian is None else " unless --all-eigenvalues asks"),
+        layer_section(result.layers, hint),
     ]
     return Document("exact", subject(result.setting), sections, curvature_verdict(result.curvature))
 
@@ -42,36 +42,33 @@ def json_keys(result: ExactResult) -> dict[str, Any]:
         ],
         "block_norm_error": result.blocks.relative_error,
         **layer_keys(result.layers),
-        "directions": result.discrepancy.directions,
-        "max_discrepancy": result.discrepancy.max_discrepancy,
-        "max_relative_discrepancy": result.discrepancy.max_relative_discrepancy,
+        **pick(result.discrepancy, "directions max_discrepancy max_relative_discrepancy"),
         "saved": result.saved,
         "timings": {stage: result.timings.get(stage) for stage in STAGES},
     }
 
 
 def _hessian(result: ExactResult) -> Section:
-    facts = Facts([*_matrix(result), *_discrepancy(result.discrepancy), *time_facts(result.timings)])
+    facts = Facts([*_facts(result), *time_facts(result.timings)])
     if result.hessian is None:
         return Section("Hessian", [facts])
-    spans = [(tensor.label, tensor.size) for tensor in result.layout.tensors]
     caption = "Blue is positive and red negative, on a log scale. Lines mark where each tensor ends."
-    return Section("Hessian", [facts, HeatMap("The matrix", result.hessian, spans, caption=caption)])
+    return Section(
+        "Hessian",
+        [facts, HeatMap("The matrix", result.hessian, tensor_spans(result.layout), caption=caption)],
+    )
 
 
-def _matrix(result: ExactResult) -> Iterator[tuple[str, Cell]]:
-    if result.hessian is None:
+def _facts(result: ExactResult) -> Iterator[Fact]:
+    size, found = result.layout.size, result.discrepancy
+    if result.why_no_matrix:
         yield "Matrix", Note("not formed: the results come from Hessian products", "warn")
-        yield "", result.why_no_matrix or ""
-        return
-    size = len(result.hessian)
-    yield "Matrix", f"{size:,} x {size:,}, exact" + (f", saved to {result.saved}" if result.saved else "")
-
-
-def _discrepancy(found: SpotCheck) -> Iterator[tuple[str, Cell]]:
-    miss = f"max {number(found.max_discrepancy, 2)} ({number(found.max_relative_discrepancy, 2)} relative)"
-    yield "Discrepancy", f"{miss} along {counted(found.directions, 'differenced direction')}"
-    if not found.max_relative_discrepancy <= _SUSPICIOUS:
+        yield "", result.why_no_matrix
+    else:
+        yield "Matrix", f"{size:,} x {size:,}, exact" + (f", saved to {result.saved}" if result.saved else "")
+    error = f"max {number(found.max_discrepancy, 2)} ({number(found.max_relative_discrepancy, 2)} relative)"
+    yield "Discrepancy", f"{error} along {counted(found.directions, 'differenced direction')}"
+    if result.discrepancy_is_suspicious:
         yield "", Note("larger than usual: `hesscli check` tells round-off from a fault", "warn")
 
 
@@ -89,5 +86,5 @@ def _eigenvalues(result: ExactResult) -> Section:
     section = eigenvalue_section(result.curvature)
     if result.curvature.complete or result.hessian is None:
         return section
-    hint = Note("Only the ends were computed; --all-eigenvalues gives the rest.", "muted")
+    hint = Note(f"Only the ends were computed; {flag('all_eigenvalues')} gives the rest.", "muted")
     return section._replace(parts=[*section.parts, hint])

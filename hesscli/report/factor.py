@@ -1,23 +1,19 @@
 """The report of `factor`."""
 
 from collections.abc import Iterator
-from itertools import compress
 from typing import Any
 
 import numpy as np
 
 from hesscli.api.factor import FactorResult
-from hesscli.arrays import Array
-from hesscli.ensemble.selection import MIN_GAIN
-from hesscli.report.document import Cell, Document, Facts, Note, Part, Section, Table
+from hesscli.ensemble.unsupervised import MIN_GAIN
+from hesscli.report.document import Document, Fact, Facts, Note, Part, Section, Table
 from hesscli.report.figures import Axis, Bars, Plot, Series
-from hesscli.report.learning import concluded, cost_facts, cost_plot, run_cautions, run_keys, units_text
-from hesscli.report.text import counted, number
+from hesscli.report.formats import pick
+from hesscli.report.learning import cost_facts, cost_plot, run_keys, units_text, with_cautions
+from hesscli.text import counted, number
 
 _MAX_COLUMNS = 20
-_MAX_CURVES = 3
-_MAX_POINTS = 3000
-_EXACT = 1e-6  # a column's noise over its spread
 
 
 def document(result: FactorResult) -> Document:
@@ -30,62 +26,45 @@ def document(result: FactorResult) -> Document:
     if result.saved:
         text = f"{result.saved}: the decoder, with the sources as inputs and the rows as targets"
         sections.append(Section("Saved", [Facts([("File", text)])]))
-    in_use = f"{result.factors.in_use.sum()} of {counted(result.settings.sources, 'source')} in use"
-    headline = in_use if result.factors.decided else "Undecided how many sources there are"
-    report = Document("factor", result.path or "(rows in memory)", sections)
-    return concluded(report, headline, _summary(result), list(_cautions(result)))
+    subject = result.path or "(rows in memory)"
+    return with_cautions(Document("factor", subject, sections, result.verdict), result.cautions)
 
 
 def json_keys(result: FactorResult) -> dict[str, Any]:
-    factors, settings = result.factors, result.settings
+    factors = result.factors
     return {
-        "path": result.path,
-        "samples": len(result.rows),
-        "columns": result.columns,
-        "notes": result.notes,
-        "seed": settings.seed,
-        "sources": settings.sources,
-        "hidden": settings.hidden,
-        "costs": result.costs,
-        "noise_std": result.noise_std,
-        "reconstruction_mse": result.reconstruction_mse,
-        "pca_mse": result.pca_mse,
+        **pick(result, "path samples columns notes"),
+        **pick(result.settings, "seed sources hidden"),
+        **pick(result, "costs noise_std reconstruction_mse pca_mse"),
         "sources_in_use": factors.in_use.sum(),
         "source_in_use": factors.in_use,
         "decided": factors.decided,
         "columns_depend": factors.dependent,
-        "costs_by_sources": factors.costs_by_sources,
-        "restart_costs": factors.restart_costs,
+        **pick(factors, "costs_by_sources restart_costs"),
         **run_keys(factors.run),
-        "cautions": list(_cautions(result)),
-        "saved": result.saved,
-        "timings": result.timings,
+        **pick(result, "cautions saved timings"),
     }
 
 
-def _setting(result: FactorResult) -> Iterator[tuple[str, Cell]]:
+def _setting(result: FactorResult) -> Iterator[Fact]:
     settings, columns = result.settings, counted(len(result.columns), "column")
-    yield "Data", f"{counted(len(result.rows), 'row')} of {columns}"
-    if constant := np.count_nonzero(_spreads(result) == 0):
+    yield "Data", f"{counted(result.samples, 'row')} of {columns}"
+    if constant := np.count_nonzero(result.factors.column_stds == 0):
         yield "", f"{counted(int(constant), 'constant column')} left out of the learning"
     yield from (("", note) for note in result.notes)
-    yield (
-        "Decoder",
-        f"up to {counted(settings.sources, 'source')}, {counted(settings.hidden, 'tanh unit')}, {columns}",
-    )
+    sources, units = counted(settings.sources, "source"), counted(settings.hidden, "tanh unit")
+    yield "Decoder", f"up to {sources}, {units}, {columns}"
 
 
-def _learning(result: FactorResult) -> Iterator[tuple[str, Cell]]:
-    factors, run = result.factors, result.factors.run
+def _learning(result: FactorResult) -> Iterator[Fact]:
+    factors, run, settings = result.factors, result.factors.run, result.settings
     yield from cost_facts(run)
     if len(costs := factors.restart_costs) > 1:
-        yield (
-            "Starts",
-            f"the best of {len(costs):,} (seed {result.settings.seed}); the worst cost {costs.max():,.2f}",
-        )
+        worst = f"the worst cost {costs.max():,.2f}"
+        yield "Starts", f"the best of {len(costs):,} (seed {settings.seed}); {worst}"
     yield "Noise", f"std {number(run.noise_std)}"
     (off,) = run.switched_off.values()
-    yield "Units off", f"{len(off):,} of {result.settings.hidden:,}" + f": {units_text(off)}" * bool(len(off))
+    yield "Units off", f"{len(off):,} of {settings.hidden:,}" + (f": {units_text(off)}" if len(off) else "")
 
 
 def _source_table(result: FactorResult) -> Table | Note:
@@ -105,20 +84,19 @@ def _source_table(result: FactorResult) -> Table | Note:
 
 
 def _source_plots(result: FactorResult) -> Iterator[Plot]:
-    """The sources that are best determined: two against each other, and the first against some columns."""
+    """Yield the two best determined sources against each other, and the first against some columns."""
     if not result.factors.in_use.any():
         return
-    mean, variance = result.factors.sources
-    first, *others = np.argsort(variance.mean(0) / (mean.var(0) + variance.mean(0)))
-    some = slice(None, None, 1 + len(mean) // _MAX_POINTS)
-    source, rows, axis = mean[some, first], result.rows[some], Axis(f"source {first}")
+    first, *others = result.factors.best_determined
+    sources, columns = np.split(result.factors.excerpt.T, [result.settings.sources])
+    axis = Axis(f"source {first}")
     if others and result.factors.in_use[others[0]]:
-        points = Series("", source, mean[some, others[0]], "points", colour_by=rows[:, 0])
+        points = Series("", sources[first], sources[others[0]], "points", colour_by=columns[0])
         caption = f"The posterior mean for each row, coloured by column {result.columns[0]}."
         yield Plot("The sources", axis, Axis(f"source {others[0]}"), [points], caption=caption)
     curves = [
-        Series(name, source, rows[:, place], "points")
-        for place, name in enumerate(result.columns[:_MAX_CURVES])
+        Series(name, sources[first], column, "points")
+        for name, column in zip(result.columns, columns, strict=False)
     ]
     yield Plot(
         "The data along a source", axis, Axis("value"), curves, caption="A point for each row and column."
@@ -128,15 +106,10 @@ def _source_plots(result: FactorResult) -> Iterator[Plot]:
 def _reconstruction(result: FactorResult) -> list[Part]:
     factors = result.factors
     errors, pca = factors.reconstruction_errors, factors.pca_errors
-    columns = np.column_stack([_spreads(result), factors.run.noise_stds, errors, pca])
+    columns = np.column_stack([factors.column_stds, factors.run.noise_stds, errors, pca])
     shown = np.sort(np.argsort(-errors, kind="stable")[:_MAX_COLUMNS])
     names = [result.columns[place] for place in shown]
-    overall = (
-        np.sqrt(result.rows.var(0).mean()),
-        result.noise_std,
-        result.reconstruction_mse,
-        result.pca_mse,
-    )
+    overall = (factors.data_std, result.noise_std, result.reconstruction_mse, result.pca_mse)
     rows = [
         (name, *(number(value) for value in values))
         for name, values in (*zip(names, columns[shown], strict=True), ("(all)", overall))
@@ -151,33 +124,3 @@ def _reconstruction(result: FactorResult) -> list[Part]:
         Table(("Column", "Std", "Noise std", "Error", "PCA's error"), rows, caption),
         Bars("Error beside PCA's", Axis("mean squared error", "log"), names, groups),
     ]
-
-
-def _spreads(result: FactorResult) -> Array:
-    """Each column's standard deviation, which for a constant one is exactly 0."""
-    return (result.rows - result.rows[0]).std(0)
-
-
-def _summary(result: FactorResult) -> str:
-    factors, noise = result.factors, f"The noise std is {number(result.noise_std, 3)}."
-    if not factors.decided:
-        return f"So far the best model has {counted(int(factors.in_use.sum()), 'source')}. {noise}"
-    if not factors.in_use.any():
-        return f"The columns are explained as independent noise. {noise}"
-    ours, pca = result.reconstruction_mse, result.pca_mse
-    is_linear = (factors.pca_errors <= (_EXACT * _spreads(result)) ** 2).all()
-    beside = "PCA leaves none" if is_linear else f"that is {number(ours / pca, 2)} times PCA's"
-    may_be_more = factors.in_use.all() and result.settings.sources + 1 < np.count_nonzero(_spreads(result))
-    more = " No more sources were tried; --sources allows more." if may_be_more else ""
-    return f"{noise} The squared error is {number(ours, 3)}; {beside}.{more}"
-
-
-def _cautions(result: FactorResult) -> Iterator[str]:
-    factors, run = result.factors, result.factors.run
-    if not factors.decided:
-        yield "The sweeps ran out while another number of sources was catching up; raise --sweeps."
-    elif factors.dependent and not factors.in_use.any():
-        yield "Yet a rank test shows that they depend on one another, too weakly for a source to gain."
-    if exact := [*compress(result.columns, run.noise_stds < _EXACT * _spreads(result))]:
-        yield f"Column {exact[0]} is fitted exactly; if it is derived from others, --drop it."
-    yield from run_cautions(run)

@@ -4,8 +4,10 @@ from typing import Any
 
 from hesscli.api.info import InfoResult
 from hesscli.report.document import Document, Facts, Listing, Note, Section, Table
+from hesscli.report.formats import pick
 from hesscli.report.opening import opening, setting_keys, subject, tensor_keys
-from hesscli.report.text import MISSING, dimensions
+from hesscli.spelling import flag
+from hesscli.text import MISSING, dimensions
 
 
 def document(result: InfoResult) -> Document:
@@ -19,12 +21,11 @@ def document(result: InfoResult) -> Document:
 def json_keys(result: InfoResult) -> dict[str, Any]:
     return {
         **setting_keys(result.setting),
-        "inputs": result.inputs,
+        "inputs": [pick(source, "name shape") for source in result.inputs],
         "outputs": result.outputs,
-        "layers": result.layers,
+        "layers": [pick(layer, "name kind activation weights fixed_weights") for layer in result.layers],
         "tensors": tensor_keys(result.layout),
-        "labels": result.labels,
-        "missing": result.missing,
+        **pick(result, "labels missing"),
     }
 
 
@@ -48,11 +49,10 @@ def _weight_order(result: InfoResult) -> Section:
         for tensor in result.layout.tensors
     ]
     caption = "Each tensor is flattened in C order, and kernels are (in, out)."
-    table = Table(("Tensor", "Shape", "Size", "Positions"), rows, caption, text_columns=(0, 1))
+    hint = f" {flag('weight_order')} lists every weight." if result.labels is None else ""
+    table = Table(("Tensor", "Shape", "Size", "Positions"), rows, caption + hint, text_columns=(0, 1))
     if result.labels is None:
-        return Section(
-            "Weight order", [table._replace(caption=f"{caption} --weight-order lists every weight.")]
-        )
+        return Section("Weight order", [table])
     digits = len(str(len(result.labels) - 1))
     lines = [f"{position:>{digits}}  {label}" for position, label in enumerate(result.labels)]
     return Section("Weight order", [table, Listing(lines)])

@@ -3,7 +3,7 @@
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from hesscli.api.check import CheckResult, ModelCheck, UnusableModel
-from hesscli.report.text import printable
+from hesscli.text import printable
 
 
 def render_junit(result: CheckResult) -> bytes:

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from hesscli.analysis.layers import LayerCurvature, Layers
-from hesscli.report.document import Cell, Facts, Part, Section, Table
+from hesscli.report.document import Fact, Facts, Part, Section, Table
 from hesscli.report.figures import Axis, Bars
-from hesscli.report.text import MISSING, counted, number, percent
+from hesscli.report.formats import pick
+from hesscli.text import MISSING, counted, number
 
 
 def layer_section(layers: Layers, unsolved_hint: str = "") -> Section:
@@ -18,21 +19,20 @@ def layer_section(layers: Layers, unsolved_hint: str = "") -> Section:
         "Trace": _trace,
     }
     captions = ["Each layer's diagonal block."]
-    sizes = np.abs([layer.trace for layer in layers])
-    bars = [("trace", 100 * sizes / (sizes.sum() or 1.0))]
+    bars = [("trace", 100 * layers.trace_shares)]
     if layers[0].largest is not None:
         columns["Largest"] = _largest
     if any(layer.rank is not None for layer in layers):
         columns |= {"Smallest": lambda layer: number(layer.smallest, 3), "Condition": _condition}
         captions.append("Condition is over its non-zero eigenvalues.")
-        if any(_condition(layer) == "singular" for layer in layers):
+        if any(layer.is_singular for layer in layers):
             captions.append("A singular block's run down into round-off.")
         if any(layer.rank is None for layer in layers):
             captions.append(f"A dash marks what would cost too much{unsolved_hint}.")
         if layers[0].share is None:  # 80 columns have no room for both
             columns["Rank"] = lambda layer: MISSING if layer.rank is None else f"{layer.rank:,}"
     if layers[0].share is not None:
-        columns["Share"] = lambda layer: percent(layer.share or 0.0)
+        columns["Share"] = lambda layer: f"{layer.share:.1%}"
         bars.append(("top eigenvector", 100 * np.array([layer.share for layer in layers])))
         captions.append("Share is of the model's sharpest direction.")
     if any(layer.is_estimate for layer in layers):
@@ -48,11 +48,15 @@ def layer_section(layers: Layers, unsolved_hint: str = "") -> Section:
 
 
 def layer_keys(layers: Layers) -> dict[str, Any]:
-    sharpest = layers.sharpest and layers.sharpest.name
-    return {"layers": layers, "sharpest_layer": sharpest, "between_layers": layers.is_spread}
+    names = "name weights trace trace_error largest largest_residual share smallest rank condition"
+    return {
+        "layers": [pick(layer, names) for layer in layers],
+        "sharpest_layer": layers.sharpest and layers.sharpest.name,
+        "between_layers": layers.is_spread,
+    }
 
 
-def _standouts(layers: Layers) -> Iterator[tuple[str, Cell]]:
+def _standouts(layers: Layers) -> Iterator[Fact]:
     """Yield the answers to "which layer?", where there is more than one to choose from."""
     if layers.sharpest:
         spread = "spread between layers; " if layers.is_spread else ""
@@ -61,8 +65,8 @@ def _standouts(layers: Layers) -> Iterator[tuple[str, Cell]]:
         yield "Sharpness", "lies between layers: it takes weights of several to move together"
     if worst := layers.worst_conditioned:
         unknown = sum(layer.condition is None for layer in layers)
-        doubt = f" (leaving out {counted(unknown, 'layer')})" if unknown else ""
-        yield "Condition", f"worst in {worst.name}, at {_condition(worst)}{doubt}"
+        others = f" (leaving out {counted(unknown, 'layer')})" if unknown else ""
+        yield "Condition", f"worst in {worst.name}, at {_condition(worst)}{others}"
 
 
 def _trace(layer: LayerCurvature) -> str:
@@ -76,4 +80,4 @@ def _largest(layer: LayerCurvature) -> str:
 
 
 def _condition(layer: LayerCurvature) -> str:
-    return "singular" if layer.rank and layer.condition is None else number(layer.condition, 3)
+    return "singular" if layer.is_singular else number(layer.condition, 3)

@@ -1,41 +1,35 @@
 """What `posterior` and `factor` both say about a run of ensemble learning."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from hesscli.arrays import Indices
 from hesscli.ensemble.summary import Run
-from hesscli.report.document import Cell, Document, Note, Section, Verdict
+from hesscli.report.document import Document, Fact, Note, Section
 from hesscli.report.figures import Axis, Plot, Series
-from hesscli.report.text import counted, number
+from hesscli.report.formats import pick
+from hesscli.text import counted, number
 
 _MAX_LISTED = 12
 
 
 def run_keys(run: Run) -> dict[str, Any]:
-    return {
-        "moments": run.rule,
-        "converged": run.converged,
-        "sampled_cost": run.sampled_cost,
-        "sampled_cost_error": run.sampled_cost_error,
-        "noise_stds": run.noise_stds,
-        "switched_off": run.switched_off,
-    }
+    figures = pick(run, "converged sampled_cost sampled_cost_error noise_stds switched_off")
+    return {"moments": run.rule, **figures}
 
 
-def cost_facts(run: Run) -> list[tuple[str, Cell]]:
+def cost_facts(run: Run) -> Iterator[Fact]:
     sweeps = counted(len(run.costs), "sweep")
     state = "settled" if run.converged else "still falling"
     sampled = f"{run.sampled_cost:,.2f} +/- {number(run.sampled_cost_error, 2)} (estimate, from draws)"
-    return [
-        ("Cost", f"{run.costs[-1]:,.2f} nats after {sweeps}, {state}"),
-        ("Sampled cost", Note(sampled, "plain" if run.moments_hold else "warn")),
-    ]
+    yield "Cost", f"{run.costs[-1]:,.2f} nats after {sweeps}, {state}"
+    yield "Sampled cost", Note(sampled, "plain" if run.moments_hold else "warn")
 
 
 def cost_plot(run: Run) -> Plot:
-    """It shows the gain still to come on a log scale, since the first sweeps dwarf the last."""
+    """Return the gain still to come on a log scale, since the first sweeps dwarf the last."""
     sweeps, excess = np.arange(1, len(run.costs) + 1), run.costs - run.costs[-1]
     return Plot(
         "Cost by sweep",
@@ -47,21 +41,14 @@ def cost_plot(run: Run) -> Plot:
     )
 
 
-def run_cautions(run: Run) -> Iterator[str]:
-    if not run.moments_hold:
-        gap = abs(run.sampled_cost - run.costs[-1])
-        yield f"The cost is {number(gap)} nats from its sampled value, so the variances are rough."
-    if run.is_unfinished:
-        yield "The cost was still falling; raise --sweeps."
-
-
-def concluded(document: Document, headline: str, summary: str, cautions: Sequence[str]) -> Document:
-    """The verdict carries the first caution, and a last section any others."""
+def with_cautions(document: Document, cautions: list[str]) -> Document:
+    """Return the document with the first caution in its verdict, and any others in a last section."""
     others = [Section("Also note", [Note(text, "warn") for text in cautions[1:]])] if cautions[1:] else []
-    verdict = Verdict(headline, " ".join([summary, *cautions[:1]]), "warn" if cautions else "good")
+    verdict = document.verdict
+    verdict = verdict and verdict._replace(detail=" ".join([verdict.detail, *cautions[:1]]))
     return document._replace(sections=[*document.sections, *others], verdict=verdict)
 
 
-def units_text(units: Sequence[int] | np.ndarray) -> str:
-    """Such as "0, 3, 4", counted from 0 as in a weight's label."""
+def units_text(units: Indices) -> str:
+    """Return a list such as "0, 3, 4", counted from 0 as in a weight's label."""
     return ", ".join(map(str, units[:_MAX_LISTED])) + (", ..." if len(units) > _MAX_LISTED else "")

@@ -5,18 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from hesscli.analysis.curvature import Curvature
 from hesscli.analysis.spectrum import Profile
 from hesscli.api.spectrum import Checkpoint, SpectrumResult
 from hesscli.arrays import Array
 from hesscli.engine.operators import MATRICES
+from hesscli.linalg.stochastic import Density
 from hesscli.report.curvature import curvature_facts, curvature_keys, curvature_verdict
-from hesscli.report.density import density_keys, density_section
 from hesscli.report.document import Cell, Document, Facts, Note, Part, Section, Table
 from hesscli.report.figures import Axis, Plot, Series
+from hesscli.report.formats import pick
 from hesscli.report.layers import layer_keys, layer_section
 from hesscli.report.opening import opening, setting_keys, subject, time_facts
-from hesscli.report.text import MISSING, counted, number
+from hesscli.spelling import flag
+from hesscli.text import MISSING, counted, number, percent
 
 
 def document(result: SpectrumResult) -> Document:
@@ -25,7 +26,7 @@ def document(result: SpectrumResult) -> Document:
     sections.append(opening(result.setting, "The last checkpoint" if several else "Setting"))
     sections += [_eigenvalues(result), layer_section(result.layers)]
     if result.density is not None:
-        sections.append(density_section(result.density, result.curvature.size))
+        sections.append(_density(result.density, result.curvature.size))
     if result.profile is not None:
         sections.append(_profile(result.profile))
     title, verdict = subject(result.setting), curvature_verdict(result.curvature)
@@ -48,17 +49,11 @@ def json_keys(result: SpectrumResult) -> dict[str, Any]:
         **curvature_keys(result.curvature),
         "converged": result.converged,
         **layer_keys(result.layers),
-        "density": result.density and density_keys(result.density),
-        "route": result.route,
-        "products": result.products,
+        "density": result.density and _density_keys(result.density),
+        **pick(result, "route products"),
         "probes": result.diagonal.probes,
         "checkpoints": [
-            {
-                **setting_keys(row.setting),
-                "top": row.top,
-                "bottom": row.bottom,
-                **curvature_keys(row.curvature),
-            }
+            setting_keys(row.setting) | pick(row, "top bottom") | curvature_keys(row.curvature)
             for row in result.checkpoints
         ],
         "timings": result.timings,
@@ -70,13 +65,8 @@ def _eigenvalues(result: SpectrumResult) -> Section:
     if rows := list(_pairs(result)):
         parts.append(Table(("", "Eigenvalue", "Residual", "Converged"), rows))
     if not result.curvature.converged:
-        advice = f"Try --products {4 * result.products}, or fewer --rows."
-        parts.append(
-            Note(
-                f"A value that has not converged is an estimate of its end. {advice}",
-                "warn",
-            )
-        )
+        advice = f"Try {flag('products', 4 * result.products)}, or fewer {flag('rows')}."
+        parts.append(Note(f"A value that has not converged is an estimate of its end. {advice}", "warn"))
     route = (
         "from the whole matrix" if result.route == "matrix" else f"from {counted(result.products, 'product')}"
     )
@@ -86,23 +76,19 @@ def _eigenvalues(result: SpectrumResult) -> Section:
 
 
 def _pairs(result: SpectrumResult) -> Iterator[Sequence[Cell]]:
-    """In descending order throughout."""
+    """Yield a row for each eigenvalue, in descending order throughout."""
     for name, pairs, order in (("Top", result.top, 1), ("Bottom", result.bottom, -1)):
         for index in range(len(pairs))[::order]:
-            value = _eigenvalue(pairs.values[index], result.curvature, digits=8)
+            value = number(result.curvature.without_round_off(pairs.values)[index], 8)
             converged = "yes" if pairs.converged[index] else Note("no", "warn")
             yield f"{name} {index + 1}", value, number(pairs.residuals[index], 1), converged
 
 
-def _eigenvalue(value: float, curvature: Curvature, digits: int = 4) -> str:
-    return number(value if abs(value) > curvature.zero_tolerance else 0.0, digits)
-
-
 def _checkpoints(checkpoints: Sequence[Checkpoint]) -> Section:
-    def end(checkpoint: Checkpoint, values: Array) -> str:
+    def end(row: Checkpoint, values: Array) -> str:
         if not len(values):
             return MISSING
-        return _eigenvalue(values[0], checkpoint.curvature) + ("" if checkpoint.curvature.converged else "*")
+        return number(row.curvature.without_round_off(values)[0]) + ("" if row.curvature.converged else "*")
 
     rows = [
         (
@@ -112,7 +98,7 @@ def _checkpoints(checkpoints: Sequence[Checkpoint]) -> Section:
             number(row.setting.gradient_norm, 2),
             end(row, row.top),
             end(row, row.bottom),
-            number(row.curvature.trace) + "*" * bool(row.curvature.trace_error),
+            number(row.curvature.trace) + ("*" if row.curvature.trace_error else ""),
         )
         for place, row in enumerate(checkpoints, start=1)
     ]
@@ -150,12 +136,45 @@ def _profile(profile: Profile) -> Section:
         Series("parabola", profile.steps, profile.parabola, "dashed"),
     ]
     caption = "Where the curves part, the eigenvalue no longer describes the loss."
-    plot = Plot(
-        "Loss along the top eigenvector",
-        Axis("step"),
-        Axis("loss"),
-        series,
-        caption=caption,
-        in_terminal=True,
-    )
+    across, up = Axis("step"), Axis("loss")
+    plot = Plot("Loss along the top eigenvector", across, up, series, caption=caption, in_terminal=True)
     return Section("Sharpest direction", [plot])
+
+
+def _density(density: Density, size: int) -> Section:
+    edges, shares, errors = density.histogram()
+    counts = [
+        f"{round(count):,}" if density.exact else f"{_count(count)} +/- {_count(error)}"
+        for count, error in zip(shares * size, errors * size, strict=True)
+    ]
+    rows = [
+        (f"{number(low)} to {number(high)}", percent(share), count)
+        for low, high, share, count in zip(edges, edges[1:], shares, counts, strict=False)
+        if share
+    ]
+    method = "Counted from all the eigenvalues."
+    if not density.exact:
+        method = (
+            f"Estimated by Lanczos quadrature from {counted(len(density.nodes), 'random vector')}."
+            " The 95% error bars leave out the blur of the quadrature, which is greatest near zero."
+        )
+    table = Table(("Range", "Share", "Eigenvalues"), rows[::-1], method)
+    return Section("Density", [table, _density_plot(density, size)])
+
+
+def _density_keys(density: Density) -> dict[str, Any]:
+    edges, shares, errors = density.histogram()
+    return {"edges": edges, "shares": shares, "errors": errors, **pick(density, "nodes weights exact")}
+
+
+def _count(estimate: float) -> str:
+    return f"{estimate:,.0f}" if estimate >= 10 else f"{estimate:.1f}"
+
+
+def _density_plot(density: Density, size: int) -> Plot:
+    edges, shares, _ = density.histogram(bins_per_decade=3 if density.exact else 2)
+    outline = Series("", np.repeat(edges, 2), np.pad(np.repeat(shares * size, 2), 1), "area")
+    across = Axis("eigenvalue", "signed-log", float(np.abs(edges).min()))
+    title = "Spectral density" if density.exact else "Spectral density (estimate)"
+    up = Axis("eigenvalues in the bin", "signed-log", linear_below=1)
+    return Plot(title, across, up, [outline], in_terminal=True)

@@ -10,7 +10,7 @@ import hesscli
 from hesscli.analysis import planner
 from hesscli.analysis.blocks import norms_of_matrix
 from hesscli.network.layout import Layout
-from hesscli.report.page.heat_map import pooled
+from hesscli.report.page.drawing import pooled
 from tests.cli.models import random_model, write_model
 from tests.commands import run, run_json
 

@@ -35,7 +35,9 @@ def with_known_inputs(model, rng, rule="gauss-hermite"):
     x[0] = 0
     objective = objective_of(model, [x], [y])
     stack = regression_stack(model, objective)
-    return widened(supervised.starting_ensemble(objective, stack, supervised.Settings(rule=rule)), rng)
+    return widened(
+        supervised.starting_ensemble(objective, stack, supervised.PosteriorSettings(rule=rule)), rng
+    )
 
 
 def with_sources(model, rng, rule="gauss-hermite"):
@@ -133,8 +135,8 @@ def test_the_cost_is_the_expectation_of_log_q_over_p():
     problem, rng, draws = problems.sine(1), np.random.default_rng(0), 4000
     objective = objective_of(problem.model, [problem.x], [problem.y])
     stack = regression_stack(problem.model, objective)
-    ensemble = supervised.weight_posterior(
-        objective, stack, supervised.Settings(fit=True, sweeps=200)
+    ensemble = supervised.learn_weights(
+        objective, stack, supervised.PosteriorSettings(fit=True, sweeps=200)
     ).ensemble
     total = np.zeros(draws)
 

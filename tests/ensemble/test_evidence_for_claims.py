@@ -98,7 +98,10 @@ def test_the_columns_units_change_no_error_or_rank(seed, affordable, monkeypatch
 
 
 def test_an_estimate_whose_error_bar_spans_the_limit_is_not_called_close(monkeypatch, tmp_path):
-    errors = {"outer_product": approximations.Error(0.09, 0.03), "diagonal": approximations.Error(0.8, 0.1)}
+    errors = {
+        "outer_product": approximations.RelativeError(0.09, 0.03),
+        "diagonal": approximations.RelativeError(0.8, 0.1),
+    }
     monkeypatch.setattr(planner, "fits_in_memory", lambda _: False)
     monkeypatch.setattr(approximations, "_probed_errors", lambda *_: errors)
     assert "Undecided" in run("approx", saved(noisy_regression(0), tmp_path / "model.h5")).stdout

@@ -1,22 +1,21 @@
 import io
-import json
 import re
 from base64 import b64decode
-from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 from rich.cells import cell_len
 
-from hesscli.report import strict_json
-from hesscli.report.document import BlockGrid, Document, Facts, Listing, Note, Section, Table, Verdict
+from hesscli.report import formats
+from hesscli.report.document import BlockGrid, Document, Facts, Listing, Note, Section, Table
 from hesscli.report.figures import Axis, Bars, Guide, HeatMap, Plot, Series
 from hesscli.report.page import render_page
-from hesscli.report.page.heat_map import pooled
+from hesscli.report.page.drawing import pooled
 from hesscli.report.terminal import render_for
-from hesscli.report.text import number
+from hesscli.text import Verdict, number
 
 MARKUP = "<i>x[bold]y:smile:$^$"
 CONTROLS = "a\x1b[2J\r\n\x9b\u202e\udcffz"
@@ -144,19 +143,19 @@ def test_a_pixel_keeps_the_largest_entry_that_it_covers_with_its_sign():
 
 
 def test_json_is_strict_and_plain():
-    @dataclass
-    class Record:
-        path: Path
-        values: np.ndarray
-
-    keys = {"record": Record(Path("m.h5"), np.array([1, np.nan, -np.inf])), "note": Note("n"), "is": np.True_}
-    assert json.loads(strict_json.render("test", keys)) == {
-        "schema": 1,
-        "command": "test",
+    record = SimpleNamespace(path=Path("m.h5"), values=np.array([1, np.nan, -np.inf]), internal=0)
+    keys = {"record": formats.pick(record, "path values"), "pair": (1, 2), "is": np.True_}
+    assert formats.plain(keys) == {
         "record": {"path": "m.h5", "values": [1.0, None, None]},
-        "note": {"text": "n", "tone": "plain"},
+        "pair": [1, 2],
         "is": True,
     }
+
+
+@pytest.mark.parametrize("record", [Note("n"), SimpleNamespace(text="n")])
+def test_no_record_is_dumped_whole(record):
+    with pytest.raises(TypeError, match="must be named"):
+        formats.plain({"records": [record]})
 
 
 def test_numbers_are_short():

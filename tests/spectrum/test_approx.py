@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import hesscli
-from hesscli.analysis import approximations, planner
+from hesscli.analysis import planner
 from hesscli.engine.diagonal_approximation import approximate_diagonal
 from hesscli.linalg.dense import sequential_inverse
 from tests.commands import run, run_json
@@ -104,14 +104,14 @@ def test_a_large_model_gets_estimates_and_no_inverse(monkeypatch, tmp_path):
     result = hesscli.approx(problem)
     assert result.surgeon is None and "inverse" not in result.errors
     for name in ("diagonal", "exact_diagonal", "outer_product"):
-        assert abs(result.errors[name].value - truth[name].value) <= 1.5 * result.errors[name].bar < 0.1
+        assert abs(result.errors[name].value - truth[name].value) <= 1.5 * result.errors[name].error_bar < 0.1
     shared = saved(reference(FIXTURES / "reference/conv-1d-k3")[0], tmp_path / "conv.h5")
     assert "left out" in " ".join(run("approx", shared).stdout.split())
 
 
 def test_too_many_updates_give_way_to_a_direct_inverse(monkeypatch):
     sequential = hesscli.approx(random_problem()).matrices
-    monkeypatch.setattr(approximations, "_sequence_is_affordable", lambda _: False)
+    monkeypatch.setattr(planner, "affords_sequential_inverse", lambda _: False)
     direct = hesscli.approx(random_problem()).matrices
     assert direct.inverse_method == "direct" and relative_error(direct.inverse, sequential.inverse) < 1e-7
 

@@ -5,7 +5,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from hesscli.arrays import Array, Indices
+from hesscli.arrays import Array, Indices, short_repr
 from hesscli.network.layout import Layout
 
 Block = tuple[int, int]  # two tensors, by their places in the layout
@@ -34,6 +34,7 @@ _TALLIED = {
 }
 
 
+@short_repr
 @dataclass(frozen=True)
 class Blocks:
     """A verdict on each pair of tensors, or for a gradient on each tensor."""

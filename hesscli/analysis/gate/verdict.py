@@ -32,7 +32,7 @@ from hesscli.analysis.gate.rule.probing import Rule
 from hesscli.analysis.gate.settings import METHODS, Settings
 from hesscli.analysis.gate.supplied.compare import Comparison, compare_gradient, compare_matrix
 from hesscli.analysis.gate.supplied.orders import Order
-from hesscli.arrays import Shape
+from hesscli.arrays import Shape, short_repr
 from hesscli.engine.evaluation import Evaluation
 from hesscli.engine.exact import exact_hessian
 from hesscli.engine.objective import Objective
@@ -43,6 +43,7 @@ from hesscli.network.layout import Layout
 _MATRICES_HELD = 8  # at the peak of a comparison or a diagnosis
 
 
+@short_repr
 @dataclass(frozen=True)
 class Findings:
     layout: Layout

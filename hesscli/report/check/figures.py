@@ -7,7 +7,7 @@ from hesscli.analysis.gate.settings import METHOD_NAMES, Settings
 from hesscli.analysis.gate.verdict import Findings
 from hesscli.report.document import Part, Table
 from hesscli.report.figures import Axis, Guide, HeatMap, Plot, Series
-from hesscli.report.text import counted, number
+from hesscli.text import counted, number
 
 
 def discrepancy_map(findings: Findings) -> HeatMap:

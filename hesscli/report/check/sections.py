@@ -12,9 +12,9 @@ from hesscli.api.check import CheckResult, ModelCheck, UnusableModel
 from hesscli.arrays import Shape
 from hesscli.report.check.figures import discrepancy_map, sweep_parts
 from hesscli.report.curvature import eigenvalue_section
-from hesscli.report.document import Cell, Document, Facts, Listing, Note, Part, Section, Table, Verdict
+from hesscli.report.document import Cell, Document, Facts, Listing, Note, Part, Section, Table
 from hesscli.report.opening import opening, time_facts
-from hesscli.report.text import counted, dimensions, duration, number
+from hesscli.text import Verdict, counted, dimensions, duration, number
 
 _MAX_LISTED = 12  # blocks of one status
 

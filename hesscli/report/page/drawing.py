@@ -2,23 +2,23 @@
 
 import warnings
 from base64 import b64encode
+from collections.abc import Sequence
 from io import BytesIO
-from itertools import cycle
+from itertools import cycle, pairwise
 from typing import Any
 
 import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis as DrawnAxis
+from matplotlib.colors import SymLogNorm
 from matplotlib.figure import Figure as Sheet
 from matplotlib.ticker import FixedLocator, MaxNLocator, NullFormatter
 from numpy.typing import ArrayLike
 
 from hesscli.arrays import Array
-from hesscli.report.figures import Axis, Bars, Figure, HeatMap, Plot, Series
-from hesscli.report.page.heat_map import draw_heat_map
-from hesscli.report.scales import Scale
-from hesscli.report.text import number, printable, shortened
+from hesscli.report.figures import Axis, AxisScale, Bars, Figure, HeatMap, Plot, Series
+from hesscli.text import number, printable, shortened
 
 _WIDTH = 8.6  # inches
 _COLOURS = ("#1f6fc5", "#d5492b", "#2a9461", "#9356b8", "#d79a12", "#4aa8c0")
@@ -38,10 +38,13 @@ _STYLE = {
     "grid.color": "#e6eaf0",
     "legend.frameon": False,
 }
+_PIXELS = 320  # along a heat map's side: about two of the screen's each
+_SHARED_DECADES, _MAX_DECADES = 4, 7
+_MAX_LABELS = 36  # along a side
 
 
 def as_data_url(figure: Figure) -> str:
-    """Inside an `img` element, an SVG can neither run a script nor fetch anything."""
+    """Return the figure as an SVG's URL. In an `img` element, that can neither run a script nor fetch."""
     image = BytesIO()
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
@@ -56,7 +59,7 @@ def as_data_url(figure: Figure) -> str:
             case HeatMap():
                 sheet.set_layout_engine("none")  # or long names would shrink the matrix
                 sheet.set_figheight(7.2)
-                draw_heat_map(axes, figure)
+                _draw_heat_map(axes, figure)
         bounds = "tight" if isinstance(figure, HeatMap) else None
         sheet.savefig(image, format="svg", dpi=150, bbox_inches=bounds, metadata={"Date": None})
     return f"data:image/svg+xml;base64,{b64encode(image.getvalue()).decode()}"
@@ -117,7 +120,7 @@ def _draw_bars(axes: Axes, bars: Bars) -> None:
 
 
 def _set_scale(axes: Axes, drawn: DrawnAxis, axis: Axis, values: list[ArrayLike]) -> None:
-    scale = Scale.of(axis, values)
+    scale = AxisScale.of(axis, values)
     shown = scale.shown_positions(values)
     set_scale = axes.set_xscale if drawn is axes.xaxis else axes.set_yscale
     if axis.scale == "log" and shown.size:
@@ -134,8 +137,8 @@ def _set_scale(axes: Axes, drawn: DrawnAxis, axis: Axis, values: list[ArrayLike]
     drawn.set_label_text(printable(axis.label))
 
 
-def _signed_ticks(scale: Scale, shown: Array) -> Array:
-    """Evenly spaced through zero, where Matplotlib's own would collide."""
+def _signed_ticks(scale: AxisScale, shown: Array) -> Array:
+    """Return ticks evenly spaced through zero, where Matplotlib's own would collide."""
     low, high = shown.min(initial=0) - 1, shown.max(initial=0) + 1
     step = scale.step(low, high, 11)
     return scale.value(np.arange(low // step, high // step + 1) * step)
@@ -147,7 +150,7 @@ def _showable(values: ArrayLike, scale: str) -> Array:
 
 
 def _legend_entry(label: str) -> str:
-    """Matplotlib hides an entry that starts with an underscore, as a layer's name may."""
+    """Return the label after a space: Matplotlib hides one that starts with _, as a layer's name may."""
     return f" {shortened(printable(label), 48)}" if label else ""
 
 
@@ -156,3 +159,65 @@ def _add_legend(axes: Axes) -> None:
     if handles:
         columns = max(1, 100 // (8 + max(map(len, labels))))
         axes.figure.legend(handles, labels, loc="outside upper right", ncols=columns, handletextpad=0.3)
+
+
+def _draw_heat_map(axes: Axes, heat_map: HeatMap) -> None:
+    size = len(heat_map.matrix)
+    pixels = pooled(heat_map.matrix, _PIXELS)
+    largest, powers = _colour_range(pixels, heat_map.largest)
+    if (pixels < 0).any():
+        colours, lowest, ticks = "RdBu", -largest, [*powers, 0, *-powers]
+    else:
+        colours, lowest, ticks = "Blues", 0, [*powers, 0]
+    norm = SymLogNorm(powers[-1], vmin=lowest, vmax=largest)
+    image = axes.imshow(pixels, colours, norm, extent=(0, size, size, 0), interpolation="none")
+    bar = axes.figure.colorbar(
+        image, shrink=0.7, aspect=28, ticks=ticks, format=lambda value, _: number(value)
+    )
+    bar.minorticks_off()
+    _mark_spans(axes, heat_map.spans)
+    if heat_map.mark:
+        row, column = np.add(heat_map.mark, 0.5)
+        for colour, width in (("white", 5), ("#e8431a", 2.5)):
+            axes.scatter(
+                column, row, 320, "none", edgecolors=colour, linewidths=width, clip_on=False, zorder=4
+            )
+
+
+def pooled(matrix: Array, most: int) -> Array:
+    """Return each tile's entry of largest magnitude, at most (most, most). It reads a strip at a time."""
+    edges = np.linspace(0, len(matrix), min(most, len(matrix)) + 1).round().astype(int)
+    rows = []
+    for top, bottom in pairwise(edges):
+        high = np.maximum.reduceat(matrix[top:bottom].max(0), edges[:-1])
+        low = np.minimum.reduceat(matrix[top:bottom].min(0), edges[:-1])
+        rows.append(np.where(high >= -low, high, low))
+    return np.array(rows, float)
+
+
+def _colour_range(pixels: Array, shared_end: float | None) -> tuple[float, Array]:
+    """Return the scale's end, and its powers of ten down to the median entry, below which it is linear."""
+    sizes = np.abs(pixels[np.isfinite(pixels) & (pixels != 0)])
+    largest = shared_end or sizes.max(initial=0) or 1.0
+    top, decades = np.floor(np.log10(largest)), _SHARED_DECADES
+    if sizes.size and not shared_end:
+        decades = int(np.clip(top - np.floor(np.log10(np.median(sizes))) + 1, 2, _MAX_DECADES))
+    return largest, 10 ** (top - np.arange(decades))
+
+
+def _mark_spans(axes: Axes, spans: Sequence[tuple[str, int]]) -> None:
+    edges = np.cumsum([0, *(size for _, size in spans)])
+    width = min(6 / len(spans), 1)
+    for colour, thickness in (("white", 2.6 * width), ("#1c2430", width)):  # shows on light and dark alike
+        for draw in (axes.hlines, axes.vlines):
+            draw(edges[1:-1], 0, edges[-1], colors=colour, linewidths=thickness)
+    axes.spines[:].set_visible(True)
+    centres = (edges[:-1] + edges[1:]) / 2
+    named: list[int] = []
+    largest_first = np.argsort(-np.diff(edges), kind="stable")  # which wins where names would collide
+    for index in largest_first:
+        if np.all(np.abs(centres[named] - centres[index]) >= edges[-1] / _MAX_LABELS):
+            named.append(index)
+    names = [shortened(printable(spans[index][0]), 30) for index in named]
+    axes.set_yticks(centres[named], names)
+    axes.set_xticks(centres[named], names, rotation=50, ha="right", rotation_mode="anchor")

@@ -8,13 +8,13 @@ from rich.text import Text
 
 from hesscli.report.document import BlockGrid
 from hesscli.report.terminal.pen import Pen
-from hesscli.report.text import number, shortened
+from hesscli.text import number, shortened
 
 _NUMBER_WIDTH, _BESIDE_A_LABEL = 9, 10  # typical widths, by which labels get their room
 
 
 def grid_lines(pen: Pen, grid: BlockGrid) -> Iterator[Text]:
-    """Later panels leave out the rows that an earlier one shows in mirror image."""
+    """Yield the lines. Later panels leave out the rows that an earlier one shows in mirror image."""
     count, as_numbers = len(grid.labels), grid.as_numbers
     spare = pen.width - _BESIDE_A_LABEL - count * (_NUMBER_WIDTH if as_numbers else 2)
     stubs = _row_stubs(pen, grid, max(spare, pen.width // 3))
@@ -34,7 +34,7 @@ def grid_lines(pen: Pen, grid: BlockGrid) -> Iterator[Text]:
 
 
 def _row_stubs(pen: Pen, grid: BlockGrid, longest: int) -> list[str]:
-    """The heading, then each row's number, label and size."""
+    """Return the heading, then each row's number, label and size."""
     numbers = ["", *map(str, range(1, len(grid.labels) + 1))]
     labels = ["", *(_fitted(pen.safe(label), longest) for label in grid.labels)]
     sizes = ["Size", *(f"{size:,}" for size in grid.sizes)]
@@ -46,12 +46,12 @@ def _row_stubs(pen: Pen, grid: BlockGrid, longest: int) -> list[str]:
 
 
 def _fitted(label: str, cells: int) -> str:
-    """A character may be two cells wide."""
+    """Return the label within so many cells. A character may take two."""
     return next(text for width in range(cells, 0, -1) if cell_len(text := shortened(label, width)) <= cells)
 
 
 def _ruler(columns: range, cell_width: int, every: int) -> str:
-    """Each number ends above its column."""
+    """Return the columns' numbers, each ending above its column."""
     return "".join(f"{column + 1:>{every * cell_width}}" for column in columns[every - 1 :: every])
 
 
@@ -71,7 +71,7 @@ def _shades(pen: Pen, grid: BlockGrid, width: int) -> list[list[Text]]:
 
 
 def _shade_floors(pen: Pen, grid: BlockGrid) -> list[float]:
-    """Ascending powers of ten, one for each shade but the lightest, that span all but the smallest values."""
+    """Return a power of ten for each shade but the lightest, ascending over all but the smallest values."""
     decades = np.log10(grid.values[np.isfinite(grid.values) & (grid.values > 0)])
     low, high = np.quantile(decades, [0.1, 1]) if decades.size else (0, 0)
     count = len(pen.glyphs.shades) - 1

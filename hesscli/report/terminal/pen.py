@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from rich.text import Text
 
-from hesscli.report.document import Cell, Tone, as_note
-from hesscli.report.text import printable
+from hesscli.report.document import Cell, as_note
+from hesscli.text import Tone, printable
 
 STYLES: dict[Tone, str] = {"plain": "", "muted": "dim", "good": "green", "warn": "yellow", "bad": "red"}
 
@@ -33,10 +33,10 @@ class Pen(NamedTuple):
         return UNICODE if self.encoding.startswith("utf") else ASCII
 
     def safe(self, text: str) -> str:
-        """Escaped before the layout, so that columns stay aligned."""
+        """Return the text escaped for the terminal. Doing so before the layout keeps columns aligned."""
         return printable(text).encode(self.encoding, "backslashreplace").decode(self.encoding)
 
     def text(self, cell: Cell, style: str = "") -> Text:
-        """`Text` is never searched for markup."""
+        """Return the cell as `Text`, which is never searched for markup."""
         note = as_note(cell)
         return Text(self.safe(note.text), f"{STYLES[note.tone]} {style}".strip(), overflow="fold")

@@ -10,10 +10,9 @@ from numpy.typing import ArrayLike
 from rich.text import Text
 
 from hesscli.arrays import Array
-from hesscli.report.figures import Axis, Guide, Plot, Series
-from hesscli.report.scales import Scale
+from hesscli.report.figures import Axis, AxisScale, Guide, Plot, Series
 from hesscli.report.terminal.pen import Pen
-from hesscli.report.text import number
+from hesscli.text import number
 
 _HEIGHT = 13  # at most
 _Y_TICKS = (3, 4, 5)
@@ -28,7 +27,7 @@ Canvas = dict[tuple[int, int], tuple[str, str]]  # (column, row from the bottom)
 class _Ruler(NamedTuple):
     """An axis divided into cells, with a tick at every multiple of `step`."""
 
-    scale: Scale
+    scale: AxisScale
     low: float
     high: float
     step: float
@@ -36,7 +35,7 @@ class _Ruler(NamedTuple):
 
     @classmethod
     def of(cls, axis: Axis, values: list[ArrayLike], cells: int, ticks: int) -> "_Ruler":
-        scale = Scale.of(axis, values)
+        scale = AxisScale.of(axis, values)
         shown = scale.shown_positions(values)
         low, high = (shown.min(), shown.max()) if shown.size else (0.0, 0.0)
         if high - low <= 1e-4 * abs(high):  # the labels could not tell the ticks apart
@@ -48,13 +47,13 @@ class _Ruler(NamedTuple):
         return ruler if len(ruler.labels()) > 1 else ruler.ending_on_ticks()
 
     def ending_on_ticks(self) -> "_Ruler":
-        """With a whole number of cells from tick to tick."""
+        """Return the ruler widened to ticks, with a whole number of cells from tick to tick."""
         first, last = floor(self.low / self.step + _SLACK), ceil(self.high / self.step - _SLACK)
         cells = (self.cells - 1) // (last - first) * (last - first) + 1
         return self._replace(low=first * self.step, high=last * self.step, cells=cells)
 
     def place(self, values: ArrayLike) -> Array:
-        """In cells, not rounded."""
+        """Return the values' positions in cells, not rounded."""
         return (self.scale.position(values) - self.low) / (self.high - self.low) * (self.cells - 1)
 
     def labels(self) -> dict[int, str]:
@@ -64,6 +63,7 @@ class _Ruler(NamedTuple):
 
 
 def plot_lines(pen: Pen, plot: Plot) -> Iterator[Text]:
+    """Yield the y axis's label, the rows from the top, the x axis and the legend."""
     xs: list[ArrayLike] = [guide.x for guide in plot.guides if guide.x is not None]
     ys: list[ArrayLike] = [guide.y for guide in plot.guides if guide.y is not None]
     ys += [0.0 for series in plot.series if series.style == "area"]

@@ -7,13 +7,14 @@ import numpy as np
 from hesscli.analysis.gate.blocks import Entry, place_of_largest
 from hesscli.analysis.gate.outcomes import nan_as_inf
 from hesscli.analysis.gate.settings import Method
-from hesscli.arrays import Array, Indices
+from hesscli.arrays import Array, Indices, short_repr
 from hesscli.engine.differences.directions import four_pass_differences, gradient_differences
 from hesscli.engine.differences.four_pass import four_pass_hessian
 from hesscli.engine.differences.gradient import gradient_difference_hessian
 from hesscli.engine.objective import Objective
 
 
+@short_repr
 @dataclass(frozen=True)
 class Estimate:
     """Some rows and columns of a Hessian, each in ascending order."""

@@ -12,12 +12,13 @@ from hesscli.analysis.gate.methods.estimates import Estimate, sampled_estimate, 
 from hesscli.analysis.gate.outcomes import Discrepancy, largest_magnitude, relative
 from hesscli.analysis.gate.rule.probing import Rule
 from hesscli.analysis.gate.settings import METHOD_NAMES, Method
-from hesscli.arrays import Array, Indices
+from hesscli.arrays import Array, Indices, short_repr
 
 SWEPT_STEPS = 10.0 ** -np.arange(13)
 _MAX_SWEPT = 6  # weights
 
 
+@short_repr
 @dataclass(frozen=True)
 class MethodRun:
     method: Method
@@ -37,6 +38,7 @@ class ThreeWays:
     largest: float  # of the exact entries that were seen
 
 
+@short_repr
 @dataclass(frozen=True)
 class Sweep:
     steps: Array

@@ -1,20 +1,29 @@
-"""Numbers and names as text."""
+"""Numbers, names and verdicts as text, for the sentences in results and for reports."""
 
 from collections.abc import Sequence
 from math import isfinite, isnan
+from typing import Literal, NamedTuple
 
 MISSING = "-"
 
+Tone = Literal["plain", "muted", "good", "warn", "bad"]
+
+
+class Verdict(NamedTuple):
+    headline: str  # a word or a few
+    detail: str = ""  # whole sentences
+    tone: Tone = "plain"
+
 
 def printable(text: str) -> str:
-    """Spell out control, direction and other invisible characters, so that a name cannot act on a screen."""
+    """Return the text with control and other invisible characters spelt out, so none can act on a screen."""
     if text.isprintable():
         return text
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
 def number(value: float | None, digits: int = 4) -> str:
-    """To significant digits: 0.1244, 1234, 3.2e-7."""
+    """Return the value to significant digits: 0.1244, 1234, 3.2e-7."""
     if value is None or isnan(value):
         return MISSING
     rounded = float(f"{value:.{digits}g}") + 0.0  # adding 0 turns -0 into 0
@@ -25,20 +34,19 @@ def number(value: float | None, digits: int = 4) -> str:
 
 
 def estimate(value: float, error: float) -> str:
-    """A value with its error bar, unless it is exact."""
+    """Return a value with its error bar, unless it is exact."""
     return f"{number(value)} +/- {number(error, 2)} (estimate)" if error else number(value)
 
 
 def percent(share: float) -> str:
-    return f"{share:.1%}"
+    """Return the share to three significant digits, such as 0.0312%."""
+    return f"{number(100 * share, 3)}%"
 
 
 def duration(seconds: float) -> str:
-    return (
-        f"{number(seconds * 1e3, 3 if seconds >= 0.01 else 2)} ms"
-        if seconds < 1
-        else f"{number(seconds, 3)} s"
-    )
+    if seconds >= 1:
+        return f"{number(seconds, 3)} s"
+    return f"{number(seconds * 1e3, 3 if seconds >= 0.01 else 2)} ms"
 
 
 def counted(count: int, noun: str) -> str:
@@ -50,7 +58,7 @@ def dimensions(shape: Sequence[int | None]) -> str:
 
 
 def shortened(name: str, width: int) -> str:
-    """Keep mostly the end, where labels such as `attention_7/query/kernel` differ."""
+    """Return `width` characters, mostly of the end, where labels like `attention_7/query/kernel` differ."""
     if len(name) <= width:
         return name
     head = (width - 2) // 4
