@@ -12,6 +12,7 @@ from typing import Annotated, TypedDict, Unpack
 import pytest
 
 import hesscli
+from hesscli.api.result import Result
 from hesscli.cli import COMMANDS
 from hesscli.engine.operators import MATRICES, Hessian
 from hesscli.keywords import ParsedOptions, declared_options, under, with_options
@@ -38,6 +39,8 @@ def test_a_new_command_and_its_options_need_only_their_declarations(monkeypatch)
 
     class Parsed(ParsedOptions, of=Keywords): ...
 
+    class ToyResult(dict, Result, command="toy"): ...
+
     @with_options
     def toy(
         model,
@@ -47,7 +50,7 @@ def test_a_new_command_and_its_options_need_only_their_declarations(monkeypatch)
         momentum: Annotated[bool, Switch("Leave it out.")] = True,
         **options: Unpack[Keywords],
     ):
-        return {"values": [batch_size, decay, momentum, list(Parsed.parse(options).one_hot)]}
+        return ToyResult(values=[batch_size, decay, momentum, list(Parsed.parse(options).one_hot)])
 
     monkeypatch.setitem(COMMANDS, "toy", COMMANDS["info"])
     monkeypatch.setattr("hesscli.cli.command.import_quickly", import_module)
