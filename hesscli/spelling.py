@@ -14,7 +14,7 @@ def flag(keyword: str, value: object = None) -> str:
     Reports and the sentences in a result use this, so that they read the same from either front end.
     """
     name = f"--{'no-' if value is False else ''}{keyword.replace('_', '-')}"
-    return name if value is None or isinstance(value, bool) else f"{name} {value}"
+    return name if value is None or isinstance(value, bool) else f"{name} {shlex.quote(str(value))}"
 
 
 def option(keyword: str, value: object = None) -> str:

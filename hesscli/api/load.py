@@ -11,8 +11,7 @@ from hesscli.api.problem import LossSource, Problem
 from hesscli.errors import InputError
 from hesscli.keywords import ParsedOptions, SeedKeyword, declared_options, under, with_options
 from hesscli.loaders.assembly import assembled
-from hesscli.loaders.data.choice import chosen_data
-from hesscli.loaders.data.new_rows import read_bare_rows
+from hesscli.loaders.data.choice import chosen_data, read_bare_rows
 from hesscli.loaders.data.options import Data, DataKeywords, DataOptions, RowOptions, split_list
 from hesscli.loaders.data.records import PreparedData
 from hesscli.loaders.data.rows import listed, quoted

@@ -20,8 +20,8 @@ from hesscli.api.problem import Setting
 from hesscli.arrays import Array
 from hesscli.errors import InputError
 from hesscli.files import atomic_output, require_writable
+from hesscli.loaders.archives import container_of, read_file
 from hesscli.loaders.hdf5 import open_hdf5, read_attribute
-from hesscli.loaders.signatures import container_of, read_file
 from hesscli.spelling import option
 
 PAGE, JUNIT = "an HTML page", "a JUnit report"

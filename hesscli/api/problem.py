@@ -13,7 +13,7 @@ from hesscli.arrays import Array
 from hesscli.engine.evaluation import Evaluation, evaluate
 from hesscli.engine.objective import Objective
 from hesscli.errors import InputError
-from hesscli.loaders.data.new_rows import read_new_inputs
+from hesscli.loaders.data.choice import read_new_inputs
 from hesscli.loaders.data.options import Data, DataOptions
 from hesscli.loaders.data.records import Preparation, PreparedData
 from hesscli.loaders.data.rows import listed, shape_text

@@ -1,20 +1,67 @@
-"""The one way to open a user's zip, .npz or .npy file. Sizes are checked first, and nothing is unpickled."""
+"""What a file is, by its leading bytes, and the one way to open a user's zip, .npz or .npy file.
+
+An extension proves nothing. Sizes are checked first, and nothing is unpickled.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from math import prod
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, NamedTuple
+from typing import IO, TYPE_CHECKING, Literal, NamedTuple
 
+import h5py
 import numpy as np
 
 from hesscli.arrays import Array, Shape
 from hesscli.errors import InputError, UnsupportedError
 from hesscli.loaders import limits
-from hesscli.loaders.signatures import PICKLE_ADVICE, container_of, damaged
 
 if TYPE_CHECKING:
     from zipfile import ZipFile
+
+_NO_PICKLES = "hesscli never unpickles, since that can run code"
+_PICKLE_ADVICE = f"{_NO_PICKLES}; save the arrays as safetensors, .npz or HDF5"
+
+
+def container_of(path: Path) -> Literal["hdf5", "zip", "npy", "safetensors", "json", "other"]:
+    """Return the kind of file. A missing or empty file, a Git LFS pointer and a pickle are refused."""
+    head = read_file(path, 256)
+    if head.startswith(b"PK"):
+        return "zip" if head[2:4] in (b"\x03\x04", b"\x05\x06") else "other"
+    if head.startswith(b"\x93NUMPY"):
+        return "npy"
+    if head[4:9] == b"\0\0\0\0{":
+        return "safetensors"
+    if head[0] == 0x80 and head[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05"):
+        raise UnsupportedError(f"{path} is a pickle: {_PICKLE_ADVICE}")
+    if h5py.is_hdf5(path):  # its signature may follow a user block
+        return "hdf5"
+    return "json" if head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{") else "other"
+
+
+def read_file(path: Path, at_most: int = -1) -> bytes:
+    try:
+        if not path.is_file():  # opening a pipe or a device could wait for ever
+            raise InputError(f"{path} {'is not a regular file' if path.exists() else 'does not exist'}")
+        if at_most < 0:
+            limits.check_fits_in_memory(str(path), path.stat().st_size)
+        with path.open("rb") as file:
+            content = file.read(at_most)
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}") from None
+    if not content:
+        raise InputError(f"{path} is empty")
+    if content.startswith(b"version http") and b"oid sha256:" in content[:256]:
+        raise InputError(f"{path} is a Git LFS pointer, not the file itself; fetch it with `git lfs pull`")
+    return content
+
+
+def damaged(path: object, what: str, error: Exception) -> InputError:
+    """Return a library's complaint about a file, as one line. Our own is a ValueError too, and is kept."""
+    if isinstance(error, InputError):
+        return error
+    reason = " ".join(str(error).split())[:200] or type(error).__name__
+    return InputError(f"{path} is a damaged or truncated {what}: {reason}")
 
 
 @contextmanager
@@ -31,7 +78,7 @@ def open_zip(path: Path) -> Iterator["ZipFile"]:
         limits.check_unpacked_size(path, sum(member.file_size for member in members))
         for member in members:
             if member.filename.rpartition("/")[2] == "data.pkl":
-                raise UnsupportedError(f"{path} is a PyTorch file, which is a pickle: {PICKLE_ADVICE}")
+                raise UnsupportedError(f"{path} is a PyTorch file, which is a pickle: {_PICKLE_ADVICE}")
             if member.flag_bits & 1:
                 raise UnsupportedError(f"{path} is an encrypted zip archive")
             # zipfile bounds what one read unpacks only for these two methods.
@@ -61,7 +108,7 @@ class NpzArray(NamedTuple):
             return _header(stream)[0]
 
     def read(self) -> Array:
-        """Real numbers in their stored type, or text as `str`. Anything else is refused."""
+        """Return real numbers in their stored type, or text as `str`. Anything else is refused."""
         name = f"{self.member.removesuffix('.npy')!r} in {self.archive.filename}"
         with _decoding(self.archive.filename, ".npz file"), self.archive.open(self.member) as stream:
             return _read_array(stream, self.archive.getinfo(self.member).file_size, name)
@@ -69,7 +116,7 @@ class NpzArray(NamedTuple):
 
 @contextmanager
 def open_npz(path: Path) -> Iterator[dict[str, NpzArray]]:
-    """Every array, unread, by name, in the order saved."""
+    """Yield every array, unread, by name, in the order saved."""
     with open_zip(path) as archive:
         members = archive.namelist()
         arrays = {
@@ -89,7 +136,7 @@ def read_npy(path: Path) -> Array:
 
 
 def from_bfloat16(halves: Array) -> Array:
-    """NumPy lacks the type. Each pair of bytes is the upper half of a float32."""
+    """Return float32 values, of which each pair of bytes is the upper half. NumPy lacks the type."""
     return (halves.view("<u2").astype(np.uint32) << 16).view(np.float32)
 
 
@@ -104,8 +151,7 @@ def _read_array(stream: IO[bytes], size: int, name: str) -> Array:
     shape, dtype = _header(stream)
     if dtype.hasobject:
         raise UnsupportedError(
-            f"{name} is a pickled array: hesscli never unpickles, since that can run code;"
-            " save it with a numeric or str dtype"
+            f"{name} is a pickled array: {_NO_PICKLES}; save it with a numeric or str dtype"
         )
     if dtype.kind not in "biufSU" or not dtype.itemsize:
         raise UnsupportedError(f"{name} holds {dtype}, not real numbers")
@@ -120,7 +166,7 @@ def _read_array(stream: IO[bytes], size: int, name: str) -> Array:
 
 @contextmanager
 def _decoding(path: object, what: str) -> Iterator[None]:
-    """zipfile, zlib and NumPy's header parser raise a dozen kinds of exception on damaged bytes."""
+    """Report as damage the dozen kinds of exception that zipfile, zlib and NumPy raise on bad bytes."""
     try:
         yield
     except Exception as error:

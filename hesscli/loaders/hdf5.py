@@ -18,8 +18,8 @@ import numpy as np
 from hesscli.arrays import Array
 from hesscli.errors import InputError, UnsupportedError
 from hesscli.loaders import limits
+from hesscli.loaders.archives import container_of, damaged
 from hesscli.loaders.hdf5_heaps import has_endless_heap
-from hesscli.loaders.signatures import container_of, damaged
 
 _BUILT_IN_FILTERS = {
     h5py.h5z.FILTER_DEFLATE,
@@ -50,7 +50,7 @@ def open_hdf5(path: Path, member: bytes | None = None) -> Iterator[h5py.File]:
 
 
 def read_array(dataset: h5py.Dataset) -> Array:
-    """Real numbers in their stored type, or text as `str`. Anything else is refused."""
+    """Return real numbers in their stored type, or text as `str`. Anything else is refused."""
     if not isinstance(dataset, h5py.Dataset) or dataset.shape is None:
         raise InputError(f"{dataset.name} is not an array")
     limits.check_fits_in_memory(f"the array {dataset.name}", dataset.nbytes)
@@ -62,7 +62,7 @@ def read_array(dataset: h5py.Dataset) -> Array:
 
 
 def read_attribute(node: h5py.HLObject, name: str) -> Any:
-    """As text, a number, a truth value or nested lists of those. None if it is absent."""
+    """Return text, a number, a truth value or nested lists of those; None if it is absent."""
     if name not in node.attrs:
         return None
     stored = node.attrs.get_id(name)
@@ -78,7 +78,7 @@ def read_attributes(node: h5py.HLObject) -> dict[str, Any]:
 
 
 def arrays_in(group: h5py.Group) -> dict[str, h5py.Dataset]:
-    """Every array below a group, unread, by its path from there."""
+    """Return every array below a group, unread, by its path from there."""
     nodes = {_plain(name): group[name] for name, _ in _links(group)}
     return {name: node for name, node in nodes.items() if isinstance(node, h5py.Dataset)}
 
@@ -92,7 +92,7 @@ def _plain(value: Any) -> Any:
 
 
 def _links(group: h5py.Group) -> list[tuple[bytes, int]]:
-    """Each link's path and type. HDF5 follows only hard links here, and enters each group once."""
+    """Return each link's path and type. HDF5 follows only hard links here, and enters each group once."""
     links: list[tuple[bytes, int]] = []
 
     def note(name: bytes, info: Any) -> bool | None:
@@ -116,7 +116,7 @@ def _inspect(file: h5py.File, path: Path, member: bytes | None) -> None:
 
 
 def _own_datasets(file: h5py.File, path: Path) -> dict[bytes, h5py.h5d.DatasetID]:
-    """Every array, once the links are known to form a plain tree within the file."""
+    """Return every array, once the links are known to form a plain tree within the file."""
     links = _links(file)
     for name, link_type in links:
         if link_type != h5py.h5l.TYPE_HARD:

@@ -11,7 +11,7 @@ import numpy as np
 from hesscli.arrays import Array
 from hesscli.errors import InputError, LimitError
 from hesscli.loaders import limits
-from hesscli.loaders.signatures import read_file
+from hesscli.loaders.archives import read_file
 
 T = TypeVar("T")
 
@@ -55,7 +55,7 @@ def typed(value: Any, expected: type[T], what: str) -> T:
 
 
 def flag(value: Any, what: str) -> bool:
-    """Some writers have no truth type, and store 0 or 1."""
+    """Return a truth value, which some writers store as 0 or 1."""
     if value not in (0, 1):
         raise malformed(value, "true or false", what)
     return bool(value)

@@ -39,6 +39,6 @@ def check_fits_in_memory(name: str, size_bytes: int) -> None:
 
 
 def check_count(count: int, limit: int, what: str) -> None:
-    """`what` completes "more than 10,000 ...", and should name the file where the caller knows it."""
+    """Refuse a count past the limit. `what` completes "more than 10,000 ...", and should name the file."""
     if count > limit:
         raise LimitError(f"more than {limit:,} {what}, which is the limit")

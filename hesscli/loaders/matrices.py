@@ -15,9 +15,8 @@ from numpy.typing import ArrayLike
 from hesscli.arrays import Array, Indices, Shape
 from hesscli.errors import InputError
 from hesscli.loaders import limits
-from hesscli.loaders.archives import open_npz, read_npy
+from hesscli.loaders.archives import container_of, open_npz, read_npy
 from hesscli.loaders.hdf5 import arrays_in, open_hdf5, read_array
-from hesscli.loaders.signatures import container_of
 
 Kind = Literal["matrix", "gradient"]
 Source = str | PathLike[str] | ArrayLike

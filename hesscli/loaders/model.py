@@ -7,12 +7,11 @@ from functools import partial
 from pathlib import Path
 
 from hesscli.errors import InputError, UnsupportedError
-from hesscli.loaders.archives import open_zip, read_member
+from hesscli.loaders.archives import container_of, open_zip, read_file, read_member
 from hesscli.loaders.assembly import assembled
 from hesscli.loaders.hdf5 import open_hdf5
 from hesscli.loaders.keras import containers
 from hesscli.loaders.native import is_native, read_native
-from hesscli.loaders.signatures import container_of, read_file
 from hesscli.network.records import Model
 
 

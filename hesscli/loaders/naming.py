@@ -8,7 +8,7 @@ _ACTIVATIONS = {"identity": "linear", "none": "linear", "logistic": "sigmoid"}
 
 
 def activation_name(word: str) -> str:
-    """Keras's name for an activation as people write it by hand: `ReLU`, `identity`."""
+    """Return Keras's name for an activation as people write it by hand: `ReLU`, `identity`."""
     return _ACTIVATIONS.get(word.lower(), word.lower())
 
 
@@ -18,7 +18,7 @@ def snake_case(class_name: str) -> str:
 
 
 def is_storable(name: str) -> bool:
-    """Whether HDF5 and the file system can take it: not empty, and without a NUL or a lone surrogate."""
+    """Return whether HDF5 and the file system can take it: not empty, and with no NUL or lone surrogate."""
     return re.fullmatch(r"[^\0\ud800-\udfff]+", name) is not None
 
 

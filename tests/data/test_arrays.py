@@ -64,7 +64,7 @@ def test_several_inputs_and_outputs_are_found_by_name():
 
 def test_a_split_is_chosen_and_standardised_by_the_training_rows():
     arrays = {"x_train": X[:20], "y_train": Y[:20], "x_test": X[20:], "y_test": Y[20:]}
-    assert "--split train or --split test" in refusal(stack(), data=arrays)
+    assert "`split='train'` or `split='test'`" in refusal(stack(), data=arrays)
     data = load(stack(), data=arrays, split="test", standardize=True).data
     np.testing.assert_allclose(data.inputs[0], (X[20:] - X[:20].mean(0)) / X[:20].std(0))
     np.testing.assert_array_equal(data.targets[0], Y[20:])
@@ -90,7 +90,7 @@ def test_scaling_leaves_the_callers_array_alone():
 def test_a_scale_that_was_meant_to_divide_is_questioned():
     pixels = np.arange(256, dtype=np.uint8).reshape(-1, 4)
     data = (pixels, np.arange(64) % 3)
-    assert "--scale 1/255" in refusal(stack(), data=data, scale=255)
+    assert "`scale='1/255'`" in refusal(stack(), data=data, scale=255)
     assert load(stack(), data=data, scale="255/1").data.inputs[0].max() == pytest.approx(255**2)
 
 
@@ -124,7 +124,7 @@ def test_flat_colour_images_need_their_order():
     images = np.arange(240.0).reshape(5, 4, 4, 3)
     planes = images.transpose(0, 3, 1, 2).reshape(5, -1)
     model = image_model((4, 4, 3))
-    assert "--reshape 4,4,3 or --reshape 3,4,4" in refusal(model, data=(planes, Y[:5]))
+    assert "`reshape='4,4,3'` or `reshape='3,4,4'`" in refusal(model, data=(planes, Y[:5]))
     for flat, order in ((planes, "3,4,4"), (images.reshape(5, -1), "4,4,3")):
         np.testing.assert_array_equal(load(model, data=(flat, Y[:5]), reshape=order).data.inputs[0], images)
 

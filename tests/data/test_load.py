@@ -127,13 +127,13 @@ def test_the_fallback_loss_suits_the_output_and_its_targets(final, options, loss
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"synthetic": 5, "data": (X, Y)}, "`data` does not apply to"),
+        ({"synthetic": 5, "data": (X, Y)}, "`data` does not apply to `synthetic`"),
         ({"synthetic": 5, "rows": 2}, "`rows` does not apply"),
-        ({"target": "species"}, "--target does not apply without data"),
+        ({"target": "species"}, "`target` does not apply without data"),
         ({"data": (X, Y), "drop": "id"}, "`drop` does not apply to arrays"),
         ({"data": (X, Y), "header": False}, "`header=False` does not apply to arrays"),
         ({"data": (X, Y), "split": "train"}, "has no split 'train'"),
-        ({"data": (X, Y), "reshape": "2,2"}, "--reshape 2,2 does not apply"),
+        ({"data": (X, Y), "reshape": "2,2"}, "`reshape='2,2'` does not apply"),
         ({"data": (X, Y), "standardize": True, "scale": 2}, "`scale` does not apply"),
         ({"activations": "tanh"}, "`activations` is for plain weight files"),
         ({"architecture": "model.json"}, "`architecture` does not apply"),

@@ -8,7 +8,7 @@ import pytest
 
 import hesscli
 from hesscli.errors import InputError
-from hesscli.loaders.data.column_names import positions_of
+from hesscli.loaders.data.following import positions_of
 from tests.small_models import image_model, labelled_rows, preceded_by, refusal, stack
 
 X, Y = labelled_rows()
@@ -72,12 +72,12 @@ def test_names_are_matched_only_where_one_pairing_is_possible():
 
 def test_other_names_need_features_in_the_models_order():
     model, path = packed(), table(CELLS, [*"pqrs", "kind"])
-    assert "--features" in refusal(model, data=path)
+    assert "`features`" in refusal(model, data=path)
     assert_read_as(STANDARD, model, data=path, features="p,q,r,s")
     with pytest.raises(InputError, match="lacks columns"):
         predicted_from(model, path)
     path = table(CELLS[:, ::-1], NAMES[::-1])
-    assert "--features moves 'sepal_length'" in refusal(model, data=path, features="2-5")
+    assert "`features` moves 'sepal_length'" in refusal(model, data=path, features="2-5")
     assert "is an input of the model" in refusal(model, data=path, drop="sepal_width")
 
 
@@ -106,7 +106,10 @@ def test_columns_that_moved_without_their_names_are_noticed_by_their_size():
 
 @pytest.mark.parametrize(
     ("scaling", "scaled", "flag"),
-    [({"standardize": True}, STANDARD, "--standardize"), ({"scale": "1/255"}, X / 255, "--scale 1/255")],
+    [
+        ({"standardize": True}, STANDARD, "`standardize=True`"),
+        ({"scale": "1/255"}, X / 255, "`scale='1/255'`"),
+    ],
 )
 def test_arrays_are_scaled_once(scaling, scaled, flag):
     model = packed(data=(X, Y), **scaling)

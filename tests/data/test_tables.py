@@ -1,5 +1,6 @@
 """Tables as people save them give the numbers of the clean file, or a message that names the cause."""
 
+import shlex
 import subprocess
 import sys
 
@@ -82,6 +83,7 @@ FORMS = {
     ),
     "spaces": (CLEAN.replace(",", " , "), {}),
     "blank rows": ("\n" + CLEAN.replace("\n", "\n\n  \n,,,,\n"), {}),
+    "Unicode minus and padding": (CLEAN.replace(",", "e\u22120\u00a0,").replace("e\u22120", "", 4), {}),
     "trailing separators": (CLEAN.replace("\n", ",\n"), {}),
     "title": ("Iris, measured in 1936\n\n" + CLEAN, {}),
     "padded title": ("Iris;;;;\nRows;30;;;\n;;;;\n" + EUROPEAN, {}),
@@ -125,7 +127,7 @@ def test_a_form_gives_the_clean_numbers(saved, form):
 
 FAULTS = {
     "empty cell": (with_cell(3, 1, ""), {}, "row 5, column 'b' of .* is empty"),
-    "word": (with_cell(3, 1, "tall"), {}, "row 5, column 'b' of .* holds 'tall'.*--drop b"),
+    "word": (with_cell(3, 1, "tall"), {}, "row 5, column 'b' of .* holds 'tall'.*`drop='b'`"),
     "nan": (with_cell(3, 1, "NaN"), {}, "row 5, column 'b' of .* holds nan"),
     "after blank rows": (with_cell(1, 0, "?").replace("\n", "\n\n"), {}, "row 5, column 'a'"),
     "no label": (with_cell(29, 4, ""), {}, "row 31, column 'species' .* missing"),
@@ -152,17 +154,21 @@ FAULTS = {
         "row 22 of .* stray quote",
     ),
     "totals": (with_column("name", [*range(29), "Total"]), {"drop": "name"}, "row 31, .* 'Total'"),
-    "id": (with_column("Id", range(1, 31)), {}, "--drop Id"),
-    "id in place of a feature": (with_column("Id", range(1, 31)), {"drop": "d"}, "--drop Id"),
-    "extra column": (with_column("e", [0.5] * 30), {}, r"shape \(rows, 5\).*takes \(rows, 4\).*--drop"),
-    "no target": (CLEAN, {"target": None}, "--target species"),
+    "id": (with_column("Id", range(1, 31)), {}, "`drop='Id'`"),
+    "id in place of a feature": (with_column("Id", range(1, 31)), {"drop": "d"}, "`drop='Id'`"),
+    "extra column": (with_column("e", [0.5] * 30), {}, r"shape \(rows, 5\).*takes \(rows, 4\).*`drop`"),
+    "no target": (CLEAN, {"target": None}, "`target='species'`"),
     "unknown target": (CLEAN, {"target": "kind"}, "its columns are 'a', 'b', 'c', 'd', 'species'"),
     "name without a header": (BODY, {}, "no header .* position from 1 to 5"),
     "position 0": (BODY, {"target": 0}, "position from 1 to 5"),
     "two targets of one name": (CLEAN.replace("d,", "species,", 1), {}, "could be any of columns 4, 5"),
     "two features of one name": (CLEAN.replace("b,", "a,", 1), {}, "columns 1 and 2 .* both named 'a'"),
     "target among features": (CLEAN, {"features": "a,b,c,species"}, "given twice"),
-    "names or data": ("0,1,2,3,4\n" + "0.5,1,1,1,2\n" * 3, {"target": "last"}, "--header or --no-header"),
+    "names or data": (
+        "0,1,2,3,4\n" + "0.5,1,1,1,2\n" * 3,
+        {"target": "last"},
+        "`header=True` or `header=False`",
+    ),
     "stated to have no header": (CLEAN, {"header": False, "target": 5}, "row 1, column 1 of .* holds 'a'"),
     "mixed marks": (EUROPEAN.replace(",", ".", 1), {}, "points and commas are mixed"),
     "only a header": (text_of([HEADER]), {}, "no rows of data"),
@@ -179,12 +185,27 @@ def test_a_fault_is_named(saved, fault):
 
 
 @pytest.mark.parametrize(
+    ("text", "advice"),
+    [
+        (with_column("Row Id", range(1, 31)), "--drop 'Row Id'"),
+        (text_of([HEADER, *([*x, y - 1] for x, y in zip(X, Y, strict=True))]), "--classes -1,0,1"),
+    ],
+)
+def test_the_command_line_advises_flags_that_can_be_pasted(saved, tmp_path, text, advice):
+    write_native(tmp_path / "model.h5", stack())
+    command = ["info", tmp_path / "model.h5", "--data", saved(text), "--target", "species"]
+    assert f"add {advice}" in run(*command).stderr
+    loss = run_json(*command, *shlex.split(advice))["loss"]
+    assert loss == pytest.approx(cross_entropy_of_stack(stack(), X, Y))
+
+
+@pytest.mark.parametrize(
     ("text", "decimal", "expected"),
     [
-        ("a;b\n1.234;5\n", None, "--decimal"),
-        ("a;b\n1,234;5\n", None, "--decimal"),
-        ('a,b\n"1,234",5\n', None, "--decimal"),
-        ("a;b\n1.234;5,5\n", None, "add --decimal ,"),
+        ("a;b\n1.234;5\n", None, "`decimal="),
+        ("a;b\n1,234;5\n", None, "`decimal="),
+        ('a,b\n"1,234",5\n', None, "`decimal="),
+        ("a;b\n1.234;5,5\n", None, "add `decimal=','`"),
         ("a,b\n1.234,5\n", None, [1.234, 5]),
         ("a;b\n1.234;0.125\n", None, [1.234, 0.125]),
         ("a;b\n1,234;5,5\n", None, [1.234, 5.5]),
@@ -223,7 +244,7 @@ def test_floats_are_read_exactly(saved, tmp_path):
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
 def test_other_encodings_must_be_named(saved, encoding):
     path = saved(CLEAN.replace("species", "espèce"), encoding=encoding)
-    assert "--encoding" in refusal(stack(), data=path, target="espèce")
+    assert "`encoding=" in refusal(stack(), data=path, target="espèce")
     assert_clean(path, target="espèce", encoding=encoding)
 
 
@@ -244,11 +265,17 @@ def test_workbooks(tmp_path):
     assert_clean(workbook(path, notes=(0, [["Read me"]]), iris=(2, [["Iris"], [], *table]), empty=(0, [])))
     assert_clean(workbook(path, iris=(0, ROWS)), target=5)
     workbook(path, train=(0, table), test=(3, [*table, [1, None, 3, 4, NAMES[0]]]))
-    assert "the sheets 'train', 'test'; choose one with --sheet" in refusal(
+    assert "the sheets 'train', 'test'; choose one with `sheet`" in refusal(
         stack(), data=path, target="species"
     )
     assert_clean(path, sheet="Train")
     assert "row 35, column 'b'" in refusal(stack(), data=path, target="species", sheet="test")
+
+
+def test_quotes_commas_and_line_breaks_in_a_workbook_stay_in_their_cells(tmp_path):
+    names = ['a "b" c', "b,c", "c\nd"]
+    rows = [[*x, names[y]] for x, y in zip(X.tolist(), Y, strict=True)]
+    assert_clean(workbook(tmp_path / "t.xlsx", iris=(0, [HEADER, *rows])), classes=names)
 
 
 def with_stray(path, cell, value, sheet="iris"):
@@ -282,14 +309,14 @@ def test_formatted_cells_and_strays_on_other_sheets_do_not_matter(tmp_path):
     assert_clean(with_stray(path, "B40", " "))
     assert_clean(with_stray(path, "XFD1048576", "x", "notes"))
     assert_clean(with_stray(path, "XFD1048576", 1, "notes"), sheet="iris")
-    assert "choose one with --sheet" in refusal(stack(), data=path, target="species")
+    assert "choose one with `sheet`" in refusal(stack(), data=path, target="species")
 
 
 def test_targets_in_a_table_of_their_own(saved):
     features = saved(text_of(X.tolist()), "x.csv")
     for rows in ([[NAMES[y]] for y in Y], [["kind"], *([NAMES[y]] for y in Y)], [["", 0], *enumerate(Y)]):
         assert_clean(features, target=saved(text_of(rows), "y.csv"))
-    assert "add --header" in refusal(
+    assert "add `header=True`" in refusal(
         stack(), data=features, target=saved(text_of([[0], *Y[:, None]]), "y.csv")
     )
 
@@ -297,7 +324,7 @@ def test_targets_in_a_table_of_their_own(saved):
 def test_columns_are_shared_among_several_inputs_and_outputs(saved):
     path = saved(text_of([[*"pqrstuv", "species"], *([*row[:4], *row[:3], row[4]] for row in ROWS)]))
     options = {"data": path, "target": ["species", "u,v"], "classes": {"kind": NAMES[::-1]}}
-    assert "list their columns in that order with --features" in refusal(two_heads(), **options)
+    assert "list their columns in that order with `features`" in refusal(two_heads(), **options)
     data = load(two_heads(), features="s,t,p,q,r", **options).data
     for found, expected in zip(
         (*data.inputs, *data.targets), (X[:, [3, 0]], X[:, :3], 2 - Y, X[:, 1:3]), strict=True

@@ -94,14 +94,14 @@ def test_the_mapping_of_names_is_reported_even_if_the_subsample_lacks_some():
     ("labels", "options", "words"),
     [
         (Y + 1, {}, "entry [2] of 'y' in the data holds 3, which is not a label from 0 to 2"),
-        (Y + 1, {}, "--classes=1,2,3"),
+        (Y + 1, {}, "`classes='1,2,3'`"),
         (Y - 0.5, {}, "holds -0.5, which is not a label"),
         (NAMES[Y % 2], {}, "2 class names ('ant', 'bee'), and the model has 3 classes; list them all"),
         ([*NAMES[Y][:-1], "Cow"], {}, "the rarest, 'Cow' at entry [29]"),
         (np.array(["ant", "bee", "NA"])[Y], {}, "holds 'NA', a missing value"),
         (np.array(["0", "1", "two"])[Y], {}, "holds 'two', among numbers"),
-        (NAMES[Y], {"classes": "ant,bee"}, "--classes names 2 classes, and output 'dense_1' has 3"),
-        (NAMES[Y], {"classes": "ant,bee,dog"}, "holds 'cow', which is not among --classes"),
+        (NAMES[Y], {"classes": "ant,bee"}, "`classes` names 2 classes, and output 'dense_1' has 3"),
+        (NAMES[Y], {"classes": "ant,bee,dog"}, "holds 'cow', which is not among `classes`"),
         (NAMES[Y], {"classes": "ant,bee,bee"}, "twice"),
         (np.ones((30, 3)), {}, "do not sum to 1"),
         (X[:, :3], {"loss": BINARY}, "needs targets from 0 to 1"),
@@ -113,7 +113,7 @@ def test_unsuitable_targets_are_refused(labels, options, words):
 
 
 def test_a_single_unit_has_no_categorical_loss():
-    assert f"--loss {BINARY}" in refusal(stack((4, 1), "sigmoid"), data=(X, Y % 2))
+    assert f"`loss='{BINARY}'`" in refusal(stack((4, 1), "sigmoid"), data=(X, Y % 2))
 
 
 def test_msle_takes_negative_targets_as_keras_does_and_says_so():

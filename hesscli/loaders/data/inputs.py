@@ -1,30 +1,33 @@
-"""Fits input rows to a model: their shapes, their count and their token ids."""
+"""Fits rows to a model's inputs, where only one reading of their shape is possible. Nothing is broadcast."""
 
 from collections.abc import Collection, Sequence
+from math import prod
 
 import numpy as np
 
 from hesscli.arrays import Indices, Shape
 from hesscli.errors import InputError
+from hesscli.loaders import limits
 from hesscli.loaders.data.records import FoundData
 from hesscli.loaders.data.rows import Rows, is_index, listed, shape_text
-from hesscli.loaders.data.shapes import fitted, squeezed
 from hesscli.network.builder import ShapeError
 from hesscli.network.graph import Network
 from hesscli.network.lowering import lower
 from hesscli.network.records import Input, Model
+from hesscli.spelling import option
+
+OpenShape = tuple[int | None, ...]
 
 
 def fit_inputs(found: FoundData, declared: Sequence[Input], reshape: Shape) -> list[Rows]:
+    """Return each input's rows in its declared shape, once all inputs and targets have as many rows."""
     inputs = [fit_input(rows, x, reshape) for rows, x in zip(found.inputs, declared, strict=True)]
     if reshape and not any(
         len(squeezed(rows.shape)) == 1 and np.prod(rows.shape) == np.prod(reshape) and rows.shape != fit.shape
         for rows, fit in zip(found.inputs, inputs, strict=True)
     ):
         shapes = listed(shape_text(rows.shape, len(rows.values)) for rows in found.inputs)
-        raise InputError(
-            f"--reshape {','.join(map(str, reshape))} does not apply to inputs of shape {shapes}"
-        )
+        raise InputError(f"{_reshape_option(reshape)} does not apply to inputs of shape {shapes}")
     first, *others = (rows for rows in (*found.inputs, *found.targets) if rows is not None)
     for rows in others:
         if len(rows.values) != len(first.values):
@@ -46,7 +49,7 @@ def fit_input(rows: Rows, declared: Input, reshape: Shape) -> Rows:
 
 
 def lowered_for(model: Model, inputs: Sequence[Rows], selected: Collection[str] | None) -> Network:
-    """The network at these rows' sizes, once their token ids are known to be in its tables."""
+    """Return the network at these rows' sizes, once their token ids are known to be in its tables."""
     try:
         network = lower(model, [rows.shape for rows in inputs], selected)
     except ShapeError as error:
@@ -63,3 +66,61 @@ def lowered_for(model: Model, inputs: Sequence[Rows], selected: Collection[str] 
 def _require_token_ids(rows: Rows, vocabulary: Indices) -> None:
     if found := rows.find(lambda values: (vocabulary > 0) & ~is_index(values, vocabulary)):
         raise rows.fault(*found, f"which is not a token id from 0 to {vocabulary.flat[found[1]] - 1}")
+
+
+def fitted(rows: Rows, wanted: OpenShape, reshape: Shape = ()) -> Rows | None:
+    """Return the rows in the wanted shape; None if their values cannot have it."""
+    if (shape := _with_unit_axes(rows.shape, wanted)) is not None:
+        return rows.reshaped(shape)
+    size, known = prod(rows.shape), prod(size for size in wanted if size is not None)
+    if len(squeezed(wanted)) == 1 and size == known:
+        return rows.reshaped(tuple(size or 1 for size in wanted))
+    if len(squeezed(rows.shape)) > 1 or size % known or (None not in wanted and size != known):
+        return None
+    if prod(reshape) == size and reshape:
+        return _unflattened(rows, wanted, reshape)
+    if wanted.count(None) > 1:
+        raise InputError(
+            f"{rows.origin} has flat rows of {size} values, and the model leaves several sizes of"
+            f" {shape_text(wanted)} open: give a row's shape with {option('reshape')}"
+        )
+    shape = tuple(size // known if length is None else length for length in wanted)
+    if len(squeezed(shape)) > 2:
+        last, first = _reshape_option(shape), _reshape_option(_other_order(shape))
+        raise InputError(
+            f"{rows.origin} has flat rows of {size} values, which could hold their channels together or"
+            f" plane by plane: give the order in the file with {last} or {first}"
+        )
+    return rows.reshaped(shape)
+
+
+def squeezed(shape: OpenShape) -> OpenShape:
+    return tuple(size for size in shape if size != 1)
+
+
+def _with_unit_axes(shape: Shape, wanted: OpenShape) -> Shape | None:
+    """Return `wanted` with its open sizes filled in, if it differs from `shape` only by axes of length 1."""
+    for found, pattern in ((shape, wanted), (shape, squeezed(wanted)), (squeezed(shape), squeezed(wanted))):
+        if len(found) == len(pattern) and all(p in (None, f) for f, p in zip(found, pattern, strict=True)):
+            open_sizes = iter([f for f, p in zip(found, pattern, strict=True) if p is None])
+            return tuple(size or next(open_sizes) or 1 for size in wanted)
+    return None
+
+
+def _other_order(shape: Shape) -> Shape:
+    """Return the same image with its channel, taken as the shorter end, at the other end."""
+    return (shape[-1], *shape[:-1]) if shape[-1] <= shape[0] else (*shape[1:], shape[0])
+
+
+def _unflattened(rows: Rows, wanted: OpenShape, reshape: Shape) -> Rows:
+    limits.check_count(len(reshape), limits.MAX_RANK, f"axes in {option('reshape')}")
+    stated = rows.reshaped(reshape).values
+    for values in (stated, np.moveaxis(stated, 1, -1), np.moveaxis(stated, -1, 1)):
+        if (shape := _with_unit_axes(values.shape[1:], wanted)) is not None:
+            return rows.holding(values).reshaped(shape)
+    given = f"{option('reshape')} gives {shape_text(reshape)}"
+    raise InputError(f"{given}, and the model takes {shape_text(wanted)}")
+
+
+def _reshape_option(shape: Shape) -> str:
+    return option("reshape", ",".join(map(str, shape)))

@@ -9,8 +9,7 @@ from numpy.typing import ArrayLike
 
 from hesscli.errors import InputError
 from hesscli.keywords import ParsedOptions, SeedKeyword, under
-from hesscli.loaders.data.in_memory import MemoryArray
-from hesscli.loaders.data.rows import number_in
+from hesscli.loaders.data.rows import MemoryArray, number_in
 from hesscli.options import Choice, Count, FileOrValue, Name, Names, Option, Switch, Words
 from hesscli.spelling import option
 

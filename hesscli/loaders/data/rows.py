@@ -1,8 +1,9 @@
 """Arrays that know where they came from, so that a fault is named by its row and column."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from math import prod
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from hesscli.errors import InputError
 # Whatever looks at every value works in blocks, so that its memory does not grow with the rows.
 BLOCK_VALUES = 1 << 16
 TRUTH_VALUES = {"false": 0.0, "true": 1.0}
+# As spreadsheets, R and pandas write a missing value. One is a class only if the user lists it.
+MISSING = frozenset({"", "?", "-", "na", "n/a", "#n/a", "<na>", "nan", "null"})
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +36,7 @@ class Rows:
 
     @property
     def shape(self) -> Shape:
-        """Of one row."""
+        """The shape of one row."""
         return self.values.shape[1:]
 
     def holding(self, values: Array) -> "Rows":
@@ -43,14 +46,14 @@ class Rows:
         return replace(self, values=self.values.reshape(len(self.values), *shape))
 
     def spelling(self, words: list[str]) -> "Rows":
-        """These values as positions among `words`: numbers if every word is one, else text."""
+        """Return the `words` at these values' positions: numbers if every word is one, else text."""
         numbers = [number_in(word) for word in words]
         if None in numbers:
             return replace(self, names=tuple(words))
         return self.holding(np.array(numbers)[self.values])
 
     def find(self, faulty: Callable[[Array], Array]) -> tuple[int, int] | None:
-        """The first (row, position) that `faulty` marks, given blocks of rows."""
+        """Return the first (row, position) that `faulty` marks, given blocks of rows."""
         for block in blocks(self.values):
             marks = faulty(self.values[block])
             if marks.any():
@@ -64,7 +67,7 @@ class Rows:
             raise self.fault(*found, complaint)
 
     def fault(self, row: int, position: int, complaint: str) -> InputError:
-        """The complaint follows "... holds 7, "."""
+        """Return the error for one value. The complaint follows "... holds 7, "."""
         value = self.values[row].flat[position]
         shown = f"{value:.12g}" if self.names is None else quoted(self.names[value])
         return InputError(f"{self.place(row, position)} holds {shown}, {complaint}")
@@ -83,18 +86,47 @@ class Rows:
         return f"entry [{', '.join(map(str, index))}] of {self.origin}"
 
 
+class MemoryArray(NamedTuple):
+    """An array or data frame that a Python caller passes. It is looked at only if it is used."""
+
+    source: Mapping[Any, Any]  # it may read on demand, as `np.load` does for an .npz file
+    key: Any
+
+    def column_names(self) -> tuple[str, ...]:
+        """Return a data frame's, unless they are only numbers. An array has none."""
+        names = tuple(getattr(self.source[self.key], "columns", ()))
+        return names if all(isinstance(name, str) for name in names) else ()
+
+    def read(self) -> Array:
+        """Return a view that nothing of ours can write through, since scaling works in place where it can."""
+        where = f"{str(self.key)!r} in the data"
+        try:
+            array = np.asarray(value := self.source[self.key])
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise InputError(f"{where} is not an array: {' '.join(str(error).split())}") from None
+        if np.ma.is_masked(value):
+            raise InputError(f"{where} has masked values; fill them in or remove their rows")
+        if array.dtype.kind in "OST":  # how pandas and Python hold text
+            array = np.array(array.tolist(), dtype=object).astype(str)
+        if array.dtype.kind not in "biufU":
+            raise InputError(f"{where} holds {array.dtype}, not real numbers")
+        view = array.view()
+        view.flags.writeable = False
+        return view
+
+
 def blocks(array: Array) -> Iterator[slice]:
     step = max(1, BLOCK_VALUES // max(1, prod(array.shape[1:])))
     return (slice(start, start + step) for start in range(0, len(array), step))
 
 
 def evenly_spaced(array: Array) -> Array:
-    """A sample of the rows, of about a million values at most."""
+    """Return a sample of the rows, of about a million values at most."""
     return array[:: 1 + array.size // (16 * BLOCK_VALUES)]
 
 
 def mapped(array: Array, function: Callable[[Array], Array], dtype: np.dtype | type) -> Array:
-    """An elementwise function of a large array, without its temporaries."""
+    """Return an elementwise function of a large array, without its temporaries."""
     result = np.empty(array.shape, dtype)
     for block in blocks(array):
         result[block] = function(array[block])
@@ -102,7 +134,7 @@ def mapped(array: Array, function: Callable[[Array], Array], dtype: np.dtype | t
 
 
 def is_index(values: Array, count: int | Indices) -> Array:
-    """Which values are whole numbers from 0 to count - 1."""
+    """Return which values are whole numbers from 0 to count - 1."""
     exact = values.astype(np.float64)  # half precision would round the count
     return (exact >= 0) & (exact < count) & (exact == np.floor(exact))
 
@@ -112,6 +144,16 @@ def number_in(word: str) -> float | None:
         return None if "_" in word else float(word)  # Python alone reads 1_2 as twelve
     except ValueError:
         return TRUTH_VALUES.get(word.lower())
+
+
+def matching_name(wanted: str, names: Collection[str]) -> str | None:
+    """Return the name as written, or else the only one that differs from it in letter case alone."""
+    if wanted in names:
+        return wanted
+    alike = [name for name in names if name.casefold() == wanted.casefold()]
+    if len(alike) > 1:
+        raise InputError(f"{quoted(wanted)} could be any of {listed(map(quoted, alike))}")
+    return alike[0] if alike else None
 
 
 def quoted(word: str) -> str:

@@ -16,6 +16,7 @@ from hesscli.network.graph import Network, NetworkInput
 from hesscli.network.loss_choice import BINARY, CATEGORICAL, SPARSE
 from hesscli.network.lowering import lower
 from hesscli.network.records import Model
+from hesscli.spelling import option
 
 OPEN_SIZES = (8, 16, 32, 64, 128, 256, 512)  # the first that the model accepts is used
 WIDTHS_TRIED = 16
@@ -24,9 +25,10 @@ WIDTHS_TRIED = 16
 def synthetic_data(
     model: Model, count: int, seed: int, selected: Collection[str] | None
 ) -> tuple[PreparedData, Network]:
+    """Return `count` made-up rows, and the network at their sizes."""
     network = _lowered_at_some_size(model, selected)
     shapes = [x.shape for x in network.inputs] + [y.shape for y in network.outputs]
-    limits.check_fits_in_memory(f"--synthetic {count}", 8 * count * sum(map(prod, shapes)))
+    limits.check_fits_in_memory(option("synthetic", count), 8 * count * sum(map(prod, shapes)))
     rng = np.random.default_rng(seed)
     inputs = tuple(_inputs(rng, count, x) for x in network.inputs)
     heads = [Head.of(network, index, output.loss) for index, output in enumerate(model.outputs)]
@@ -41,7 +43,7 @@ def synthetic_data(
 
 
 def _lowered_at_some_size(model: Model, selected: Collection[str] | None) -> Network:
-    """An open axis may have to match a kernel, so the kernels' widths are tried too."""
+    """Return the network at the first size that fits. An open axis may have to match a kernel's width."""
     widths = [w.shape[-2] for layer in model.layers for w in layer.weights.values() if w.ndim > 1]
     sizes = dict.fromkeys([*OPEN_SIZES, *widths[:WIDTHS_TRIED]])
     faults: list[ShapeError] = []
@@ -55,7 +57,7 @@ def _lowered_at_some_size(model: Model, selected: Collection[str] | None) -> Net
     if len(faults) == 1:
         raise faults[0]
     raise InputError(
-        f"no size tried for the model's open axes fits it ({faults[0]}); give real rows with --data"
+        f"no size tried for the model's open axes fits it ({faults[0]}); give real rows with {option('data')}"
     )
 
 
@@ -74,7 +76,7 @@ def _inputs(rng: np.random.Generator, count: int, x: NetworkInput) -> Array:
 
 
 def _targets(rng: np.random.Generator, count: int, head: Head) -> Array:
-    """Without a loss, they suit the one that `suited_loss` would choose."""
+    """Return targets valid for the loss, or without one for the one that `suited_loss` would choose."""
     shape = (count, *head.shape)
     targets: Array
     if head.units > 1 and (head.loss in (CATEGORICAL, SPARSE) or head.final == "softmax"):

@@ -1,5 +1,6 @@
 """Fits targets to an output and its loss. Integer, one-hot and name labels all come to mean the same."""
 
+from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
@@ -7,9 +8,18 @@ import numpy as np
 
 from hesscli.arrays import Array, Shape
 from hesscli.errors import InputError
-from hesscli.loaders.data.labels import numbered
-from hesscli.loaders.data.rows import Rows, blocks, is_index, shape_text
-from hesscli.loaders.data.shapes import fitted
+from hesscli.loaders.data.inputs import fitted
+from hesscli.loaders.data.rows import (
+    MISSING,
+    Rows,
+    blocks,
+    is_index,
+    listed,
+    mapped,
+    number_in,
+    quoted,
+    shape_text,
+)
 from hesscli.network.graph import Network
 from hesscli.network.loss_choice import (
     BINARY,
@@ -20,6 +30,7 @@ from hesscli.network.loss_choice import (
     final_activation,
 )
 from hesscli.network.records import LossSpec
+from hesscli.spelling import flag, option
 
 SUM_TOLERANCE = 0.02  # for class probabilities that were saved with two decimals
 
@@ -44,7 +55,7 @@ class Head(NamedTuple):
 
     @property
     def classes(self) -> int:
-        """One unit tells two classes apart."""
+        """The number of classes. One unit tells two apart."""
         return max(self.units, 2)
 
     @property
@@ -59,15 +70,16 @@ class FittedTarget(NamedTuple):
 
 
 def fit_target(rows: Rows, head: Head, classes: tuple[str, ...] = (), reshape: Shape = ()) -> FittedTarget:
+    """Return targets of shape (N, *head.shape), or labels without its last axis, with the classes' names."""
     if classes and len(classes) != head.classes:
         raise InputError(
-            f"--classes names {len(classes)} classes, and output {head.name!r} has {head.classes}"
+            f"{option('classes')} names {len(classes)} classes, and output {head.name!r} has {head.classes}"
         )
     if rows.names is None:
         rows.require_numbers()
     if (values := fitted(rows, head.shape, reshape)) is not None:
         if head.units == 1 and (rows.names or classes):
-            return FittedTarget(*numbered(values, head.classes, classes))
+            return _numbered(values, head.classes, classes)
         values.require_numbers()
         require_suited(values, head)
         if head.loss == "msle" and values.find(lambda y: y < 0):
@@ -82,25 +94,24 @@ def fit_target(rows: Rows, head: Head, classes: tuple[str, ...] = (), reshape: S
 
 def require_suited(rows: Rows, head: Head) -> None:
     """Refuse targets of the output's own shape for which the loss means nothing."""
-    for_loss = f"but {head.loss} needs targets"
+    for_loss, binary = f"but {head.loss} needs targets", option("loss", BINARY)
     if head.loss in (CATEGORICAL, SPARSE) and head.units == 1:
-        raise InputError(f"{head.loss} is constant for the single unit of {head.name!r}; use --loss {BINARY}")
+        raise InputError(f"{head.loss} is constant for the single unit of {head.name!r}; use {binary}")
     if head.loss in (BINARY, CATEGORICAL, SPARSE, "kl_divergence"):
-        advice = "name the two labels with --classes" if prod(head.shape) == 1 else "check their scale"
-        rows.require(
-            lambda y: (y >= 0) & (y <= 1), f"{for_loss} from 0 to 1; {advice}, or choose another --loss"
-        )
+        fix = "check their scale" if prod(head.shape) > 1 else f"name both labels with {option('classes')}"
+        complaint = f"{for_loss} from 0 to 1; {fix}, or choose another {option('loss')}"
+        rows.require(lambda y: (y >= 0) & (y <= 1), complaint)
     if head.loss == "poisson":
         rows.require(lambda y: y >= 0, f"{for_loss} that are not negative")
     if head.loss in (CATEGORICAL, SPARSE) and (found := rows.find(_not_a_distribution)):
         raise InputError(
             f"the classes from {rows.place(found[0], found[1] * head.units)} do not sum to 1, as {head.loss}"
-            f" needs; for several labels at once use --loss {BINARY}"
+            f" needs; for several labels at once use {binary}"
         )
 
 
 def suited_loss(head: Head, target: Array | None) -> str:
-    """The loss that goes with this kind of output, if these targets allow it."""
+    """Return the loss that goes with this kind of output, if these targets allow it."""
     if target is not None and prod(target.shape[1:]) != prod(head.shape):
         return CATEGORICAL if head.final in ("softmax", "linear") else "mse"
     loss = {"softmax": CATEGORICAL, "sigmoid": BINARY}.get(head.final, "mse")
@@ -115,26 +126,31 @@ def suited_loss(head: Head, target: Array | None) -> str:
 
 
 def _as_labels(rows: Rows, head: Head, classes: tuple[str, ...]) -> FittedTarget:
-    """One value where the output has several. It is a label only on good evidence: it might be a mistake."""
+    """Return labels, from one value where the output has several. That may be a mistake, so test it first."""
     if rows.names is None and not classes:
         if rows.find(lambda y: y != np.floor(y)) and not head.classifies:
             raise InputError(_mismatch(rows, head))
-        if not head.classifies and head.loss is not None and not _has_every_class(rows, head.units):
-            raise InputError(f"{_mismatch(rows, head)}; if they are class labels, list them with --classes")
-    labels, classes, notes = numbered(rows, head.units, classes)
+        if head.loss and not head.classifies and _distinct(rows, head.units) != [*range(head.units)]:
+            advice = f"if they are class labels, list them with {option('classes')}"
+            raise InputError(f"{_mismatch(rows, head)}; {advice}")
+    labels, classes, notes = _numbered(rows, head.units, classes)
     if head.loss not in (CATEGORICAL, SPARSE, None):
         notes = (*notes, f"The labels of {head.name} are taken as one-hot targets for {head.loss}.")
     return FittedTarget(labels, classes, notes)
 
 
-def _has_every_class(rows: Rows, count: int) -> bool:
-    if rows.find(lambda y: ~is_index(y, count)):
-        return False
-    return len({label for block in blocks(rows.values) for label in np.unique(rows.values[block])}) == count
+def _distinct(rows: Rows, most: int) -> list[float] | None:
+    """Return the values that occur, sorted; None if there are more than `most`."""
+    found: set[float] = set()
+    for block in blocks(rows.values):
+        found.update(np.unique(rows.values[block]).tolist())
+        if len(found) > most:
+            return None
+    return sorted(found)
 
 
 def _one_hot_pairs(rows: Rows, head: Head) -> Rows | None:
-    """Two one-hot columns for a single unit, as the probability of the second."""
+    """Return two one-hot columns for a single unit as the probability of the second, if they are such."""
     pairs = None if rows.names else fitted(rows, (*head.shape[:-1], 2))
     if pairs is None or pairs.find(lambda y: (y < 0).any(-1) | (abs(y.sum(-1) - 1.0) > SUM_TOLERANCE)):
         return None
@@ -150,5 +166,77 @@ def _mismatch(rows: Rows, head: Head) -> str:
     labels = f", or {shape_text(head.shape[:-1])} of labels" if head.units > 1 and head.classifies else ""
     return (
         f"the targets, {rows.origin}, have shape {shape_text(rows.shape, len(rows.values))}, and output"
-        f" {head.name!r} needs {shape_text(head.shape)}{labels}; see --target"
+        f" {head.name!r} needs {shape_text(head.shape)}{labels}; see {option('target')}"
     )
+
+
+def _numbered(rows: Rows, count: int, classes: tuple[str, ...]) -> FittedTarget:
+    """Return the labels 0 to count - 1, from class names or from numbers that stand for classes."""
+    if rows.names is not None:
+        classes = classes or _sorted_names(rows, count)
+        labels = _positions(rows, np.arange(len(rows.names)), rows.names, classes)
+    elif classes and None not in (numbers := [number_in(name) for name in classes]):
+        values = np.unique(np.array(numbers))
+        labels = _positions(rows, values, values.tolist(), numbers)
+    else:
+        labels = rows
+        if found := rows.find(lambda y: ~is_index(y, count)):
+            advice = _advice_on_numbers(rows, count)
+            raise rows.fault(*found, f"which is not a label from 0 to {count - 1}; {advice}")
+    if classes:
+        mapping = listed((f"{label} = {name}" for label, name in enumerate(classes)), most=100)
+        return FittedTarget(labels, classes, (f"Classes: {mapping}.",))
+    if count > 2 and rows.values.min() == 1 and len(rows.values) > 10 * count:
+        note = f"No row has label 0. If the labels count from 1, list them with {flag('classes')}."
+        return FittedTarget(labels, notes=(note,))
+    return FittedTarget(labels)
+
+
+def _sorted_names(rows: Rows, count: int) -> tuple[str, ...]:
+    """Return the class names in the order of scikit-learn's LabelEncoder and of pandas's get_dummies."""
+    assert rows.names is not None
+    list_all = f"list them all, in order, with {option('classes')}"
+    present = np.array([name.lower() not in MISSING for name in rows.names])
+    rows.require(lambda codes: present[codes], f"a missing value; if that is a class, {list_all}")
+    names = tuple(sorted(set(rows.names)))
+    numeric = np.array([number_in(name) is not None for name in rows.names])
+    if numeric.any():
+        rows.require(lambda codes: numeric[codes], f"among numbers; if these are class names, {list_all}")
+    if len(names) != count:
+        advice = list_all if len(names) < count else _rarest(rows)
+        raise InputError(
+            f"{rows.origin} has {len(names)} class names ({listed(map(quoted, names), 8)}), and the model"
+            f" has {count} classes; {advice}"
+        )
+    return names
+
+
+def _rarest(rows: Rows) -> str:
+    """Return advice that names the rarest class, since one name too many is most often a misspelling."""
+    assert rows.names is not None
+    code = np.bincount(rows.values.ravel()).argmin()
+    row, position = rows.find(lambda codes: codes == code) or (0, 0)
+    rarest = f"{quoted(rows.names[code])} at {rows.place(row, position)}"
+    return f"check {option('target')}, and the rarest, {rarest}"
+
+
+def _positions(rows: Rows, values: np.ndarray, meanings: Sequence[object], classes: Sequence[object]) -> Rows:
+    """Return labels: each of the sorted `values` has a meaning, and that a place among the classes."""
+    place = {meaning: label for label, meaning in enumerate(classes)}
+    if len(place) < len(classes):
+        raise InputError(f"{option('classes')} names one class twice")
+    known = values[[meaning in place for meaning in meanings]]
+    complaint = f"which is not among {option('classes')} ({listed(map(str, classes), 8)})"
+    rows.require(lambda y: np.isin(y, known), complaint)
+    labels = np.array([place.get(meaning, 0) for meaning in meanings])
+    dtype = np.min_scalar_type(len(classes))
+    return rows.holding(mapped(rows.values, lambda y: labels[np.searchsorted(values, y)], dtype))
+
+
+def _advice_on_numbers(rows: Rows, count: int) -> str:
+    if (found := _distinct(rows, count)) is None:
+        return f"check {option('target')} and {option('loss')}"
+    if len(found) == count <= 30:
+        values = ",".join(f"{y:.12g}" for y in found)
+        return f"to number the classes in rising order, add {option('classes', values)}"
+    return f"list every class's value, in order, with {option('classes')}"

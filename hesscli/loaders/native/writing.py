@@ -11,7 +11,7 @@ import numpy as np
 from hesscli.arrays import Array
 from hesscli.files import atomic_output
 from hesscli.loaders.assembly import find_all
-from hesscli.loaders.data.stored import write_data
+from hesscli.loaders.data.records import write_data
 from hesscli.loaders.naming import is_storable
 from hesscli.loaders.native import spelling
 from hesscli.network.records import Call, Dataset, Layer, LossSpec, Model, Ref

@@ -8,39 +8,37 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from hesscli.errors import InputError
+from hesscli.loaders.archives import damaged
 from hesscli.loaders.data.options import DataOptions
 from hesscli.loaders.data.rows import BLOCK_VALUES
-from hesscli.loaders.data.tables.table import SAMPLE_ROWS, Batch, Table, tidy
-from hesscli.loaders.signatures import damaged
+from hesscli.loaders.data.tables.table import SAMPLE_ROWS, Batch, DataTable, tidy
 
 _BUFFER_BYTES = 1 << 16  # without a buffer, Arrow reads a row group's whole column at once
 
 
-def read_parquet(path: Path, options: DataOptions) -> Table:
+def read_parquet(path: Path, options: DataOptions) -> DataTable:
     options.refuse("header", "sheet", "encoding", to=f"{path}, which is Parquet")
     with _reading(path):
         file = pyarrow.parquet.ParquetFile(
             pa.OSFile(bytes(path)), buffer_size=_BUFFER_BYTES, pre_buffer=False
         )
         names, rows = file.schema_arrow.names, file.metadata.num_rows
-        if rows < 1 or not names:
-            raise InputError(f"{path} has no rows of data")
 
-    def batches(size: int = max(BLOCK_VALUES // len(names), 1024)) -> Iterator[Batch]:
+    def batches(size: int) -> Iterator[Batch]:
         with _reading(path):
             for batch in file.iter_batches(size, use_threads=False):
                 batch.validate(full=True)
                 yield list(map(_plain, batch.columns))
 
-    top = next(batches(SAMPLE_ROWS), None)
-    if top is None:
+    if not (rows > 0 and names and (top := next(batches(SAMPLE_ROWS), None))):
         raise InputError(f"{path} has no rows of data")
     sample = tuple([tidy(cell or "") for cell in column.cast(pa.string()).to_pylist()] for column in top)
-    return Table(path, tuple(map(tidy, names)), True, sample, batches, rows, lambda row: row + 1)
+    body = batches(max(BLOCK_VALUES // len(names), 1024))
+    return DataTable(path, tuple(map(tidy, names)), True, sample, body, rows, lambda row: row + 1)
 
 
 def _plain(column: pa.Array) -> pa.Array:
-    """Numbers as float64, and all else as text, which is at fault only if the column is used."""
+    """Return numbers as float64, and all else as text, which is at fault only if the column is used."""
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
     kind = column.type

@@ -1,8 +1,11 @@
-"""Delimited text. Arrow reads the body; the csv module looks at the top, and numbers the row of a fault."""
+"""Tables of text, as CSV files and worksheets are. Arrow's CSV reader reads the rows of all of them.
+
+The csv module shows `find_dialect` the top of a file, and numbers the row of a fault.
+"""
 
 import csv
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -13,120 +16,136 @@ import pyarrow.csv
 
 from hesscli.errors import InputError
 from hesscli.loaders.data.options import DataOptions
-from hesscli.loaders.data.tables.grid import Grid, Record, table_in
-from hesscli.loaders.data.tables.heading import is_numeric
-from hesscli.loaders.data.tables.table import Batch, Table, tidy
+from hesscli.loaders.data.rows import BLOCK_VALUES, quoted
+from hesscli.loaders.data.tables.dialect import Cells, Dialect, Record, StrayQuoteError, find_dialect
+from hesscli.loaders.data.tables.table import Batch, DataTable, tidy
+from hesscli.spelling import option
 
-SEPARATORS = (",", ";", "\t", "|", None)  # None: runs of spaces
-BLOCK_BYTES = 1 << 18  # Arrow reads a few dozen blocks ahead
-_BLOCK_BYTES_PER_COLUMN = 1 << 11
+_SEPARATORS = (",", ";", "\t", "|", None)  # None: runs of spaces
+_BLOCK_BYTES = 1 << 18  # Arrow reads a few dozen blocks ahead, so this sets the memory beyond the data
+_BLOCK_BYTES_PER_COLUMN = 1 << 11  # a hundred rows or more, or the calls for each column take all the time
 
 
-def read_text(path: Path, options: DataOptions) -> Table:
+def read_text(path: Path, options: DataOptions) -> DataTable:
     options.refuse("sheet", to=f"{path}, which is not a workbook")
     encoding = options.encoding or "utf-8-sig"
-    separators = [mark for mark in SEPARATORS if mark != "," or options.decimal != ","] + [","]
-    separator = max(separators, key=lambda mark: _plausibility(path, encoding, mark))
-    records = partial(_records, path, encoding, separator)
-    grid = Grid(path, records) if separator is None else _Delimited(path, records, separator, encoding)
-    return table_in(grid, _count_lines(path), options)
+    separators = sorted(_SEPARATORS, key=lambda mark: mark == "," == options.decimal)  # the first wins a tie
+    dialect = find_dialect(path, {mark: _records(path, encoding, mark) for mark in separators}, options)
+    records = partial(_records, path, encoding, dialect.separator)
+    batches = _delimited_batches(path, encoding, dialect) if dialect.separator else None
+    with path.open(encoding="latin-1") as file:  # which turns every kind of line end into one
+        lines = 1 + sum(text.count("\n") for text in iter(partial(file.read, _BLOCK_BYTES), ""))
+    return text_table(path, dialect, records, lines, batches)
 
 
-@dataclass(eq=False)
-class _Delimited(Grid):
-    encoding: str = "utf-8-sig"
+def text_table(
+    path: Path,
+    dialect: Dialect,
+    records: Callable[[], Iterator[Record]],
+    max_rows: int,
+    batches: Iterator[Batch] | None = None,
+) -> DataTable:
+    """Return the table without its empty columns. With no `batches`, its rows come from the `records`."""
+    header, sample = dialect.header, list(map(list, zip(*dialect.sample, strict=True)))
+    kept = [column for column, cells in enumerate(sample) if any(cells) or (header and header[column])]
+    names = [_name(header[column], place) if header else str(place + 1) for place, column in enumerate(kept)]
+    batches = batches or _split_batches(_even_rows(path, records(), dialect), dialect.width)
+    return DataTable(
+        path,
+        tuple(names),
+        header is not None,
+        tuple(sample[column] for column in kept),
+        ([batch[column] for column in kept] for batch in batches),
+        max_rows,
+        lambda row: next(islice(records(), dialect.start + row, None), (0, ()))[0],
+        dialect.notes,
+        dialect.separator,
+    )
 
-    def batches(self, start: int, width: int) -> Iterator[Batch]:
-        checked = False
-        try:
-            for record_batch in self._reader(start, width):
-                batch = record_batch.columns
-                if not checked and any(map(_has_line_break, batch)):
-                    self._check_every_row(start, width)  # an unclosed quote swallows rows
-                    checked = True
-                if (keep := _not_blank(batch)) is not None:
-                    batch = [column.filter(keep) for column in batch]
-                yield batch
-        except (pa.ArrowInvalid, UnicodeError) as error:
-            self._check_every_row(start, width)
-            raise InputError(f"{self.path} cannot be read as a table: {str(error).splitlines()[0]}") from None
 
-    def _reader(self, start: int, width: int) -> pyarrow.csv.CSVStreamingReader:
-        names = list(map(str, range(width)))
-        first_line = next(islice(self.filled(), start, None))[0]
-        padding = f' \t\u00a0"{self.separator}'
-        return pyarrow.csv.open_csv(
-            pa.OSFile(bytes(self.path)),
-            pyarrow.csv.ReadOptions(
-                use_threads=False,
-                block_size=min(max(BLOCK_BYTES, _BLOCK_BYTES_PER_COLUMN * width), 1 << 26),
-                skip_rows=first_line - 1,
-                column_names=names,
-                encoding=self.encoding.removesuffix("-sig"),  # Arrow passes over the mark itself
-            ),
-            pyarrow.csv.ParseOptions(
-                delimiter=self.separator,
-                newlines_in_values=True,
-                invalid_row_handler=lambda row: "error" if row.text.strip(padding) else "skip",
-            ),
-            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
-        )
+def _name(cell: str, place: int) -> str:
+    name = cell.removeprefix("# ") if place == 0 else cell  # `np.savetxt` writes its header as a comment
+    return name or f"Unnamed: {place}"  # as pandas calls it
 
-    def _check_every_row(self, start: int, width: int) -> None:
-        records = partial(_records, self.path, self.encoding, self.separator, strict=True)
-        for _ in Grid(self.path, records, self.separator).even_rows(start, width):
-            pass
+
+def _read_csv(
+    source: pa.NativeFile, width: int, separator: str = ",", encoding: str = "utf-8", skip_rows: int = 0
+) -> Iterator[Batch]:
+    """Yield the rows in batches of `width` columns of text, without the rows that are blank."""
+    names = list(map(str, range(width)))
+    size = min(max(_BLOCK_BYTES, _BLOCK_BYTES_PER_COLUMN * width), 1 << 26)
+    padding = f' \t\u00a0"{separator}'
+    for batch in pyarrow.csv.open_csv(
+        source,
+        pyarrow.csv.ReadOptions(
+            use_threads=False, block_size=size, skip_rows=skip_rows, column_names=names, encoding=encoding
+        ),
+        pyarrow.csv.ParseOptions(
+            delimiter=separator,
+            newlines_in_values=True,
+            invalid_row_handler=lambda row: "error" if row.text.strip(padding) else "skip",
+        ),
+        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+    ):
+        yield _without_blank_rows(batch.columns)
+
+
+def _delimited_batches(path: Path, encoding: str, dialect: Dialect) -> Iterator[Batch]:
+    """Yield the rows of a CSV file. Arrow numbers no fault, so the csv module looks again to name it."""
+    assert dialect.separator is not None
+    strict_rows = _even_rows(path, _records(path, encoding, dialect.separator, strict=True), dialect)
+    source, codec = pa.OSFile(bytes(path)), encoding.removesuffix("-sig")  # Arrow passes over the mark itself
+    try:
+        for batch in _read_csv(source, dialect.width, dialect.separator, codec, dialect.first_line - 1):
+            if any(map(_has_line_break, batch)):  # an unclosed quote would have swallowed rows
+                deque(strict_rows, maxlen=0)  # runs through them, the first time
+            yield batch
+    except (pa.ArrowInvalid, UnicodeError) as error:
+        deque(strict_rows, maxlen=0)
+        raise InputError(f"{path} cannot be read as a table: {str(error).splitlines()[0]}") from None
+
+
+def _split_batches(rows: Iterator[Cells], width: int) -> Iterator[Batch]:
+    """Yield rows that are already split, by way of CSV, since `pa.array` imports pandas if it can."""
+    while some := list(islice(rows, max(BLOCK_VALUES // width, 16))):
+        lines = ('","'.join([cell.replace('"', '""') for cell in row]) for row in some)  # csv.writer is slow
+        text = "".join(f'"{line}"\n' for line in lines)
+        yield from _read_csv(pa.BufferReader(text.encode(errors="replace")), width)
 
 
 def _records(path: Path, encoding: str, separator: str | None, strict: bool = False) -> Iterator[Record]:
+    """Yield the rows that are not blank, each with the number of its first line."""
     number = 1
     try:
         with path.open(encoding=encoding, newline="") as file:
-            if separator is None:
-                yield from enumerate((line.removeprefix("# ").split() for line in file), 1)
-                return
-            reader = csv.reader(file, delimiter=separator, strict=strict)
-            for cells in reader:
-                yield number, cells
-                number = reader.line_num + 1
+            reader = csv.reader(file, delimiter=separator, strict=strict) if separator else None
+            for cells in reader or (line.removeprefix("# ").split() for line in file):
+                if any(map(tidy, cells)):
+                    yield number, cells
+                number = 1 + (reader.line_num if reader else number)
     except UnicodeError:
         raise InputError(
             f"{path} is not a table in {encoding.removesuffix('-sig')} text; name its encoding,"
-            " as in --encoding cp1252 or --encoding utf-16"
+            f" as in {option('encoding', 'cp1252')} or {option('encoding', 'utf-16')}"
         ) from None
     except LookupError:
-        raise InputError(f"--encoding {encoding!r} is not a text encoding that Python knows") from None
+        unknown = f"{option('encoding')} {encoding!r}"
+        raise InputError(f"{unknown} is not a text encoding that Python knows") from None
     except csv.Error as error:
-        raise _MalformedError(
+        raise StrayQuoteError(
             f"row {number} of {path} has a stray quote or too long a cell ({error})"
         ) from None
 
 
-class _MalformedError(InputError):
-    """With this separator. Another may still read the file."""
-
-
-def _plausibility(path: Path, encoding: str, separator: str | None) -> tuple[float, int]:
-    """The share of cells that are numbers when the top is split at this separator, then their count.
-
-    Split at its commas, 1,5;2,5 has numbers too, but a smaller share of them.
-    """
-    try:
-        top = list(islice(Grid(path, partial(_records, path, encoding, separator)).filled(), 40))
-    except _MalformedError:
-        return -1.0, 0
-    rows = [list(filter(None, map(tidy, cells))) for _, cells in top[len(top) // 2 :][-8:]]
-    cells = [cell for row in rows for cell in row]
-    share = sum(map(is_numeric, cells)) / max(len(cells), 1)
-    has_separators = any(";" in cell or "|" in cell or cell.endswith(",") for cell in cells)
-    if separator is None and (share <= 0.5 or has_separators):
-        return -1.0, 0
-    return share, len(cells)
-
-
-def _count_lines(path: Path) -> int:
-    with path.open(encoding="latin-1") as file:  # which turns every kind of line end into one
-        return 1 + sum(text.count("\n") for text in iter(partial(file.read, BLOCK_BYTES), ""))
+def _even_rows(path: Path, records: Iterator[Record], dialect: Dialect) -> Iterator[Cells]:
+    """Yield the rows of data, and refuse the first that has another width than the table."""
+    for number, cells in islice(records, dialect.start, None):
+        if len(cells) != dialect.width:
+            raise InputError(
+                f"row {number} of {path} is {len(cells)} wide, and the others have {dialect.width} cells:"
+                f" {quoted((dialect.separator or ' ').join(cells))}"
+            )
+        yield cells
 
 
 def _has_line_break(column: pa.Array) -> bool:
@@ -134,12 +153,11 @@ def _has_line_break(column: pa.Array) -> bool:
     return b"\n" in text or b"\r" in text
 
 
-def _not_blank(batch: Batch) -> pa.BooleanArray | None:
-    """None if every row has something in it, which the first column nearly always settles."""
+def _without_blank_rows(batch: Batch) -> Batch:
     keep = None
     for column in batch:
         filled = pc.binary_length(pc.utf8_trim_whitespace(column)).cast(pa.bool_())
         keep = filled if keep is None else pc.or_(keep, filled)
-        if not keep.false_count:
-            return None
-    return keep
+        if not keep.false_count:  # the first column nearly always settles it
+            return batch
+    return [column.filter(keep) for column in batch]

@@ -1,29 +1,53 @@
-"""A sheet of an Excel workbook, read by calamine. Formulas give their saved values; nothing is recomputed."""
+"""A sheet of an Excel workbook, read by calamine. Formulas give their saved values; nothing is recomputed.
 
+Calamine allocates the rectangle around a sheet's cells, and aborts the process if memory runs out. So each
+sheet's XML is searched first for a cell far from the table.
+"""
+
+import re
 from collections.abc import Iterator
-from functools import partial
+from functools import partial, reduce
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from statistics import median_low
+from typing import Any, NamedTuple
+from xml.etree.ElementTree import ParseError, fromstring
 
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
 from hesscli.errors import InputError
 from hesscli.loaders import limits
-from hesscli.loaders.data.named_arrays import matching_name
+from hesscli.loaders.archives import damaged, open_zip, read_member
 from hesscli.loaders.data.options import DataOptions
-from hesscli.loaders.data.rows import listed, quoted
-from hesscli.loaders.data.tables.grid import Grid, Record, table_in
-from hesscli.loaders.data.tables.heading import is_numeric
-from hesscli.loaders.data.tables.stray_cells import Extent, column_letters, sheet_extent, stray_cell
-from hesscli.loaders.data.tables.table import Table
-from hesscli.loaders.signatures import damaged
+from hesscli.loaders.data.rows import listed, matching_name, quoted
+from hesscli.loaders.data.tables.dialect import Record, find_dialect
+from hesscli.loaders.data.tables.table import DataTable, is_numeric, tidy
+from hesscli.loaders.data.tables.text import text_table
+from hesscli.spelling import option
 
 MAX_CELLS = 100_000_000
 _BYTES_PER_CELL = 32  # calamine holds the whole rectangle, its empty cells included
 
+# A rectangle of fewer cells is read in a tenth of a second. No table that can be used is 98% empty.
+_SMALL_AREA = 100_000
+_MAX_AREA_PER_CELL = 50
+_MAX_SPAN_PER_ROW = 4  # twice what a blank row after each row gives
 
-def read_workbook(path: Path, options: DataOptions) -> Table:
+# A cell with a value or a formula. One that is only formatted has neither, and calamine passes over it.
+_FILLED = re.compile(
+    rb"""<(?:\w+:)?c((?:\s[^<>]*?)?\sr\s*=\s*["']([A-Za-z]{1,9})(\d{1,12})[^<>]*)(?<!/)>\s*<(?:\w+:)?(?:v|f|is)\b"""
+)
+_TEXT_TYPE = re.compile(rb"""\st\s*=\s*["'](?:s|str|inlineStr)["']""")
+
+
+class _Extent(NamedTuple):
+    filled: int
+    area: int  # of the rectangle around the filled cells
+    has_numbers: bool  # other than as text
+    stray: str | None  # such as CA1048576: the farthest cell, if the rectangle is large and nearly empty
+
+
+def read_workbook(path: Path, options: DataOptions) -> DataTable:
     options.refuse("encoding", to=f"{path}, which is not text")
     try:
         with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as workbook:
@@ -31,25 +55,25 @@ def read_workbook(path: Path, options: DataOptions) -> Table:
     except CalamineError as error:
         raise damaged(path, "workbook", error) from None
     records = partial(_records, sheet, path, options.decimal or ".")
-    return table_in(Grid(path, records), sheet.height, options)
+    return text_table(path, find_dialect(path, {None: records()}, options), records, sheet.height)
 
 
 def _records(sheet: CalamineSheet, path: Path, decimal: str) -> Iterator[Record]:
-    """The rows that are not blank. Lone cells below the table, each after a blank row, are refused."""
+    """Yield the rows that are not blank. Lone cells below the table, each after a blank row, are refused."""
     top, left = sheet.start or (0, 0)
     previous, below_a_table, stray = 0, False, None
     for number, values in enumerate(islice(sheet.iter_rows(), top, None), top + 1):
         cells = [_text(value, decimal) for value in values]
-        filled = list(islice((column for column, cell in enumerate(cells) if cell.strip()), 2))
+        filled = list(islice((column for column, cell in enumerate(cells) if tidy(cell)), 2))
         if len(filled) == 1 and below_a_table and number > previous + 1:
-            stray = stray or f"{column_letters(left + filled[0] + 1)}{number}"
+            stray = stray or f"{_column_letters(left + filled[0] + 1)}{number}"
         elif filled:
             below_a_table, stray = len(filled) > 1, None
         if filled:
             previous = number
             yield number, cells
     if stray:
-        raise stray_cell(path, sheet.name, stray)
+        raise _stray_cell(path, sheet.name, stray)
 
 
 def _chosen_sheet(workbook: CalamineWorkbook, path: Path, wanted: str | None) -> CalamineSheet:
@@ -62,30 +86,24 @@ def _chosen_sheet(workbook: CalamineWorkbook, path: Path, wanted: str | None) ->
         raise InputError(
             f"{path} has no sheet {quoted(wanted)}, only {listed(quoted(s.name) for s in described)}"
         )
-    extents = {name: sheet_extent(path, name) for name in names}
-    sheets = _read_sheets(workbook, path, {name: x for name, x in extents.items() if not x.stray})
+    extents = {name: _extent(path, name) for name in names}
+    areas = {name: extent.area for name, extent in extents.items() if not extent.stray}
+    limits.check_count(sum(areas.values()), MAX_CELLS, f"cells, empty ones included, in the sheets of {path}")
+    limits.check_fits_in_memory(str(path), sum(areas.values()) * _BYTES_PER_CELL)
+    sheets = {name: workbook.get_sheet_by_name(name, load_merged_cells=False) for name in areas}
     names = [name for name in names if extents[name].stray or sheets[name].height]
     if len(names) > 1:  # a single cell is no table, and nor is a sheet of notes
         names = [name for name in names if extents[name].filled != 1] or names
         numeric = [n for n in names if (_has_numbers(sheets[n]) if n in sheets else extents[n].has_numbers)]
         names = numeric or names
     if len(names) > 1:
-        raise InputError(f"{path} has the sheets {listed(map(quoted, names))}; choose one with --sheet")
+        choices = listed(map(quoted, names))
+        raise InputError(f"{path} has the sheets {choices}; choose one with {option('sheet')}")
     if not names:
         raise InputError(f"{path} has no rows of data")
     if stray := extents[names[0]].stray:
-        raise stray_cell(path, names[0], stray)
+        raise _stray_cell(path, names[0], stray)
     return sheets[names[0]]
-
-
-def _read_sheets(
-    workbook: CalamineWorkbook, path: Path, extents: dict[str, Extent]
-) -> dict[str, CalamineSheet]:
-    """Where memory runs out, calamine aborts the process."""
-    cells = sum(extent.area for extent in extents.values())
-    limits.check_count(cells, MAX_CELLS, f"cells, empty ones included, in the sheets of {path}")
-    limits.check_fits_in_memory(str(path), cells * _BYTES_PER_CELL)
-    return {name: workbook.get_sheet_by_name(name, load_merged_cells=False) for name in extents}
 
 
 def _has_numbers(sheet: CalamineSheet) -> bool:
@@ -94,5 +112,64 @@ def _has_numbers(sheet: CalamineSheet) -> bool:
 
 
 def _text(cell: Any, decimal: str) -> str:
-    """`repr` gives the shortest digits that read back as the same float."""
+    """Return the cell as text. `repr` gives the shortest digits that read back as the same float."""
     return repr(cell).removesuffix(".0").replace(".", decimal) if isinstance(cell, float) else str(cell)
+
+
+def _extent(path: Path, sheet: str) -> _Extent:
+    filled, has_numbers = 0, False
+    by_row: dict[int, bytes] = {}  # one cell of each row, and of each column
+    by_letters: dict[bytes, int] = {}
+    for cell in _FILLED.finditer(_sheet_xml(path, sheet)):
+        filled += 1
+        has_numbers = has_numbers or not _TEXT_TYPE.search(cell[1])
+        row, letters = int(cell[3]), cell[2]
+        by_row[row], by_letters[letters] = letters, row
+    if not filled:
+        return _Extent(0, 0, False, None)
+    rows = {row: (letters, row) for row, letters in by_row.items()}
+    columns = {_column_number(letters): (letters, row) for letters, row in by_letters.items()}
+    area = _span(rows) * _span(columns)
+    is_dense = area <= _MAX_AREA_PER_CELL * filled and _span(rows) <= _MAX_SPAN_PER_ROW * len(rows)
+    if area <= _SMALL_AREA or is_dense:
+        return _Extent(filled, area, has_numbers, None)
+    emptier = max(rows, columns, key=lambda axis: _span(axis) / len(axis))
+    middle = median_low(emptier)
+    letters, row = emptier[max(emptier, key=lambda place: abs(place - middle))]
+    return _Extent(filled, area, has_numbers, f"{letters.decode()}{row}")
+
+
+def _stray_cell(path: Path, sheet: str, cell: str) -> InputError:
+    return InputError(
+        f"cell {cell} of sheet {quoted(sheet)} in {path} is filled, and lies apart from the table; delete it"
+    )
+
+
+def _column_letters(number: int) -> str:
+    """Return A for 1, and AA for 27."""
+    return _column_letters((number - 1) // 26) + chr(ord("A") + (number - 1) % 26) if number else ""
+
+
+def _column_number(letters: bytes) -> int:
+    return reduce(lambda number, letter: 26 * number + letter - ord("A") + 1, letters.upper(), 0)
+
+
+def _span(axis: dict[int, tuple[bytes, int]]) -> int:
+    return max(axis) - min(axis) + 1
+
+
+def _sheet_xml(path: Path, sheet: str) -> bytes:
+    """Return a sheet's XML. workbook.xml gives it an id, and the relationships give that id's member."""
+    with open_zip(path) as archive:
+        members = {name.lower(): name for name in archive.namelist()}
+        try:
+            book, links = (
+                fromstring(read_member(archive, members[name]))
+                for name in ("xl/workbook.xml", "xl/_rels/workbook.xml.rels")
+            )
+            (entry,) = (entry for entry in book.iterfind("{*}sheets/*") if entry.get("name") == sheet)
+            (link,) = (value for key, value in entry.items() if key.endswith("}id"))
+            target = {each.get("Id"): each.get("Target", "") for each in links}[link].lower()
+            return read_member(archive, members["xl/" + target.removeprefix("/").removeprefix("xl/")])
+        except (ParseError, LookupError, ValueError) as error:
+            raise damaged(path, "workbook", error) from None

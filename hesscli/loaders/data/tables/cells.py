@@ -1,0 +1,173 @@
+"""From a table's cells to arrays, a batch at a time, so that only the arrays grow with the rows.
+
+Arrays leave Arrow through DLPack, since `to_numpy` imports pandas wherever that is installed.
+"""
+
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from hesscli.arrays import Array
+from hesscli.errors import InputError
+from hesscli.loaders import limits
+from hesscli.loaders.data.rows import Rows, listed, number_in, quoted
+from hesscli.loaders.data.tables.table import Batch, DataTable, tidy
+from hesscli.spelling import option
+
+_SUMMARY = re.compile(r"((grand|sub) ?)?(totals?|sum|mean|average):?", re.IGNORECASE)
+_PADDING = ' \t\u00a0"'
+_SIGN = "[-+\u2212]?"
+_THOUSANDS = {".": ",", ",": "."}  # by decimal mark
+_SPELLINGS = {  # every number that a decimal mark can explain, with or without parted thousands
+    mark: rf"^{_SIGN}((\d+|[1-9]\d{{0,2}}([{other}]\d{{3}})+)([{mark}]\d*)?|[{mark}]\d+)([eE]{_SIGN}\d+)?$"
+    for mark, other in _THOUSANDS.items()
+}
+
+
+class ColumnGroup(NamedTuple):
+    """Columns that become one array: numeric ones, or one of words. Groups may share a column."""
+
+    columns: Sequence[int]
+    is_target: bool = False
+    is_text: bool = False
+
+
+def read_groups(table: DataTable, groups: Sequence[ColumnGroup], decimal: str | None) -> list[Rows]:
+    """Return the (N, columns) values of each group, with floats correctly rounded."""
+    used = [column for group in groups for column in group.columns]
+    numeric = [column for group in groups if not group.is_text for column in group.columns]
+    limits.check_fits_in_memory(str(table.path), 8 * table.max_rows * len(used))
+    reader, last = _CellReader(table, decimal), None
+    arrays = [np.empty((table.max_rows, len(g.columns)), np.int32 if g.is_text else float) for g in groups]
+    for batch in filter(lambda batch: len(batch[0]), table.batches):
+        start, stop = reader.first_row, reader.first_row + len(batch[0])
+        if stop > table.max_rows:
+            raise InputError(f"{table.path} is damaged or still being written: it has too many rows")
+        reader.settle_mark({column: batch[column] for column in numeric})
+        for group, array in zip(groups, arrays, strict=True):
+            for place, column in enumerate(group.columns):
+                array[start:stop, place] = reader.read(batch[column], column, group)
+        reader.first_row, last = stop, batch
+    if last is None:
+        raise InputError(f"{table.path} has no rows of data")
+    _refuse_summary_row(table, last, stop - 1, used)
+    pa.default_memory_pool().release_unused()
+    return [reader.rows(array[:stop], group) for group, array in zip(groups, arrays, strict=True)]
+
+
+class _CellReader:
+    def __init__(self, table: DataTable, mark: str | None) -> None:
+        self.table, self.mark = table, mark  # the decimal mark, once it is known
+        self.has_thousands = mark is not None  # whether the other mark may part them
+        self.first_row = 0  # of the batch in hand
+        self.codes: dict[int, dict[str, int]] = {}  # by column of words, those met so far
+
+    def settle_mark(self, columns: Mapping[int, pa.Array]) -> None:
+        """Take the decimal mark from the first numeric cells that only one mark can explain."""
+        text = {index: cells for index, cells in columns.items() if pa.types.is_string(cells.type)}
+        if self.mark is not None or not text:
+            return
+        cells = pc.utf8_trim(pa.concat_arrays(list(text.values())), _PADDING)
+        if self.table.separator != ";" and not pc.match_substring(cells, ",").true_count:
+            self.mark = "."
+            return
+
+        def first(chosen: pa.BooleanArray) -> str | None:
+            if not chosen.true_count:
+                return None
+            index = pc.indices_nonzero(chosen)[0].as_py()
+            column, row = divmod(index, len(cells) // len(text))
+            place = self.table.place(self.first_row + row, list(text)[column])
+            return f"{place} holds {quoted(cells[index].as_py())}"
+
+        points, commas = (pc.match_substring_regex(cells, _SPELLINGS[mark]) for mark in ".,")
+        point, comma = first(pc.and_not(points, commas)), first(pc.and_not(commas, points))
+        if point and comma:
+            raise InputError(f"decimal points and commas are mixed: {point}, and {comma}")
+        if point or comma:
+            self.mark = "." if point else ","
+            parted = rf"[{_THOUSANDS[self.mark]}]\d{{3}}[.,]\d"
+            self.has_thousands = bool(pc.match_substring_regex(cells, parted).true_count)
+        elif unclear := first(pc.and_(points, pc.match_substring_regex(cells, "[.,]"))):
+            raise InputError(
+                f"{unclear}, where the mark could start decimals or part thousands;"
+                f" name the decimal mark with {option('decimal', '.')} or {option('decimal', ',')}"
+            )
+
+    def read(self, cells: pa.Array, column: int, group: ColumnGroup) -> Array:
+        """Return a column of the batch as (n,) numbers, or as the codes of its words."""
+        if not group.is_text and not cells.null_count:
+            for attempt in self._for_casting(cells):
+                with suppress(pa.ArrowInvalid):
+                    return np.from_dlpack(attempt.cast(pa.float64()))
+        encoded = cells.cast(pa.string()).dictionary_encode(null_encoding="encode")
+        words = [tidy(word or "") for word in encoded.dictionary.to_pylist()]
+        indices = np.from_dlpack(encoded.indices).astype(np.intp)
+        if group.is_text:
+            codes = self.codes.setdefault(column, {})
+            return np.array([codes.setdefault(word, len(codes)) for word in words], np.int32)[indices]
+        numbers = [self._number(word) for word in words]
+        if None in numbers:
+            faulty = numbers.index(None)
+            place = self.table.place(self.first_row + int(np.argmax(indices == faulty)), column)
+            raise InputError(f"{place} {self._fault(words[faulty], column, group)}")
+        return np.array(numbers)[indices]
+
+    def rows(self, values: Array, group: ColumnGroup) -> Rows:
+        table, columns = self.table, group.columns
+        noun = "columns" if len(columns) > 1 else "column"
+        origin = f"{noun} {listed(map(table.label, columns), 6)} of {table.path}"
+        rows = Rows(values, origin, locate=lambda row, position: table.place(row, columns[position]))
+        return rows.spelling(list(self.codes[columns[0]])) if group.is_text else rows
+
+    def _for_casting(self, cells: pa.Array) -> Iterator[pa.Array]:
+        """Yield the cells with decimal points, then trimmed too. What Arrow cannot cast goes to `_number`."""
+        if self.mark == "," and pa.types.is_string(cells.type):  # parted thousands must fail
+            cells = pc.replace_substring(pc.replace_substring(cells, ".", "'"), ",", ".")
+        yield cells
+        yield pc.ascii_trim_whitespace(cells)
+
+    def _number(self, word: str) -> float | None:
+        mark, word = self.mark or ".", word.strip(_PADDING)
+        if _THOUSANDS[mark] in word and not (self.has_thousands and re.match(_SPELLINGS[mark], word)):
+            return None
+        return number_in(word.replace(_THOUSANDS[mark], "").replace(mark, ".").replace("\u2212", "-"))
+
+    def _fault(self, cell: str, column: int, group: ColumnGroup) -> str:
+        """Return what is wrong with a cell that is no number, and what would mend it."""
+        table, mark = self.table, self.mark or "."
+        drop = option("drop", table.word(column))
+        if not cell:
+            filled = [(row, text) for row, text in enumerate(table.sample[column]) if text]
+            if group.is_target:
+                return "is empty; fill it in or remove the row"
+            if len(filled) == 1 and len(table.sample[column]) > 2:
+                stray = f"{quoted(filled[0][1])} in row {table.row_number(filled[0][0])}"
+                return f"is empty; delete the column's stray {stray}, or add {drop}"
+            return f"is empty; fill it in, remove the row, or add {drop}"
+        if any(re.match(spelling, cell) for spelling in _SPELLINGS.values()):
+            state = f"if {_THOUSANDS[mark]!r} parts thousands, add {option('decimal', mark)}"
+            remedy = "correct it" if self.has_thousands else state
+            return f"holds {quoted(cell)}, yet the decimal mark is {mark!r}; {remedy}"
+        if table.headed and cell.casefold() == table.names[column].casefold():
+            remedy = "remove the repeated header"
+        elif group.is_target:
+            remedy = f"correct it, or if these are class names list them with {option('classes')}"
+        else:
+            remedy = f"correct it, remove the row, or add {drop}"
+        return f"holds {quoted(cell)}, which is not a number; {remedy}"
+
+
+def _refuse_summary_row(table: DataTable, batch: Batch, row: int, used: Collection[int]) -> None:
+    """Refuse a last row of totals. Where its label is in an unused column, nothing else would notice it."""
+    for column in set(table.columns) - set(used):
+        cell = tidy(str(batch[column][-1].as_py()))
+        if _SUMMARY.fullmatch(cell) and table.sample[column].count(cell) <= 1:
+            raise InputError(
+                f"{table.place(row, column)} holds {quoted(cell)}: remove this row, which is not data"
+            )
