@@ -1,4 +1,4 @@
-"""Bare arrays as a dense stack: torch's own numbers, and no guess where names and shapes leave a doubt."""
+"""Bare arrays as a dense stack: torch's own numbers, and no guess where names and shapes leave a choice."""
 
 from pathlib import Path
 

@@ -232,6 +232,14 @@ def test_faults_and_marks_far_down_are_seen(saved):
             load_rows(saved(whole + last))
 
 
+@pytest.mark.parametrize("place", [0, 30_000, 59_999, 60_000])
+def test_no_row_is_lost_or_repeated_around_a_line_of_spaces(saved, place):
+    lines = [f"{row},{row}.5\n" + (",\n" if row % 1000 == 0 else "") for row in range(60_000)]
+    lines.insert(place, "  \n")
+    x = load_rows(saved("a,b\n" + "".join(lines))).inputs[0]
+    np.testing.assert_array_equal(x, np.arange(60_000)[:, None] + [0, 0.5])
+
+
 def test_floats_are_read_exactly(saved, tmp_path):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(200, 3)) * 10.0 ** rng.integers(-300, 300, size=(200, 3))

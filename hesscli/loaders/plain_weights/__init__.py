@@ -126,13 +126,13 @@ def _every_pair(
     left = [name for name in left if name.lower() not in ("x", "y")]
     if pairs and not left:
         return pairs
-    doubt = f"are no dense layer's kernel or bias: {listed(left)}" if pairs else "are not kernels"
+    problem = f"are no dense layer's kernel or bias: {listed(left)}" if pairs else "are not kernels"
     needed = {"weights": "KERNEL1,BIAS1,..."}
     if not activations:
         needed["activations"] = "ACTIVATION1,..."
     raise InputError(
         f"{path} holds only arrays: {described(arrays)}. Only stacks of dense layers are read from plain"
-        f" weights, and by their names these {doubt}. If it is one, {_to_complete(needed, has_loss)}"
+        f" weights, and by their names these {problem}. If it is one, {_to_complete(needed, has_loss)}"
     )
 
 

@@ -1,11 +1,12 @@
 """Tables of text, as CSV files and worksheets are. Arrow's CSV reader reads the rows of all of them.
 
-The csv module shows `find_dialect` the top of a file, and numbers the row of a fault.
+The csv module looks at a file's top, numbers the row of a fault, and splits what Arrow cannot.
 """
 
 import csv
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -32,7 +33,8 @@ def read_text(path: Path, options: DataOptions) -> DataTable:
     separators = sorted(_SEPARATORS, key=lambda mark: mark == "," == options.decimal)  # the first wins a tie
     dialect = find_dialect(path, {mark: _records(path, encoding, mark) for mark in separators}, options)
     records = partial(_records, path, encoding, dialect.separator)
-    batches = _delimited_batches(path, encoding, dialect) if dialect.separator else None
+    strict_rows = _even_rows(path, records(strict=True), dialect)
+    batches = _with_sound_quotes(_file_batches(path, encoding, dialect), strict_rows)
     with path.open(encoding="latin-1") as file:  # which turns every kind of line end into one
         lines = 1 + sum(text.count("\n") for text in iter(partial(file.read, _BLOCK_BYTES), ""))
     return text_table(path, dialect, records, lines, batches)
@@ -68,49 +70,56 @@ def _name(cell: str, place: int) -> str:
     return name or f"Unnamed: {place}"  # as pandas calls it
 
 
-def _read_csv(
-    source: pa.NativeFile, width: int, separator: str = ",", encoding: str = "utf-8", skip_rows: int = 0
-) -> Iterator[Batch]:
-    """Yield the rows in batches of `width` columns of text, without the rows that are blank."""
+def _read_csv(source: pa.NativeFile, width: int, separator: str, skip: int, block: int) -> Iterator[Batch]:
+    """Yield the rows after `skip` lines as `width` columns of text, `block` bytes at a time.
+
+    Arrow is given no Python object, such as bytes, a codec or a handler of bad rows. Its thread may release
+    one while Python exits, which aborts the process.
+    """
     names = list(map(str, range(width)))
-    size = min(max(_BLOCK_BYTES, _BLOCK_BYTES_PER_COLUMN * width), 1 << 26)
-    padding = f' \t\u00a0"{separator}'
     for batch in pyarrow.csv.open_csv(
         source,
-        pyarrow.csv.ReadOptions(
-            use_threads=False, block_size=size, skip_rows=skip_rows, column_names=names, encoding=encoding
-        ),
-        pyarrow.csv.ParseOptions(
-            delimiter=separator,
-            newlines_in_values=True,
-            invalid_row_handler=lambda row: "error" if row.text.strip(padding) else "skip",
-        ),
+        pyarrow.csv.ReadOptions(use_threads=False, block_size=block, skip_rows=skip, column_names=names),
+        pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=True),
         pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
     ):
-        yield _without_blank_rows(batch.columns)
+        yield batch.columns
 
 
-def _delimited_batches(path: Path, encoding: str, dialect: Dialect) -> Iterator[Batch]:
-    """Yield the rows of a CSV file. Arrow numbers no fault, so the csv module looks again to name it."""
-    assert dialect.separator is not None
-    strict_rows = _even_rows(path, _records(path, encoding, dialect.separator, strict=True), dialect)
-    source, codec = pa.OSFile(bytes(path)), encoding.removesuffix("-sig")  # Arrow passes over the mark itself
+def _file_batches(path: Path, encoding: str, dialect: Dialect) -> Iterator[Batch]:
+    """Yield a file's rows. From the first block that is not even rows of UTF-8, they come from `_records`."""
+    done, width = 0, dialect.width
+    if dialect.separator and encoding in ("utf-8", "utf-8-sig"):
+        block = min(max(_BLOCK_BYTES, _BLOCK_BYTES_PER_COLUMN * width), 1 << 26)
+        batches = _read_csv(pa.OSFile(bytes(path)), width, dialect.separator, dialect.first_line - 1, block)
+        with suppress(pa.ArrowInvalid):
+            for batch in map(_without_blank_rows, batches):
+                done += len(batch[0])
+                yield batch
+            return
+    rows = _even_rows(path, _records(path, encoding, dialect.separator), dialect)
+    yield from _split_batches(islice(rows, done, None), width)
+
+
+def _with_sound_quotes(batches: Iterator[Batch], strict_rows: Iterator[Cells]) -> Iterator[Batch]:
+    """Yield the batches. A stray quote swallows rows, so at any sign of one run through the `strict_rows`."""
     try:
-        for batch in _read_csv(source, dialect.width, dialect.separator, codec, dialect.first_line - 1):
-            if any(map(_has_line_break, batch)):  # an unclosed quote would have swallowed rows
-                deque(strict_rows, maxlen=0)  # runs through them, the first time
+        for batch in batches:
+            if any(map(_has_line_break, batch)):
+                deque(strict_rows, maxlen=0)
             yield batch
-    except (pa.ArrowInvalid, UnicodeError) as error:
+    except InputError:
         deque(strict_rows, maxlen=0)
-        raise InputError(f"{path} cannot be read as a table: {str(error).splitlines()[0]}") from None
+        raise
 
 
 def _split_batches(rows: Iterator[Cells], width: int) -> Iterator[Batch]:
     """Yield rows that are already split, by way of CSV, since `pa.array` imports pandas if it can."""
     while some := list(islice(rows, max(BLOCK_VALUES // width, 16))):
         lines = ('","'.join([cell.replace('"', '""') for cell in row]) for row in some)  # csv.writer is slow
-        text = "".join(f'"{line}"\n' for line in lines)
-        yield from _read_csv(pa.BufferReader(text.encode(errors="replace")), width)
+        buffer = pa.BufferOutputStream()
+        size = buffer.write("".join(f'"{line}"\n' for line in lines).encode(errors="replace"))
+        yield from _read_csv(pa.BufferReader(buffer.getvalue()), width, ",", 0, size)
 
 
 def _records(path: Path, encoding: str, separator: str | None, strict: bool = False) -> Iterator[Record]:

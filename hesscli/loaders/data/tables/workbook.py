@@ -118,25 +118,23 @@ def _text(cell: Any, decimal: str) -> str:
 
 def _extent(path: Path, sheet: str) -> _Extent:
     filled, has_numbers = 0, False
-    by_row: dict[int, bytes] = {}  # one cell of each row, and of each column
-    by_letters: dict[bytes, int] = {}
+    rows: dict[int, bytes] = {}  # the address of one cell in each row, and in each column
+    by_letters: dict[bytes, bytes] = {}
     for cell in _FILLED.finditer(_sheet_xml(path, sheet)):
         filled += 1
         has_numbers = has_numbers or not _TEXT_TYPE.search(cell[1])
-        row, letters = int(cell[3]), cell[2]
-        by_row[row], by_letters[letters] = letters, row
+        rows[int(cell[3])] = by_letters[cell[2]] = cell[2] + cell[3]
     if not filled:
         return _Extent(0, 0, False, None)
-    rows = {row: (letters, row) for row, letters in by_row.items()}
-    columns = {_column_number(letters): (letters, row) for letters, row in by_letters.items()}
+    columns = {_column_number(letters): address for letters, address in by_letters.items()}
     area = _span(rows) * _span(columns)
     is_dense = area <= _MAX_AREA_PER_CELL * filled and _span(rows) <= _MAX_SPAN_PER_ROW * len(rows)
     if area <= _SMALL_AREA or is_dense:
         return _Extent(filled, area, has_numbers, None)
     emptier = max(rows, columns, key=lambda axis: _span(axis) / len(axis))
     middle = median_low(emptier)
-    letters, row = emptier[max(emptier, key=lambda place: abs(place - middle))]
-    return _Extent(filled, area, has_numbers, f"{letters.decode()}{row}")
+    farthest = max(emptier, key=lambda place: abs(place - middle))
+    return _Extent(filled, area, has_numbers, emptier[farthest].decode())
 
 
 def _stray_cell(path: Path, sheet: str, cell: str) -> InputError:
@@ -154,7 +152,7 @@ def _column_number(letters: bytes) -> int:
     return reduce(lambda number, letter: 26 * number + letter - ord("A") + 1, letters.upper(), 0)
 
 
-def _span(axis: dict[int, tuple[bytes, int]]) -> int:
+def _span(axis: dict[int, bytes]) -> int:
     return max(axis) - min(axis) + 1
 
 
