@@ -2,13 +2,14 @@
 
 import os
 import shutil
-import signal
-import threading
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 from hesscli.errors import InputError, LimitError
+
+# Entered while a temporary file exists. The command line puts its signal handlers here.
+guard_temporary: Callable[[Path], AbstractContextManager[object]] = nullcontext
 
 
 def require_writable(path: str | Path, inputs: Iterable[str | Path] = (), size: int = 0) -> None:
@@ -41,7 +42,7 @@ def atomic_output(path: str | Path) -> Iterator[Path]:
 
 
 def _target(path: str | Path) -> Path:
-    """Where the bytes go: through a symbolic link, so that the link survives the rename."""
+    """Return where the bytes go: through a symbolic link, so that the link survives the rename."""
     named, target = Path(path), Path(os.path.realpath(path))
     if named.exists() and not named.is_file():
         raise InputError(
@@ -54,31 +55,14 @@ def _target(path: str | Path) -> Path:
 
 @contextmanager
 def _temporary_beside(target: Path) -> Iterator[Path]:
-    """A rename is atomic only within one file system. Unlike `mkstemp`, `touch` respects the umask."""
+    """Yield an empty file on the same file system, for a rename. Unlike `mkstemp`, it respects the umask."""
     temporary = target.with_name(f".hesscli-{os.urandom(6).hex()}{target.suffix}")
-    with _removed_if_killed(temporary):
-        temporary.touch(exist_ok=False)
+    with guard_temporary(temporary):
         try:
+            temporary.touch(exist_ok=False)
             yield temporary
         finally:
             temporary.unlink(missing_ok=True)
-
-
-@contextmanager
-def _removed_if_killed(temporary: Path) -> Iterator[None]:
-    """A signal that has no handler ends the process without running `finally` blocks."""
-
-    def remove_and_die(number: int, frame: object) -> None:
-        temporary.unlink(missing_ok=True)
-        signal.signal(number, signal.SIG_DFL)
-        signal.raise_signal(number)
-
-    with ExitStack() as restore:
-        if threading.current_thread() is threading.main_thread():  # no other may set a handler
-            for number in (signal.SIGINT, signal.SIGTERM):
-                if signal.getsignal(number) == signal.SIG_DFL:
-                    restore.callback(signal.signal, number, signal.signal(number, remove_and_die))
-        yield
 
 
 @contextmanager

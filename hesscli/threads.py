@@ -1,108 +1,132 @@
-"""Runs independent pieces of array work on all cores."""
+"""Runs independent pieces of array work on all cores, and gives BLAS its own setting back afterwards."""
 
 import os
-import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
 from contextvars import copy_context
 from functools import cache
-from typing import TypeVar
+from threading import Lock, local
+from typing import Any, TypeVar
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
+from threadpoolctl import LibController, ThreadpoolController
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_HEAP_BYTES = 30 << 20
-_HUGE_PAGE = 2 << 20
-_blas = ThreadpoolController().select(user_api="blas")
-_thread = threading.local()
-
-# BLAS has already weighed the cores, the affinity mask and OMP_NUM_THREADS. Our threads share Python's lock
-# between array operations, and each has a workspace, so there are at most eight.
-COUNT: int = min(8, max((library["num_threads"] for library in _blas.info()), default=os.cpu_count() or 1))
-
-
-def single_threaded_blas() -> AbstractContextManager[object]:
-    """Keep BLAS's own threads, which spin while they wait, from fighting ours for the cores."""
-    return _blas.limit(limits=1)
+workspace_bytes = 60 << 20  # that each of our threads reuses: nearly all of a thread's heap in glibc
+_MAX_THREADS = 8  # they share Python's lock between array operations, and each has a workspace
+_libraries = ThreadpoolController().select(user_api="blas").lib_controllers
+_lock = Lock()  # guards the next two
+_holders: set[object] = set()  # one for each open `single_threaded_blas`
+_suspended: dict[LibController, int] = {}  # the caller's own settings, while there are holders
+_thread = local()
 
 
-def in_order(work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
-    """`map` on threads. Few results wait at a time, and nested calls stay on the calling thread."""
-    if len(items) < 2 or COUNT < 2 or getattr(_thread, "is_worker", False):
-        yield from map(work, items)
-        return
-    waiting: deque[Future[Result]] = deque()
-    with single_threaded_blas():
-        try:
-            for item in items:
-                waiting.append(_pool(os.getpid()).submit(copy_context().run, work, item))
-                if len(waiting) > 2 * COUNT:
-                    yield waiting.popleft().result()
-            while waiting:
-                yield waiting.popleft().result()
-        finally:
-            for future in waiting:
-                future.cancel()
+def count() -> int:
+    """Return the threads that the caller now allows BLAS, which has weighed the cores and OMP_NUM_THREADS."""
+    with _lock:
+        allowed = [_suspended.get(library) or library.num_threads for library in _libraries]
+    return min(_MAX_THREADS, max(allowed or [os.cpu_count() or 1]))
 
 
-def for_each(work: Callable[[Item], object], items: Sequence[Item]) -> None:
-    """Run work whose items write to separate places. Put the longest items first."""
-    queue = deque(items)
+@contextmanager
+def single_threaded_blas() -> Iterator[None]:
+    """Keep BLAS's own threads, which spin while they wait, from fighting ours for the cores.
+
+    The setting is the whole process's, so the last block to end restores it, on whichever thread that is.
+    """
+    holder = object()
+    try:
+        with _lock:
+            _holders.add(holder)
+            for library in _libraries:
+                if library.num_threads > 1:
+                    _suspended[library] = library.num_threads
+                    library.set_num_threads(1)
+        yield
+    finally:
+        with _lock:
+            _holders.discard(holder)
+            while _suspended and not _holders:
+                library, threads = _suspended.popitem()
+                library.set_num_threads(threads)
+
+
+def parallel_map(work: Callable[[Item], Result], items: Sequence[Item], threads: int) -> list[Result]:
+    """Return each item's result. Put the longest items first. Nested calls stay on the calling thread."""
+    if len(items) < 2 or hasattr(_thread, "workspace_end"):
+        return [work(item) for item in items]
+    results: list[Any] = [None] * len(items)
+    stops = [-1] * threads
+    queue = deque([*range(len(items)), *stops])
 
     def drain() -> None:
         try:
-            while (item := _next_of(queue)) is not None:
-                work(item[0])
+            for index in iter(queue.popleft, -1):
+                results[index] = work(items[index])
         finally:
-            queue.clear()  # after an error or Ctrl-C, the other threads stop too
+            queue.extendleft(stops)  # after an error, the other threads stop too
 
-    if len(items) < 2 or COUNT < 2 or getattr(_thread, "is_worker", False):
-        drain()
-        return
-    with single_threaded_blas():
-        others = [_pool(os.getpid()).submit(copy_context().run, drain) for _ in items[1:COUNT]]
-        _thread.is_worker = True
+    pool = _pool(os.getpid(), threads)
+    with single_threaded_blas() if threads > 1 else nullcontext():
         try:
-            drain()
+            for future in [pool.submit(copy_context().run, drain) for _ in items[:threads]]:
+                future.result()
         finally:
-            _thread.is_worker = False
-        for future in others:
-            future.result()
+            queue.extendleft(stops)  # after Ctrl-C
+    return results
 
 
-def _next_of(queue: deque[Item]) -> tuple[Item] | None:
-    try:
-        return (queue.popleft(),)
-    except IndexError:
-        return None
+def in_order(
+    work: Callable[[Item], Result], items: Sequence[Item], threads: int, each: int = 2
+) -> Iterator[Result]:
+    """Yield each item's result, computing `each` for every thread at a time. Nothing runs between yields."""
+    for start in range(0, len(items), each * threads):
+        yield from parallel_map(work, items[start : start + each * threads], threads)
+
+
+def ordered_sum(work: Callable[[Item], Result], items: Sequence[Item], threads: int) -> Result:
+    """Return the sum of the items' results, added as they come but in order, so that its bits repeat."""
+    if len(items) == 1:
+        return work(items[0])
+    total: Any = None
+    lock, waiting, finished = Lock(), deque(range(len(items))), dict[int, Result]()
+
+    def add_result(index: int) -> None:
+        nonlocal total
+        finished[index] = work(items[index])
+        with lock:
+            while waiting and waiting[0] in finished:
+                total = accumulate(total, finished.pop(waiting.popleft()))
+
+    parallel_map(add_result, range(len(items)), threads)
+    return total
+
+
+def accumulate(total: Any, part: Any) -> Any:
+    """Return total + part, in place, for arrays or tuples of them. The first total is None."""
+    if total is None:
+        return part
+    if isinstance(total, tuple):
+        return tuple(map(accumulate, total, part))
+    total += part
+    return total
 
 
 @cache
-def _pool(process: int) -> ThreadPoolExecutor:
-    """One pool for each process, since threads do not survive a fork."""
-    return ThreadPoolExecutor(COUNT, "hesscli", initializer=_start_worker)
+def _pool(process: int, threads: int) -> ThreadPoolExecutor:
+    """Return this process's own pool, since threads do not survive a fork."""
+    return ThreadPoolExecutor(threads, "hesscli", initializer=_reserve_workspace)
 
 
-def _start_worker() -> None:
-    _thread.is_worker = True
-    _reserve_heap()
+def _reserve_workspace() -> None:
+    """Let this thread's temporaries reuse their memory: a page fault costs more than the page's arithmetic.
 
-
-def _reserve_heap() -> None:
-    """Make this thread's temporaries reuse huge pages: a page fault costs more than the page's arithmetic.
-
-    glibc maps every large array afresh until it has seen a larger one freed, and then keeps twice that
-    size (at most 64 MiB) in its heap. NumPy asks for huge pages under any large array, and the request
-    outlives it. These arrays are never touched, so under any other allocator they cost nothing.
+    glibc returns the free end of a heap to the system after every pass, but reuses a gap below a live block.
+    This leaves one in the heap of a thread that is ours, with blocks too small to be mapped on their own.
     """
-    np.empty(_HEAP_BYTES, np.uint8)
-    _thread.filler = np.empty(_HUGE_PAGE, np.uint8)  # the start of a thread's heap is never on a huge page
-    _ = [np.empty(_HEAP_BYTES - (1 << 20), np.uint8) for _ in range(2)]
-
-
-_reserve_heap()
+    blocks = [np.empty(120 << 10, np.uint8) for _ in range(workspace_bytes // (120 << 10))]
+    _thread.workspace_end = blocks[-1:]

@@ -4,16 +4,23 @@ from itertools import pairwise
 
 import numpy as np
 
+from hesscli.engine.compute import Compute
 from hesscli.engine.objective import Objective
 from hesscli.network.lowering import lower
 from hesscli.network.records import Dataset, LossSpec
 from hesscli.network.stacks import dense_stack
 
 
-def objective_of(model, inputs, targets, **settings):
+def objective_of(model, inputs, targets, linearised=False, **compute):
     network = lower(model, [x.shape[1:] for x in inputs])
     losses = tuple(output.loss for output in model.outputs)
-    return Objective(network, Dataset(tuple(inputs), tuple(targets)), losses, **settings)
+    return Objective(
+        network,
+        Dataset(tuple(inputs), tuple(targets)),
+        losses,
+        compute=Compute(**compute),
+        linearised=linearised,
+    )
 
 
 def dense_objective(sizes, hidden="tanh", final="linear", loss="mse", rows=20, seed=0, **settings):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hesscli.arrays import Array, Indices
-from hesscli.engine.lead_in import lead_in
+from hesscli.engine.channelwise import channelwise_prefix
 from hesscli.engine.objective import Objective
 from hesscli.network.losses import SoftmaxCrossEntropy
 from hesscli.network.ops.softmax import LogSoftmax, Softmax
@@ -37,12 +37,12 @@ def symmetries(objective: Objective) -> Iterator[Directions]:
         if (positions := graph.matrices[matrix].positions) is not None
     }
     for step, positions in used_once.items():
-        lead = lead_in(shard, step)
+        prefix = channelwise_prefix(shard, step)
         if step in logits:
             values = np.ones(positions.shape)
-        elif lead.mixer in used_once and not any(graph.op(step).curved for step in lead.steps):
-            outgoing = used_once[lead.mixer][graph.affine(lead.mixer).spans[0]]
-            outgoing = lead.by_unit(outgoing, 1).swapaxes(0, 1).reshape(lead.units, -1)
+        elif prefix.next_linear in used_once and not any(graph.op(step).curved for step in prefix.steps):
+            outgoing = used_once[prefix.next_linear][graph.affine(prefix.next_linear).spans[0]]
+            outgoing = prefix.by_unit(outgoing, 1).swapaxes(0, 1).reshape(prefix.units, -1)
             values = np.hstack([network.weights[positions.T], -network.weights[outgoing]])
             positions = np.hstack([positions.T, outgoing])
         else:

@@ -10,7 +10,7 @@ import numpy as np
 
 from hesscli.analysis.scaled_hessian import ScaledHessian
 from hesscli.analysis.symmetries import symmetries
-from hesscli.engine.differences.shifted import count_crossings, losses_at
+from hesscli.engine.differences.directions import count_crossings, losses_at
 from hesscli.engine.evaluation import Evaluation, loss_at, loss_floor
 from hesscli.engine.objective import Objective
 from hesscli.linalg.eigenpairs import Extremes, Signs, zero_tolerance

@@ -17,9 +17,8 @@ from hesscli.api.load import LoadOptions, ModelSource, Request, as_problem
 from hesscli.api.problem import Problem, Setting
 from hesscli.api.result import Result
 from hesscli.arrays import short_repr
-from hesscli.engine.cluster import connected
+from hesscli.engine.cluster import Cluster, connected
 from hesscli.engine.evaluation import evaluate
-from hesscli.engine.objective import Cluster
 from hesscli.errors import InputError
 from hesscli.keywords import Scheduler, with_options
 from hesscli.loaders.matrices import Kind, Source, read_supplied

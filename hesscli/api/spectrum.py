@@ -13,9 +13,8 @@ from hesscli.api.outputs import Destination, savable, save_arrays
 from hesscli.api.problem import Problem, Setting
 from hesscli.api.result import Result
 from hesscli.arrays import Array, short_repr
-from hesscli.engine.cluster import connected
+from hesscli.engine.cluster import Cluster, connected
 from hesscli.engine.evaluation import evaluate
-from hesscli.engine.objective import Cluster
 from hesscli.engine.operators import MATRICES, CurvatureOperator
 from hesscli.errors import InputError
 from hesscli.keywords import Force, Scheduler, with_options

@@ -9,11 +9,14 @@ import os
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from importlib import import_module
+from pathlib import Path
 from types import ModuleType
 from typing import Any, TextIO
+
+from hesscli import files
 
 
 @contextmanager
@@ -21,7 +24,7 @@ def owning_the_process() -> Iterator[None]:
     sys.stdout, sys.stderr = _prepared(sys.stdout), _prepared(sys.stderr)
     # OpenBLAS's threads spin for 2^26 cycles or more after loading and after each call, on our cores.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
-    _keep_freed_memory()
+    files.guard_temporary = _removed_if_killed
     # A notebook passes on its own backend, and Matplotlib refuses to start where that is not installed.
     os.environ["MPLBACKEND"] = "svg"
     # Python acts on Ctrl-C only between calls, and one call of LAPACK can take minutes.
@@ -35,25 +38,59 @@ def owning_the_process() -> Iterator[None]:
 
 @cache
 def import_quickly(name: str) -> ModuleType:
-    """What an import creates lives as long as the process, so searching it for garbage is time lost."""
+    """Return a command's module, and make the settings that need what it imports."""
+    # What an import creates lives as long as the process, so searching it for garbage is time lost. Of
+    # 0.44 s for `exact` on a sample model, freezing saves 0.06 s, and pausing the collector 0.02 s more.
     gc.disable()
     try:
-        return import_module(name)
+        module = import_module(name)
     finally:
         gc.freeze()
         gc.enable()
+    _tune_libraries()
+    return module
 
 
-def _keep_freed_memory() -> None:
-    """glibc unmaps a thread's spare heap after every Hessian product, and the next one faults it in again."""
+@cache
+def _tune_libraries() -> None:
+    import logging
+
+    import numpy as np
+
+    from hesscli import threads
+
+    # Both log a traceback for a lost connection, which we recover from or report in one line.
+    for name in ("distributed.client", "distributed.batched"):
+        logging.getLogger(name).disabled = True
+    # All threads share one heap, on huge pages, that is not given back: a page fault costs more than the
+    # page's arithmetic. NumPy asks for huge pages under any large array, and the request outlives it.
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        trim_threshold, top_pad, mmap_threshold = -1, -2, -3  # from malloc.h
-        for setting, mebibytes in ((trim_threshold, 64), (top_pad, 64), (mmap_threshold, 32)):
-            mallopt(setting, mebibytes << 20)
+        trim_threshold, mmap_threshold, arena_max = -1, -3, -8  # from malloc.h
+        kept = threads.count() * (128 << 20)
+        for setting, value in ((trim_threshold, kept), (mmap_threshold, 32 << 20), (arena_max, 1)):
+            mallopt(setting, value)
+        _ = [np.empty(30 << 20, np.uint8) for _ in range(kept >> 25)]  # never touched
+        threads.workspace_bytes = 0
+
+
+@contextmanager
+def _removed_if_killed(temporary: Path) -> Iterator[None]:
+    """Remove a file on a signal that has no handler, which would end the process without `finally` blocks."""
+
+    def remove_and_die(number: int, frame: object) -> None:
+        temporary.unlink(missing_ok=True)
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+    with ExitStack() as restore:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            if signal.getsignal(number) == signal.SIG_DFL:
+                restore.callback(signal.signal, number, signal.signal(number, remove_and_die))
+        yield
 
 
 def _prepared(stream: TextIO) -> TextIO:
-    """Python writes UTF-8 even in the C locale, and by default fails on a name that it cannot encode."""
+    """Return the stream in the locale's encoding, escaping any name that it cannot encode."""
     if not isinstance(stream, io.TextIOWrapper):
         return stream
     encoding = "ascii" if codecs.lookup(locale.getencoding()).name == "ascii" else stream.encoding

@@ -1,31 +1,69 @@
-"""Sums over chunks of samples: the one place that bounds memory, reports progress and uses the cores."""
+"""Sums over chunks of samples: this splits the rows, keeps forward passes and reports progress."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TypeVar
+from typing import Any
 
 import numpy as np
 
 from hesscli import progress, threads
-from hesscli.arrays import Array, tiles
+from hesscli.arrays import Array, Shape, tiles
+from hesscli.engine.compute import MAX_ROWS, Compute
 from hesscli.engine.passes import ByNode, Trace, forward, pull_back
-from hesscli.engine.terms import Term, TermState, stored_target
 from hesscli.network.graph import Graph, to_stored
+from hesscli.network.losses import Loss, TimesCurvature
 from hesscli.network.ops.weights import WeightUse
 from hesscli.network.records import Dataset
+from hesscli.threads import Item, Result
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
-# Float64 values in one pass over a chunk. Larger chunks fall out of cache; smaller ones wait on Python.
-CHUNK_VALUES = 1 << 20
-_MAX_VALUES = 1 << 23
-_VALUES_PER_OP = 1 << 18
-_MAX_ROWS = 4096  # in a chunk or a wave, however narrow the network
-_WORTH_A_THREAD = 1 << 16  # work on fewer values is done before a second thread has woken
-_ALONE_VALUES = 1 << 27  # larger samples take gigabytes each, so they go one at a time, on BLAS's threads
-CACHE_VALUES = 1 << 25  # of forward passes; their slopes and cotangents take as much again
+@dataclass(frozen=True)
+class Term:
+    formula: Loss
+    node: int
+    scale: float  # the loss weight, over the count of terms in all the data if it is a mean
+    output: int | None = None  # whose target it reads; None for a penalty
+    mask: int | None = None
+    smoothing: float = 0.0
+    classes: int = 1
+
+    def state(self, trace: Trace, data: Dataset) -> "TermState":
+        """Return the term on the rows of a forward pass, in that pass's dtype."""
+        prediction = trace.value(self.node)
+        rows = None if self.output is None else data.targets[self.output]
+        target = prediction if rows is None else _stored_target(rows, prediction.shape[:-1])
+        if self.smoothing:
+            target = target * (1 - self.smoothing) + self.smoothing / self.classes
+        weight = self.scale if self.mask is None else self.scale * trace.value(self.mask)[0]
+        return TermState(self, prediction, *(np.asarray(x, prediction.dtype) for x in (target, weight)))
+
+
+@dataclass(frozen=True)
+class TermState:
+    """A term at one chunk, held on the branches that its prediction is on."""
+
+    term: Term
+    prediction: Array  # (K, positions..., N)
+    target: Array  # the same shape
+    weight: Array  # the scale times the mask; broadcasts against (positions..., N)
+
+    @cached_property
+    def branch(self) -> Any:
+        return self.term.formula.branch(self.prediction, self.target)
+
+    @cached_property
+    def times_curvature(self) -> TimesCurvature | None:
+        """t -> M t, or None where M is zero."""
+        return self.term.formula.curvature(self.prediction, self.target, self.branch, self.weight)
+
+    def value(self, prediction: Array) -> Array:
+        """Return the chunk's share of the loss, for each entry of any leading axis."""
+        terms = self.term.formula.value(prediction, self.target, self.branch) * self.weight
+        return terms.sum(axis=tuple(range(1 - self.target.ndim, 0)))
+
+    def gradient(self, prediction: Array) -> Array:
+        return self.term.formula.gradient(prediction, self.target, self.branch) * self.weight
 
 
 @dataclass(eq=False)
@@ -35,6 +73,7 @@ class Chunk:
     rows: slice
     trace: Trace
     terms: tuple[TermState, ...]
+    compute: Compute
     linearised: bool  # then it keeps no cotangents, and every op's second-order term vanishes
     _has_cotangents: bool = False
 
@@ -42,15 +81,15 @@ class Chunk:
         return self.rows.stop - self.rows.start
 
     def loss(self, trace: Trace) -> Array:
-        """This chunk's share of the loss, for its own trace or one from `forward_held`."""
+        """Return this chunk's share of the loss, for its own trace or one from `forward_held`."""
         return np.asarray(sum(state.value(trace.value(state.term.node)) for state in self.terms))
 
     def loss_gradients(self, trace: Trace) -> list[tuple[int, Array]]:
-        """The seeds of a gradient pass."""
+        """Return each term's node and dE/da there: the initial cotangents of a gradient pass."""
         return [(state.term.node, state.gradient(trace.value(state.term.node))) for state in self.terms]
 
     def loss_curvature(self, tangents: ByNode) -> list[tuple[int, Array]]:
-        """M R(a) for each term: the seeds of a pass for R(d)."""
+        """Return each term's node and M R(a) there: the initial cotangents of a pass for R(d)."""
         return [
             (state.term.node, state.times_curvature(tangents[state.term.node]))
             for state in self.terms
@@ -71,21 +110,22 @@ class Chunk:
 
 
 @dataclass(frozen=True)
-class Wave:
+class ChunkGroup:
     """Chunks that are held together while threads add their terms to separate parts of one result."""
 
     chunks: list[Chunk]
     advance: progress.Advance
+    workers: int
 
     def run(self, work: Callable[[Item, Chunk], object], items: Sequence[Item], share: float = 1.0) -> None:
-        """Each item meets every chunk in order, on one thread. `share` is this run's part of the wave."""
+        """Give each item every chunk in order, on one thread. `share` is this run's part of the progress."""
 
         def on_all_chunks(item: Item) -> None:
             for chunk in self.chunks:
                 work(item, chunk)
                 self.advance(share / len(items) / len(self.chunks))
 
-        threads.for_each(on_all_chunks, items)
+        threads.parallel_map(on_all_chunks, items, self.workers)
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,27 +136,24 @@ class Shard:
     weights: Array
     data: Dataset
     terms: tuple[Term, ...]
-    chunk_rows: int | None = None  # a cap on the rows in a chunk
+    compute: Compute = field(default_factory=Compute)
     linearised: bool = False
     _kept: dict[tuple[int, int], Chunk] = field(default_factory=dict, init=False, repr=False)
 
-    def part(self, rows: slice) -> "Shard":
-        """Some of the rows. The terms keep their scales, so the parts' sums add up to the whole."""
-        return replace(self, data=self.data.take(rows))
-
     @cached_property
     def matrices(self) -> list[Array]:
-        return [matrix.values(self.weights) for matrix in self.graph.matrices]
+        return [np.asarray(m.values(self.weights), self.compute.dtype) for m in self.graph.matrices]
 
     def chunk(self, rows: slice, keep: bool = False) -> Chunk:
-        """Run the forward pass on some rows. With `keep`, later calls may reuse it."""
+        """Return the forward pass on some rows. With `keep`, later calls may reuse it."""
         key = (rows.start, rows.stop)
         if (kept := self._kept.get(key)) is not None:
             return kept
         data = self.data.take(rows)
-        trace = forward(self.graph, [to_stored(x) for x in data.inputs], self.matrices)
-        terms = tuple(self._term_state(term, trace, data) for term in self.terms)
-        chunk = Chunk(rows, trace, terms, self.linearised)
+        inputs = [np.asarray(to_stored(x), self.compute.dtype) for x in data.inputs]
+        trace = forward(self.graph, inputs, self.matrices)
+        terms = tuple(term.state(trace, data) for term in self.terms)
+        chunk = Chunk(rows, trace, terms, self.compute, self.linearised)
         if keep and self.can_keep:
             self._kept[key] = chunk
         return chunk
@@ -124,68 +161,75 @@ class Shard:
     def drop_kept(self) -> None:
         self._kept.clear()
 
-    def _split(self, most_rows: int, multiple: int = 1) -> list[slice]:
-        return tiles(0, len(self.data), min(most_rows, self.chunk_rows or _MAX_ROWS), multiple)
-
-    def map(
-        self, work: Callable[[Chunk], Result], description: str, copies: int = 1, keep: bool = False
-    ) -> Iterator[Result]:
-        """Each chunk's result in order, on threads. `work` holds about `copies` passes at once."""
-        per_sample = self.graph.values_per_sample * copies
-        # A chunk takes enough rows to be worth reading all the weights, and calling all the ops.
-        worthwhile = max(4 * self.weights.size * copies, _VALUES_PER_OP * len(self.graph.steps))
-        values = min(max(CHUNK_VALUES, worthwhile), _MAX_VALUES)
-        shared = per_sample * len(self.data) > _WORTH_A_THREAD
-        spans = self._split(values // per_sample, threads.COUNT if shared else 1)
-        run = threads.in_order if per_sample <= _ALONE_VALUES else map
-        results = run(lambda rows: work(self.chunk(rows, keep)), spans)
+    def map(self, work: Callable[[Chunk], Result], description: str, copies: int = 1) -> Iterator[Result]:
+        """Yield each chunk's result in order. `work` holds about `copies` passes at once."""
+        spans, workers = self._split(copies)
         with progress.task(description, len(spans)) as advance:
-            for result in results:
+            for result in threads.in_order(lambda rows: work(self.chunk(rows)), spans, workers):
                 advance(1)
                 yield result
 
-    def sum(self, work: Callable[[Chunk], Array], description: str, keep: bool = False) -> Array:
-        """The sum of `map`, in a fixed order, so that every run gives the same bits."""
-        results = self.map(work, description, keep=keep)
-        total = np.asarray(next(results))
-        for result in results:
-            total += result
-        return total
+    def sum(self, work: Callable[[Chunk], Result], description: str, keep: bool = False) -> Result:
+        """Return the sum of the chunks' results, each a new array or a tuple of them."""
+        spans, workers = self._split(copies=1)
 
-    def waves(self, description: str, chunk_rows: int, wave_rows: int = _MAX_ROWS) -> Iterator[Wave]:
-        """For a result too large to copy, which every chunk adds to in place."""
-        spans = self._split(min(chunk_rows, 4 * CHUNK_VALUES // self.graph.values_per_sample))
-        wave_rows = min(wave_rows, _MAX_ROWS, 2 * CHUNK_VALUES // self.graph.values_per_sample)
-        count = max(1, wave_rows // (spans[-1].stop - spans[-1].start))
+        def of_rows(rows: slice) -> Result:
+            result = work(self.chunk(rows, keep))
+            advance(1)
+            return result
+
+        with progress.task(description, len(spans)) as advance:
+            return threads.ordered_sum(of_rows, spans, workers)
+
+    def groups(self, description: str, chunk_rows: int, group_rows: int = MAX_ROWS) -> Iterator[ChunkGroup]:
+        """Yield the chunks a few at a time, for a result too large to copy, which each adds to in place."""
+        compute, per_sample, workers = self.compute, self.graph.values_per_sample, self.compute.workers
+        chunk_rows = min(chunk_rows, compute.chunk_rows, 4 * compute.chunk_values // per_sample)
+        spans = tiles(0, len(self.data), chunk_rows)
+        group_rows = min(group_rows, MAX_ROWS, 2 * compute.chunk_values // per_sample)
+        count = max(1, group_rows // (spans[-1].stop - spans[-1].start))
         starts = range(0, len(spans), count)
         with progress.task(description, len(starts)) as advance:
             for start in starts:
-                yield self._wave(spans[start : start + count], advance)
+                chunks = threads.parallel_map(self._differentiated, spans[start : start + count], workers)
+                yield ChunkGroup(chunks, advance, workers)
 
     @property
     def can_keep(self) -> bool:
-        """With far more rows than weights, the matrix is formed and few passes are repeated."""
+        """Whether passes are kept. With far more rows than weights the matrix is formed, and few recur."""
         rows = len(self.data)
         return (
-            rows <= max(_MAX_ROWS, 10 * self.weights.size)
-            and rows * self.graph.values_per_sample <= CACHE_VALUES
+            rows <= max(MAX_ROWS, 10 * self.weights.size)
+            and rows * self.graph.values_per_sample <= self.compute.kept_values
         )
 
-    def _wave(self, spans: list[slice], advance: progress.Advance) -> Wave:
-        chunks: dict[int, Chunk] = {}
+    def _differentiated(self, rows: slice) -> Chunk:
+        chunk = self.chunk(rows)
+        _ = chunk.differentiated
+        return chunk
 
-        def prepare(rows: slice) -> None:
-            chunks[rows.start] = chunk = self.chunk(rows)
-            _ = chunk.differentiated
+    def _split(self, copies: int) -> tuple[list[slice], int]:
+        """Return the chunks' rows, and the count of threads to run them on."""
+        compute, per_sample, workers = (
+            self.compute,
+            self.graph.values_per_sample * copies,
+            self.compute.workers,
+        )
+        # A chunk takes enough rows to pay for reading all the weights, and for calling all the ops.
+        values = max(
+            compute.chunk_values, 4 * self.weights.size * copies, compute.batch_values * len(self.graph.steps)
+        )
+        rows = min(min(values, compute.workspace_values) // per_sample, compute.chunk_rows)
+        # Less work than this is done before a second thread has woken.
+        is_shared = per_sample * len(self.data) > compute.batch_values // 4
+        # Larger samples take gigabytes each, so they go one at a time, on BLAS's threads.
+        fit_together = per_sample <= 16 * compute.workspace_values
+        return tiles(0, len(self.data), rows, workers if is_shared else 1), workers if fit_together else 1
 
-        threads.for_each(prepare, spans)
-        return Wave([chunks[rows.start] for rows in spans], advance)
 
-    def _term_state(self, term: Term, trace: Trace, data: Dataset) -> TermState:
-        prediction = trace.value(term.node)
-        rows = None if term.output is None else data.targets[term.output]
-        target = prediction if rows is None else stored_target(rows, prediction.shape[:-1])
-        if term.smoothing:
-            target = target * (1 - term.smoothing) + term.smoothing / term.classes
-        weight = np.array(term.scale) if term.mask is None else term.scale * trace.value(term.mask)[0]
-        return TermState(term, prediction, target, weight)
+def _stored_target(rows: Array, shape: Shape) -> Array:
+    """Return targets or integer labels as (K, positions..., N), for an output stored with `shape`."""
+    if rows.size == len(rows) * np.prod(shape):
+        return np.ascontiguousarray(to_stored(rows.reshape(len(rows), *shape[1:], shape[0])))
+    labels = to_stored(rows.reshape(len(rows), *shape[1:], 1))
+    return (np.arange(shape[0]).reshape(-1, *(1,) * len(shape)) == labels).astype(np.float64)

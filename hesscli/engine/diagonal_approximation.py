@@ -11,9 +11,8 @@ from collections.abc import Callable
 import numpy as np
 
 from hesscli.arrays import Array
-from hesscli.engine.chunks import Chunk, Shard
+from hesscli.engine.chunks import Chunk, Shard, TermState
 from hesscli.engine.objective import Objective, require_finite
-from hesscli.engine.terms import TermState
 from hesscli.network.losses import Pointwise
 from hesscli.network.ops.base import Bilinear, Op, OpState
 from hesscli.network.ops.elementwise import Elementwise

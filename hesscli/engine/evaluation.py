@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from hesscli.arrays import Array
-from hesscli.engine.chunks import Chunk, Shard
+from hesscli.engine.chunks import Chunk, Shard, TermState
 from hesscli.engine.objective import Objective, require_finite
 from hesscli.engine.passes import Trace, cotangent_terms, pull_back
-from hesscli.engine.terms import TermState
 from hesscli.errors import InputError
 from hesscli.network.graph import Network, from_stored
 from hesscli.network.layout import Layout
@@ -36,16 +36,16 @@ class Evaluation:
 def evaluate(objective: Objective) -> Evaluation:
     network = objective.network
     thresholds = _classifiers(objective)
-    totals = objective.total(_loss_gradient_and_hits, thresholds)
-    loss, gradient, counts = totals[0], totals[1 : objective.size + 1], totals[objective.size + 1 :]
+    work = partial(_loss_gradient_and_hits, objective.size, thresholds)
+    loss, gradient, counts = objective.sum(work, "Loss and gradient", keep=False)
     signs = np.sign(network.weights)
     penalty = float(network.penalty.value(network.weights, signs))
-    gradient = gradient + network.penalty.gradient(network.weights, signs)
+    gradient += network.penalty.gradient(network.weights, signs)
     require_finite(loss + penalty, "loss")
     require_finite(gradient, "gradient")
     accuracy = {
         network.outputs[index].name: float(hits / count)
-        for index, (hits, count, soft) in zip(thresholds, counts.reshape(-1, 3), strict=True)
+        for index, (hits, count, soft) in zip(thresholds, counts, strict=True)
         if count and not soft
     }
     return Evaluation(float(loss + penalty), penalty, gradient, accuracy)
@@ -54,38 +54,31 @@ def evaluate(objective: Objective) -> Evaluation:
 def loss_at(objective: Objective, weights: Array) -> float:
     """Return the true loss there, with no op held on its branch. It may be infinite or NaN."""
     penalty = objective.network.penalty.value(weights, np.sign(weights))
-    return float(objective.at(weights).total(_loss) + penalty)
+    return float(
+        objective.at(weights).sum(lambda chunk: chunk.loss(chunk.trace), "Loss", keep=False) + penalty
+    )
 
 
 def loss_floor(objective: Objective) -> float:
     """Return the part of the loss that perfect predictions would leave, with the frozen weights' penalty."""
-    return float(objective.total(_floor)) + objective.network.penalty.constant
+    return float(objective.sum(_floor, "Loss")) + objective.network.penalty.constant
 
 
-def _floor(shard: Shard) -> Array:
-    def of_chunk(chunk: Chunk) -> Array:
-        states = [state for state in chunk.terms if state.term.output is not None]
-        best = [
-            replace(state, prediction=state.term.formula.best_prediction(state.target)) for state in states
-        ]
-        return np.asarray(sum(state.value(state.prediction) for state in best))
-
-    return shard.sum(of_chunk, "Loss", keep=True)
+def _floor(chunk: Chunk) -> Array:
+    states = [state for state in chunk.terms if state.term.output is not None]
+    best = [replace(state, prediction=state.term.formula.best_prediction(state.target)) for state in states]
+    return np.asarray(sum(state.value(state.prediction) for state in best))
 
 
-def _loss(shard: Shard) -> Array:
-    return shard.sum(lambda chunk: chunk.loss(chunk.trace), "Loss")
-
-
-def add_gradient(gradient: Array, trace: Trace, seeds: Sequence[tuple[int, Array]]) -> None:
-    """Pull the seeds back to the weights, and add the result to (..., W)."""
+def add_gradient(gradient: Array, trace: Trace, initial: Sequence[tuple[int, Array]]) -> None:
+    """Pull the initial cotangents back to the weights, and add the result to (..., W)."""
     graph = trace.graph
-    for matrix, term in cotangent_terms(trace, pull_back(trace, seeds, graph.use_steps), graph.use_steps):
+    for matrix, term in cotangent_terms(trace, pull_back(trace, initial, graph.use_steps), graph.use_steps):
         graph.matrices[matrix].add_into(gradient, term)
 
 
 def predict(network: Network, inputs: Sequence[Array]) -> list[Array]:
-    """Each output, as (N, *shape) in Keras's order."""
+    """Return each output, as (N, *shape) in Keras's order."""
     graph = network.graph.pruned(output.node for output in network.outputs)
     shard = Shard(graph, network.weights, Dataset(tuple(inputs), ()), ())
     chunks = shard.map(
@@ -96,7 +89,7 @@ def predict(network: Network, inputs: Sequence[Array]) -> list[Array]:
 
 
 def _classifiers(objective: Objective) -> dict[int, float | None]:
-    """By output: the threshold between two classes, or None where the largest entry is the class."""
+    """Return, by output, the threshold between two classes, or None where the largest entry is the class."""
     found: dict[int, float | None] = {}
     for index, spec in enumerate(objective.losses):
         if spec is None:
@@ -110,22 +103,18 @@ def _classifiers(objective: Objective) -> dict[int, float | None]:
     return found
 
 
-def _loss_gradient_and_hits(shard: Shard, thresholds: dict[int, float | None]) -> Array:
-    def of_chunk(chunk: Chunk) -> Array:
-        gradient = np.zeros(shard.weights.size)
-        add_gradient(gradient, chunk.trace, chunk.loss_gradients(chunk.trace))
-        hits = [
-            _hits(state, thresholds[state.term.output])
-            for state in chunk.terms
-            if state.term.output in thresholds
-        ]
-        return np.concatenate([[chunk.loss(chunk.trace)], gradient, *hits])
-
-    return shard.sum(of_chunk, "Loss and gradient")
+def _loss_gradient_and_hits(
+    size: int, thresholds: dict[int, float | None], chunk: Chunk
+) -> tuple[Array, ...]:
+    gradient = np.zeros(size, chunk.compute.dtype)
+    add_gradient(gradient, chunk.trace, chunk.loss_gradients(chunk.trace))
+    by_output = {state.term.output: state for state in chunk.terms}
+    hits = [_hits(by_output[output], threshold) for output, threshold in thresholds.items()]
+    return chunk.loss(chunk.trace), gradient, np.array(hits)
 
 
 def _hits(state: TermState, threshold: float | None) -> Array:
-    """The counts of right answers, of all answers, and of targets that are not hard labels."""
+    """Return the counts of right answers, of all answers, and of targets that are not hard labels."""
     term = state.term
     floor = term.smoothing / term.classes
     soft = np.count_nonzero((state.target != floor) & (state.target != (1 - term.smoothing) + floor))

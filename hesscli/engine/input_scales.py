@@ -4,13 +4,14 @@ H_ij / (s_i s_j) does not change when an input column is rescaled and its weight
 congruent to H, so its eigenvalues have the same signs. Whatever must be told from round-off is judged there.
 """
 
+from functools import partial
 from math import prod
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from hesscli.arrays import Array
-from hesscli.engine.chunks import Chunk, Shard
+from hesscli.engine.chunks import Chunk
 from hesscli.engine.passes import pull_back
 from hesscli.network.graph import Graph
 from hesscli.network.ops.linear import Concatenate
@@ -34,7 +35,9 @@ def input_scales(objective: "Objective") -> Array:
     - A penalty's curvature is added to s^2, over the loss's total weight (1 for a mean).
     """
     shard = objective.shard
-    squares, counts, gains = objective.total(_sums)
+    rng = np.random.default_rng(0)
+    probes = [rng.standard_normal((*shard.graph.nodes[term.node].shape, 1)) for term in shard.terms]
+    squares, counts, gains = objective.sum(partial(_sums, objective.size, probes), "Input scales")
     terms = sum(abs(term.scale) * prod(shard.graph.nodes[term.node].shape[1:]) for term in shard.terms)
     loss_weight = len(objective.data) * terms or 1.0
     with np.errstate(over="ignore"):
@@ -44,37 +47,32 @@ def input_scales(objective: "Objective") -> Array:
         return np.sqrt(squares + objective.network.penalty.curvature / loss_weight).clip(*_RANGE)
 
 
-def _sums(shard: Shard) -> Array:
+def _sums(size: int, probes: list[Array], chunk: Chunk) -> Array:
     """Return (3, W): the sum of z^2, the count of z that are not zero, and the gain of the weight's unit.
 
     The gain (J^T r)(J^T M r), for one normal r at the outputs, estimates the unit's Gauss-Newton curvature.
     """
-    graph, rng = shard.graph, np.random.default_rng(0)
-    probes = [rng.standard_normal((*graph.nodes[term.node].shape, 1)) for term in shard.terms]
-
-    def of_chunk(chunk: Chunk) -> Array:
-        sums, seeds = np.zeros((3, shard.weights.size)), []
-        for state, probe in zip(chunk.terms, probes, strict=True):
-            if state.times_curvature is not None:
-                probe = np.broadcast_to(probe, state.prediction.shape)
-                seeds.append((state.term.node, np.stack([probe, state.times_curvature(probe)])))
-        gains = {
-            step: np.einsum("cm,cm->c", *graph.use(step).flat(cotangents))
-            for step, cotangents in pull_back(chunk.trace, seeds, graph.use_steps)
-            if step in graph.use_steps
-        }
-        for step in sorted(graph.use_steps):
-            use = graph.use(step)
-            own = np.zeros((3, use.rows, use.groups, use.units))
-            own[2] = gains[step].reshape(use.groups, use.units) if step in gains else 0
-            if isinstance(use, Affine):
-                for span, z in zip(use.spans, map(use.flat, chunk.trace.states[step].inputs), strict=True):
-                    both = np.array([np.einsum("cm,cm->c", z, z), np.count_nonzero(z, axis=1)])
-                    own[:2, span] = both.reshape(2, -1, use.groups, 1)
-            graph.matrices[use.matrix].add_into(sums, own)
-        return sums
-
-    return shard.sum(of_chunk, "Input scales", keep=True)
+    graph = chunk.trace.graph
+    sums, initial = np.zeros((3, size)), []
+    for state, probe in zip(chunk.terms, probes, strict=True):
+        if state.times_curvature is not None:
+            probe = np.broadcast_to(probe, state.prediction.shape)
+            initial.append((state.term.node, np.stack([probe, state.times_curvature(probe)])))
+    gains = {
+        step: np.einsum("cm,cm->c", *graph.use(step).flat(cotangents))
+        for step, cotangents in pull_back(chunk.trace, initial, graph.use_steps)
+        if step in graph.use_steps
+    }
+    for step in sorted(graph.use_steps):
+        use = graph.use(step)
+        own = np.zeros((3, use.rows, use.groups, use.units))
+        own[2] = gains[step].reshape(use.groups, use.units) if step in gains else 0
+        if isinstance(use, Affine):
+            for span, z in zip(use.spans, map(use.flat, chunk.trace.states[step].inputs), strict=True):
+                both = np.array([np.einsum("cm,cm->c", z, z), np.count_nonzero(z, axis=1)])
+                own[:2, span] = both.reshape(2, -1, use.groups, 1)
+        graph.matrices[use.matrix].add_into(sums, own)
+    return sums
 
 
 def _reads_hidden_unit(graph: Graph, size: int) -> Array:

@@ -6,9 +6,8 @@ from math import prod
 import numpy as np
 
 from hesscli.arrays import Array
-from hesscli.engine.chunks import Chunk, Shard
+from hesscli.engine.chunks import Chunk, Shard, TermState
 from hesscli.engine.passes import Trace, pull_back
-from hesscli.engine.terms import TermState
 from hesscli.network.graph import Graph, Network, to_stored
 from hesscli.network.records import Dataset
 

@@ -1,30 +1,25 @@
 """The function that is differentiated: a network's loss on some data, plus its penalties."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from hesscli.arrays import Array
-from hesscli.engine.chunks import Shard
+from hesscli.engine.chunks import Chunk, Shard, Term
+from hesscli.engine.cluster import Cluster
+from hesscli.engine.compute import Compute
 from hesscli.engine.input_scales import input_scales
-from hesscli.engine.terms import Term
 from hesscli.errors import InputError
 from hesscli.network.graph import Network, WeightMatrix, WeightPenalty
 from hesscli.network.layout import Layout
 from hesscli.network.loss_choice import ChosenLoss, choose_loss
 from hesscli.network.losses import activity_penalty
 from hesscli.network.records import Dataset, LossSpec
-
-
-class Cluster(Protocol):
-    """Other processes that each take a part of a shard's rows."""
-
-    def total(self, shard: Shard, job: Callable[..., Array], *arguments: Any) -> Array:
-        """The sum of `job(part, *arguments)` over the parts."""
+from hesscli.threads import Result
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +34,7 @@ class Objective:
     data: Dataset
     losses: tuple[LossSpec | None, ...]  # one for each output
     cluster: Cluster | None = None
-    chunk_rows: int | None = None
+    compute: Compute = field(default_factory=Compute)
     linearised: bool = False  # second derivatives take the outputs as linear in w, and so are Gauss-Newton's
 
     @property
@@ -48,6 +43,11 @@ class Objective:
 
     def at(self, weights: Array) -> "Objective":
         return replace(self, network=replace(self.network, weights=weights))
+
+    def in_float64(self) -> "Objective":
+        """Return the same function for the exact matrix and the differences, which need every digit."""
+        compute = replace(self.compute, dtype=np.float64)
+        return self if compute == self.compute else replace(self, compute=compute)
 
     def without_penalties(self) -> "Objective":
         nothing = WeightPenalty(np.zeros(self.size), np.zeros(self.size))
@@ -73,15 +73,19 @@ class Objective:
         )
         return replace(self, network=part)
 
-    def total(self, job: Callable[..., Array], *arguments: Any) -> Array:
-        """`job(shard, *arguments)` summed over all the rows, wherever they are, without the weight penalty.
+    def total(self, job: Callable[..., Result], *arguments: Any) -> Result:
+        """Return `job(shard, *arguments)`, an array or a tuple of them, summed over all the rows.
 
-        Overflow is not warned of here: callers test what they report with `require_finite`.
+        The weight penalty is left out. Overflow is not warned of: callers use `require_finite`.
         """
         if self.cluster is not None:
             return self.cluster.total(self.shard, job, *arguments)
         with np.errstate(all="ignore"):
             return job(self.shard, *arguments)
+
+    def sum(self, work: Callable[[Chunk], Result], description: str, keep: bool = True) -> Result:
+        """Return the `total` of `work` on each chunk. With `keep`, later sums reuse the forward passes."""
+        return self.total(Shard.sum, work, description, keep)
 
     @cached_property
     def scales(self) -> Array:
@@ -108,7 +112,7 @@ class Objective:
         graph = network.graph.pruned(
             node for term in terms for node in (term.node, term.mask) if node is not None
         )
-        return Shard(graph, network.weights, self.data, tuple(terms), self.chunk_rows, self.linearised)
+        return Shard(graph, network.weights, self.data, tuple(terms), self.compute, self.linearised)
 
     def _loss_term(self, index: int, spec: LossSpec) -> Term:
         loss, mask = self.chosen_losses[index], self.network.outputs[index].mask
@@ -116,12 +120,12 @@ class Objective:
         return Term(loss.formula, loss.node, spec.weight / count, index, mask, loss.smoothing, loss.classes)
 
     def _count_terms(self, node: int, mask: int | None) -> float:
-        """Keras averages over samples and positions, leaving out those that are masked."""
+        """Return the count of samples and positions that Keras averages over: those not masked."""
         graph = self.network.graph
         positions = prod(graph.nodes[node].shape[1:])
         if mask is None:
             return len(self.data) * positions
-        masks = Shard(graph.pruned([mask]), self.network.weights, self.data, ())
+        masks = Shard(graph.pruned([mask]), self.network.weights, self.data, (), self.compute)
         count = float(masks.sum(lambda chunk: chunk.trace.value(mask).sum(), "Masks"))
         return max(count * positions / graph.size(mask), 1)
 

@@ -29,6 +29,7 @@ class Trace:
 
 
 def forward(graph: Graph, inputs: Sequence[Array], matrices: Sequence[Array]) -> Trace:
+    """Return every node's value, for inputs (C, positions..., N) and matrices (I, G, J), in their dtype."""
     states = {node: OpState((), output=x) for node, x in zip(graph.inputs, inputs, strict=True)}
     for step in graph.steps:
         op = graph.op(step)
@@ -41,7 +42,7 @@ def forward(graph: Graph, inputs: Sequence[Array], matrices: Sequence[Array]) ->
 
 
 def forward_held(base: Trace, matrices: ByNode, values: ByNode | None = None) -> Trace:
-    """Rerun what depends on some changed matrices or node values, with every op held on its branch in `base`.
+    """Return `base` rerun from some changed matrices or node values, with every op held on its branch.
 
     The changes may carry a leading axis, which evaluates many of them at once.
     """
@@ -59,20 +60,23 @@ def forward_held(base: Trace, matrices: ByNode, values: ByNode | None = None) ->
     return Trace(graph, states)
 
 
-def push_forward(trace: Trace, seeds: ByNode, steps: Iterable[int] | None = None) -> dict[int, Array]:
-    """R(value) at every node that the seeds reach. A seed is added to what arrives at its node."""
-    graph, tangents = trace.graph, dict(seeds)
-    for step in sorted(graph.downstream(frozenset(seeds))) if steps is None else steps:
+def push_forward(trace: Trace, initial: ByNode, steps: Iterable[int] | None = None) -> dict[int, Array]:
+    """Return R(value), (T, *shape, N), at every node that the `initial` tangents reach.
+
+    An initial tangent is added to what arrives at its node.
+    """
+    graph, tangents = trace.graph, dict(initial)
+    for step in sorted(graph.downstream(frozenset(initial))) if steps is None else steps:
         incoming = [tangents.get(source) for source in graph.nodes[step].inputs]
         if any(tangent is not None for tangent in incoming):
             tangent = graph.op(step).tangent(trace.states[step], incoming)
-            tangents[step] = tangent + seeds[step] if step in seeds else tangent
+            tangents[step] = tangent + initial[step] if step in initial else tangent
     return tangents
 
 
 def pull_back(
     trace: Trace,
-    seeds: Iterable[tuple[int, Array]],
+    initial: Iterable[tuple[int, Array]],
     wanted: frozenset[int],
     tangents: ByNode | None = None,
     weight_tangents: ByNode | None = None,
@@ -87,10 +91,10 @@ def pull_back(
     graph, moved = trace.graph, weight_tangents or {}
     needed = graph.downstream(wanted)
     totals = _Totals()
-    for node, seed in seeds:
-        totals.add(node, seed)
+    for node, term in initial:
+        totals.add(node, term)
     for step in sorted(needed if steps is None else steps, reverse=True):
-        cotangent = totals.pop(step)
+        cotangent = totals.sums.pop(step, None)
         if cotangent is not None:
             yield step, cotangent
         op, state, sources = graph.op(step), trace.states[step], graph.nodes[step].inputs
@@ -128,9 +132,6 @@ class _Totals:
     def __init__(self) -> None:
         self.sums: dict[int, Array] = {}
         self.owned: set[int] = set()
-
-    def pop(self, node: int) -> Array | None:
-        return self.sums.pop(node, None)
 
     def add(self, node: int, term: Array | None, owned: bool = False) -> None:
         if term is None:

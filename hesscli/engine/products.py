@@ -6,21 +6,23 @@ With d = 0, as on a linearised objective, what is left is the Gauss-Newton produ
 """
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain
 
 import numpy as np
 
-from hesscli.arrays import Array
-from hesscli.engine.chunks import CHUNK_VALUES, Chunk, Shard
+from hesscli.arrays import Array, tiles
+from hesscli.engine.chunks import Chunk
 from hesscli.engine.objective import Objective, require_finite
 from hesscli.engine.passes import ByNode, Trace, cotangent_terms, pull_back, push_forward
 from hesscli.network.ops.weights import Affine
 
 
 def hessian_product(objective: Objective, directions: Array) -> Array:
-    """H v for directions of shape (W,) or (T, W). The forward pass is kept for the next call."""
-    stacked = np.atleast_2d(directions)
-    products = objective.total(_products, stacked)
+    """Return H v for directions (W,) or (T, W), in the objective's dtype. The forward pass is kept."""
+    stacked = np.atleast_2d(np.asarray(directions, objective.compute.dtype))
+    # One size of chunk whatever the count of directions, so that the kept passes serve every call.
+    products = objective.sum(partial(_products, stacked), "Hessian products")
     products += objective.network.penalty.curvature * stacked
     require_finite(products, "Hessian")
     return products.reshape(directions.shape)
@@ -35,18 +37,12 @@ def cross_terms(trace: Trace, tangents: ByNode, uses: frozenset[int]) -> Iterato
             yield use.matrix, use.weight_gradient(incoming, cotangent, with_bias=False)
 
 
-def _products(shard: Shard, directions: Array) -> Array:
-    def of_chunk(chunk: Chunk) -> Array:
-        products = np.zeros(directions.shape)
-        values = max(len(chunk) * shard.graph.values_per_sample, shard.weights.size)
-        count = max(1, 8 * CHUNK_VALUES // values)
-        for start in range(0, len(directions), count):
-            some = slice(start, start + count)
-            _add_products(products[some], chunk, directions[some])
-        return products
-
-    # One size of chunk whatever the count of directions, so that the kept passes serve every call.
-    return shard.sum(of_chunk, "Hessian products", keep=True)
+def _products(directions: Array, chunk: Chunk) -> Array:
+    products = np.zeros(directions.shape, directions.dtype)
+    values = max(len(chunk) * chunk.trace.graph.values_per_sample, directions.shape[1])
+    for some in tiles(0, len(directions), chunk.compute.workspace_values // values):
+        _add_products(products[some], chunk, directions[some])
+    return products
 
 
 def _add_products(products: Array, chunk: Chunk, directions: Array) -> None:
@@ -54,12 +50,12 @@ def _add_products(products: Array, chunk: Chunk, directions: Array) -> None:
     graph = trace.graph
     along = {matrix: graph.matrices[matrix].values(directions) for matrix in graph.uses}
     along = {matrix: direction for matrix, direction in along.items() if direction.any()}
-    seeds = {
+    initial = {
         step: graph.use(step).apply(direction, trace.states[step].inputs)
         for matrix, direction in along.items()
         for step in graph.uses[matrix]
     }
-    tangents = push_forward(trace, seeds)
+    tangents = push_forward(trace, initial)
     uses = graph.use_steps
     backward = pull_back(trace, chunk.loss_curvature(tangents), uses, tangents, along)
     for matrix, term in chain(cotangent_terms(trace, backward, uses), cross_terms(trace, tangents, uses)):

@@ -5,25 +5,22 @@ With exact moments, -C is a lower bound on the log evidence.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TypeVar
 
 import numpy as np
 
 from hesscli import progress, threads
-from hesscli.arrays import Array
+from hesscli.arrays import Array, tiles
+from hesscli.engine.compute import Compute
 from hesscli.engine.passes import Trace, forward
 from hesscli.ensemble.moments import Gaussians, Propagation
 from hesscli.ensemble.priors import Prior, PriorGroup, entropy
 from hesscli.ensemble.rules import Rule
 from hesscli.network.graph import Graph
+from hesscli.threads import Result
 
-Result = TypeVar("Result")
-
-# Values in one plain forward pass over a chunk of rows. A pass with moments holds about ten times as many.
-_CHUNK_VALUES = 1 << 16
-_MIN_CHUNK_ROWS = 64
+_MIN_CHUNK_ROWS = 64  # with fewer, each chunk's copy of the weights' gradient is most of the work
 _SAMPLED_PAIRS = 128  # of draws: few beside the passes of the hundreds of sweeps that they check
 
 
@@ -36,6 +33,7 @@ class Observations:
     weight_count: int
     targets: Array  # (outputs, N)
     inputs: Array | None = None  # (features, N); None where they are unknown sources
+    compute: Compute = field(default_factory=Compute)
 
     @property
     def rows(self) -> int:
@@ -56,7 +54,7 @@ class Observations:
             inputs = sources.take((slice(None), rows)) if self.inputs is None else (self.inputs[:, rows],)
             return work(Propagation(self.stack, self.rule, weights, *inputs), rows)
 
-        return threads.in_order(of_chunk, self._chunks)
+        return self._by_chunk(of_chunk)
 
     def misfit(self, unknowns: Gaussians) -> Array:
         """Return the sum over rows of (t - m(f))^2 + v(f): (outputs,)."""
@@ -86,9 +84,7 @@ class Observations:
         """Yield `work` of each chunk's plain forward pass, with the unknowns at exactly these values."""
         matrices = [matrix.values(values) for matrix in self.stack.matrices]
         inputs = values[self.weight_count :].reshape(-1, self.rows) if self.inputs is None else self.inputs
-        return threads.in_order(
-            lambda rows: work(forward(self.stack, [inputs[:, rows]], matrices), rows), self._chunks
-        )
+        return self._by_chunk(lambda rows: work(forward(self.stack, [inputs[:, rows]], matrices), rows))
 
     def squared_errors(self, values: Array) -> Array:
         """Return the sum over rows of (t - f)^2 at these values of the unknowns: (outputs,)."""
@@ -108,12 +104,12 @@ class Observations:
         unit = float(np.abs(self.targets).max()) or 1.0
         return np.full(len(self.targets), self.rows * (np.finfo(np.float64).eps * unit) ** 2)
 
-    @cached_property
-    def _chunks(self) -> list[slice]:
+    def _by_chunk(self, work: Callable[[slice], Result]) -> Iterator[Result]:
         sources = self.stack.size(self.stack.inputs[0]) if self.inputs is None else 0
-        most = max(_CHUNK_VALUES // (self.stack.values_per_sample * (1 + sources // 4)), _MIN_CHUNK_ROWS)
-        count = -(-self.rows // most)
-        return [slice(self.rows * k // count, self.rows * (k + 1) // count) for k in range(count)]
+        # A pass with moments holds about ten times a plain one's values, and more with each source.
+        most = self.compute.batch_values // (4 * self.stack.values_per_sample * (1 + sources // 4))
+        chunks = tiles(0, self.rows, min(max(most, _MIN_CHUNK_ROWS), self.compute.chunk_rows))
+        return threads.in_order(work, chunks, self.compute.workers, each=16)  # the results are small
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,7 +17,7 @@ def two_layer_hessian(first, second, inputs, targets, final):
     for row, target in zip(inputs, targets, strict=True):
         x = np.append(row, 1)
         h = np.tanh(x @ first)
-        z, slope, bend = np.append(h, 1), 1 - h**2, -2 * h * (1 - h**2)
+        z, dh, d2h = np.append(h, 1), 1 - h**2, -2 * h * (1 - h**2)
         a = z @ second
         y = {"linear": a, "sigmoid": 1 / (1 + np.exp(-a)), "softmax": np.exp(a) / np.exp(a).sum()}[final]
         m = {
@@ -27,9 +27,9 @@ def two_layer_hessian(first, second, inputs, targets, final):
         }[final]
         delta = y - target
         late = np.kron(np.outer(z, z), m)
-        early = np.kron(np.outer(x, x), np.diag(bend * (w @ delta)) + np.outer(slope, slope) * (w @ m @ w.T))
+        early = np.kron(np.outer(x, x), np.diag(d2h * (w @ delta)) + np.outer(dh, dh) * (w @ m @ w.T))
         bracket = np.einsum("jm,k->jmk", np.eye(hidden, hidden + 1), delta) + np.einsum("m,jk->jmk", z, w @ m)
-        mixed = np.einsum("i,j,jmk->ijmk", x, slope, bracket).reshape(first.size, second.size)
+        mixed = np.einsum("i,j,jmk->ijmk", x, dh, bracket).reshape(first.size, second.size)
         total = total + np.block([[early, mixed], [mixed.T, late]])
     return total
 

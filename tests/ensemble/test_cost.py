@@ -6,7 +6,8 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from hesscli.ensemble import candidates, cost, supervised
+from hesscli.engine.compute import Compute
+from hesscli.ensemble import candidates, supervised
 from hesscli.ensemble.moments import Gaussians
 from hesscli.ensemble.priors import scale_prior, vector_prior
 from hesscli.ensemble.rules import gauss_hermite
@@ -114,16 +115,16 @@ def test_paths_from_one_source_cancel():
 
 
 @pytest.mark.parametrize("start", [with_known_inputs, with_sources])
-def test_chunks_change_nothing(start, monkeypatch):
-    def measured():
-        rng = np.random.default_rng(3)
-        ensemble = start(random_model(rng, (3, 4, 2), "tanh"), rng)
-        return np.concatenate([[ensemble.cost], *ensemble.at_with_gradient(ensemble.unknowns)[1]])
+def test_chunks_change_nothing(start):
+    rng = np.random.default_rng(3)
+    whole = start(random_model(rng, (3, 4, 2), "tanh"), rng)
+    chunked = replace(whole, observations=replace(whole.observations, compute=Compute(chunk_rows=2)))
 
-    whole = measured()
-    monkeypatch.setattr(cost, "_CHUNK_VALUES", 1)
-    monkeypatch.setattr(cost, "_MIN_CHUNK_ROWS", 2)
-    assert relative_error(measured(), whole) < 1e-13
+    def measured(ensemble):
+        moved, gradient = ensemble.at_with_gradient(ensemble.unknowns)
+        return np.concatenate([[moved.cost], *gradient])
+
+    assert relative_error(measured(chunked), measured(whole)) < 1e-13
 
 
 def log_density(x, mean, std):

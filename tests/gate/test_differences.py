@@ -5,8 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from hesscli import threads
-from hesscli.engine.differences import four_pass, gradient, moves
+from hesscli.engine.compute import Compute
 from hesscli.engine.differences.directions import four_pass_differences, gradient_differences
 from hesscli.engine.differences.four_pass import four_pass_hessian
 from hesscli.engine.differences.gradient import gradient_difference_hessian
@@ -32,16 +31,13 @@ def test_the_three_methods_agree_on_random_graphs(objective):
 
 
 @pytest.mark.parametrize("objective", small_graphs(4, 40))
-def test_splitting_the_work_changes_nothing(objective, monkeypatch):
+def test_splitting_the_work_changes_nothing(objective):
     steps = np.random.default_rng(0).uniform(0.01, 0.1, objective.size)
     methods = (four_pass_hessian, gradient_difference_hessian)
     whole = [method(objective, steps) for method in methods]
-    monkeypatch.setattr(threads, "COUNT", 3)
-    monkeypatch.setattr(moves, "_BATCH_VALUES", 100)
-    monkeypatch.setattr(gradient, "_BATCH_VALUES", 1000)
-    monkeypatch.setattr(four_pass, "_CHUNK_ROWS", 3)
+    in_pieces = replace(objective, compute=Compute(threads=3, chunk_rows=3, batch_values=100))
     for method, expected in zip(methods, whole, strict=True):
-        assert relative_error(method(replace(objective, chunk_rows=3), steps), expected) < 1e-9
+        assert relative_error(method(in_pieces, steps), expected) < 1e-9
 
 
 def test_they_are_true_differences_at_a_step_far_too_large():

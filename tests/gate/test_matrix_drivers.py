@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
+from threadpoolctl import threadpool_limits
 
 import hesscli
 from hesscli.analysis.gate.rule import matrix_sample
-from hesscli.engine.exact import dead_units, exact_hessian, matrix, unit_seeds
-from hesscli.engine.exact.blocks import Blocks
-from hesscli.engine.exact.gram import Gram
+from hesscli.engine.exact import by_unit, dead_units, exact_hessian, matrix
+from hesscli.engine.exact.blocks import Gram, HessianBlocks
 from hesscli.engine.exact.sample_sums import PackedBlock
 from hesscli.network.records import Layer, LossSpec
 from hesscli.network.stacks import dense_stack
@@ -48,13 +48,13 @@ UNITS = {  # that give about 500, 2,500 and 6,000 weights
     recurrent: {500: 9, 2500: 22, 6000: 36},
 }
 DRIVERS = {
-    "unit seeds": (dense, matrix, "add_unit_blocks"),
-    "add_triple": (dense, unit_seeds, "add_triple"),
+    "by unit": (dense, matrix, "add_unit_blocks"),
+    "add_triple": (dense, by_unit, "add_triple"),
     "packed block": (dense, PackedBlock, "add"),
-    "mirror": (dense, Blocks, "_mirror"),
-    "weight seeds": (convolution, matrix, "add_weight_rows"),
+    "mirror": (dense, HessianBlocks, "_mirror"),
+    "by weight": (convolution, matrix, "add_weight_rows"),
     "gram": (convolution, Gram, "add"),
-    "stage seeds": (recurrent, matrix, "add_stage_rows"),
+    "by time step": (recurrent, matrix, "add_recurrent_rows"),
 }
 
 
@@ -64,7 +64,7 @@ def checked(problem, **options):
 
 def drop_a_live_unit(monkeypatch):
     pruned = dead_units._pruned
-    monkeypatch.setattr(dead_units, "_pruned", lambda graph, feed, live: pruned(graph, feed, live[1:]))
+    monkeypatch.setattr(dead_units, "_pruned", lambda *where: pruned(*where[:-1], where[-1][1:]))
 
 
 @pytest.mark.parametrize("size", [500, 2500, 6000])
@@ -98,9 +98,9 @@ def test_a_sample_is_summed_over_several_chunks(monkeypatch):
         add(self, *arguments)
 
     monkeypatch.setattr(PackedBlock, "add", forgetful)
-    monkeypatch.setattr(unit_seeds, "_WORTH_SHARING", np.inf)
-    assert checked(dense(25, rows=300), budget=1e10).passed  # `exact` takes these rows in one chunk
-    assert checked(dense(25, rows=5000), budget=3e8).cause == "fault"
+    with threadpool_limits(1):  # so that one task has the whole block
+        assert checked(dense(25, rows=300), budget=1e10).passed  # `exact` takes these rows in one chunk
+        assert checked(dense(25, rows=5000), budget=3e8).cause == "fault"
 
 
 def test_a_matrix_on_very_few_rows_is_probed_beside_the_products(monkeypatch):
@@ -109,11 +109,11 @@ def test_a_matrix_on_very_few_rows_is_probed_beside_the_products(monkeypatch):
     assert found.passed
     assert found.findings.forms_exact
     assert found.findings.matrix.rows < 32 <= found.findings.plan.rows
-    monkeypatch.setattr(matrix, "add_stage_rows", lambda *_: None)
+    monkeypatch.setattr(matrix, "add_recurrent_rows", lambda *_: None)
     assert checked(problem, budget=1e10).worst_block[0].startswith("lstm")
 
 
-@pytest.mark.parametrize("driver", [None, "stage seeds", "add_triple", "mirror"])
+@pytest.mark.parametrize("driver", [None, "by time step", "add_triple", "mirror"])
 def test_a_sample_of_the_layers_keeps_every_driver_and_says_so(monkeypatch, driver):
     monkeypatch.setattr(matrix_sample, "MAX_WEIGHTS", 700)
     if driver:

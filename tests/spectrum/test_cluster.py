@@ -110,9 +110,8 @@ def test_a_worker_that_leaves_between_two_products_changes_nothing():
         assert relative_error(hessian_product(remote, direction), before) < 1e-13
 
 
-def test_a_lost_scheduler_is_an_input_error_and_no_traceback_is_logged():
+def test_a_lost_scheduler_is_an_input_error():
     with local_cluster(0) as local, connected(local.scheduler_address) as cluster:
-        assert not logging.getLogger("distributed.batched").isEnabledFor(logging.INFO)
         local.close()
         with pytest.raises(hesscli.InputError, match="was lost"):
             hessian_product(replace(even_saddle().objective(), cluster=cluster), np.ones(2))
@@ -123,6 +122,7 @@ def test_a_cluster_without_workers_is_refused(model, monkeypatch):
     with local_cluster(0) as cluster:
         result = run("spectrum", model, "--scheduler", cluster.scheduler_address)
     assert result.exit_code == 2 and "no worker" in result.stderr
+    assert logging.getLogger("distributed.batched").disabled  # or a lost connection would log a traceback
 
 
 def test_an_unreachable_scheduler_is_one_line_and_exit_2(model, monkeypatch):

@@ -1,85 +1,59 @@
 """Takes dead ReLU units and all-zero input columns out of the graph: their rows of the matrix are zero."""
 
-from collections.abc import Iterator
-from copy import copy
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
 from hesscli.arrays import Array, Indices
+from hesscli.engine.channelwise import channelwise_prefix
 from hesscli.engine.chunks import Chunk, Shard
-from hesscli.engine.lead_in import lead_in
 from hesscli.engine.passes import push_forward
 from hesscli.network.graph import Graph, WeightMatrix
 from hesscli.network.ops.elementwise import Elementwise
+from hesscli.network.ops.linear import Slice
 from hesscli.network.ops.weights import Affine
 
 # Looking costs a forward pass, and putting the zero rows back about as much as summing this many samples.
 _SAMPLES_TO_RESTORE = 150
-_WORTH_LOOKING = 2e9  # N W^2
+_MIN_FLOPS = 2e9  # N W^2: a matrix of fewer takes hundredths of a second
 
 
-class _OnSomeChannels(Affine):
-    """Reads only some channels of an input that has no derivative."""
-
-    def __init__(self, use: Affine, channels: Indices) -> None:
-        super().__init__(use.matrix, (use.rows, 1, use.units), use.positions, [len(channels)])
-        self.channels = channels
-
-    def _by_group(self, z: Array) -> Array:
-        return super()._by_group(z[self.channels])
+# What feeds a dense use: a dense use and the piecewise-linear ops from there; or one node, of data.
+_Feed = tuple[int, ...]
 
 
-class _Feed(NamedTuple):
-    """The one input of a dense use, whose channels may be dead."""
-
-    reader: int
-    chain: tuple[int, ...]  # a dense use and the piecewise-linear ops from there; or one node, of data
-
-    @property
-    def is_data(self) -> bool:
-        return len(self.chain) == 1
-
-
-def without_dead_units(shard: Shard, always: bool = False) -> Shard:
-    """The same function of the same weights, whose graph does not use those that have no effect.
-
-    They are left in where taking them out would not save time, unless `always`.
-    """
-    samples, size = len(shard.data), shard.weights.size
-    if samples * size**2 < _WORTH_LOOKING and not always:
+def without_dead_units(shard: Shard) -> Shard:
+    """Return the same function of the same weights, with those that have no effect unused if that pays."""
+    samples, size, always = len(shard.data), shard.weights.size, shard.compute.always_prune
+    if (samples * size**2 < _MIN_FLOPS and not always) or not (feeds := _feeds(shard)):
         return shard
     graph = shard.graph
-    for feed, alive in _live_channels(shard).items():
+    for reader, alive in _live_channels(shard, feeds).items():
         if alive.any() and not alive.all():
-            graph = _pruned(graph, feed, np.flatnonzero(alive))
+            graph = _pruned(graph, reader, feeds[reader], np.flatnonzero(alive))
     kept = sum(matrix.positions.size for matrix in graph.matrices if matrix.positions is not None)
     saved = samples * (1 - (kept / size) ** 2)
     return replace(shard, graph=graph) if always or saved > _SAMPLES_TO_RESTORE else shard
 
 
-def _feeds(shard: Shard) -> Iterator[_Feed]:
+def _feeds(shard: Shard) -> dict[int, _Feed]:
+    """Return, by dense use, its one input if that may have dead channels."""
     graph = shard.graph
     steps = [graph.uses[matrix][0] for matrix in graph.dense_matrices()]
     varying = graph.downstream(graph.use_steps)
-    for step in steps:
-        sources = graph.nodes[step].inputs
-        if len(sources) == 1 and sources[0] not in varying:
-            yield _Feed(step, sources)
-    for lead in (lead_in(shard, step) for step in steps):
-        ops = [graph.op(step) for step in lead.steps]
-        if ops and lead.mixer in steps and all(isinstance(op, Elementwise) and not op.curved for op in ops):
-            yield _Feed(lead.mixer, (lead.use, *lead.steps))
+    feeds = {s: xs for s in steps if len(xs := graph.nodes[s].inputs) == 1 and xs[0] not in varying}
+    for prefix in (channelwise_prefix(shard, step) for step in steps):
+        is_linear = all(isinstance(op, Elementwise) and not op.curved for op in map(graph.op, prefix.steps))
+        if prefix.steps and prefix.next_linear in steps and is_linear:
+            feeds[prefix.entry] = (prefix.use, *prefix.steps)
+    return feeds
 
 
-def _live_channels(shard: Shard) -> dict[_Feed, Array]:
-    """Which channels of each feed have a value or a slope for some sample."""
-    live = {feed: np.zeros(shard.graph.size(feed.chain[-1]), bool) for feed in _feeds(shard)}
-    if not live:
-        return live
-    feeding = replace(shard, graph=shard.graph.pruned(feed.chain[-1] for feed in live), terms=())
-    for found in feeding.map(lambda chunk: [_live_in(chunk, feed) for feed in live], "Dead units"):
+def _live_channels(shard: Shard, feeds: dict[int, _Feed]) -> dict[int, Array]:
+    """Return, by reader, a mask of the channels that have a value or a derivative for some sample."""
+    live = {reader: np.zeros(shard.graph.size(feed[-1]), bool) for reader, feed in feeds.items()}
+    feeding = replace(shard, graph=shard.graph.pruned(feed[-1] for feed in feeds.values()), terms=())
+    for found in feeding.map(lambda chunk: [_live_in(chunk, feed) for feed in feeds.values()], "Dead units"):
         for so_far, here in zip(live.values(), found, strict=True):
             so_far |= here
         if all(channels.all() for channels in live.values()):
@@ -88,34 +62,34 @@ def _live_channels(shard: Shard) -> dict[_Feed, Array]:
 
 
 def _live_in(chunk: Chunk, feed: _Feed) -> Array:
-    trace, (first, *steps), end = chunk.trace, feed.chain, feed.chain[-1]
+    trace, (first, *steps), end = chunk.trace, feed, feed[-1]
     live = np.asarray(trace.value(end).reshape(-1, len(chunk)).any(axis=1))
-    if not feed.is_data:
-        slopes = push_forward(trace, {first: np.ones(trace.value(first).shape)}, steps)[end]
-        live |= slopes.reshape(-1, len(chunk)).any(axis=1)
+    if steps:
+        tangent = push_forward(trace, {first: np.ones(trace.value(first).shape)}, steps)[end]
+        live |= tangent.reshape(-1, len(chunk)).any(axis=1)
     return live
 
 
-def _pruned(graph: Graph, feed: _Feed, live: Indices) -> Graph:
-    """Keep the reader's rows for the live channels and its bias, and the units that make those channels."""
-    nodes, matrices = list(graph.nodes), list(graph.matrices)
+def _pruned(graph: Graph, reader: int, feed: _Feed, live: Indices) -> Graph:
+    """Return the graph with only the reader's rows for the live channels, and the units that make those."""
+    nodes, matrices, steps = list(graph.nodes), list(graph.matrices), list(graph.steps)
 
-    def narrow(step: int, rows: Indices | slice, units: Indices | slice) -> Affine:
-        use = copy(graph.affine(step))
-        positions = matrices[use.matrix].positions
-        assert positions is not None
-        matrices[use.matrix] = WeightMatrix(positions := positions[rows][..., units])
-        use.rows, _, use.units = positions.shape
-        nodes[step] = replace(nodes[step], op=use)
-        return use
+    def narrow(step: int, kept: tuple[Indices | slice, ...], input_rows: list[int]) -> None:
+        use = graph.affine(step)
+        positions = np.asarray(matrices[use.matrix].positions)[kept]
+        matrices[use.matrix] = WeightMatrix(positions)
+        nodes[step] = replace(nodes[step], op=Affine(use.matrix, positions.shape, use.positions, input_rows))
 
-    reader = graph.affine(feed.reader)
-    reader = narrow(feed.reader, np.r_[live, reader.spans[0].stop : reader.rows], slice(None))
-    reader.spans = [slice(0, len(live))]
-    if feed.is_data:
-        nodes[feed.reader] = replace(nodes[feed.reader], op=_OnSomeChannels(reader, live))
+    linear, first = graph.affine(reader), feed[0]
+    narrow(reader, np.s_[np.r_[live, linear.spans[0].stop : linear.rows], :], [len(live)])
+    shape = (len(live), *nodes[first].shape[1:])
+    if len(feed) == 1:  # a new node picks the data's channels. It has no derivative, so no pass sorts it.
+        picked = Slice(nodes[first].shape, [live.tolist(), *(slice(None) for _ in shape[1:])])
+        nodes.append(replace(nodes[reader], op=picked, shape=shape))
+        nodes[reader] = replace(nodes[reader], inputs=(len(nodes) - 1,))
+        steps.insert(steps.index(reader), len(nodes) - 1)
     else:
-        narrow(feed.chain[0], slice(None), live)
-        for step in feed.chain:
-            nodes[step] = replace(nodes[step], shape=(len(live), *nodes[step].shape[1:]))
-    return Graph(tuple(nodes), tuple(matrices), graph.inputs, graph.steps)
+        narrow(first, np.s_[:, :, live], [span.stop - span.start for span in graph.affine(first).spans])
+        for step in feed:
+            nodes[step] = replace(nodes[step], shape=shape)
+    return Graph(tuple(nodes), tuple(matrices), graph.inputs, tuple(steps))

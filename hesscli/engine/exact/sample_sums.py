@@ -10,23 +10,22 @@ import numpy as np
 
 from hesscli import threads
 from hesscli.arrays import Array, tiles
+from hesscli.engine.compute import Compute
 from hesscli.engine.exact.blocks import shared_zeros
 
-_TILE_ROWS = 384
 
-
-def add_triple(total: Array, left: Array, middle: Array, right: Array) -> None:
-    """total[i, j, h, k] += sum_n left[i, n] middle[h, n] right[j, k, n]."""
+def add_triple(total: Array, left: Array, middle: Array, right: Array, tile_rows: int) -> None:
+    """Add to `total` in place: total[i, j, h, k] += sum_n left[i, n] middle[h, n] right[j, k, n]."""
     (units, columns, samples), flat_right = right.shape, right.reshape(-1, right.shape[-1])
     if len(left) < len(middle) > len(flat_right):
         total, left, middle = total.swapaxes(0, 2), middle, left
     if len(left) > max(len(middle), len(flat_right)):
-        for some in tiles(0, units, _TILE_ROWS // (len(middle) * columns)):
+        for some in tiles(0, units, tile_rows // (len(middle) * columns)):
             outer = middle[:, None] * right[some, None]  # (j, h, k, n)
             part = total[:, some]
             part += (left @ outer.reshape(-1, samples).T).reshape(part.shape)
         return
-    for rows in tiles(0, len(left), _TILE_ROWS // len(middle)):
+    for rows in tiles(0, len(left), tile_rows // len(middle)):
         outer = left[rows, None] * middle  # (i, h, n)
         part = total[rows].transpose(0, 2, 1, 3)
         if part.strides[1] < part.strides[3]:  # let the sum run along the axis that is contiguous in `total`
@@ -43,8 +42,8 @@ class PackedBlock:
     some groups, each of which is known by its slice of the units and has its own run of columns.
     """
 
-    def __init__(self, inputs: int, units: int, groups: int) -> None:
-        self.inputs, self.units = inputs, range(units)
+    def __init__(self, inputs: int, units: int, groups: int, compute: Compute) -> None:
+        self.inputs, self.units, self.compute = inputs, range(units), compute
         self.row_starts = [i * inputs - i * (i - 1) // 2 for i in range(inputs + 1)]
         self.column_of = np.empty((units, units), np.intp)
         self.group_starts = [0]
@@ -53,10 +52,10 @@ class PackedBlock:
             for j in range(group, units, groups):
                 self.column_of[j, j:] = self.column_of[j:, j] = np.arange(stop, stop := stop + units - j)
             self.group_starts.append(stop)
-        self.values = shared_zeros(self.row_starts[-1], stop)
+        self.values = shared_zeros(self.row_starts[-1], stop, compute)
 
     def empty_pairs(self, group: slice, samples: int) -> tuple[Array, dict[int, Array]]:
-        """Room for one group's B as (pairs, N), and by unit j the view of it that holds k >= j."""
+        """Return room for one group's B as (pairs, N), and by unit j the view of it that holds k >= j."""
         start, stop = self.group_starts[group.start : group.start + 2]
         pairs, firsts = np.empty((stop - start, samples)), (self.column_of.diagonal() - start).tolist()
         return pairs, {j: pairs[firsts[j] :][: len(self.units) - j] for j in self.units[group]}
@@ -64,14 +63,15 @@ class PackedBlock:
     def add(self, z: Array, pairs: Array, group: slice, share: slice) -> None:
         """Add a chunk, for z (I, N) and one group's B (pairs, N), on a share of the row tiles."""
         total, starts = self.values[:, self.group_starts[group.start] :][:, : len(pairs)], self.row_starts
+        tile_rows = self.compute.tile_rows
         if 3 * len(pairs) < self.inputs:  # few units and many inputs: multiply out z_i B_jk, not z_i z_h
-            for rows in tiles(0, self.inputs, min(_TILE_ROWS // len(pairs), self.inputs // 8))[share]:
+            for rows in tiles(0, self.inputs, min(tile_rows // len(pairs), self.inputs // 8))[share]:
                 outer = (z[rows, None] * pairs).reshape(-1, z.shape[1])
                 sums = (z[rows.start :] @ outer.T).reshape(-1, rows.stop - rows.start, len(pairs))
                 for offset, i in enumerate(range(rows.start, rows.stop)):
                     total[starts[i] : starts[i + 1]] += sums[offset:, offset]
             return
-        count = min(self.inputs, -(-starts[-1] // _TILE_ROWS))
+        count = min(self.inputs, -(-starts[-1] // tile_rows))
         cuts = np.searchsorted(starts, np.linspace(0, starts[-1], count + 1)).tolist()
         for first, last in list(pairwise(cuts))[share]:
             outer = np.empty((starts[last] - starts[first], z.shape[1]))
@@ -90,4 +90,4 @@ class PackedBlock:
             ):
                 part[...] = part + sums if add else sums
 
-        threads.for_each(unpack_row, range(self.inputs))
+        threads.parallel_map(unpack_row, range(self.inputs), self.compute.workers)

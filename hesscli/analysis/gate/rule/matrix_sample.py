@@ -62,7 +62,8 @@ def sample_hessian(sample: Objective) -> Array:
 
     Dead units are taken out although that does not pay, and the sum runs over at least two chunks.
     """
-    return exact_hessian(replace(sample, chunk_rows=-(-len(sample.data) // 2)), always_prune=True)
+    compute = replace(sample.compute, chunk_rows=-(-len(sample.data) // 2), always_prune=True)
+    return exact_hessian(replace(sample, compute=compute))
 
 
 def _on_some_layers(objective: Objective, settings: Settings) -> Objective | None:

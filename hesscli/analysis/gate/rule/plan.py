@@ -7,7 +7,7 @@ import numpy as np
 
 from hesscli.analysis.gate.rule.ladder import FOUR_PASS_RUNGS, GRADIENT_STEPS
 from hesscli.analysis.gate.settings import Method, Settings
-from hesscli.engine.differences.moves import moves_by_matrix
+from hesscli.engine.differences.perturbations import perturbations_by_matrix
 from hesscli.engine.objective import Objective
 
 # An operation is one multiply-add in a matrix product. The others are costed as they were timed.
@@ -118,11 +118,11 @@ def _pass_cost(objective: Objective, rows: int) -> int:
 def _four_pass_cost(objective: Objective, rows: int) -> int:
     """Each weight's two passes serve all its partners in one matrix, in one batch."""
     cost = earlier = 0
-    for moves in moves_by_matrix(objective.shard, np.ones(objective.size)):
-        size = moves.positions.size
-        cost += 4 * (size * earlier + _pairs(size)) * rows * _values_cost(objective, moves.rerun)
+    for matrix in perturbations_by_matrix(objective.shard, np.ones(objective.size)):
+        size = matrix.positions.size
+        cost += 4 * (size * earlier + _pairs(size)) * rows * _values_cost(objective, matrix.rerun)
         earlier += size
-        cost += 2 * earlier * _PER_CALL * (len(moves.rerun) + 8)
+        cost += 2 * earlier * _PER_CALL * (len(matrix.rerun) + 8)
     return cost
 
 

@@ -29,8 +29,7 @@ from hesscli.analysis.gate.rule.plan import Plan
 from hesscli.analysis.gate.rule.readings import Readings
 from hesscli.analysis.gate.settings import Method, Settings
 from hesscli.arrays import Array, tiles
-from hesscli.engine.differences.directions import measure_round_off
-from hesscli.engine.differences.shifted import count_crossings
+from hesscli.engine.differences.directions import count_crossings, measure_round_off
 from hesscli.engine.objective import Objective
 from hesscli.engine.products import hessian_product
 

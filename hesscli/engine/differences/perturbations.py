@@ -1,4 +1,4 @@
-"""Held passes with one weight at a time moved up and down, for every weight of a matrix.
+"""Held passes with one weight at a time perturbed up and down, for every weight of a matrix.
 
 Weights are indexed (row, unit). A batch of passes has the leading axis (sign, row, unit), flattened.
 """
@@ -8,22 +8,21 @@ from collections.abc import Iterator
 import numpy as np
 
 from hesscli.arrays import Array, tiles
+from hesscli.engine.channelwise import channelwise_prefix
 from hesscli.engine.chunks import Chunk, Shard
 from hesscli.engine.evaluation import add_gradient
-from hesscli.engine.lead_in import lead_in
 from hesscli.engine.passes import Trace, forward_held
 from hesscli.network.ops.base import OpState
 
-SIGNS = np.array([1.0, -1.0])
-_BATCH_VALUES = 1 << 18
+_SIGNS = np.array([1.0, -1.0])
+CHUNK_ROWS = 512  # with more, a batch has room for too few weights to share a pass
 
 
-class Moves:
+class Perturbations:
     """For any matrix: each pass has its own copy of it, and reruns all that follows its uses."""
 
     def __init__(self, shard: Shard, matrix: int, steps: Array) -> None:
         self.graph, self.matrix, self.size = shard.graph, matrix, len(steps)
-        self.values = shard.matrices[matrix]
         positions = self.graph.matrices[matrix].positions
         assert positions is not None
         self.positions = positions.reshape(len(positions), -1)
@@ -31,14 +30,13 @@ class Moves:
         self.rows, self.units = self.positions.shape
         self.rerun = self.graph.downstream(frozenset(self.graph.uses[matrix]))
 
-    def trace_with(self, base: Trace, row: int, unit: int, sign: float) -> Trace:
-        """A whole pass with one weight moved, from which a second weight can be moved in turn."""
-        moved = self.values.copy()
-        moved.reshape(self.rows, -1)[row, unit] += sign * self.steps[row, unit]
-        return forward_held(base, {self.matrix: moved})
+    def up_and_down(self, base: Trace, row: int, unit: int) -> list[Trace]:
+        """Return the two whole passes of one weight, from which a second can be perturbed in turn."""
+        matrices = self._matrices(base, slice(row, row + 1), slice(unit, unit + 1))
+        return [forward_held(base, {self.matrix: matrix}) for matrix in matrices]
 
     def losses(self, chunk: Chunk, base: Trace, first_row: int = 0) -> Array:
-        """(sign, rows from the first on, unit)."""
+        """Return the loss with each weight perturbed: (sign, rows from the first on, unit)."""
         losses = np.empty((2, self.rows, self.units))
         count = self.batch_size(chunk, 2)
         for rows in self.row_tiles(count, first_row):
@@ -57,9 +55,9 @@ class Moves:
             yield units, up_minus_down(gradients)
 
     def batch_size(self, chunk: Chunk, passes_each: int) -> int:
-        """How many weights to take at once. Only a few of a deep graph's values are in use at a time."""
+        """Return how many weights to take at once. Few of a deep graph's values are in use at a time."""
         values = sum(map(self.graph.size, self.rerun)) / max(1, len(self.rerun) / 4)
-        return max(1, int(_BATCH_VALUES / (passes_each * values * len(chunk))))
+        return max(1, int(chunk.compute.batch_values / (passes_each * values * len(chunk))))
 
     def row_tiles(self, count: int, first_row: int = 0) -> list[slice]:
         return tiles(first_row, self.rows, count // self.units)
@@ -71,62 +69,62 @@ class Moves:
         start = base.states[self.graph.uses[self.matrix][0]].matrix
         places = np.arange(start.size).reshape(self.rows, -1)[rows, units].ravel()
         matrices = np.tile(start.ravel(), (2, len(places), 1))
-        matrices[:, np.arange(len(places)), places] += np.outer(SIGNS, self.steps[rows, units])
+        matrices[:, np.arange(len(places)), places] += np.outer(_SIGNS, self.steps[rows, units])
         return matrices.reshape(-1, *start.shape)
 
 
-class UnitMoves(Moves):
+class UnitPerturbations(Perturbations):
     """For a matrix with one use, where moving weight (i, j) by h adds h z_i to unit j and to no other.
 
-    One pass along the lead-in finds every unit's finite change. The op after it is linear in those changes,
+    One pass along the prefix finds every unit's finite change. The op after it is linear in those changes,
     so they enter the rest of the graph as sums, with nothing left out.
     """
 
     def __init__(self, shard: Shard, matrix: int, steps: Array) -> None:
         super().__init__(shard, matrix, steps)
-        self.lead = lead_in(shard, *self.graph.uses[matrix])
-        self.entry = self.lead.end if self.lead.mixer is None else self.lead.mixer
+        self.prefix = channelwise_prefix(shard, *self.graph.uses[matrix])
+        self.entry = self.prefix.entry
         self.rerun = self.graph.downstream(frozenset([self.entry]))
 
     def losses(self, chunk: Chunk, base: Trace, first_row: int = 0, offset: Array | None = None) -> Array:
-        """With an `offset`, each unit's pre-activation is moved by that too, while it is the one moved."""
+        """Return the losses (sign, rows, unit). An `offset` is added to each perturbed pre-activation."""
         losses = np.empty((2, self.rows, self.units))
         count = self.batch_size(chunk, 2)
         for rows in self.row_tiles(count, first_row):
             shifts = self.shifts(base, rows)
-            change, _ = self.along_lead_in(base, shifts if offset is None else shifts + offset)
+            change, _ = self.along_prefix(base, shifts if offset is None else shifts + offset)
             for units in self.unit_tiles(count):
                 store_losses(losses[:, rows, units], chunk, self.trace_after(base, change, units))
         return losses[:, first_row:]
 
     def shifts(self, base: Trace, rows: slice) -> Array:
-        """+-h z_i for all units at once: (sign * rows, units, positions..., N)."""
-        use = self.graph.use(self.lead.use)
-        z = use.design(base.states[self.lead.use].inputs, rows)
-        steps = np.multiply.outer(SIGNS, self.steps[rows]).reshape(2, -1, use.groups, use.units, 1)
+        """Return +-h z_i for all units at once: (sign * rows, units, positions..., N)."""
+        use = self.graph.use(self.prefix.use)
+        z = use.design(base.states[self.prefix.use].inputs, rows)
+        steps = np.multiply.outer(_SIGNS, self.steps[rows]).reshape(2, -1, use.groups, use.units, 1)
         return use.unflat((steps * z[:, :, None]).reshape(-1, self.units, z.shape[-1]))
 
-    def along_lead_in(self, base: Trace, shifts: Array) -> tuple[Array, list[OpState]]:
-        """The change that shifted pre-activations make at the end, and the states on the way there."""
-        value, states = base.value(self.lead.use) + shifts, []
-        for step in self.lead.steps:
+    def along_prefix(self, base: Trace, shifts: Array) -> tuple[Array, list[OpState]]:
+        """Return the change that shifted pre-activations make at the prefix's end, and its ops' states."""
+        value, states = base.value(self.prefix.use) + shifts, []
+        for step in self.prefix.steps:
             states.append(state := OpState([value], base.states[step].branch))
             value = state.output = self.graph.op(step).forward(state)
-        return value - base.value(self.lead.end), states
-
-    def entry_changes(self, base: Trace, change: Array, units: slice) -> Array:
-        return self.lead.seeds(base, change, units)[self.entry]
+        return value - base.value(self.prefix.end), states
 
     def trace_after(self, base: Trace, change: Array, units: slice) -> Trace:
-        values = self.entry_changes(base, change, units)
+        values = self.prefix.separate(base, change, units)
         values += base.value(self.entry)
         return forward_held(base, {}, {self.entry: values})
 
 
-def moves_by_matrix(shard: Shard, steps: Array) -> list[Moves]:
-    """For each trainable matrix, in order of first use."""
+def perturbations_by_matrix(shard: Shard, steps: Array) -> list[Perturbations]:
+    """Return those of each trainable matrix, in order of first use."""
     uses = shard.graph.uses
-    return [(UnitMoves if len(uses[matrix]) == 1 else Moves)(shard, matrix, steps) for matrix in uses]
+    return [
+        (UnitPerturbations if len(uses[matrix]) == 1 else Perturbations)(shard, matrix, steps)
+        for matrix in uses
+    ]
 
 
 def up_minus_down(batch: Array) -> Array:
@@ -134,6 +132,6 @@ def up_minus_down(batch: Array) -> Array:
 
 
 def store_losses(place: Array, chunk: Chunk, trace: Trace) -> None:
-    """The loss has no leading axis where the moved weights do not reach it."""
+    """Write the losses to `place`. They have no leading axis where no perturbed weight reaches them."""
     losses = chunk.loss(trace)
     place[...] = losses.reshape(place.shape) if losses.ndim else losses
