@@ -16,7 +16,7 @@ from threadpoolctl import LibController, ThreadpoolController
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-workspace_bytes = 60 << 20  # that each of our threads reuses: nearly all of a thread's heap in glibc
+workspace_bytes = 120 << 20  # for each of our threads: with half, products on a CNN took twice as long
 _MAX_THREADS = 8  # they share Python's lock between array operations, and each has a workspace
 _libraries = ThreadpoolController().select(user_api="blas").lib_controllers
 _lock = Lock()  # guards the next two
