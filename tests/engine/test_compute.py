@@ -15,7 +15,7 @@ from hesscli.engine.products import hessian_product
 from tests.networks import dense_objective, relative_error
 
 # Those whose every op and loss keeps float32.
-NETWORKS = [("tanh", "linear", "mse"), ("relu", "sigmoid", "mse")]
+NETWORKS = [("tanh", "linear", "mse"), ("softplus", "sigmoid", "binary_crossentropy")]
 
 
 def in_both(hidden="tanh", final="linear", loss="mse"):
