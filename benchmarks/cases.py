@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks.harness import scratch
 from hesscli.engine.objective import Objective
-from hesscli.network.lowering import lower, weight_layout
+from hesscli.loaders.keras.lowering import lower, weight_layout
 from hesscli.network.records import Call, Dataset, Input, Layer, LossSpec, Model, Output, Ref
 
 

@@ -14,8 +14,7 @@ from benchmarks.harness import scratch
 from hesscli.ensemble.stack import regression_stack
 from hesscli.ensemble.supervised import PosteriorSettings, starting_ensemble
 from hesscli.ensemble.updates import Schedule, learn
-from hesscli.network.records import LossSpec
-from hesscli.network.stacks import dense_stack
+from hesscli.network.records import LossSpec, dense_stack
 from tests.ensemble.acceptance import Figure, linear_figures, sine_figures, source_figures
 from tests.ensemble.problems import SOURCE_PROBLEMS
 from tests.networks import objective_of
@@ -52,7 +51,7 @@ def sweep_seconds(rows, hidden):
     layers = [(rng.normal(size=(m, n)) / np.sqrt(m), np.zeros(n), "tanh") for m, n in pairwise(sizes)]
     model = dense_stack(layers, LossSpec("mse"))
     objective = objective_of(model, [rng.normal(size=(rows, 50))], [rng.normal(size=(rows, 10))])
-    ensemble = starting_ensemble(objective, regression_stack(model, objective), PosteriorSettings())
+    ensemble = starting_ensemble(objective, regression_stack(objective), PosteriorSettings())
     start = time.process_time()
     learn(ensemble, Schedule(SWEEPS_TIMED), lambda amount: None)
     return objective.size, (time.process_time() - start) / SWEEPS_TIMED

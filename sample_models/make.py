@@ -14,8 +14,7 @@ from scipy.optimize import minimize
 import hesscli
 from hesscli.engine.evaluation import evaluate
 from hesscli.engine.exact import exact_hessian
-from hesscli.network.records import Call, Layer, LossSpec, Output, Penalty, Ref
-from hesscli.network.stacks import dense_stack
+from hesscli.network.records import Call, Layer, LossSpec, Output, Penalty, Ref, dense_stack
 
 FOLDER = Path(__file__).parent
 

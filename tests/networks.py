@@ -6,9 +6,8 @@ import numpy as np
 
 from hesscli.engine.compute import Compute
 from hesscli.engine.objective import Objective
-from hesscli.network.lowering import lower
-from hesscli.network.records import Dataset, LossSpec
-from hesscli.network.stacks import dense_stack
+from hesscli.loaders.keras.lowering import lower
+from hesscli.network.records import Dataset, LossSpec, dense_stack
 
 
 def objective_of(model, inputs, targets, linearised=False, **compute):

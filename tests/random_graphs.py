@@ -1,4 +1,4 @@
-"""Seeded graphs of every op, with shared, frozen, reordered and unused weights."""
+"""Seeded graphs of every op, with shared, tied, frozen, reordered and unused weights."""
 
 import numpy as np
 
@@ -18,11 +18,12 @@ class RandomGraph:
 
     SIZE = 2000
 
-    def __init__(self, seed):
+    def __init__(self, seed, tied=False):
+        self.tied = tied
         self.rng = np.random.default_rng(seed)
-        self.graph = Builder(self.rng.normal(size=2 * self.SIZE) / 2, self.SIZE)
+        self.builder = Builder(self.rng.normal(size=2 * self.SIZE) / 2, self.SIZE)
         self.taken = {True: 0, False: self.SIZE}
-        self.values = [self.graph.input((3,)), self.graph.input((STEPS, 2))]
+        self.values = [self.builder.input((3,)), self.builder.input((STEPS, 2))]
 
     def choose(self, options):
         return options[self.rng.integers(len(options))]
@@ -36,17 +37,22 @@ class RandomGraph:
         start = self.taken[trainable]
         self.taken[trainable] += count + self.choose([0, 0, 0, 2])  # some weights are never used
         places = start + self.choose([np.arange(count), np.arange(count), self.rng.permutation(count)])
+        if self.tied and self.rng.random() < 0.6:  # some earlier weights again, and perhaps frozen ones
+            earlier = self.rng.integers(0, max(self.taken[True], 1), count) + self.SIZE * (
+                self.rng.random(count) < self.choose([0, 0.2])
+            )
+            places = np.where(self.rng.random(count) < self.choose([0.3, 1]), earlier, places)
         places = places.reshape(rows + bias, -1)
-        return self.graph.weights(places[:rows], bias=places[rows] if bias else None, groups=groups)
+        return self.builder.weights(places[:rows], bias=places[rows] if bias else None, groups=groups)
 
     def activate(self, x):
         function = self.choose([TANH, RELU, SIGMOID, None])
-        return x if function is None else self.graph.apply(function, x)
+        return x if function is None else self.builder.apply(function, x)
 
     def dense(self, x=None, units=None):
         x = x or self.pick()
         return self.activate(
-            self.graph.affine(self.weights(x.shape[-1], units or self.choose([1, 2, 3, 9])), x)
+            self.builder.affine(self.weights(x.shape[-1], units or self.choose([1, 2, 3, 9])), x)
         )
 
     def merge(self):
@@ -54,68 +60,79 @@ class RandomGraph:
         right = self.dense(self.pick(len(left.shape)), left.shape[-1])
         if left.shape != right.shape:
             return right
-        joined = self.graph.concatenate([left, right], -1)
-        return self.choose([self.graph.add(left, right), self.graph.multiply(left, right), joined])
+        joined = self.builder.concatenate([left, right], -1)
+        return self.choose([self.builder.add(left, right), self.builder.multiply(left, right), joined])
 
     def shared(self):
         x = self.pick()
         weights = self.weights(x.shape[-1], x.shape[-1])
-        return self.graph.affine(weights, self.activate(self.graph.affine(weights, x)))
+        return self.builder.affine(weights, self.activate(self.builder.affine(weights, x)))
 
     def scale(self):
         x = self.pick()
-        return self.activate(self.graph.affine(self.weights(1, self.choose([1, 2]), x.shape[-1]), x))
+        return self.activate(self.builder.affine(self.weights(1, self.choose([1, 2]), x.shape[-1]), x))
 
     def patches(self):
-        padded = self.graph.spread(x := self.pick(2), 0, x.shape[0] + 1, slice(0, x.shape[0]))
-        return self.graph.windows(padded, (2,), (1,), (1,))
+        padded = self.builder.spread(x := self.pick(2), 0, x.shape[0] + 1, slice(0, x.shape[0]))
+        return self.builder.windows(padded, (2,), (1,), (1,))
 
     def convolve(self):
-        return self.dense(self.graph.fold(self.patches(), 1), 3)
+        return self.dense(self.builder.fold(self.patches(), 1), 3)
 
     def pool(self):
         windows = self.patches()
-        return self.graph.reshape(self.graph.max(windows, 0), windows.shape[1:])
+        return self.builder.reshape(self.builder.max(windows, 0), windows.shape[1:])
 
     def flatten(self):
-        return self.dense(self.graph.fold(self.pick(2), 1))
+        return self.dense(self.builder.fold(self.pick(2), 1))
 
     def repeat(self):
         x = self.pick(1)
-        return self.graph.broadcast(x, (STEPS, *x.shape))
+        return self.builder.broadcast(x, (STEPS, *x.shape))
 
     def attend(self):
         x = self.pick(2)
-        scores = self.graph.softmax(
-            self.graph.contract("qc,kc->qk", x, self.dense(x, x.shape[-1])), log=self.choose([0, 1])
+        scores = self.builder.softmax(
+            self.builder.contract("qc,kc->qk", x, self.dense(x, x.shape[-1])), log=self.choose([0, 1])
         )
-        return self.graph.contract("qk,kc->qc", scores, x)
+        return self.builder.contract("qk,kc->qc", scores, x)
 
     def recur(self):
-        graph, x, units = self.graph, self.pick(2), 3
+        builder, x, units = self.builder, self.pick(2), 3
         weights = self.weights(x.shape[-1] + units, 2 * units)
-        state = cell = self.choose([graph.constant(np.zeros(units)), None]) or self.dense(self.pick(1), units)
+        state = cell = self.choose([builder.constant(np.zeros(units)), None]) or self.dense(
+            self.pick(1), units
+        )
         states = []
         for t in range(x.shape[0]):
-            gates = graph.affine(
-                weights, graph.reshape(graph.part(x, 0, slice(t, t + 1)), x.shape[1:]), state
+            gates = builder.affine(
+                weights, builder.reshape(builder.part(x, 0, slice(t, t + 1)), x.shape[1:]), state
             )
-            keep, new = (graph.part(gates, 0, slice(k * units, (k + 1) * units)) for k in range(2))
-            cell = graph.add(graph.multiply(graph.apply(SIGMOID, keep), cell), new)
-            states.append(graph.reshape(state := graph.apply(TANH, cell), (1, units)))
-        return self.choose([state, state, graph.concatenate(states, 0)])
+            keep, new = (builder.part(gates, 0, slice(k * units, (k + 1) * units)) for k in range(2))
+            cell = builder.add(builder.multiply(builder.apply(SIGMOID, keep), cell), new)
+            states.append(builder.reshape(state := builder.apply(TANH, cell), (1, units)))
+        return self.choose([state, state, builder.concatenate(states, 0)])
+
+    def transposed(self):
+        """Ops on a value whose transposition is pending."""
+        builder, x = self.builder, self.pick(2)
+        flipped = self.activate(builder.transpose(x, [1, 0]))
+        flipped = builder.concatenate([flipped, builder.max(flipped, 0)], 0)
+        return builder.transpose(builder.multiply(flipped, builder.sum(flipped, [1])), [1, 0])
 
     def objective(self, rows=7):
         growers = [self.dense, self.dense, self.merge, self.shared, self.scale, self.convolve, self.pool]
         growers += [self.flatten, self.repeat, self.attend, self.recur, self.recur]
+        growers += [self.transposed] if self.tied else []
         for _ in range(self.rng.integers(2, 6)):
             self.values.append(self.choose(growers)())
         ends = [self.dense(self.values[-1], 2), self.pick()][: self.choose([1, 1, 2])]
+        ends = [self.builder.arranged(end) for end in ends]
         size = max(self.taken[True], 1)
         network = Network(
-            self.graph.graph(),
+            self.builder.graph(),
             Layout.of([("all", "weights", (size,))]),
-            self.graph.values[:size],
+            self.builder.values[:size],
             (NetworkInput("vector", (3,)), NetworkInput("sequence", (STEPS, 2))),
             tuple(NetworkOutput(f"y{k}", end.shape, end.node) for k, end in enumerate(ends)),
             WeightPenalty(np.zeros(size), np.full(size, 0.01)),

@@ -9,8 +9,7 @@ import pytest
 from hesscli.api.load import load
 from hesscli.engine.evaluation import evaluate
 from hesscli.errors import InputError
-from hesscli.network.records import Call, Input, Layer, LossSpec, Model, Output, Ref
-from hesscli.network.stacks import dense_stack
+from hesscli.network.records import Call, Input, Layer, LossSpec, Model, Output, Ref, dense_stack
 
 CATEGORICAL = "categorical_crossentropy"
 BINARY = "binary_crossentropy"

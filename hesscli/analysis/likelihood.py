@@ -13,12 +13,7 @@ import numpy as np
 
 from hesscli.engine.evaluation import evaluate
 from hesscli.engine.objective import Objective
-from hesscli.network.loss_choice import BINARY, CATEGORICAL, SPARSE, canonical_name
-from hesscli.network.losses import Pointwise
 from hesscli.network.records import LossSpec
-
-SQUARED_ERRORS = ("mse", "sse")
-_PROBABILITIES = (BINARY, CATEGORICAL, SPARSE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,10 +38,10 @@ def likelihood_of(objective: Objective, beta: float | None = None) -> tuple[Obje
     """
     objective = objective.without_penalties()
     scored = {index: spec for index, spec in enumerate(objective.losses) if spec and spec.weight}
-    names = {index: canonical_name(spec.name) for index, spec in scored.items()}
+    noises = {index: objective.chosen_losses[index].formula.noise for index in scored}
     summed = {index: _summed(objective, index, spec) for index, spec in scored.items()}
-    counts = {index: _count(objective, index) for index, name in names.items() if name in SQUARED_ERRORS}
-    unnormalised = tuple(sorted({*names.values()} - {*SQUARED_ERRORS, *_PROBABILITIES}))
+    counts = {index: _count(objective, index) for index in scored if noises[index] == "gaussian"}
+    unnormalised = tuple(sorted({spec.name for index, spec in scored.items() if noises[index] is None}))
     if not counts:
         return _with_losses(objective, summed), Likelihood(beta or 1.0, 0, 0.0, {}, unnormalised)
     if len(scored) == 1:
@@ -63,11 +58,10 @@ def likelihood_of(objective: Objective, beta: float | None = None) -> tuple[Obje
 
 
 def _summed(objective: Objective, index: int, spec: LossSpec) -> LossSpec:
-    if canonical_name(spec.name) in SQUARED_ERRORS:
-        return LossSpec("sse")
     formula = objective.chosen_losses[index].formula
-    is_averaged = isinstance(formula, Pointwise) and not formula.summed  # over the last axis
-    return replace(spec, weight=_channels(objective, index) if is_averaged else 1.0, reduction="sum")
+    if formula.noise == "gaussian":
+        return LossSpec("sse")
+    return replace(spec, weight=1.0 if formula.summed else _channels(objective, index), reduction="sum")
 
 
 def _count(objective: Objective, index: int) -> float:

@@ -32,9 +32,9 @@ def symmetries(objective: Objective) -> Iterator[Directions]:
     logits |= {graph.nodes[s].inputs[0] for s in graph.steps if isinstance(graph.op(s), Softmax | LogSoftmax)}
     used_once = {
         uses[0]: positions.reshape(len(positions), -1)  # (inputs, units)
-        for matrix, uses in graph.uses.items()
-        if len(uses) == 1 and isinstance(graph.use(uses[0]), Affine)
-        if (positions := graph.matrices[matrix].positions) is not None
+        for matrix, positions in graph.positions.items()
+        if len(uses := graph.uses[matrix]) == 1 and matrix not in graph.tied
+        if isinstance(graph.use(uses[0]), Affine)
     }
     for step, positions in used_once.items():
         prefix = channelwise_prefix(shard, step)

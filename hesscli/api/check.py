@@ -21,8 +21,8 @@ from hesscli.engine.cluster import Cluster, connected
 from hesscli.engine.evaluation import evaluate
 from hesscli.errors import InputError
 from hesscli.keywords import Scheduler, with_options
+from hesscli.loaders.keras.lowering import lower
 from hesscli.loaders.matrices import Kind, Source, read_supplied
-from hesscli.network.lowering import lower
 from hesscli.options import Choice, FileOrValue, Switch
 from hesscli.spelling import option
 

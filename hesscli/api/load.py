@@ -17,9 +17,9 @@ from hesscli.loaders.data.records import PreparedData
 from hesscli.loaders.data.rows import listed, quoted
 from hesscli.loaders.data.synthetic import synthetic_data
 from hesscli.loaders.data.targets import Head, suited_loss
+from hesscli.loaders.keras.lowering import lower_at_any_length, weight_layout
 from hesscli.loaders.model import NoArchitectureError, model_files, read_model
 from hesscli.network.loss_choice import canonical_name
-from hesscli.network.lowering import lower_at_any_length, weight_layout
 from hesscli.network.records import LossSpec, Model, Reduction
 from hesscli.options import Choice, File, FilePath, Name, Names, Words, as_path
 from hesscli.spelling import option

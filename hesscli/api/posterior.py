@@ -157,7 +157,7 @@ def posterior(
     watch, stack, ensemble, why_no_ensemble, found = Stopwatch(), None, None, None, None
     with watch("ensemble"):
         try:
-            stack = regression_stack(problem.model, objective)
+            stack = regression_stack(objective)
             ensemble = weight_posterior(objective, stack, settings)
             objective = objective.at(ensemble.mean)
         except NotAStackError as error:

@@ -18,10 +18,10 @@ from hesscli.loaders.data.options import Data, DataOptions
 from hesscli.loaders.data.records import Preparation, PreparedData
 from hesscli.loaders.data.rows import listed, shape_text
 from hesscli.loaders.data.targets import Head, suited_loss
+from hesscli.loaders.keras.lowering import lower, weight_layout
 from hesscli.network.graph import Network
 from hesscli.network.layout import Layout
 from hesscli.network.loss_choice import BINARY, canonical_name, choose_loss, reduction_of
-from hesscli.network.lowering import lower, weight_layout
 from hesscli.network.records import DataSource, LossSpec, Model, Penalty, Reduction
 from hesscli.spelling import flag, option, retry_with
 
@@ -281,7 +281,7 @@ class Problem:
                 )
 
     def _loss_setting(self, index: int, spec: LossSpec) -> LossSetting:
-        name, network = canonical_name(spec.name), self.network
+        name, network = canonical_name(spec.loss), self.network
         chosen = None if network is None else choose_loss(spec, network.graph, network.outputs[index])
         return LossSetting(
             self.model.outputs[index].name,

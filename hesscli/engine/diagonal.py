@@ -26,7 +26,8 @@ def exact_diagonal(objective: Objective) -> tuple[Array, Array]:
     shard, graph = objective.shard, objective.shard.graph
     known = np.ones(objective.size, bool)
     for matrix in graph.uses.keys() - set(graph.dense_matrices()):
-        known[graph.matrices[matrix].positions] = False
+        positions = graph.positions[matrix]
+        known[positions[positions >= 0]] = False
     prefixes = [channelwise_prefix(shard, graph.uses[matrix][0]) for matrix in graph.dense_matrices()]
     scored = [term.node for term in shard.terms]
     outputs = sum(map(graph.size, scored))

@@ -13,7 +13,7 @@ from hesscli.engine.passes import Trace, cotangent_terms, pull_back
 from hesscli.errors import InputError
 from hesscli.network.graph import Network, from_stored
 from hesscli.network.layout import Layout
-from hesscli.network.loss_choice import BINARY, CATEGORICAL, SPARSE, canonical_name, final_activation
+from hesscli.network.loss_choice import final_activation
 from hesscli.network.records import Dataset
 
 # Saliencies, Newton steps and the evidence multiply up to six such sizes, and a float ends at 1e308.
@@ -91,15 +91,12 @@ def predict(network: Network, inputs: Sequence[Array]) -> list[Array]:
 def _classifiers(objective: Objective) -> dict[int, float | None]:
     """Return, by output, the threshold between two classes, or None where the largest entry is the class."""
     found: dict[int, float | None] = {}
-    for index, spec in enumerate(objective.losses):
-        if spec is None:
-            continue
-        name = canonical_name(spec.name)
+    for index, loss in objective.chosen_losses.items():
         final = final_activation(objective.network.graph, objective.network.outputs[index])
-        if name in (CATEGORICAL, SPARSE) or final == "softmax":
+        if loss.formula.noise == "categorical" or final == "softmax":
             found[index] = None
-        elif name == BINARY or final == "sigmoid":
-            found[index] = 0.0 if objective.chosen_losses[index].from_logits else 0.5
+        elif loss.formula.noise == "bernoulli" or final == "sigmoid":
+            found[index] = 0.0 if loss.from_logits else 0.5
     return found
 
 

@@ -76,7 +76,7 @@ def _sums(size: int, probes: list[Array], chunk: Chunk) -> Array:
 
 
 def _reads_hidden_unit(graph: Graph, size: int) -> Array:
-    """Return (W,): 1 where a weight's input depends on other weights, and 0 where it is data."""
+    """Return (W,): 0 where a weight multiplies only data, and 1 where it reads a hidden unit or a one."""
     varying, hidden = graph.downstream(graph.use_steps), np.zeros(size)
 
     def channels(index: int) -> Array:
@@ -86,9 +86,10 @@ def _reads_hidden_unit(graph: Graph, size: int) -> Array:
         return np.full(node.shape[0], index in varying)
 
     for step in graph.use_steps:
-        if isinstance(use := graph.use(step), Affine):
-            by_row = np.zeros((use.rows, use.groups, 1))
+        use = graph.use(step)
+        by_row = np.ones((use.rows, use.groups, 1))
+        if isinstance(use, Affine):
             for span, source in zip(use.spans, graph.nodes[step].inputs, strict=True):
                 by_row[span] = channels(source).reshape(-1, use.groups, 1)
-            graph.matrices[use.matrix].add_into(hidden, by_row.repeat(use.units, axis=-1))
+        graph.matrices[use.matrix].add_into(hidden, by_row.repeat(use.units, axis=-1))
     return hidden.clip(max=1)

@@ -13,7 +13,7 @@ from hesscli.network.records import Dataset
 
 
 def output_jacobians(network: Network, inputs: Sequence[Array], node: int) -> Iterator[tuple[Array, Array]]:
-    """For chunks of the rows in order: a node's values (n, K) and their Jacobians (n, K, W).
+    """Yield a node's values (n, K) and their Jacobians (n, K, W), for chunks of the rows in order.
 
     The node is an output's, or the logits' beneath it. Its K values are flattened in Keras's order.
     """
@@ -25,15 +25,15 @@ def output_jacobians(network: Network, inputs: Sequence[Array], node: int) -> It
 
     def of_chunk(chunk: Chunk) -> tuple[Array, Array]:
         values = chunk.trace.value(node)
-        seeds = np.broadcast_to(units, (count, *values.shape))
+        cotangents = np.broadcast_to(units, (count, *values.shape))
         flat = values.swapaxes(0, -1).reshape(len(chunk), count)
-        return flat, _pulled_to_weights(chunk.trace, node, seeds, network.weights.size)
+        return flat, _pulled_to_weights(chunk.trace, node, cotangents, network.weights.size)
 
     return shard.map(of_chunk, "Jacobians", _copies(graph, count, network.weights.size))
 
 
 def outer_product_factors(shard: Shard) -> Iterator[tuple[Array, Array]]:
-    """Chunks of vectors b (n, W) and signs s (n,), such that the Gauss-Newton matrix is sum s b b^T.
+    """Yield chunks of vectors b (n, W) and signs s (n,), such that the Gauss-Newton matrix is sum s b b^T.
 
     With M = L diag(s) L^T for each sample and term, the b are the columns of J^T L. A loss that is convex in
     the network's output has no negative sign.
@@ -54,24 +54,21 @@ def outer_product_factors(shard: Shard) -> Iterator[tuple[Array, Array]]:
 
 
 def _curvature_roots(state: TermState) -> tuple[Array, Array]:
-    """The columns of L as seeds (K * P, K, *positions, N), and s (N, K * P). M never couples positions."""
-    assert state.times_curvature is not None
+    """Return the columns of L as cotangents (K * P, K, *positions, N), and s (N, K * P), for P positions."""
     classes, *positions, rows = shape = state.prediction.shape
     places = prod(positions)
-    units = np.broadcast_to(
-        np.eye(classes).reshape(classes, classes, *(1,) * (len(shape) - 1)), (classes, *shape)
+    roots, signs = state.term.formula.curvature_root(
+        state.prediction, state.target, state.branch, state.weight
     )
-    values, vectors = np.linalg.eigh(state.times_curvature(units).reshape(classes, classes, places, rows).T)
-    values[np.abs(values) <= classes * np.finfo(float).eps * np.abs(values).max(-1, keepdims=True)] = 0
-    roots = np.einsum("npkc,npc,pq->pckqn", vectors, np.sqrt(np.abs(values)), np.eye(places))
-    return roots.reshape(-1, *shape), np.sign(values).reshape(rows, -1)
+    apart = np.einsum("rkpn,pq->rpkqn", roots.reshape(classes, classes, places, rows), np.eye(places))
+    return apart.reshape(-1, *shape), signs.reshape(-1, rows).T
 
 
-def _pulled_to_weights(trace: Trace, node: int, seeds: Array, size: int) -> Array:
-    """J^T seed for each sample apart: (T, *node's shape, N) to (N, T, W)."""
-    graph, count, rows = trace.graph, len(seeds), seeds.shape[-1]
+def _pulled_to_weights(trace: Trace, node: int, cotangents: Array, size: int) -> Array:
+    """Return J^T cotangent for each sample apart: (T, *node's shape, N) to (N, T, W)."""
+    graph, count, rows = trace.graph, len(cotangents), cotangents.shape[-1]
     jacobians = np.zeros((rows, count, size))
-    for step, cotangent in pull_back(trace, [(node, seeds)], graph.use_steps):
+    for step, cotangent in pull_back(trace, [(node, cotangents)], graph.use_steps):
         if step not in graph.use_steps:
             continue
         use = graph.use(step)
@@ -83,7 +80,7 @@ def _pulled_to_weights(trace: Trace, node: int, seeds: Array, size: int) -> Arra
 
 
 def _copies(graph: Graph, count: int, size: int) -> int:
-    """The values that `count` Jacobians of one sample take, in forward passes, for sizing the chunks."""
+    """Return the memory of `count` Jacobians of one sample, in forward passes, for sizing the chunks."""
     uses = map(graph.use, graph.use_steps)
     design = max((use.rows * use.groups * prod(use.positions) for use in uses), default=0)
     return count + 2 * (count * size + design) // graph.values_per_sample

@@ -1,7 +1,7 @@
 """The function that is differentiated: a network's loss on some data, plus its penalties."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from math import prod
 from typing import Any
@@ -14,8 +14,7 @@ from hesscli.engine.cluster import Cluster
 from hesscli.engine.compute import Compute
 from hesscli.engine.input_scales import input_scales
 from hesscli.errors import InputError
-from hesscli.network.graph import Network, WeightMatrix, WeightPenalty
-from hesscli.network.layout import Layout
+from hesscli.network.graph import Network, WeightPenalty
 from hesscli.network.loss_choice import ChosenLoss, choose_loss
 from hesscli.network.losses import activity_penalty
 from hesscli.network.records import Dataset, LossSpec
@@ -41,6 +40,10 @@ class Objective:
     def size(self) -> int:
         return self.network.layout.size
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Return what is pickled: the fields, without the passes that have been kept."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
     def at(self, weights: Array) -> "Objective":
         return replace(self, network=replace(self.network, weights=weights))
 
@@ -55,23 +58,7 @@ class Objective:
 
     def restricted(self, layers: Collection[str]) -> "Objective":
         """Return the same loss with the other layers frozen, less their penalty, which is then a constant."""
-        network = self.network
-        tensors = [tensor for tensor in network.layout.tensors if tensor.layer in layers]
-        kept = np.concatenate([np.arange(tensor.start, tensor.span.stop) for tensor in tensors])
-
-        def within(matrix: WeightMatrix) -> WeightMatrix:
-            if matrix.positions is None or matrix.positions.flat[0] not in kept:
-                return WeightMatrix(None, matrix.values(network.weights))
-            return WeightMatrix(kept.searchsorted(matrix.positions))
-
-        part = replace(
-            network,
-            graph=replace(network.graph, matrices=tuple(map(within, network.graph.matrices))),
-            layout=Layout.of((tensor.layer, tensor.name, tensor.shape) for tensor in tensors),
-            weights=network.weights[kept],
-            penalty=WeightPenalty(network.penalty.l1[kept], network.penalty.l2[kept]),
-        )
-        return replace(self, network=part)
+        return replace(self, network=self.network.restricted(layers))
 
     def total(self, job: Callable[..., Result], *arguments: Any) -> Result:
         """Return `job(shard, *arguments)`, an array or a tuple of them, summed over all the rows.

@@ -99,6 +99,12 @@ class Hessian(CurvatureOperator):
     def dense_cost(self) -> float:
         return cost.hessian_cost(self.objective)
 
+    @cached_property
+    def held_values(self) -> int:  # type: ignore[override]
+        """With ties, the matrix of the untied weights and its partial sums."""
+        graph = self.objective.shard.graph
+        return 2 * sum(p.size for p in graph.positions.values()) ** 2 if graph.tied else 0
+
     def _block(self, restricted: Objective, span: slice) -> CurvatureOperator:
         return type(self)(restricted)
 

@@ -48,7 +48,7 @@ def _products(directions: Array, chunk: Chunk) -> Array:
 def _add_products(products: Array, chunk: Chunk, directions: Array) -> None:
     trace = chunk.differentiated
     graph = trace.graph
-    along = {matrix: graph.matrices[matrix].values(directions) for matrix in graph.uses}
+    along = {matrix: graph.matrices[matrix].tangent(directions) for matrix in graph.uses}
     along = {matrix: direction for matrix, direction in along.items() if direction.any()}
     initial = {
         step: graph.use(step).apply(direction, trace.states[step].inputs)

@@ -19,11 +19,10 @@ from hesscli.ensemble.priors import (
 )
 from hesscli.ensemble.rules import DEFAULT_RULE, RULES
 from hesscli.ensemble.updates import Learned, Schedule
+from hesscli.loaders.keras.lowering import lower
 from hesscli.network.graph import Network
 from hesscli.network.layout import Layout
-from hesscli.network.lowering import lower
-from hesscli.network.records import LossSpec, Model
-from hesscli.network.stacks import dense_stack
+from hesscli.network.records import LossSpec, Model, dense_stack
 
 SWEEPS, RESTARTS, HIDDEN = (
     1000,

@@ -13,8 +13,7 @@ import numpy as np
 from hesscli.arrays import Array, short_repr
 from hesscli.ensemble.rules import Rule, ratio
 from hesscli.network.graph import Graph
-from hesscli.network.ops.base import OpState
-from hesscli.network.ops.elementwise import Elementwise
+from hesscli.network.ops.base import Elementwise, OpState
 from hesscli.network.ops.linear import Scale
 from hesscli.network.ops.weights import Affine
 

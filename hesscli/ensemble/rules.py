@@ -9,7 +9,7 @@ import numpy as np
 
 from hesscli.arrays import Array
 from hesscli.network.activations import RELU, SIGMOID, TANH
-from hesscli.network.ops.elementwise import Elementwise
+from hesscli.network.ops.base import Elementwise
 
 RuleName = Literal["gauss-hermite", "taylor"]
 # From dC/dm(z) and dC/dv(z) to dC/dm(y) and dC/dv(y).

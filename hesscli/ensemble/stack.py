@@ -4,39 +4,34 @@ It goes by the lowered graph, where Dropout has vanished and an Activation layer
 Whatever comes before the first trainable weights is a fixed function of the data, and may be any graph.
 """
 
-from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
 
-from hesscli.analysis.likelihood import SQUARED_ERRORS
 from hesscli.arrays import Array
 from hesscli.engine.evaluation import predict
 from hesscli.engine.objective import Objective
 from hesscli.errors import UnsupportedError
 from hesscli.network.graph import Graph, Network, NetworkOutput, to_stored
-from hesscli.network.loss_choice import canonical_name
-from hesscli.network.lowering import lower
-from hesscli.network.ops.elementwise import Elementwise
+from hesscli.network.ops.base import Elementwise
 from hesscli.network.ops.linear import Scale
-from hesscli.network.ops.softmax import LogSoftmax, Softmax
+from hesscli.network.ops.softmax import Normalized
 from hesscli.network.ops.weights import Affine
-from hesscli.network.records import Model, Output, Ref
 
 
 class NotAStackError(UnsupportedError):
     """Ensemble learning does not apply. The message says why."""
 
 
-def regression_stack(model: Model, objective: Objective) -> Graph:
-    """The ops from the first trainable layer to the output, as a graph with one input."""
+def regression_stack(objective: Objective) -> Graph:
+    """Return the ops from the first trainable layer to the output, as a graph with one input."""
     network = objective.network
-    scored = objective.chosen_losses
     if len(network.outputs) > 1:
         raise NotAStackError(f"the model has {len(network.outputs)} output layers, so it is not one stack")
-    (spec,) = (objective.losses[index] for index in scored)
-    assert spec is not None
-    if (loss := canonical_name(spec.name)) not in SQUARED_ERRORS:
-        raise NotAStackError(f"it assumes Gaussian noise, which means squared error, and the loss is {loss}")
+    (spec,), (loss,) = objective.losses, objective.chosen_losses.values()
+    if spec is not None and loss.formula.noise != "gaussian":
+        raise NotAStackError(
+            f"it assumes Gaussian noise, which means squared error, and the loss is {spec.name}"
+        )
 
     graph = network.graph
     uncertain = graph.downstream(graph.use_steps)
@@ -44,7 +39,7 @@ def regression_stack(model: Model, objective: Objective) -> Graph:
     node = network.outputs[0].node
     while node in uncertain:
         if fault := _fault(graph, node):
-            raise NotAStackError(f"{_layer_of(model, network, node)} {fault}")
+            raise NotAStackError(f"{graph.nodes[node].layer} {fault}")
         steps.append(node)
         (node,) = graph.nodes[node].inputs
     if not steps:
@@ -55,7 +50,7 @@ def regression_stack(model: Model, objective: Objective) -> Graph:
 
 
 def stack_inputs(network: Network, stack: Graph, inputs: Sequence[Array]) -> Array:
-    """What the stack reads for these rows of the model's inputs: (features, N)."""
+    """Return what the stack reads for these rows of the model's inputs: (features, N)."""
     (node,) = stack.inputs
     if node in network.graph.inputs:
         return to_stored(inputs[network.graph.inputs.index(node)])
@@ -67,7 +62,7 @@ def _fault(graph: Graph, step: int) -> str | None:
     node = graph.nodes[step]
     if len(node.inputs) > 1:
         return "joins several values, so the model is not a stack of dense layers"
-    if isinstance(node.op, Softmax | LogSoftmax):
+    if isinstance(node.op, Normalized):
         return "applies a softmax, which couples its units"
     if not isinstance(node.op, Affine | Elementwise | Scale):
         return "is neither a dense layer nor an elementwise activation"
@@ -75,16 +70,6 @@ def _fault(graph: Graph, step: int) -> str | None:
         return "works on a sequence or an image, not on one vector a row"
     if isinstance(node.op, Affine) and len(graph.uses.get(node.op.matrix, ())) > 1:
         return "uses its weights more than once"
+    if isinstance(node.op, Affine) and node.op.matrix in graph.tied:
+        return "has weights that are tied or partly frozen"
     return None
-
-
-def _layer_of(model: Model, network: Network, node: int) -> str:
-    """The layer that a node came from: the first whose call takes the graph that far."""
-
-    def nodes_up_to(index: int) -> int:
-        last = model.calls[index].name
-        part = replace(model, calls=model.calls[: index + 1], outputs=(Output(last, Ref(last)),))
-        return len(lower(part, [x.shape for x in network.inputs]).graph.nodes)
-
-    call = model.calls[bisect_right(range(len(model.calls) - 1), node, key=nodes_up_to)]
-    return f"layer {call.layer!r} ({next(layer.kind for layer in model.layers if layer.name == call.layer)})"

@@ -29,7 +29,7 @@ from hesscli.errors import InputError
 from hesscli.network.activations import TANH
 from hesscli.network.graph import Graph, Network, Node, to_stored
 from hesscli.network.layout import Layout
-from hesscli.network.ops.elementwise import Elementwise
+from hesscli.network.ops.base import Elementwise
 from hesscli.network.ops.linear import Scale
 from hesscli.network.records import LossSpec
 from hesscli.spelling import option

@@ -12,16 +12,16 @@ from hesscli.arrays import Array
 from hesscli.errors import InputError, UnsupportedError
 from hesscli.loaders import limits
 from hesscli.loaders.json_values import flag, malformed, number, typed
+from hesscli.loaders.keras.lowering import check_model
 from hesscli.loaders.naming import is_storable
 from hesscli.network.loss_choice import OPTIONS, canonical_name
-from hesscli.network.lowering import check_model
 from hesscli.network.records import Call, Input, LossSpec, Model, Reduction, Ref
 
 T = TypeVar("T")
 
 
 def assembled(model: Model) -> Model:
-    """The model with each call after those that it reads."""
+    """Return the model with each call after those that it reads."""
     limits.check_count(max(len(model.layers), len(model.calls)), limits.MAX_LAYERS, "layers in one model")
     _check_names(model)
     for layer in model.layers:
@@ -62,13 +62,13 @@ def checked_reduction(value: Any, what: str) -> Reduction:
     return value
 
 
-def map_all(argument: Any, kind: type[T], change: Callable[[T], Any]) -> Any:
-    """A call's argument, with each tensor of this kind in it replaced."""
+def map_all(argument: Any, kind: type | tuple[type, ...], change: Callable[[Any], Any]) -> Any:
+    """Return a call's argument, with each tensor of this kind in it replaced."""
     if isinstance(argument, kind):
         return change(argument)
     if isinstance(argument, list | tuple):
         return [map_all(item, kind, change) for item in argument]
-    if isinstance(argument, dict):
+    if isinstance(argument, Mapping):
         return {key: map_all(item, kind, change) for key, item in argument.items()}
     return argument
 
@@ -80,7 +80,7 @@ def find_all(argument: Any, kind: type[T]) -> list[T]:
 
 
 def sorted_by_dependence(reads: Mapping[T, Iterable[T]], name_of: Callable[[T], str] = str) -> list[T]:
-    """Each key after those that it reads."""
+    """Return each key after those that it reads."""
     try:
         return list(TopologicalSorter(reads).static_order())
     except CycleError as error:

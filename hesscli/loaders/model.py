@@ -13,6 +13,7 @@ from hesscli.loaders.hdf5 import open_hdf5
 from hesscli.loaders.keras import containers
 from hesscli.loaders.native import is_native, read_native
 from hesscli.network.records import Model
+from hesscli.spelling import option
 
 
 class NoArchitectureError(InputError):
@@ -24,7 +25,7 @@ class NoArchitectureError(InputError):
 
 
 def read_model(path: Path, architecture: Path | None = None) -> Model:
-    """A native or Keras model. `architecture` is the JSON for Keras weights, and overrides a stored one."""
+    """Return a native or Keras model. `architecture` is JSON for Keras weights, in place of any stored."""
     try:
         return _read(path, architecture)
     except InputError as error:
@@ -34,7 +35,7 @@ def read_model(path: Path, architecture: Path | None = None) -> Model:
 
 
 def model_files(path: Path) -> list[Path]:
-    """The path of a model, and any other files that hold parts of it. Its faults are for `read_model`."""
+    """Return the path of a model, and any other files with parts of it. Its faults are for `read_model`."""
     with suppress(InputError, OSError):
         if path.is_dir():
             return [path, *path.iterdir()]
@@ -47,7 +48,9 @@ def _read(path: Path, architecture: Path | None) -> Model:
     contents = _folder_contents(path) if os.path.isdir(path) else _file_contents(path)  # noqa: PTH112
     if not isinstance(contents, containers.Saved):
         if architecture is not None:
-            raise InputError(f"{path} was not written by Keras, so --architecture does not apply to it")
+            raise InputError(
+                f"{path} was not written by Keras, so {option('architecture')} does not apply to it"
+            )
         if contents is None:
             raise NoArchitectureError(f"{path} holds arrays but no architecture")
         return assembled(contents)
@@ -55,8 +58,8 @@ def _read(path: Path, architecture: Path | None) -> Model:
         contents = containers.with_architecture(contents, architecture)
     if contents.config is None:
         raise NoArchitectureError(
-            f"{path} holds Keras weights without an architecture; add --architecture FILE.json, with the text"
-            " of `model.to_json()`, or save the whole model with `model.save`",
+            f"{path} holds Keras weights without an architecture; add {option('architecture', 'FILE.json')},"
+            " with the text of `model.to_json()`, or save the whole model with `model.save`",
             keras_weights=True,
         )
     from hesscli.loaders.keras.model import keras_model  # a native file starts sooner without it
@@ -65,7 +68,7 @@ def _read(path: Path, architecture: Path | None) -> Model:
 
 
 def _file_contents(path: Path) -> Model | containers.Saved | None:
-    """None for arrays that are neither Keras's nor ours."""
+    """Return what the file holds, or None for arrays that are neither Keras's nor ours."""
     match container_of(path):
         case "hdf5":
             with open_hdf5(path) as file:
@@ -82,7 +85,7 @@ def _file_contents(path: Path) -> Model | containers.Saved | None:
             if not (shards := containers.shards_of(path)):
                 raise InputError(
                     f"{path} is JSON, with no weights; if it is an architecture, name the weights as the"
-                    f" model and add --architecture {shlex.quote(str(path))}"
+                    f" model and add {option('architecture', shlex.quote(str(path)))}"
                 )
             return containers.from_shards(shards)
         case "safetensors":

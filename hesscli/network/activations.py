@@ -1,7 +1,7 @@
 """Scalar functions, each as f, f' and f'' of (x, branch).
 
 No derivative subtracts nearly equal numbers (1 - tanh^2, s(1 - s)), so a saturated unit keeps its digits.
-At a kink the derivative is the one that Keras gives on TensorFlow.
+At a kink the derivative is the one that TensorFlow gives.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hesscli.arrays import Array
-from hesscli.network.ops.elementwise import Elementwise
+from hesscli.network.ops.base import Elementwise, pickled_as_call
 
 Function = Callable[[Array], Array]
 
@@ -60,8 +60,9 @@ class Line(NamedTuple):
     closed: bool = False
 
 
+@pickled_as_call
 def piecewise_linear(name: str, slope: float, offset: float, *lines: Line) -> Elementwise:
-    """The leftmost line, then the others in order of their starts."""
+    """Return the function made of a leftmost line, then the others in order of their starts."""
     slopes = np.array([slope, *(line.slope for line in lines)], np.float64)
     offsets = np.array([offset, *(line.offset for line in lines)], np.float64)
 
@@ -83,13 +84,26 @@ def leaky_relu(slope: float) -> Elementwise:
     return piecewise_linear("leaky_relu", slope, 0, Line(0, 1))
 
 
-def elu(alpha: float, keras_2: bool = False) -> Elementwise:
-    """At 0 it has the slope of its left side, and the curvature too except in Keras 2."""
-    return _exponential_linear("elu", alpha, at_zero=alpha if keras_2 else None, above=1.0)
+def elu(alpha: float, curved_at_zero: bool = True) -> Elementwise:
+    """Return the exponential linear unit. At 0 it has the slope of its left side."""
+    return _exponential_linear("elu", alpha, at_zero=None if curved_at_zero else alpha, above=1.0)
 
 
+@pickled_as_call
+def power(exponent: float) -> Elementwise:
+    """Return x^p. Where a coefficient is zero its power is x^0, so that zero times infinity cannot arise."""
+    first, second = exponent, exponent * (exponent - 1)
+    return smooth(
+        "power",
+        lambda x: x**exponent,
+        lambda x: first * x ** (exponent - 1 if first else 0),
+        lambda x: second * x ** (exponent - 2 if second else 0),
+    )
+
+
+@pickled_as_call
 def _exponential_linear(name: str, below: float, at_zero: float | None, above: float) -> Elementwise:
-    """below * (e^x - 1) for x < 0, and above * x for x > 0. At 0, a line of its own or else the curve."""
+    """Return below * (e^x - 1) for x < 0, and above * x for x > 0. At 0, a line of its own or the curve."""
     slopes = np.array([at_zero or 0.0, above, 0.0])  # by the sign of x
 
     def second_derivative(x: Array, sign: Array) -> Array:
@@ -105,7 +119,7 @@ def _exponential_linear(name: str, below: float, at_zero: float | None, above: f
 
 
 def _times_x(name: str, gate: Elementwise) -> Elementwise:
-    """f = x g, so f' = g + x g' and f'' = 2 g' + x g''."""
+    """Return f = x g, so f' = g + x g' and f'' = 2 g' + x g''."""
 
     def second_derivative(x: Array, branch: Array) -> Array:
         return 2 * gate.derivative(x, branch) + (
@@ -132,7 +146,7 @@ def _normal_density(x: Array) -> Array:
 
 
 def _sigmoid_of_cubic(linear: float, cubic: float) -> Elementwise:
-    """sigmoid(u), with u = linear * x + cubic * x^3."""
+    """Return sigmoid(u), with u = linear * x + cubic * x^3."""
 
     def inner(x: Array) -> tuple[Array, Array, Array]:
         x = np.clip(x, -_FLAT_BEYOND, _FLAT_BEYOND)
@@ -158,7 +172,7 @@ def _mish_gate_second_derivative(x: Array) -> Array:
 
 
 def _squareplus(x: Array) -> Array:
-    """(x + sqrt(x^2 + 4)) / 2. Its value at -x is the reciprocal, which cancels nothing."""
+    """Return (x + sqrt(x^2 + 4)) / 2. Its value at -x is the reciprocal, which cancels nothing."""
     positive = (np.abs(x) + np.hypot(x, 2)) / 2
     return np.where(x > 0, positive, 1 / positive)
 
@@ -168,6 +182,21 @@ def _exp(x: Array) -> Array:
         return np.exp(x)
 
 
+_BY_NAME: dict[str, Elementwise] = {}
+
+
+@pickled_as_call
+def _named(name: str) -> Elementwise:
+    return _BY_NAME[name]
+
+
+def _table(*functions: Elementwise) -> dict[str, Elementwise]:
+    """Return the functions by name, each of which now pickles as that name."""
+    _BY_NAME.update((function.name, function) for function in functions)
+    return {function.name: _named(function.name) for function in functions}
+
+
+SQUARE = smooth("square", np.square, lambda x: 2 * x, lambda x: np.full(x.shape, 2.0))
 TANH = smooth("tanh", np.tanh, tanh_derivative, _tanh_second_derivative)
 SIGMOID = smooth("sigmoid", sigmoid, sigmoid_derivative, _sigmoid_second_derivative)
 ONE_MINUS_SIGMOID = smooth(
@@ -180,7 +209,7 @@ RELU = Elementwise(
     "relu", lambda x, on: x * on, lambda _, on: on.astype(np.float64), find_branch=lambda x: x > 0
 )
 HARD_SIGMOID = piecewise_linear("hard_sigmoid", 0, 0, Line(-3, 1 / 6, 0.5), Line(3, 0, 1, closed=True))
-APPROXIMATE_GELU = _times_x("gelu", _sigmoid_of_cubic(sqrt(8 / pi), sqrt(8 / pi) * 0.044715))
+
 
 _SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
 _NORMAL_CDF = smooth("normal cdf", _normal_cdf, _normal_density, lambda x: -x * _normal_density(x))
@@ -192,66 +221,66 @@ _MISH_GATE = smooth(
 )
 
 # By Keras's name. An entry here is all that a new activation needs.
-ACTIVATIONS: dict[str, Elementwise] = {
-    function.name: function
-    for function in (
-        TANH,
-        SIGMOID,
-        RELU,
-        HARD_SIGMOID,
-        leaky_relu(0.2),
-        elu(1.0),
-        replace(elu(1.0), name="celu"),
-        _exponential_linear("selu", _SELU_SCALE * _SELU_ALPHA, at_zero=_SELU_SCALE, above=_SELU_SCALE),
-        _times_x("gelu", _NORMAL_CDF),
-        _times_x("mish", _MISH_GATE),
-        _times_x("silu", SIGMOID),
-        _times_x("swish", SIGMOID),
-        _times_x("hard_silu", HARD_SIGMOID),
-        _times_x("hard_swish", HARD_SIGMOID),
-        smooth("exponential", _exp, _exp, _exp),
-        smooth("softplus", softplus, sigmoid, sigmoid_derivative),
-        smooth(
-            "log_sigmoid", lambda x: -softplus(-x), lambda x: sigmoid(-x), lambda x: -sigmoid_derivative(x)
-        ),
-        smooth(
-            "tanh_shrink",
-            lambda x: x - np.tanh(x),
-            lambda x: np.tanh(x) ** 2,
-            lambda x: -_tanh_second_derivative(x),
-        ),
-        smooth(
-            "squareplus",
-            _squareplus,
-            lambda x: _squareplus(x) / np.hypot(x, 2),
-            lambda x: 2 * np.hypot(x, 2) ** -3,
-        ),
-        piecewise_linear("relu6", 0, 0, Line(0, 1), Line(6, 0, 6, closed=True)),
-        piecewise_linear("hard_tanh", 0, -1, Line(-1, 1, closed=True), Line(1, 0, 1)),
-        piecewise_linear("hard_shrink", 1, 0, Line(-0.5, 0, closed=True), Line(0.5, 1)),
-        piecewise_linear("soft_shrink", 1, 0.5, Line(-0.5, 0, closed=True), Line(0.5, 1, -0.5)),
-        piecewise_linear("sparse_sigmoid", 0, 0, Line(-1, 0.5, 0.5), Line(1, 0, 1, closed=True)),
-        Elementwise(
-            "softsign",
-            lambda x, sign: x / (1 + sign * x),
-            lambda x, sign: (1 + sign * x) ** -2,
-            lambda x, sign: -2 * sign * (1 + sign * x) ** -3,
-            np.sign,
-        ),
-        Elementwise(
-            "sparse_plus",
-            lambda x, branch: np.square((x + 1) * (branch == 1)) / 4 + x * (branch == 2),
-            lambda x, branch: (x + 1) * (branch == 1) / 2 + (branch == 2),
-            lambda _, branch: (branch == 1) / 2,
-            lambda x: (x > -1).astype(np.int8) + (x >= 1),
-        ),
-    )
-}
-
-# Those that Keras 2 defines otherwise.
-KERAS_2_ACTIVATIONS: dict[str, Elementwise] = {
-    "hard_sigmoid": piecewise_linear(
-        "hard_sigmoid", 0, 0, Line(-2.5, 0.2, 0.5, closed=True), Line(2.5, 0, 1)
+ACTIVATIONS = _table(
+    TANH,
+    SIGMOID,
+    RELU,
+    HARD_SIGMOID,
+    leaky_relu(0.2),
+    elu(1.0),
+    replace(elu(1.0), name="celu"),
+    _exponential_linear("selu", _SELU_SCALE * _SELU_ALPHA, at_zero=_SELU_SCALE, above=_SELU_SCALE),
+    _times_x("gelu", _NORMAL_CDF),
+    _times_x("mish", _MISH_GATE),
+    _times_x("silu", SIGMOID),
+    _times_x("swish", SIGMOID),
+    _times_x("hard_silu", HARD_SIGMOID),
+    _times_x("hard_swish", HARD_SIGMOID),
+    smooth("exponential", _exp, _exp, _exp),
+    smooth("softplus", softplus, sigmoid, sigmoid_derivative),
+    smooth("log_sigmoid", lambda x: -softplus(-x), lambda x: sigmoid(-x), lambda x: -sigmoid_derivative(x)),
+    smooth(
+        "tanh_shrink",
+        lambda x: x - np.tanh(x),
+        lambda x: np.tanh(x) ** 2,
+        lambda x: -_tanh_second_derivative(x),
     ),
-    "elu": elu(1.0, keras_2=True),
-}
+    smooth(
+        "squareplus",
+        _squareplus,
+        lambda x: _squareplus(x) / np.hypot(x, 2),
+        lambda x: 2 * np.hypot(x, 2) ** -3,
+    ),
+    piecewise_linear("relu6", 0, 0, Line(0, 1), Line(6, 0, 6, closed=True)),
+    piecewise_linear("hard_tanh", 0, -1, Line(-1, 1, closed=True), Line(1, 0, 1)),
+    piecewise_linear("hard_shrink", 1, 0, Line(-0.5, 0, closed=True), Line(0.5, 1)),
+    piecewise_linear("soft_shrink", 1, 0.5, Line(-0.5, 0, closed=True), Line(0.5, 1, -0.5)),
+    piecewise_linear("sparse_sigmoid", 0, 0, Line(-1, 0.5, 0.5), Line(1, 0, 1, closed=True)),
+    Elementwise(
+        "softsign",
+        lambda x, sign: x / (1 + sign * x),
+        lambda x, sign: (1 + sign * x) ** -2,
+        lambda x, sign: -2 * sign * (1 + sign * x) ** -3,
+        np.sign,
+    ),
+    Elementwise(
+        "sparse_plus",
+        lambda x, branch: np.square((x + 1) * (branch == 1)) / 4 + x * (branch == 2),
+        lambda x, branch: (x + 1) * (branch == 1) / 2 + (branch == 2),
+        lambda _, branch: (branch == 1) / 2,
+        lambda x: (x > -1).astype(np.int8) + (x >= 1),
+    ),
+)
+
+# Those of normalisation, of gates and of bare arithmetic.
+FUNCTIONS = _table(
+    SQUARE,
+    ONE_MINUS_SIGMOID,
+    _times_x("approximate gelu", _sigmoid_of_cubic(sqrt(8 / pi), sqrt(8 / pi) * 0.044715)),
+    Elementwise("absolute", lambda x, sign: x * sign, lambda _, sign: sign, find_branch=np.sign),
+    smooth("expm1", np.expm1, np.exp, np.exp),
+    smooth("log", np.log, np.reciprocal, lambda x: -(x**-2.0)),
+    smooth("log1p", np.log1p, lambda x: 1 / (1 + x), lambda x: -((1 + x) ** -2.0)),
+    smooth("sin", np.sin, np.cos, lambda x: -np.sin(x)),
+    smooth("cos", np.cos, lambda x: -np.sin(x), lambda x: -np.cos(x)),
+)

@@ -1,47 +1,39 @@
-"""Builds a graph from tensor operations stated in Keras's axis order.
+"""Builds a graph from operations on tensors, whose axes are in the reader's own order.
 
-This is the one place that knows how those axes are stored. Shapes and axes leave out the sample:
-axis 0 is Keras's axis 1, and -1 is the channel. Shapes that do not fit raise `ShapeError`.
+Weights and windows take the last axis as the channel. Other operations work in the order that their operands
+are stored in, so transpositions to and from that form cancel. Shapes that do not fit raise `ShapeError`.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from hesscli.arrays import Array, Indices, Shape
-from hesscli.errors import InputError
-from hesscli.network.graph import Graph, Node, WeightMatrix, stored_shape
+from hesscli.errors import LimitError
+from hesscli.network.graph import Graph, LayerLabel, Node, WeightMatrix
 from hesscli.network.ops import linear
 from hesscli.network.ops.base import Op
 from hesscli.network.ops.bilinear import Contract, Multiply
-from hesscli.network.ops.elementwise import Elementwise
-from hesscli.network.ops.selection import Fixed, Max
+from hesscli.network.ops.selection import Fixed, Max, TokenIds, for_each_sample
 from hesscli.network.ops.softmax import LogSoftmax, Softmax
 from hesscli.network.ops.weights import Affine, Lookup
+from hesscli.network.tensor import ShapeError, Tensor, common_shape, in_order, stored_constant, stored_order
+
+# A tiny file can ask for any size, so the graph is checked as it grows.
+MAX_OPS = 250_000  # an LSTM takes 15 a step
+MAX_VALUES = 2**29  # that one sample gives rise to: 4 GiB
 
 
-class ShapeError(InputError):
-    """Shapes that do not chain. Lowering adds the layer's name."""
+class Weights(NamedTuple):
+    """A handle for `Builder.affine` and `Builder.lookup`."""
 
-
-@dataclass(frozen=True)
-class Tensor:
-    node: int
-    shape: Shape
-    mask: "Tensor | None" = None  # of shape (*leading axes, 1). Operations drop it; layers carry it on.
-
-    def masked_by(self, mask: "Tensor | None") -> "Tensor":
-        return replace(self, mask=mask)
-
-
-@dataclass(frozen=True)
-class Weights:
-    """A handle for `Builder.affine` and `Builder.lookup`. Using it again shares the weights."""
-
-    index: int
+    matrix: int
     shape: Shape  # (rows, groups, units)
     has_bias: bool
 
@@ -49,242 +41,265 @@ class Weights:
 class Builder:
     def __init__(self, values: Array, trainable: int) -> None:
         """`values` holds every stored number, flat; the first `trainable` are differentiated."""
-        self.values = values
-        self.trainable = trainable
+        self.values, self.trainable = values, trainable
+        self.layer = LayerLabel()  # of the nodes that are added next
         self.nodes: list[Node] = []
-        self.inputs: list[int] = []
-        self.matrices: list[WeightMatrix] = []
-        self._known_weights: dict[tuple[int, Shape], Weights] = {}
+        self.tensors: list[Tensor] = []  # each node as it was made
+        self.inputs: list[Tensor] = []
+        self._positions: list[Indices] = []  # of each matrix, in `values`
+        self._similar: defaultdict[tuple[int, Shape, bool], list[int]] = defaultdict(list)
+        self._rearranged: dict[tuple[int, Shape, Shape, Shape], int] = {}
+        self._ops = self._values_per_sample = 0
 
     def graph(self) -> Graph:
+        size = self.trainable
+        matrices = (
+            WeightMatrix(p) if p.max() < size else WeightMatrix.of(np.where(p < size, p, -1), self.values[p])
+            for p in self._positions
+        )
         steps = tuple(index for index, node in enumerate(self.nodes) if node.op is not None)
-        return Graph(tuple(self.nodes), tuple(self.matrices), tuple(self.inputs), steps)
+        return Graph(tuple(self.nodes), tuple(matrices), tuple(x.node for x in self.inputs), steps)
 
     def input(self, shape: Shape) -> Tensor:
-        self.inputs.append(len(self.nodes))
-        return self._emit(None, [], shape)
+        self.inputs.append(self._emit(None, [], shape))
+        return self.inputs[-1]
 
     # Weights
 
     def weights(self, *kernels: Indices, bias: Indices | None = None, groups: int = 1) -> Weights:
-        """Stack kernels of (rows, groups * units), given as positions in `values`, and a bias row."""
+        """Return kernels of (rows, groups * units) above a bias row, from their positions in `values`.
+
+        Positions may be sliced, transposed, repeated and partly frozen, and be in any number of matrices.
+        """
         columns = kernels[0].shape[1]
         if any(k.shape[1] != columns for k in kernels) or (bias is not None and bias.size != columns):
             raise ShapeError("its weight arrays disagree about the number of units")
         rows = np.concatenate([*kernels, *([] if bias is None else [bias.reshape(1, -1)])])
         positions = rows.reshape(len(rows), groups, -1)
-        key = (int(positions.flat[0]), positions.shape)
-        if key not in self._known_weights:
-            self._known_weights[key] = Weights(len(self.matrices), positions.shape, bias is not None)
-            frozen = positions.flat[0] >= self.trainable
-            self.matrices.append(
-                WeightMatrix(None, self.values[positions]) if frozen else WeightMatrix(positions)
-            )
-        return self._known_weights[key]
+        similar = self._similar[int(rows[0, 0]), positions.shape, bias is None]
+        matrix = next((m for m in similar if np.array_equal(self._positions[m], positions)), None)
+        if matrix is None:
+            similar.append(matrix := len(self._positions))
+            self._positions.append(positions)
+        return Weights(matrix, positions.shape, bias is not None)
 
     def affine(self, weights: Weights, *inputs: Tensor) -> Tensor:
-        """Mix the inputs' channels, taken end to end. With G groups, channel c belongs to group c mod G."""
+        """Return the inputs' channels, end to end, times the weights. Channel c is in group c mod G."""
         rows, groups, units = weights.shape
         channels = [x.shape[-1] if x.shape else 0 for x in inputs]
-        if sum(channels) != (rows - weights.has_bias) * groups:
-            raise ShapeError(
-                f"its weights take {(rows - weights.has_bias) * groups} values, not {sum(channels)}"
-            )
+        if sum(channels) != (needed := (rows - weights.has_bias) * groups):
+            raise ShapeError(f"its weights take {needed} values, not {sum(channels)}")
         positions = inputs[0].shape[:-1]
-        op = Affine(weights.index, weights.shape, positions, [count // groups for count in channels])
-        return self._emit(op, inputs, (*positions, groups * units))
+        op = Affine(weights.matrix, weights.shape, positions, [count // groups for count in channels])
+        return self._emit(op, [self.arranged(x) for x in inputs], (*positions, groups * units))
 
     def lookup(self, weights: Weights, ids: Tensor) -> Tensor:
-        """Rows of a table: ids of any shape to (*shape, units)."""
-        column = self.fixed(lambda x: x, self.reshape(ids, (*ids.shape, 1)))
-        return self._emit(
-            Lookup(weights.index, weights.shape, ids.shape), [column], (*ids.shape, weights.shape[2])
-        )
+        """Return rows of a table, as (*ids.shape, units)."""
+        rows, _, units = weights.shape
+        column = self.fixed(TokenIds(rows), self.arranged(self.reshape(ids, (*ids.shape, 1))))
+        return self._emit(Lookup(weights.matrix, weights.shape, ids.shape), [column], (*ids.shape, units))
 
     # Arithmetic. Operands broadcast as in NumPy.
 
     def add(self, *terms: Tensor) -> Tensor:
-        terms = self._broadcast_together(terms)
-        return self._emit(linear.Add(), terms, terms[0].shape)
+        return self.apply(linear.Add(), *terms)
 
     def subtract(self, left: Tensor, right: Tensor) -> Tensor:
         return self.add(left, self.scale(right, -1.0))
 
     def multiply(self, left: Tensor, right: Tensor) -> Tensor:
-        factors = self._broadcast_together((left, right))
-        return self._emit(Multiply(), factors, factors[0].shape)
+        return self.apply(Multiply(), left, right)
 
     def scale(self, x: Tensor, factor: ArrayLike | None = None, offset: ArrayLike | None = None) -> Tensor:
-        """x * factor + offset, for constants."""
-        shape = _common_shape(x.shape, *(np.shape(c) for c in (factor, offset) if c is not None))
-        stored = [None if c is None else _stored_constant(c, len(shape)) for c in (factor, offset)]
-        return self._emit(linear.Scale(*stored), [self.broadcast(x, shape)], shape)
+        """Return x * factor + offset, for constants."""
+        x = self.broadcast(
+            x, common_shape(x.shape, *(np.shape(c) for c in (factor, offset) if c is not None))
+        )
+        stored = [None if c is None else stored_constant(c, x.order) for c in (factor, offset)]
+        return self.apply(linear.Scale(*stored), x)
 
-    def apply(self, function: Elementwise, x: Tensor) -> Tensor:
-        return self._emit(function, [x], x.shape)
+    def apply(self, op: Op, *operands: Tensor) -> Tensor:
+        """Return an elementwise op's result."""
+        if len({(x.shape, x.order) for x in operands}) > 1:
+            shape = common_shape(*(x.shape for x in operands))
+            aligned = self._aligned([self._with_rank(x, len(shape)) for x in operands])
+            operands = tuple(self.broadcast(x, shape) for x in aligned)
+        return self._emit(op, operands, operands[0].shape, operands[0].order)
 
     def softmax(self, x: Tensor, axis: int = -1, log: bool = False) -> Tensor:
-        return self._emit((LogSoftmax if log else Softmax)(_stored_axis(x, axis)), [x], x.shape)
+        x = self.arranged(x)
+        return self._emit((LogSoftmax if log else Softmax)(x.stored_axis(axis)), [x], x.shape)
 
     def contract(self, subscripts: str, left: Tensor, right: Tensor) -> Tensor:
-        """einsum for each sample, such as "qhd,khd->hqk"."""
+        """Return an einsum for each sample, such as "qhd,khd->hqk"."""
         operands, result = subscripts.split("->")
-        left_axes, right_axes = operands.split(",")
         size: dict[str, int] = {}
-        for axes, x in ((left_axes, left), (right_axes, right)):
-            if len(axes) != len(x.shape) or any(
-                size.setdefault(a, n) != n for a, n in zip(axes, x.shape, strict=True)
-            ):
+        stored = []
+        for axes, x in zip(operands.split(","), (left, right), strict=True):
+            sizes = zip(axes, x.shape, strict=False)
+            if len(axes) != len(x.shape) or any(size.setdefault(axis, n) != n for axis, n in sizes):
                 raise ShapeError(f"shapes {left.shape} and {right.shape} cannot be multiplied")
-        op = Contract(*(axes[-1] + axes[:-1] for axes in (left_axes, right_axes, result)))
+            stored.append("".join(axes[axis] for axis in x.order))
+        op = Contract(stored[0], stored[1], result[-1] + result[:-1])
         return self._emit(op, [left, right], tuple(size[axis] for axis in result))
 
     # Reductions keep their axes, with size 1.
 
     def sum(self, x: Tensor, axes: Sequence[int]) -> Tensor:
-        reduced = _reduced_shape(x, axes)
-        return self._emit(linear.Sum(stored_shape(x.shape), stored_shape(reduced)), [x], reduced)
+        reduced = x.resized(axes, 1)
+        return self._emit(linear.Sum(x.stored, in_order(reduced, x.order)), [x], reduced, x.order)
 
     def mean(self, x: Tensor, axes: Sequence[int]) -> Tensor:
         total = self.sum(x, axes)
         return self.scale(total, prod(total.shape) / prod(x.shape))
 
     def max(self, x: Tensor, axis: int, share_ties: bool = False) -> Tensor:
-        op = Max(_stored_axis(x, axis), share_ties, keeps_channels=_axis(x, axis) != len(x.shape) - 1)
-        return self._emit(op, [x], _reduced_shape(x, [axis]))
+        op = Max(x.stored_axis(axis), share_ties, keeps_channels=axis % len(x.shape) != x.order[0])
+        return self._emit(op, [x], x.resized([axis], 1), x.order)
 
     # Values without a derivative
 
     def constant(self, value: ArrayLike) -> Tensor:
-        stored = _stored_constant(value, np.ndim(value))
-        op = Fixed(lambda x: np.broadcast_to(stored, (*stored.shape[:-1], x.shape[-1])))
-        return self._emit(op, [Tensor(self.inputs[0], ())], np.shape(value))
+        stored = stored_constant(value, stored_order(np.ndim(value)))
+        return self._emit(Fixed(partial(for_each_sample, stored)), self.inputs[:1], np.shape(value))
 
     def fixed(self, function: Callable[..., Array], *operands: Tensor) -> Tensor:
-        """An elementwise function whose derivative is zero, such as a comparison."""
-        operands = self._broadcast_together(operands)
-        return self._emit(Fixed(function), operands, operands[0].shape)
+        """Return an elementwise function whose derivative is zero, such as a comparison."""
+        return self.apply(Fixed(function), *operands)
 
     # Rearrangement
+
+    def transpose(self, x: Tensor, order: Sequence[int]) -> Tensor:
+        if sorted(order) != list(range(len(x.shape))):
+            raise ShapeError(f"{tuple(order)} is not an order of the axes of {x.shape}")
+        return Tensor(x.node, tuple(x.shape[axis] for axis in order), tuple(map(order.index, x.order)))
 
     def reshape(self, x: Tensor, shape: Shape) -> Tensor:
         if prod(shape) != prod(x.shape):
             raise ShapeError(f"shape {x.shape} cannot become {shape}")
-        old, new = stored_shape(x.shape), stored_shape(shape)
-        if old == new:
-            return Tensor(x.node, shape)
-        if old[0] == new[0]:
-            return self._emit(linear.Reshape(old, new), [x], shape)
-        flat = self.fold(x, len(old) - 1)
-        if len(new) == 1:
-            return flat
-        return self._emit(linear.Transposed(linear.Fold(new, len(new) - 1)), [flat], shape)
+        if shape == x.shape:
+            return x.masked_by(None)
+        if prod(shape) == 1:
+            return Tensor(x.node, shape, stored_order(len(shape)))
+        channel = x.order[0]
+        if x.order == stored_order(len(x.shape), channel):  # nothing moves if the channel is still an axis
+            for axis in reversed(range(len(shape))):
+                before = prod(shape[:axis]) == prod(x.shape[:channel])
+                if shape[axis] == x.shape[channel] and (before or shape[axis] == 1):
+                    return Tensor(x.node, shape, stored_order(len(shape), axis))
+        flat = self._rearrange(x, tuple(range(len(x.shape))), (prod(shape),))
+        return self.arranged(Tensor(flat.node, shape, tuple(range(len(shape)))))
 
     def fold(self, x: Tensor, count: int) -> Tensor:
-        """Merge the first axes into the channel: (a, b, rest..., C) to (rest..., a * b * C) for two."""
-        if count == 0:
-            return x.masked_by(None)
-        shape = (*x.shape[count:-1], prod(x.shape[:count]) * x.shape[-1])
-        return self._emit(linear.Fold(stored_shape(x.shape), count), [x], shape)
+        """Return the first axes merged into the last: (a, b, rest..., C) as (rest..., a * b * C) for two."""
+        last, shape = len(x.shape) - 1, (*x.shape[count:-1], prod(x.shape[:count]) * x.shape[-1])
+        return self._rearrange(x, (*range(count), last, *range(count, last)), shape)
 
-    def transpose(self, x: Tensor, order: Sequence[int]) -> Tensor:
-        rank = len(x.shape)
-        if sorted(order) != list(range(rank)):
-            raise ShapeError(f"{tuple(order)} is not an order of the axes of {x.shape}")
-        if list(order) == sorted(order):
-            return x.masked_by(None)
-        stored_order = [(axis + 1) % rank for axis in (order[-1], *order[:-1])]
-        return self._emit(linear.Permute(stored_order), [x], tuple(x.shape[axis] for axis in order))
+    def arranged(self, x: Tensor, order: Shape = ()) -> Tensor:
+        """Return the same tensor in a node of its shape, stored in this order or else the default one."""
+        order = order or stored_order(len(x.shape))
+        if order == x.order and self.nodes[x.node].shape == x.stored:
+            return x
+        return self._rearrange(x, order, x.shape, order)
 
     def broadcast(self, x: Tensor, shape: Shape) -> Tensor:
-        if _common_shape(x.shape, shape) != shape:
+        if common_shape(x.shape, shape) != shape:
             raise ShapeError(f"shape {x.shape} cannot be stretched to {shape}")
-        x = self.reshape(x, (1,) * (len(shape) - len(x.shape)) + x.shape)
+        x = self._with_rank(x, len(shape))
         if x.shape == shape:
             return x
         return self._emit(
-            linear.Transposed(linear.Sum(stored_shape(shape), stored_shape(x.shape))), [x], shape
+            linear.Transposed(linear.Sum(in_order(shape, x.order), x.stored)), [x], shape, x.order
         )
 
     def part(self, x: Tensor, axis: int, part: slice) -> Tensor:
         op, shape = _slice_of(x, axis, part)
-        return self._emit(op, [x], shape)
+        return self._emit(op, [x], shape, x.order)
 
     def spread(self, x: Tensor, axis: int, length: int, part: slice) -> Tensor:
-        """Put x at `part` of an axis of zeros: padding, or with a step, dilation."""
-        whole = Tensor(x.node, _with_size(x, axis, length))
+        """Return x at `part` of an axis of zeros: padding, or with a step, dilation."""
+        whole = replace(x, shape=x.resized([axis], length))
         op, shape = _slice_of(whole, axis, part)
         if shape != x.shape:
             raise ShapeError(f"shape {x.shape} does not fit into {whole.shape}")
-        return self._emit(linear.Transposed(op), [x], whole.shape)
+        return self._emit(linear.Transposed(op), [x], whole.shape, x.order)
 
     def concatenate(self, parts: Sequence[Tensor], axis: int) -> Tensor:
-        if len({_with_size(part, axis, 1) for part in parts}) != 1:
+        if len({part.resized([axis], 1) for part in parts}) != 1:
             raise ShapeError(f"shapes {', '.join(str(part.shape) for part in parts)} cannot be joined")
+        first, *_ = parts = self._aligned(parts)
         sizes = [part.shape[axis] for part in parts]
-        shape = _with_size(parts[0], axis, sum(sizes))
-        return self._emit(
-            linear.Concatenate(stored_shape(shape), _stored_axis(parts[0], axis), sizes), parts, shape
-        )
+        shape = first.resized([axis], sum(sizes))
+        op = linear.Concatenate(in_order(shape, first.order), first.stored_axis(axis), sizes)
+        return self._emit(op, parts, shape, first.order)
 
     def along_axis(self, x: Tensor, axis: int, matrix: Array) -> Tensor:
-        """Apply a constant (new, old) matrix along an axis other than the channel."""
-        return self._emit(
-            linear.AlongAxis(matrix, _stored_axis(x, axis)), [x], _with_size(x, axis, len(matrix))
-        )
+        """Return a constant (new, old) matrix applied along an axis other than the last."""
+        x = self.arranged(x)
+        return self._emit(linear.AlongAxis(matrix, x.stored_axis(axis)), [x], x.resized([axis], len(matrix)))
 
     def windows(self, x: Tensor, size: Shape, strides: Shape, dilation: Shape) -> Tensor:
-        """(*positions, C) to (taps, *placements, C). `fold(..., 1)` then gives a convolution's patches."""
+        """Return (taps, *placements, C) from (*positions, C). `fold(..., 1)` then gives patches."""
         if len(x.shape) != len(size) + 1:
             raise ShapeError(f"a window of {size} cannot slide over shape {x.shape}")
-        op = linear.Windows(stored_shape(x.shape), size, strides, dilation)
+        extents = spans(size, dilation)
+        if any(extent > length for extent, length in zip(extents, x.shape, strict=False)):
+            raise ShapeError(f"its window of {extents} is larger than its input of {x.shape[:-1]}")
+        self._ops += prod(size)  # each tap is a slice of its own
+        require_few_ops(self._ops)
+        x = self.arranged(x)
+        op = linear.Windows(x.stored, size, strides, dilation)
         return self._emit(op, [x], (prod(size), *op.placements, x.shape[-1]))
 
-    def _broadcast_together(self, operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        shape = _common_shape(*(x.shape for x in operands))
-        return tuple(self.broadcast(x, shape) for x in operands)
+    def _with_rank(self, x: Tensor, rank: int) -> Tensor:
+        return self.reshape(x, (1,) * (rank - len(x.shape)) + x.shape)
 
-    def _emit(self, op: Op | None, inputs: Sequence[Tensor], shape: Shape) -> Tensor:
+    def _aligned(self, operands: Sequence[Tensor]) -> list[Tensor]:
+        """Return operands of one rank in the order of the largest, so that little is moved."""
+        order = max(operands, key=lambda x: (prod(x.shape), x.stored[0] > 1)).order
+        return [self.arranged(x, order) for x in operands]
+
+    def _rearrange(self, x: Tensor, axes: Shape, shape: Shape, order: Shape = ()) -> Tensor:
+        """Return x's axes stored in the order `axes`, and read as a tensor of this shape and order."""
+        order = order or stored_order(len(shape))
+        old, new = self.nodes[x.node].shape, in_order(shape, order)
+        permutation = tuple(map(x.order.index, axes)) or (0,)
+        long_axes = [axis for axis in permutation if x.stored[axis] > 1]
+        if old == new and long_axes == sorted(long_axes):
+            return Tensor(x.node, shape, order)
+        if (key := (x.node, x.stored, permutation, new)) not in self._rearranged:
+            op = linear.Rearrange(old, x.stored, permutation, new)
+            self._rearranged[key] = self._add_node(op, (x.node,), shape, order).node
+        return Tensor(self._rearranged[key], shape, order)
+
+    def _emit(self, op: Op | None, inputs: Sequence[Tensor], shape: Shape, order: Shape = ()) -> Tensor:
+        sources = tuple(self.arranged(x, x.order).node for x in inputs)
+        return self._add_node(op, sources, shape, order or stored_order(len(shape)))
+
+    def _add_node(self, op: Op | None, sources: tuple[int, ...], shape: Shape, order: Shape) -> Tensor:
+        self._ops += 1
+        self._values_per_sample += prod(shape)
+        require_few_ops(self._ops)
+        if self._values_per_sample > MAX_VALUES:
+            raise LimitError(f"one row would need more than {MAX_VALUES:,} values, at shape {shape}")
         if min(shape, default=1) < 1:
             raise ShapeError(f"it would give an empty result, of shape {shape}")
-        self.nodes.append(Node(op, tuple(x.node for x in inputs), stored_shape(shape)))
-        return Tensor(len(self.nodes) - 1, shape)
+        self.tensors.append(made := Tensor(len(self.nodes), shape, order))
+        self.nodes.append(Node(op, sources, made.stored, self.layer))
+        return made
 
 
-def _axis(x: Tensor, axis: int) -> int:
-    if not -len(x.shape) <= axis < len(x.shape):
-        raise ShapeError(f"shape {x.shape} has too few axes")
-    return axis % len(x.shape)
+def require_few_ops(count: int) -> None:
+    if count > MAX_OPS:
+        raise LimitError(f"unrolled, the model has more than {MAX_OPS:,} ops; use shorter sequences")
 
 
-def _stored_axis(x: Tensor, axis: int) -> int:
-    """Counted from the end of (channel, positions..., sample)."""
-    return (_axis(x, axis) + 1) % len(x.shape) - len(x.shape) - 1
-
-
-def _with_size(x: Tensor, axis: int, size: int) -> Shape:
-    axis = _axis(x, axis)
-    return (*x.shape[:axis], size, *x.shape[axis + 1 :])
-
-
-def _reduced_shape(x: Tensor, axes: Sequence[int]) -> Shape:
-    summed = {_axis(x, axis) for axis in axes}
-    return tuple(1 if axis in summed else size for axis, size in enumerate(x.shape))
+def spans(size: Shape, dilation: Shape) -> Shape:
+    """Return the lengths that a dilated window covers."""
+    return tuple(gap * (width - 1) + 1 for width, gap in zip(size, dilation, strict=True))
 
 
 def _slice_of(x: Tensor, axis: int, part: slice) -> tuple[linear.Slice, Shape]:
     slices = [slice(None)] * len(x.shape)
-    slices[_stored_axis(x, axis) + 1] = part
-    return linear.Slice(stored_shape(x.shape), slices), _with_size(x, axis, len(range(x.shape[axis])[part]))
-
-
-def _common_shape(*shapes: Shape) -> Shape:
-    try:
-        return np.broadcast_shapes(*shapes)
-    except ValueError:
-        raise ShapeError(f"shapes {' and '.join(map(str, shapes))} do not match") from None
-
-
-def _stored_constant(value: ArrayLike, rank: int) -> Array:
-    """As (channel, positions..., 1), to broadcast over the samples."""
-    return np.moveaxis(np.array(value, np.float64, ndmin=max(rank, 1)), -1, 0)[..., None]
+    slices[x.stored_axis(axis) + 1] = part
+    return linear.Slice(x.stored, slices), x.resized([axis], len(range(x.shape[axis])[part]))

@@ -1,9 +1,10 @@
 """The graph of ops that a model lowers to, and the network that holds it with its weights."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,21 +15,24 @@ from hesscli.network.ops.weights import Affine, WeightUse
 from hesscli.network.records import Penalty, Reduction
 
 
-def stored_shape(shape: Shape) -> Shape:
-    """Keras's (positions..., channel) as the engine's (channel, positions...). A scalar has one channel."""
-    return (shape[-1], *shape[:-1]) if shape else (1,)
-
-
 def to_stored(rows: Array) -> Array:
-    """(N, positions..., C) of any dtype to float64 (C, positions..., N)."""
+    """Return float64 (C, positions..., N) from (N, positions..., C) of any dtype."""
     if rows.ndim <= 2:
         return np.asarray(rows.reshape(len(rows), -1).T, np.float64)  # BLAS reads a transposed view as it is
     return np.ascontiguousarray(rows.swapaxes(0, -1), np.float64)
 
 
 def from_stored(value: Array, shape: Shape) -> Array:
-    """(C, positions..., N) to (N, *shape), in Keras's order."""
+    """Return (N, *shape), in the reader's order, from (C, positions..., N)."""
     return value.swapaxes(0, -1).reshape(-1, *shape)
+
+
+class LayerLabel(NamedTuple):
+    name: str = ""
+    kind: str = ""  # the reader's word for it, such as Dense
+
+    def __str__(self) -> str:
+        return f"layer {self.name!r} ({self.kind})"
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,33 +40,58 @@ class Node:
     op: Op | None  # None for an input
     inputs: tuple[int, ...]
     shape: Shape  # (channel, positions...)
+    layer: LayerLabel = field(default_factory=LayerLabel)
 
 
 @dataclass(frozen=True, eq=False)
 class WeightMatrix:
-    """The weights that a use reads, as (rows, groups, units). No weight is in two matrices."""
+    """The weights that a use reads, as (rows, groups, units). Matrices may overlap in any way."""
 
-    positions: Indices | None  # in the flat weights; None if frozen
-    frozen: Array | None = None
+    positions: Indices | None  # in the flat weights, or -1 for a frozen entry; None if all are frozen
+    frozen: Array | None = None  # the frozen entries, and zeros elsewhere
+
+    @classmethod
+    def of(cls, positions: Indices, values: Array) -> "WeightMatrix":
+        """Return the matrix at these positions, holding its `values` wherever a position is -1."""
+        frozen = positions < 0
+        return (
+            cls(None, values) if frozen.all() else cls(positions, values * frozen if frozen.any() else None)
+        )
 
     def values(self, weights: Array) -> Array:
-        """(..., W) to (..., I, G, J)."""
-        if self.positions is None:
-            assert self.frozen is not None
-            return self.frozen
+        """Return the matrix (..., I, G, J) for weights (..., W)."""
+        if self.frozen is None:
+            return self.tangent(weights)
+        return self.frozen if self.positions is None else self.frozen + self.tangent(weights)
+
+    def tangent(self, directions: Array) -> Array:
+        """Return the matrix's change (..., I, G, J) along directions (..., W)."""
+        assert self.positions is not None
         if self.span is not None:
-            return weights[..., self.span].reshape(*weights.shape[:-1], *self.positions.shape)
-        return weights[..., self.positions]
+            return directions[..., self.span].reshape(*directions.shape[:-1], *self.positions.shape)
+        gathered = directions[..., self.positions]
+        return gathered if self.frozen is None else gathered * (self.positions >= 0)
 
     def add_into(self, flat: Array, values: Array) -> None:
-        """Add (..., I, G, J) to its places in (..., W)."""
+        """Add (..., I, G, J) to its places in (..., W): the transpose of `tangent`."""
         assert self.positions is not None
-        flat[..., self.span or self.positions.ravel()] += values.reshape(*values.shape[:-3], -1)
+        places, values = self.positions.ravel(), values.reshape(*values.shape[:-3], -1)
+        if self._is_injective:
+            flat[..., self.span or places] += values
+        else:
+            np.add.at(flat, (..., places), values * (places >= 0))  # type: ignore[arg-type]
+
+    @cached_property
+    def _is_injective(self) -> bool:
+        """Whether each entry has a weight of its own."""
+        if self.positions is None or self.frozen is not None:
+            return False
+        return self.span is not None or np.bincount(self.positions.ravel()).max() == 1
 
     @cached_property
     def span(self) -> slice | None:
         """Its slice of the flat weights, if it lies there in its own order, as most do."""
-        if self.positions is None or (np.diff(self.positions.ravel()) != 1).any():
+        if self.positions is None or self.frozen is not None or (np.diff(self.positions.ravel()) != 1).any():
             return None
         return slice(int(self.positions.flat[0]), int(self.positions.flat[-1]) + 1)
 
@@ -76,7 +105,7 @@ class Graph:
     _reach: dict[frozenset[int], frozenset[int]] = field(default_factory=dict, repr=False)
 
     def pruned(self, roots: Iterable[int]) -> "Graph":
-        """The same nodes, running only the ops that the roots need."""
+        """Return the same nodes, running only the ops that the roots need."""
         needed = set(roots)
         for step in reversed(self.steps):
             if step in needed:
@@ -99,10 +128,21 @@ class Graph:
         return op
 
     def dense_matrices(self, most_uses: int = 1) -> list[int]:
-        """The trainable matrices whose few uses are all plain dense layers, in order of first use."""
-        return [
-            m for m, uses in self.uses.items() if len(uses) <= most_uses and all(map(self.is_dense, uses))
-        ]
+        """Return the untied matrices whose few uses are all plain dense layers, in order of first use."""
+        few = (m for m, uses in self.uses.items() if len(uses) <= most_uses and m not in self.tied)
+        return [m for m in few if all(map(self.is_dense, self.uses[m]))]
+
+    @cached_property
+    def positions(self) -> dict[int, Indices]:
+        """Those of each trainable matrix in use, in order of first use."""
+        return {m: p for m in self.uses if (p := self.matrices[m].positions) is not None}
+
+    @cached_property
+    def tied(self) -> frozenset[int]:
+        """The matrices in use with an entry that has no weight of its own: a shared one, or a frozen one."""
+        counts = np.bincount(np.concatenate([[-1], *(p.ravel() for p in self.positions.values())]) + 1)
+        shared = np.roll(counts > 1, -1)  # by position, with -1 last
+        return frozenset(m for m, p in self.positions.items() if shared[p].any())
 
     @cached_property
     def uses(self) -> dict[int, list[int]]:
@@ -139,7 +179,7 @@ class Graph:
         return sum(use.multiplications for use in uses)
 
     def is_dense(self, step: int) -> bool:
-        """Whether a use is a plain dense layer: one group, at one position of each sample."""
+        """Return whether a use is a plain dense layer: one group, at one position of each sample."""
         use = self.use(step)
         return isinstance(use, Affine) and use.groups == 1 and self.size(step) == use.units
 
@@ -147,7 +187,7 @@ class Graph:
         return prod(self.nodes[node].shape)
 
     def downstream(self, sources: frozenset[int]) -> frozenset[int]:
-        """The sources, and every node that has a derivative with respect to one of them."""
+        """Return the sources, and every node that has a derivative with respect to one of them."""
         if sources not in self._reach:
             reached = set(sources)
             for step in self.steps:
@@ -160,14 +200,14 @@ class Graph:
 @dataclass(frozen=True)
 class NetworkInput:
     name: str
-    shape: Shape  # in Keras's order
+    shape: Shape  # in the reader's order
     vocabulary: Indices | None = None  # if it holds token ids: each entry's bound, or 0 for a real value
 
 
 @dataclass(frozen=True)
 class NetworkOutput:
     name: str
-    shape: Shape  # in Keras's order
+    shape: Shape  # in the reader's order
     node: int
     mask: int | None = None  # a node of (1, positions...): 1 where a term counts
 
@@ -188,7 +228,7 @@ class WeightPenalty:
     constant: float = 0.0
 
     def value(self, weights: Array, signs: Array) -> Array:
-        """For weights (..., W), with |w| held on the branch that `signs` gives."""
+        """Return the penalty for weights (..., W), with |w| held on the branch that `signs` gives."""
         return weights @ (self.l1 * signs) + np.square(weights) @ self.l2 + self.constant
 
     def gradient(self, weights: Array, signs: Array) -> Array:
@@ -202,6 +242,8 @@ class WeightPenalty:
 
 @dataclass(frozen=True, eq=False)
 class Network:
+    """All that the engine knows of a model, and so all that a reader must make. See `NetworkBuilder`."""
+
     graph: Graph
     layout: Layout  # of the weights that are differentiated
     weights: Array  # (W,), float64
@@ -209,3 +251,21 @@ class Network:
     outputs: tuple[NetworkOutput, ...]
     penalty: WeightPenalty
     activity_penalties: tuple[ActivityPenalty, ...] = ()
+
+    def restricted(self, layers: Collection[str]) -> "Network":
+        """Return the network with the other layers' weights frozen, and without their penalty."""
+        tensors = [tensor for tensor in self.layout.tensors if tensor.layer in layers]
+        kept = np.concatenate([np.arange(tensor.start, tensor.span.stop) for tensor in tensors])
+        renumbered = np.full(self.layout.size + 1, -1)  # the last entry keeps -1 as it is
+        renumbered[kept] = np.arange(len(kept))
+        matrices = tuple(
+            m if m.positions is None else WeightMatrix.of(renumbered[m.positions], m.values(self.weights))
+            for m in self.graph.matrices
+        )
+        return replace(
+            self,
+            graph=replace(self.graph, matrices=matrices),
+            layout=Layout.of((tensor.layer, tensor.name, tensor.shape) for tensor in tensors),
+            weights=self.weights[kept],
+            penalty=WeightPenalty(self.penalty.l1[kept], self.penalty.l2[kept]),
+        )

@@ -31,7 +31,7 @@ class WeightTensor:
         return slice(self.start, self.start + self.size)
 
     def of(self, flat: Array) -> Array:
-        """This tensor's part of (..., W), in its own shape."""
+        """Return this tensor's part of (..., W), in its own shape."""
         return flat[..., self.span].reshape((*flat.shape[:-1], *self.shape))
 
 
@@ -44,7 +44,7 @@ class Layout:
 
     @classmethod
     def of(cls, tensors: Iterable[tuple[str, str, Shape]]) -> "Layout":
-        """Lay out (layer, name, shape) in the order given."""
+        """Return the layout of (layer, name, shape), in the order given."""
         placed: list[WeightTensor] = []
         for layer, name, shape in tensors:
             placed.append(WeightTensor(layer, name, shape, placed[-1].span.stop if placed else 0))
@@ -64,7 +64,7 @@ class Layout:
         return self.tensors[bisect_right(self.tensors, position, key=lambda tensor: tensor.start) - 1]
 
     def label(self, position: int) -> str:
-        """A weight's name, such as `dense_1/kernel[3,0]`."""
+        """Return a weight's name, such as `dense_1/kernel[3,0]`."""
         tensor = self.tensor_at(position)
         index = np.unravel_index(position - tensor.start, tensor.shape)
         return f"{tensor.label}[{','.join(map(str, index))}]"

@@ -8,8 +8,7 @@ from hesscli.errors import UnsupportedError
 from hesscli.network import losses
 from hesscli.network.activations import SIGMOID
 from hesscli.network.graph import Graph, NetworkOutput
-from hesscli.network.ops.base import Linear
-from hesscli.network.ops.elementwise import Elementwise
+from hesscli.network.ops.base import Elementwise, Linear
 from hesscli.network.ops.linear import Add, Concatenate
 from hesscli.network.ops.softmax import Softmax
 from hesscli.network.records import LossSpec, Reduction
@@ -55,8 +54,10 @@ class ChosenLoss:
     classes: int = 1
 
 
-def canonical_name(name: str) -> str:
-    """Our name for any of Keras's spellings of a loss: function, class or abbreviation."""
+def canonical_name(name: str | losses.Loss) -> str:
+    """Return our name for any of Keras's spellings of a loss, or a loss object's class name."""
+    if not isinstance(name, str):
+        return type(name).__name__
     try:
         return _SPELLINGS[re.sub("[_-]", "", name.lower())]
     except KeyError:
@@ -64,8 +65,8 @@ def canonical_name(name: str) -> str:
 
 
 def reduction_of(spec: LossSpec) -> Reduction:
-    """The one asked for, or else the loss's own."""
-    return spec.reduction or ("sum" if canonical_name(spec.name) == "sse" else "mean")
+    """Return the reduction asked for, or else the loss's own."""
+    return spec.reduction or ("sum" if canonical_name(spec.loss) == "sse" else "mean")
 
 
 def final_activation(graph: Graph, output: NetworkOutput) -> FinalActivation:
@@ -78,7 +79,7 @@ def final_activation(graph: Graph, output: NetworkOutput) -> FinalActivation:
 
 
 def _holds_probabilities(graph: Graph, output: int) -> bool:
-    """Whether the output only rearranges or averages the results of softmaxes and sigmoids."""
+    """Return whether the output only rearranges or averages the results of softmaxes and sigmoids."""
     sources = {output}
     for step in range(output, -1, -1):
         if step in sources and isinstance(graph.nodes[step].op, Linear | Add | Concatenate):
@@ -88,21 +89,26 @@ def _holds_probabilities(graph: Graph, output: int) -> bool:
 
 
 def choose_loss(spec: LossSpec, graph: Graph, output: NetworkOutput) -> ChosenLoss:
-    name = canonical_name(spec.name)
+    """Return the formula for this output, and the node that it reads."""
+    name = canonical_name(spec.loss)
     defaults = OPTIONS.get(name, {})
-    for option in spec.options.keys() - defaults.keys():
-        raise UnsupportedError(f"the loss {name} has the option {option!r}, which hesscli does not know")
+    if unknown := spec.options.keys() - defaults.keys():
+        raise UnsupportedError(
+            f"the loss {name} has the option {min(unknown)!r}, which hesscli does not know"
+        )
     options = {**defaults, **spec.options}
     reduction = reduction_of(spec)
+    if isinstance(spec.loss, losses.Loss):
+        return ChosenLoss(spec.loss, output.node, reduction)
     if name == "huber":
         return ChosenLoss(losses.huber(options["delta"]), output.node, reduction)
     if name in losses.WITHOUT_OPTIONS:
-        return ChosenLoss(losses.WITHOUT_OPTIONS[name], output.node, reduction)
+        return ChosenLoss(losses.without_options(name), output.node, reduction)
 
     logits = _logits(graph, output, "sigmoid" if name == BINARY else "softmax", options)
     formula: losses.Loss
     if logits is not None:
-        formula = losses.SIGMOID_CROSS_ENTROPY if name == BINARY else losses.SoftmaxCrossEntropy()
+        formula = losses.sigmoid_cross_entropy() if name == BINARY else losses.SoftmaxCrossEntropy()
     elif name == BINARY:
         formula = losses.clipped_binary_cross_entropy(losses.EPSILON * options["second_epsilon"])
     else:
@@ -115,7 +121,7 @@ def choose_loss(spec: LossSpec, graph: Graph, output: NetworkOutput) -> ChosenLo
 def _logits(
     graph: Graph, output: NetworkOutput, suited: FinalActivation, options: dict[str, Any]
 ) -> int | None:
-    """The node that a cross-entropy reads as logits; None if it reads the output as probabilities."""
+    """Return the node that a cross-entropy reads as logits; None if it reads the output as probabilities."""
     final, from_logits = final_activation(graph, output), options["from_logits"]
     if final in ("softmax", "sigmoid") and (options["shortcut"] or (final == suited and not from_logits)):
         return graph.nodes[output.node].inputs[0]

@@ -7,23 +7,28 @@ Predictions a are (..., K, positions..., N) and targets y are (K, positions..., 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from hesscli.arrays import Array
 from hesscli.network.activations import sigmoid, sigmoid_derivative, softplus, tanh_derivative
+from hesscli.network.ops.base import PickledAsCall, pickled_as_call
 from hesscli.network.ops.selection import weighted_sum
-from hesscli.network.ops.softmax import Distribution, log_softmax
+from hesscli.network.ops.softmax import Distribution, log_softmax, softmax
 from hesscli.network.records import Penalty
 
 Rule = Callable[[Array, Array, Any], Array]
 TimesCurvature = Callable[[Array], Array]
+Noise = Literal["gaussian", "bernoulli", "categorical"]
 
 
 class Loss(ABC):
+    noise: Noise | None = None  # the targets' distribution, if the loss is minus its log, up to scale
+    summed = True  # over the K channels; otherwise averaged
+
     def branch(self, a: Array, y: Array) -> Array | None:
-        """Which smooth branch each entry is on; None for a smooth loss."""
+        """Return which smooth branch each entry is on; None for a smooth loss."""
         return None
 
     def best_prediction(self, y: Array) -> Array:
@@ -32,18 +37,35 @@ class Loss(ABC):
 
     @abstractmethod
     def value(self, a: Array, y: Array, branch: Any) -> Array:
-        """The terms: (..., positions..., N)."""
+        """Return the terms: (..., positions..., N)."""
 
     @abstractmethod
     def gradient(self, a: Array, y: Array, branch: Any) -> Array: ...
 
     @abstractmethod
     def curvature(self, a: Array, y: Array, branch: Any, weight: Array) -> TimesCurvature | None:
-        """t -> weight * M t, or None where M is zero."""
+        """Return t -> weight * M t, or None where M is zero."""
+
+    def curvature_root(self, a: Array, y: Array, branch: Any, weight: Array) -> tuple[Array, Array]:
+        """Return vectors l (K, K, positions..., N) and signs s (K, positions..., N), where M is not None.
+
+        At each position of each sample, weight * M = sum_r s_r l_r l_r^T. These come from M's eigenvectors.
+        """
+        times_curvature = self.curvature(a, y, branch, weight)
+        assert times_curvature is not None
+        values, vectors = np.linalg.eigh(times_curvature(_identity(a) * np.ones(a.shape)).T)
+        values, vectors = values.T, vectors.T
+        values[np.abs(values) <= len(a) * np.finfo(float).eps * np.abs(values).max(0)] = 0
+        return vectors * np.sqrt(np.abs(values))[:, None], np.sign(values)
+
+
+def _identity(a: Array) -> Array:
+    """Return the identity over the channels of a, as (K, K, 1, ...)."""
+    return np.eye(len(a)).reshape(len(a), len(a), *(1,) * (a.ndim - 1))
 
 
 @dataclass(frozen=True)
-class Pointwise(Loss):
+class Pointwise(Loss, PickledAsCall):
     """The mean or sum over K of f(a_k, y_k), stated as f, f' and f'' of (a, y, branch). M is diagonal."""
 
     each: Rule
@@ -52,6 +74,7 @@ class Pointwise(Loss):
     find_branch: Callable[[Array, Array], Array] | None = None
     summed: bool = False
     link: Callable[[Array], Array] | None = None  # the best prediction, where that is not y itself
+    noise: Noise | None = None
 
     def best_prediction(self, y: Array) -> Array:
         return y if self.link is None else self.link(y)
@@ -71,12 +94,19 @@ class Pointwise(Loss):
         diagonal = self.second_derivative(a, y, branch) * (weight * self._share(y))
         return lambda t: t * diagonal
 
+    def curvature_root(self, a: Array, y: Array, branch: Any, weight: Array) -> tuple[Array, Array]:
+        assert self.second_derivative is not None
+        diagonal = self.second_derivative(a, y, branch) * np.broadcast_to(weight * self._share(y), a.shape)
+        return _identity(a) * np.sqrt(np.abs(diagonal)), np.sign(diagonal)
+
     def _share(self, y: Array) -> float:
         return 1 if self.summed else 1 / len(y)
 
 
 class SoftmaxCrossEntropy(Loss):
     """-sum_k y_k log softmax(a)_k, with M = sum(y) (diag p - p p^T)."""
+
+    noise = "categorical"
 
     def best_prediction(self, y: Array) -> Array:
         return _log(y)
@@ -92,6 +122,17 @@ class SoftmaxCrossEntropy(Loss):
         weighted = distribution.p * (weight * y.sum(0))
         return lambda t: distribution.centred(t) * weighted
 
+    def curvature_root(self, a: Array, y: Array, branch: Any, weight: Array) -> tuple[Array, Array]:
+        """Return the Cholesky factor of diag p - p p^T, which subtracts nothing. Its last column is zero.
+
+        With q_r = sum of p_k over k > r, column r is sqrt(p_r q_r / (p_r + q_r)) (e_r - p_{k > r} / q_r).
+        """
+        p, scale, identity = softmax(a, -y.ndim), weight * y.sum(0), _identity(a)
+        later = (identity.cumsum(1) - identity) * p
+        q, tiny = later.sum(1), np.finfo(float).tiny
+        lengths = np.sqrt(np.abs(scale) * p * (q / np.maximum(p + q, tiny)))
+        return lengths[:, None] * (identity - later / np.maximum(q, tiny)[:, None]), np.sign(scale * lengths)
+
 
 EPSILON = 1e-7  # Keras's
 
@@ -101,7 +142,7 @@ def _log(x: Array) -> Array:
 
 
 def _side(x: Array, low: float, high: float) -> Array:
-    """-1 below the range, 1 above it, and 0 within."""
+    """Return -1 below the range, 1 above it, and 0 within."""
     return (x > high).astype(np.int8) - (x < low)
 
 
@@ -118,6 +159,7 @@ class ClippedCrossEntropy(Loss):
     """
 
     clip_first: bool
+    noise = "categorical"
 
     def branch(self, a: Array, y: Array) -> Array:
         return _side(a if self.clip_first else a / a.sum(-y.ndim, keepdims=True), EPSILON, 1 - EPSILON)
@@ -140,7 +182,7 @@ class ClippedCrossEntropy(Loss):
         return lambda t: diagonal * t - common * (moves * t).sum(-y.ndim, keepdims=True)
 
     def _parts(self, a: Array, y: Array, branch: Array) -> tuple[Array, Array, Array, Array]:
-        """dc/da, w, c and sum c."""
+        """Return dc/da, w, c and sum c."""
         inside, c = branch == 0, _clipped(a, branch, EPSILON, 1 - EPSILON)
         if self.clip_first:
             return inside, y, c, c.sum(-y.ndim, keepdims=True)
@@ -153,6 +195,7 @@ def _squared_error(factor: float, summed: bool) -> Pointwise:
         lambda a, y, _: 2 * factor * (a - y),
         lambda a, y, _: np.array([2 * factor]),
         summed=summed,
+        noise="gaussian",
     )
 
 
@@ -164,6 +207,7 @@ def _absolute_error(scale: Callable[[Array], Array | float]) -> Pointwise:
     )
 
 
+@pickled_as_call
 def huber(delta: float) -> Pointwise:
     return Pointwise(
         lambda a, y, side: np.where(side == 0, np.square(a - y) / 2, delta * (side * (a - y) - delta / 2)),
@@ -174,9 +218,9 @@ def huber(delta: float) -> Pointwise:
 
 
 def _log_cosh(error: Array) -> Array:
-    """log1p(2 sinh^2(e/2)) keeps its digits near zero; beyond 20 the function is a straight line."""
-    bent = np.minimum(np.abs(error), 20)
-    return np.log1p(2 * np.square(np.sinh(bent / 2))) + (np.abs(error) - bent)
+    """Return log1p(2 sinh^2(e/2)) keeps its digits near zero; beyond 20 the function is a straight line."""
+    curved = np.minimum(np.abs(error), 20)
+    return np.log1p(2 * np.square(np.sinh(curved / 2))) + (np.abs(error) - curved)
 
 
 def _squared_log_error() -> Pointwise:
@@ -208,8 +252,9 @@ def _kl_divergence() -> Pointwise:
     )
 
 
+@pickled_as_call
 def clipped_binary_cross_entropy(guard: float) -> Pointwise:
-    """-y log(p + guard) - (1 - y) log(1 - p + guard), for p clipped."""
+    """Return -y log(p + guard) - (1 - y) log(1 - p + guard), for p clipped."""
 
     def rule(formula: Callable[[Array, Array, Array], Array], flat_when_clipped: bool) -> Rule:
         def apply(a: Array, y: Array, side: Array) -> Array:
@@ -224,11 +269,13 @@ def clipped_binary_cross_entropy(guard: float) -> Pointwise:
         rule(lambda y, p, q: (1 - y) / q - y / p, True),
         rule(lambda y, p, q: (1 - y) / q**2 + y / p**2, True),
         lambda a, y: _side(a, EPSILON, 1 - EPSILON),
+        noise="bernoulli",
     )
 
 
+@pickled_as_call
 def activity_penalty(penalty: Penalty) -> Pointwise:
-    """l1 |a| + l2 a^2, summed. It ignores its target."""
+    """Return l1 |a| + l2 a^2, summed. It ignores its target."""
     return Pointwise(
         lambda a, _, sign: a * (penalty.l1 * sign + penalty.l2 * a),
         lambda a, _, sign: penalty.l1 * sign + 2 * penalty.l2 * a,
@@ -238,12 +285,22 @@ def activity_penalty(penalty: Penalty) -> Pointwise:
     )
 
 
-SIGMOID_CROSS_ENTROPY = Pointwise(
-    lambda a, y, _: y * softplus(-a) + (1 - y) * softplus(a),
-    lambda a, y, _: (1 - y) * sigmoid(a) - y * sigmoid(-a),  # p - y, without the cancellation
-    lambda a, y, _: sigmoid_derivative(a),
-    link=lambda y: _log(y) - _log(1 - y),
-)
+@pickled_as_call
+def sigmoid_cross_entropy() -> Pointwise:
+    return Pointwise(
+        lambda a, y, _: y * softplus(-a) + (1 - y) * softplus(a),
+        lambda a, y, _: (1 - y) * sigmoid(a) - y * sigmoid(-a),  # p - y, without the cancellation
+        lambda a, y, _: sigmoid_derivative(a),
+        link=lambda y: _log(y) - _log(1 - y),
+        noise="bernoulli",
+    )
+
+
+@pickled_as_call
+def without_options(name: str) -> Loss:
+    return WITHOUT_OPTIONS[name]
+
+
 WITHOUT_OPTIONS: dict[str, Loss] = {
     "mse": _squared_error(1.0, summed=False),
     "sse": _squared_error(0.5, summed=True),

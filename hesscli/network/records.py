@@ -3,11 +3,15 @@
 Shapes here are in Keras's order, without the sample axis.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from hesscli.arrays import Array, short_repr
+
+if TYPE_CHECKING:
+    from hesscli.network.losses import Loss
 
 Reduction = Literal["mean", "sum"]
 DataSource = Literal["file", "model", "synthetic"]
@@ -62,10 +66,14 @@ class Call:
 
 @dataclass(frozen=True)
 class LossSpec:
-    name: str  # one that `losses.canonical_name` knows
-    options: Mapping[str, Any] = field(default_factory=dict)  # see `losses.choose_loss`
+    loss: "str | Loss"  # a name that `canonical_name` knows, or a formula of the output as it is
+    options: Mapping[str, Any] = field(default_factory=dict)  # see `loss_choice.OPTIONS`
     weight: float = 1.0
     reduction: Reduction | None = None  # None: the loss's own, which is a mean except for sse
+
+    @property
+    def name(self) -> str:
+        return self.loss if isinstance(self.loss, str) else type(self.loss).__name__
 
 
 @dataclass(frozen=True)
@@ -106,3 +114,20 @@ class Dataset:
     def take(self, rows: slice | Array) -> "Dataset":
         targets = tuple(None if target is None else target[rows] for target in self.targets)
         return Dataset(tuple(x[rows] for x in self.inputs), targets, self.source, self.notes)
+
+
+def dense_stack(layers: Sequence[tuple[Array, Array | None, str]], loss: LossSpec | None = None) -> Model:
+    """Return a model from (kernel (in, out), bias or None, activation), with Keras's names for its layers."""
+    records = tuple(
+        Layer(
+            f"dense_{index}" if index else "dense",
+            "Dense",
+            {"activation": activation, "use_bias": bias is not None},
+            {"kernel": kernel} if bias is None else {"kernel": kernel, "bias": bias},
+        )
+        for index, (kernel, bias, activation) in enumerate(layers)
+    )
+    sources = ["input", *(layer.name for layer in records)]
+    calls = tuple(Call(name, name, (Ref(source),)) for source, name in pairwise(sources))
+    output = Output(sources[-1], Ref(sources[-1]), loss)
+    return Model((Input("input", (len(layers[0][0]),)),), records, calls, (output,))

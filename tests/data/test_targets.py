@@ -5,8 +5,7 @@ import pytest
 
 from hesscli.api.load import load
 from hesscli.engine.exact import exact_hessian
-from hesscli.network.records import LossSpec
-from hesscli.network.stacks import dense_stack
+from hesscli.network.records import LossSpec, dense_stack
 from tests.small_models import BINARY, CATEGORICAL, labelled_rows, loss_of, refusal, stack
 
 X, Y = labelled_rows()

@@ -5,8 +5,7 @@ import pytest
 
 from hesscli.engine.exact import exact_hessian
 from hesscli.engine.operators import GaussNewton, Hessian
-from hesscli.network.records import LossSpec
-from hesscli.network.stacks import dense_stack
+from hesscli.network.records import LossSpec, dense_stack
 from tests.networks import objective_of, relative_error
 
 

@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hesscli.network.records import Call, Input, Layer, LossSpec, Model, Output, Ref
-from hesscli.network.stacks import dense_stack
+from hesscli.network.records import Call, Input, Layer, LossSpec, Model, Output, Ref, dense_stack
 
 ALPHA, BETA = 1.0, 100.0
 SOURCE_NOISE = 0.05

@@ -12,10 +12,9 @@ from hesscli.ensemble.moments import Gaussians
 from hesscli.ensemble.priors import scale_prior, vector_prior
 from hesscli.ensemble.rules import gauss_hermite
 from hesscli.ensemble.stack import regression_stack
+from hesscli.loaders.keras.lowering import lower
 from hesscli.network.activations import ACTIVATIONS
-from hesscli.network.lowering import lower
-from hesscli.network.records import LossSpec
-from hesscli.network.stacks import dense_stack
+from hesscli.network.records import LossSpec, dense_stack
 from tests.ensemble import problems
 from tests.networks import objective_of, relative_error
 
@@ -35,7 +34,7 @@ def with_known_inputs(model, rng, rule="gauss-hermite"):
     x, y = (rng.normal(size=(ROWS, size)) for size in (model.inputs[0].shape[0], 2))
     x[0] = 0
     objective = objective_of(model, [x], [y])
-    stack = regression_stack(model, objective)
+    stack = regression_stack(objective)
     return widened(
         supervised.starting_ensemble(objective, stack, supervised.PosteriorSettings(rule=rule)), rng
     )
@@ -135,7 +134,7 @@ def test_the_cost_is_the_expectation_of_log_q_over_p():
     """Every unknown is drawn, hyperparameters included, and the network is written out by hand."""
     problem, rng, draws = problems.sine(1), np.random.default_rng(0), 4000
     objective = objective_of(problem.model, [problem.x], [problem.y])
-    stack = regression_stack(problem.model, objective)
+    stack = regression_stack(objective)
     ensemble = supervised.learn_weights(
         objective, stack, supervised.PosteriorSettings(fit=True, sweeps=200)
     ).ensemble

@@ -7,8 +7,7 @@ import pytest
 
 import hesscli
 from hesscli.analysis import laplace
-from hesscli.network.records import Call, Input, LossSpec, Model, Output, Penalty, Ref
-from hesscli.network.stacks import dense_stack
+from hesscli.network.records import Call, Input, LossSpec, Model, Output, Penalty, Ref, dense_stack
 from tests.commands import run, run_json
 from tests.ensemble import problems
 from tests.ensemble.acceptance import saved

@@ -17,12 +17,11 @@ from hesscli.analysis.gate.verdict import judge
 from hesscli.engine.evaluation import evaluate, predict
 from hesscli.engine.exact import exact_hessian
 from hesscli.errors import InputError
+from hesscli.loaders.keras.lowering import lower
 from hesscli.loaders.matrices import read_supplied
 from hesscli.network.activations import ACTIVATIONS
 from hesscli.network.loss_choice import NAMES as LOSSES
-from hesscli.network.lowering import lower
-from hesscli.network.records import LossSpec
-from hesscli.network.stacks import dense_stack
+from hesscli.network.records import LossSpec, dense_stack
 from tests.networks import objective_of
 
 HIDDEN = sorted({*ACTIVATIONS, "linear", "softmax", "log_softmax"})

@@ -13,8 +13,7 @@ from hesscli.engine.exact import exact_hessian
 from hesscli.engine.operators import GaussNewton
 from hesscli.errors import InputError
 from hesscli.network.layout import Layout
-from hesscli.network.records import LossSpec, Penalty
-from hesscli.network.stacks import dense_stack
+from hesscli.network.records import LossSpec, Penalty, dense_stack
 from tests.gate.hard_networks import with_block_scaled
 from tests.small_models import stack
 

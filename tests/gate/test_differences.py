@@ -12,7 +12,7 @@ from hesscli.engine.differences.gradient import gradient_difference_hessian
 from hesscli.engine.evaluation import evaluate
 from hesscli.engine.exact import exact_hessian
 from hesscli.network.graph import WeightPenalty
-from hesscli.network.ops.elementwise import Elementwise
+from hesscli.network.ops.base import Elementwise
 from tests.networks import dense_objective, relative_error
 from tests.random_graphs import RandomGraph
 

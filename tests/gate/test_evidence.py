@@ -12,8 +12,7 @@ from hesscli.api import check as api
 from hesscli.engine.evaluation import evaluate
 from hesscli.engine.exact import exact_hessian
 from hesscli.engine.operators import GaussNewton
-from hesscli.network.records import Layer, LossSpec
-from hesscli.network.stacks import dense_stack
+from hesscli.network.records import Layer, LossSpec, dense_stack
 from tests.cli.models import random_model
 from tests.commands import run, run_json
 from tests.gate.hard_networks import findings_for

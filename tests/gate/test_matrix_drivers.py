@@ -9,8 +9,7 @@ from hesscli.analysis.gate.rule import matrix_sample
 from hesscli.engine.exact import by_unit, dead_units, exact_hessian, matrix
 from hesscli.engine.exact.blocks import Gram, HessianBlocks
 from hesscli.engine.exact.sample_sums import PackedBlock
-from hesscli.network.records import Layer, LossSpec
-from hesscli.network.stacks import dense_stack
+from hesscli.network.records import Layer, LossSpec, dense_stack
 from tests.small_models import preceded_by, stack
 
 

@@ -15,8 +15,7 @@ from hesscli.engine.exact import exact_hessian
 from hesscli.network import activations, losses
 from hesscli.network.ops.base import Bilinear
 from hesscli.network.ops.softmax import Softmax
-from hesscli.network.records import Layer, LossSpec
-from hesscli.network.stacks import dense_stack
+from hesscli.network.records import Layer, LossSpec, dense_stack
 from tests.gate.hard_networks import findings_for, hard_objective, planted_engine_errors, planted_errors
 from tests.loaders.saved_by_keras import REFERENCE
 from tests.networks import dense_objective, objective_of

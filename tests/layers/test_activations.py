@@ -3,14 +3,19 @@ import pytest
 
 from hesscli.engine.evaluation import evaluate
 from hesscli.engine.exact import exact_hessian
-from hesscli.network.activations import ACTIVATIONS, APPROXIMATE_GELU, KERAS_2_ACTIVATIONS, ONE_MINUS_SIGMOID
-from hesscli.network.records import Layer, LossSpec
-from hesscli.network.stacks import dense_stack
+from hesscli.loaders.keras.layers.activation import KERAS_2_ACTIVATIONS
+from hesscli.network.activations import ACTIVATIONS, FUNCTIONS, ONE_MINUS_SIGMOID
+from hesscli.network.records import Layer, LossSpec, dense_stack
 from tests.layers.small_models import chain
 from tests.networks import objective_of
 
-FUNCTIONS = [*ACTIVATIONS.values(), *KERAS_2_ACTIVATIONS.values(), APPROXIMATE_GELU, ONE_MINUS_SIGMOID]
-every_function = pytest.mark.parametrize("f", FUNCTIONS, ids=lambda f: f.name)
+EVERY = [
+    *ACTIVATIONS.values(),
+    *KERAS_2_ACTIVATIONS.values(),
+    FUNCTIONS["approximate gelu"],
+    ONE_MINUS_SIGMOID,
+]
+every_function = pytest.mark.parametrize("f", EVERY, ids=lambda f: f.name)
 
 
 def rules(f, x, held_at=None):
@@ -26,10 +31,10 @@ def rules(f, x, held_at=None):
 @every_function
 def test_each_rule_is_the_derivative_of_the_last_even_across_a_kink(f):
     x, step = np.arange(-14, 15) / 2, 1e-5  # every kink is among these
-    _, slope, bend = rules(f, x)
+    _, first, second = rules(f, x)
     above, below = rules(f, x + step, held_at=x), rules(f, x - step, held_at=x)
-    np.testing.assert_allclose((above[0] - below[0]) / (2 * step), slope, rtol=1e-8, atol=1e-9)
-    np.testing.assert_allclose((above[1] - below[1]) / (2 * step), bend, rtol=1e-8, atol=1e-9)
+    np.testing.assert_allclose((above[0] - below[0]) / (2 * step), first, rtol=1e-8, atol=1e-9)
+    np.testing.assert_allclose((above[1] - below[1]) / (2 * step), second, rtol=1e-8, atol=1e-9)
 
 
 @every_function
@@ -45,7 +50,7 @@ TAIL = np.exp(-40.0)
 
 
 @pytest.mark.parametrize(
-    ("name", "x", "slope", "bend"),
+    ("name", "x", "first", "second"),
     [
         ("softplus", 40, 1, 4.248354255291589e-18),
         ("sigmoid", 40, TAIL, -TAIL),
@@ -61,9 +66,9 @@ TAIL = np.exp(-40.0)
         ("squareplus", -1e9, 1e-18, 2e-27),
     ],
 )
-def test_saturated_derivatives_keep_their_digits(name, x, slope, bend):
+def test_saturated_derivatives_keep_their_digits(name, x, first, second):
     found = rules(ACTIVATIONS[name], np.array([float(x)]))
-    np.testing.assert_allclose(np.ravel(found[1:]), [slope, bend], rtol=1e-7)
+    np.testing.assert_allclose(np.ravel(found[1:]), [first, second], rtol=1e-7)
 
 
 def test_the_hessian_of_a_two_weight_elu_network():

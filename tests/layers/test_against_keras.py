@@ -8,11 +8,11 @@ import pytest
 from hesscli.engine.evaluation import evaluate, predict
 from hesscli.engine.exact import exact_hessian
 from hesscli.engine.products import hessian_product
+from hesscli.loaders.keras.layers import KINDS
+from hesscli.loaders.keras.layers.activation import ALONG_LAST_AXIS
 from hesscli.loaders.model import read_model
 from hesscli.loaders.native import write_native
 from hesscli.network.activations import ACTIVATIONS
-from hesscli.network.layers import KINDS
-from hesscli.network.layers.activation import ALONG_LAST_AXIS
 from hesscli.network.loss_choice import NAMES, canonical_name
 from tests.layers.keras_fixtures import MEMBERS, fixture
 
@@ -75,7 +75,7 @@ def test_every_option_has_a_case_away_from_its_default():
         (KINDS[kind].lower, option)
         for kind, options in _kinds_and_options()
         for option, value in options.items()
-        if value != KINDS[kind].defaults[option] and plain(value) != {KINDS[kind].defaults[option]}
+        if value != (default := KINDS[kind].options[option].default) and plain(value) != {default}
     }
     untried = {
         option

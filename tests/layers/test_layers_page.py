@@ -6,10 +6,12 @@ from pathlib import Path
 import pytest
 
 from hesscli.errors import UnsupportedError
+from hesscli.loaders.keras.layers import KINDS, images
+from hesscli.loaders.keras.layers.activation import ALONG_LAST_AXIS
+from hesscli.loaders.keras.lowering import check_model
 from hesscli.network.activations import ACTIVATIONS
-from hesscli.network.layers import KINDS, images, limits
-from hesscli.network.layers.activation import ALONG_LAST_AXIS
-from hesscli.network.lowering import check_model
+from hesscli.network.builder import MAX_OPS, MAX_VALUES
+from hesscli.network.tensor import MAX_AXES
 from tests.layers.small_models import chain, layer
 
 PAGE = (Path(__file__).parents[2] / "docs" / "layers.md").read_text(encoding="utf-8")
@@ -45,4 +47,4 @@ def test_the_options_listed_as_refused_are_those_that_must_be_off():
 
 def test_the_limits_listed_are_the_limits():
     stated = [int(value.replace(",", "")) for value in re.findall(r"\| ([\d,]+) \|", SECTIONS["Limits"])]
-    assert stated == [limits.MOST_OPS, limits.MOST_VALUES, limits.MOST_AXES, images.LONGEST_RESIZED_SIDE]
+    assert stated == [MAX_OPS, MAX_VALUES, MAX_AXES, images.LONGEST_RESIZED_SIDE]

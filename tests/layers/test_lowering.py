@@ -6,7 +6,7 @@ import pytest
 from hesscli.engine.evaluation import evaluate, predict
 from hesscli.engine.exact import exact_hessian
 from hesscli.errors import InputError
-from hesscli.network.lowering import lower
+from hesscli.loaders.keras.lowering import lower
 from hesscli.network.records import Call, Ref
 from tests.layers.keras_fixtures import fixture
 from tests.layers.small_models import batch_normalization, chain, dense, embedding, layer, lstm

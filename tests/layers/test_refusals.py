@@ -8,8 +8,8 @@ import pytest
 
 from hesscli.engine.evaluation import predict
 from hesscli.errors import InputError, LimitError, UnsupportedError
-from hesscli.network.layers import KINDS
-from hesscli.network.lowering import lower
+from hesscli.loaders.keras.layers import KINDS
+from hesscli.loaders.keras.lowering import lower
 from hesscli.network.records import Output, Penalty, Ref
 from tests.layers.keras_fixtures import MEMBERS, fixture
 from tests.layers.small_models import batch_normalization, chain, dense, layer, lstm

@@ -106,7 +106,7 @@ def test_weights_with_each_form_of_architecture(tmp_path, architecture, encoding
 def test_weights_alone_ask_for_the_architecture(tmp_path):
     (tmp_path / "m.weights.h5").write_bytes(walked_weights())
     for path in (keras_hdf5(tmp_path / "weights.h5", None), tmp_path / "m.weights.h5"):
-        with pytest.raises(NoArchitectureError, match="--architecture") as refusal:
+        with pytest.raises(NoArchitectureError, match="`architecture=") as refusal:
             read_model(path)
         assert refusal.value.keras_weights
 

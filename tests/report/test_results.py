@@ -17,8 +17,7 @@ import hesscli
 from hesscli.cli import COMMANDS
 from hesscli.engine.chunks import Shard
 from hesscli.engine.objective import Objective
-from hesscli.network.records import Dataset, LossSpec
-from hesscli.network.stacks import dense_stack
+from hesscli.network.records import Dataset, LossSpec, dense_stack
 from tests.cli.every_command import NAME, arguments_by_command
 from tests.commands import run, run_json
 

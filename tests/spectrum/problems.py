@@ -6,8 +6,7 @@ import numpy as np
 
 import hesscli
 from hesscli.loaders.native import write_native
-from hesscli.network.records import Dataset, LossSpec
-from hesscli.network.stacks import dense_stack
+from hesscli.network.records import Dataset, LossSpec, dense_stack
 from tests.loaders.saved_by_keras import saved_files
 
 

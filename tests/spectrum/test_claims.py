@@ -11,8 +11,7 @@ import hesscli
 from hesscli.analysis import planner
 from hesscli.engine.evaluation import evaluate
 from hesscli.engine.operators import Formed, Hessian
-from hesscli.network.records import Layer, LossSpec, Penalty
-from hesscli.network.stacks import dense_stack
+from hesscli.network.records import Layer, LossSpec, Penalty, dense_stack
 from tests.commands import run, run_json
 from tests.small_models import preceded_by
 from tests.spectrum.problems import even_saddle, least_squares, problem_of, random_problem, saved

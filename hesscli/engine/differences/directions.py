@@ -111,7 +111,7 @@ def _batches(chunk: Chunk, shifts: Array) -> list[Array]:
 
 def _shifted_trace(base: Trace, shifts: Array) -> Trace:
     graph = base.graph
-    along = {matrix: graph.matrices[matrix].values(shifts) for matrix in graph.uses}
+    along = {matrix: graph.matrices[matrix].tangent(shifts) for matrix in graph.uses}
     moved = {m: base.states[graph.uses[m][0]].matrix + shift for m, shift in along.items() if shift.any()}
     return forward_held(base, moved)
 

@@ -23,6 +23,7 @@ from hesscli.engine.differences.perturbations import (
 )
 from hesscli.engine.objective import Objective
 from hesscli.engine.passes import forward_held
+from hesscli.engine.ties import through_untied
 
 
 def four_pass_hessian(objective: Objective, steps: Array | float) -> Array:
@@ -30,7 +31,7 @@ def four_pass_hessian(objective: Objective, steps: Array | float) -> Array:
     steps = np.broadcast_to(steps, objective.size)
     matrix = objective.in_float64().total(_mixed_differences, steps)
     with np.errstate(all="ignore"):
-        diagonal = matrix.diagonal() + _penalty_differences(objective, steps)
+        diagonal = 2 * matrix.diagonal() + _penalty_differences(objective, steps)
         matrix += matrix.T
         np.fill_diagonal(matrix, diagonal)
         matrix /= steps
@@ -50,6 +51,9 @@ def _penalty_differences(objective: Objective, steps: Array) -> Array:
 
 
 def _mixed_differences(shard: Shard, steps: Array) -> Array:
+    """Return (W, W), which with its transpose makes up the mixed differences."""
+    if shard.graph.tied:
+        return through_untied(_mixed_differences, shard, steps)
     result = np.zeros((len(steps), len(steps)))
     every = perturbations_by_matrix(shard, steps)
     kept = [
@@ -61,6 +65,7 @@ def _mixed_differences(shard: Shard, steps: Array) -> Array:
         for index, own in enumerate(every):
             jobs = _jobs(result, chunk, own, every[index + 1 :])
             group.run(lambda job, _: job(), jobs, share=own.positions.size / len(steps))
+    np.fill_diagonal(result, result.diagonal() / 2)
     return result
 
 

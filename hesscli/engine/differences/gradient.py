@@ -19,8 +19,8 @@ from hesscli.engine.differences.perturbations import (
 from hesscli.engine.evaluation import add_gradient
 from hesscli.engine.objective import Objective
 from hesscli.engine.passes import Trace, pull_back
-from hesscli.network.ops.base import OpState
-from hesscli.network.ops.elementwise import Elementwise
+from hesscli.engine.ties import through_untied
+from hesscli.network.ops.base import Elementwise, OpState
 from hesscli.network.ops.weights import Affine
 
 
@@ -38,6 +38,8 @@ def gradient_difference_hessian(objective: Objective, steps: Array | float) -> A
 
 
 def _differences(shard: Shard, steps: Array) -> Array:
+    if shard.graph.tied:
+        return through_untied(_differences, shard, steps)
     result = np.zeros((len(steps), len(steps)))
     every = [
         DensePerturbations(shard, own.matrix, steps) if _is_dense_in_a_chain(own) else own

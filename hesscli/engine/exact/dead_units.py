@@ -9,7 +9,7 @@ from hesscli.engine.channelwise import channelwise_prefix
 from hesscli.engine.chunks import Chunk, Shard
 from hesscli.engine.passes import push_forward
 from hesscli.network.graph import Graph, WeightMatrix
-from hesscli.network.ops.elementwise import Elementwise
+from hesscli.network.ops.base import Elementwise
 from hesscli.network.ops.linear import Slice
 from hesscli.network.ops.weights import Affine
 

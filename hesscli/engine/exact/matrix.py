@@ -11,6 +11,7 @@ from hesscli.engine.exact.by_unit import add_unit_blocks
 from hesscli.engine.exact.by_weight import add_weight_rows
 from hesscli.engine.exact.dead_units import without_dead_units
 from hesscli.engine.objective import Objective, require_finite
+from hesscli.engine.ties import through_untied, untied
 
 # By unit the cost grows as the square of the count of uses, and by weight in proportion.
 _MAX_DENSE_USES = 3
@@ -25,10 +26,10 @@ def exact_hessian(objective: Objective) -> Array:
 
 def layers_by_driver(objective: Objective) -> list[set[str]]:
     """Return the names of the layers whose rows are formed by time step, by weight and by unit."""
-    layout, graph = objective.network.layout, objective.shard.graph
-    *chosen, _ = _choose_drivers(objective.shard)
-    positions = ([graph.matrices[matrix].positions for matrix in some] for some in chosen)
-    return [{layout.tensor_at(int(p.flat[0])).layer for p in some if p is not None} for some in positions]
+    layout, (shard, sources) = objective.network.layout, untied(objective.shard)
+    *drivers, _ = _choose_drivers(shard)
+    last = {matrix: int(sources[positions].max()) for matrix, positions in shard.graph.positions.items()}
+    return [{layout.tensor_at(last[matrix]).layer for matrix in matrices} for matrices in drivers]
 
 
 def _choose_drivers(shard: Shard) -> tuple[dict[int, list[TimeStep]], list[int], list[int], list[int]]:
@@ -45,6 +46,9 @@ def _choose_drivers(shard: Shard) -> tuple[dict[int, list[TimeStep]], list[int],
 
 
 def _matrix(shard: Shard) -> Array:
+    if shard.graph.tied:
+        matrix = through_untied(_matrix, shard)
+        return (matrix + matrix.T) / 2  # mirrored entries were summed in different orders
     shard = without_dead_units(shard)
     recurrent, shared, dense, ranking = _choose_drivers(shard)
     with threads.single_threaded_blas():

@@ -10,10 +10,10 @@ from hesscli.errors import InputError
 from hesscli.loaders import limits
 from hesscli.loaders.data.records import FoundData
 from hesscli.loaders.data.rows import Rows, is_index, listed, shape_text
-from hesscli.network.builder import ShapeError
+from hesscli.loaders.keras.lowering import lower
 from hesscli.network.graph import Network
-from hesscli.network.lowering import lower
 from hesscli.network.records import Input, Model
+from hesscli.network.tensor import ShapeError
 from hesscli.spelling import option
 
 OpenShape = tuple[int | None, ...]

@@ -11,11 +11,11 @@ from hesscli.loaders import limits
 from hesscli.loaders.data.records import PreparedData
 from hesscli.loaders.data.rows import Rows
 from hesscli.loaders.data.targets import Head, require_suited
-from hesscli.network.builder import ShapeError
+from hesscli.loaders.keras.lowering import lower
 from hesscli.network.graph import Network, NetworkInput
 from hesscli.network.loss_choice import BINARY, CATEGORICAL, SPARSE
-from hesscli.network.lowering import lower
 from hesscli.network.records import Model
+from hesscli.network.tensor import ShapeError
 from hesscli.spelling import option
 
 OPEN_SIZES = (8, 16, 32, 64, 128, 256, 512)  # the first that the model accepts is used

@@ -46,7 +46,7 @@ class Head(NamedTuple):
     @classmethod
     def of(cls, network: Network, index: int, loss: LossSpec | None) -> "Head":
         output = network.outputs[index]
-        name = None if loss is None else canonical_name(loss.name)
+        name = None if loss is None else canonical_name(loss.loss)
         return cls(output.name, output.shape, final_activation(network.graph, output), name)
 
     @property

@@ -8,16 +8,17 @@ from hesscli.errors import InputError
 from hesscli.loaders import limits
 from hesscli.loaders.json_values import malformed, typed
 from hesscli.loaders.keras import layer_config
-from hesscli.loaders.keras.nodes import Node, read_nodes
 from hesscli.loaders.keras.operations import read_operation
 from hesscli.loaders.keras.serialized import (
     Config,
+    InboundNode,
     Port,
     class_and_config,
     decoded,
     flatten,
     is_built_in,
     is_port,
+    read_nodes,
     user_code,
 )
 from hesscli.loaders.keras.tree import Leaf, Member, Path, Placeholder, Tree, leaves
@@ -64,12 +65,12 @@ def _chained(members: list[Member], batch_shape: object, trainable: bool) -> Tre
         name = Namer(member.name for member in members)(f"{members[0].name}_input")
         members = [Member(name, "", Placeholder(batch_shape)), *members]
     for previous, member in pairwise(members):
-        member.nodes = [Node([Port(previous.name)], {})]
+        member.nodes = [InboundNode([Port(previous.name)], {})]
     return Tree(members, {(): Port(members[0].name)}, {(): Port(members[-1].name)}, True, trainable)
 
 
 def _declared_shape(entry: Config, config: Config, first: Config) -> object:
-    """Where a Sequential without an InputLayer may keep its input's shape. Later layers' are stale."""
+    """Return the input's shape of a Sequential without an InputLayer. Later layers' shapes are stale."""
     built = entry.get("build_config")
     on_first = _batch_shape(first["config"]) if isinstance(first["config"], dict) else None
     at_build = config.get("build_input_shape") or (
@@ -97,7 +98,7 @@ def _member(entry: Any, position: str, writer: Writer, depth: int) -> Member:
     name = typed(entry.get("name") or own_name or position, str, f"the name of {position}")
     what = f"layer {name!r}"
     if operation := read_operation(name, entry, writer):
-        return Member(name, class_name, Leaf(operation.layer, name), operation.nodes)
+        return operation
     if class_name == "InputLayer":
         return Member(name, class_name, Placeholder(_batch_shape(class_and_config(entry, what)[1])))
     body, wrappers = _body(name, entry, writer, depth)
@@ -106,7 +107,7 @@ def _member(entry: Any, position: str, writer: Writer, depth: int) -> Member:
 
 
 def _body(name: str, entry: Any, writer: Writer, depth: int) -> tuple[Leaf | Tree, int]:
-    """A layer or a nested model, and the number of TimeDistributed wrappers around it."""
+    """Return a layer or a nested model, and the number of TimeDistributed wrappers around it."""
     what = f"layer {name!r}"
     limits.check_count(depth, limits.MAX_NESTING, "models and wrappers within one another")
     if typed(entry, dict, what).get("class_name") in _MODEL_CLASSES:
@@ -127,7 +128,7 @@ def _body(name: str, entry: Any, writer: Writer, depth: int) -> tuple[Leaf | Tre
 
 
 def _note_twins(found: list[Leaf]) -> None:
-    """A shared layer's config is written out at each mention, and `shared_object_id` marks only some."""
+    """Link the leaves with one config. Keras repeats a shared layer's, and marks only some as shared."""
     first: dict[str, Leaf] = {}
     for leaf in found:
         earlier = first.setdefault(repr(replace(leaf.layer, name=leaf.own_name)), leaf)

@@ -6,11 +6,11 @@ from typing import Any
 from hesscli.errors import InputError, UnsupportedError
 from hesscli.loaders.assembly import checked_loss
 from hesscli.loaders.json_values import typed
+from hesscli.loaders.keras.lowering import lower_at_any_length
 from hesscli.loaders.keras.serialized import Config, decoded, flatten, function_name, is_built_in
 from hesscli.loaders.keras.tree import Path
 from hesscli.loaders.keras.writer import Writer
 from hesscli.network.loss_choice import BINARY, CATEGORICAL, OPTIONS, canonical_name
-from hesscli.network.lowering import lower_at_any_length
 from hesscli.network.records import LossSpec, Model
 
 _MEANS = ("auto", "sum_over_batch_size", "mean", "mean_with_sample_weight")
@@ -19,7 +19,7 @@ _REMARKS = ("name", "dtype", "fn", "reduction")
 
 
 def with_losses(model: Model, paths: list[Path], compiled: Any, writer: Writer) -> Model:
-    """A loss that cannot be used spoils nothing until it is needed, since `--loss` may replace it."""
+    """Return the model with its losses, or with why they are unusable: the user may yet name another."""
     try:
         config = typed(decoded(compiled or {}), dict, "the compile config")
         losses = _by_output(config.get("loss"), model, paths, "loss")
@@ -35,7 +35,7 @@ def with_losses(model: Model, paths: list[Path], compiled: Any, writer: Writer) 
 
 
 def _by_output(setting: Any, model: Model, paths: list[Path], what: str) -> list[Any]:
-    """One for all, or a structure like that of the outputs, or a map of their names, or a list."""
+    """Return each output's entry, from one for all, a structure like the outputs', a map or a list."""
     given = flatten(setting)
     if given.keys() <= {()}:
         return [given.get(())] * len(model.outputs)
@@ -50,7 +50,7 @@ def _by_output(setting: Any, model: Model, paths: list[Path], what: str) -> list
 
 
 def _refuse_mispaired(config: Config, model: Model, paths: list[Path], writer: Writer) -> None:
-    """Keras 3.5 and 3.6 gave a map's entries to a list of outputs in alphabetical order, not by name."""
+    """Refuse a map that Keras 3.5 or 3.6 gave to a list of outputs in alphabetical order, not by name."""
     if writer.version not in ((3, 5), (3, 6)) or not all(
         isinstance(at, int) for path in paths for at in path
     ):
@@ -91,7 +91,7 @@ def _loss(entry: Any, weight: Any, model: Model, index: int, writer: Writer) -> 
 
 
 def _built_in(name: str, writer: Writer) -> str:
-    """A user's function leaves only its name, so a name that this Keras did not have is not ours to guess."""
+    """Return the canonical name. One that this Keras did not have is a user's function, and is refused."""
     canonical = canonical_name(name)
     had_it = writer.version >= (2, 3) or not writer.standalone
     if (

@@ -19,6 +19,7 @@ from hesscli.loaders.json_values import parse_json, read_json, typed
 from hesscli.loaders.keras.serialized import flatten
 from hesscli.loaders.keras.writer import KERAS_1_ADVICE
 from hesscli.loaders.naming import is_storable
+from hesscli.spelling import flag
 
 _SAVED_MODEL_ADVICE = "load it in Keras and save it with `model.save('model.keras')`"
 _KERAS_1_WEIGHT = re.compile(r".*(_[WUb](_[a-z])?|param_\d+)(:0)?")
@@ -46,7 +47,7 @@ class Saved(NamedTuple):
 
 
 def from_hdf5(file: h5py.File) -> Saved | None:
-    """None if Keras did not write the file."""
+    """Return what the file holds, or None if Keras did not write it."""
     group = file.get("model_weights", file)
     if not isinstance(group, h5py.Group):
         return None
@@ -74,7 +75,7 @@ def from_hdf5(file: h5py.File) -> Saved | None:
 def from_archive(
     names: Collection[str], read: Callable[[str], bytes], open_weights: OpenMember
 ) -> Saved | None:
-    """A `.keras` zip or its unzipped folder, given the names of its members. None if it is neither."""
+    """Return what a `.keras` zip or its unzipped folder holds, given its members; None if it is neither."""
     if any(Path(name).name in ("saved_model.pb", "saved_model.pbtxt") for name in names):
         raise UnsupportedError(f"it is a TensorFlow SavedModel, which is not read; {_SAVED_MODEL_ADVICE}")
     configs = [name for name in names if name.rpartition("/")[2] == "config.json"]
@@ -95,7 +96,7 @@ def from_archive(
 
 
 def shards_of(index: Path) -> list[Path]:
-    """The files that Keras 3's `model.weights.json` lists. There are none in any other JSON."""
+    """Return the files that Keras 3's `model.weights.json` lists. There are none in any other JSON."""
     contents = read_json(index)
     listed = flatten(contents.get("weight_map", [])) if isinstance(contents, dict) else {}
     shards = sorted({typed(name, str, "a shard's name") for name in listed.values()})
@@ -114,13 +115,13 @@ def from_shards(shards: list[Path]) -> Saved:
 
 
 def with_architecture(saved: Saved, path: Path) -> Saved:
-    """Use the config in a JSON file, in place of any that was saved with the weights."""
+    """Return the contents with the config of a JSON file, in place of any saved with the weights."""
     config = read_json(path)
     if isinstance(config, str):  # `json.dump(model.to_json(), file)` encodes it twice
         config = parse_json(config, str(path))
     config = typed(config, dict, f"the architecture in {path}")
     return saved._replace(
-        container=f"{saved.container} and --architecture",
+        container=f"{saved.container} and {flag('architecture')}",
         config=config,
         compiled=saved.compiled or config.get("compile_config"),
         version=config.get("keras_version") or saved.version,
@@ -134,7 +135,7 @@ def _json_attribute(file: h5py.File, name: str) -> Any:
 
 
 def _name_list(group: h5py.Group, attribute: str) -> list[str] | None:
-    """A list that outgrows an attribute is split into `layer_names0`, `layer_names1`, ..."""
+    """Return an attribute's names. A long list is split into `layer_names0`, `layer_names1`, ..."""
     numbered = takewhile(group.attrs.__contains__, (f"{attribute}{index}" for index in count()))
     parts = [attribute] if attribute in group.attrs else list(numbered)
     if not parts:
@@ -144,7 +145,7 @@ def _name_list(group: h5py.Group, attribute: str) -> list[str] | None:
 
 
 def _listed_arrays(parent: h5py.Group, layer: str, unread: dict[str, h5py.Dataset]) -> NamedArrays:
-    """Each is taken out of `unread`, so that no list can have one array read many times."""
+    """Return a layer's arrays. Each leaves `unread`, so that no list can have one read many times."""
     group = parent.get(layer) if is_storable(layer) else None
     if not isinstance(group, h5py.Group):
         raise InputError(f"the weights of layer {layer!r} are listed but not stored")
@@ -168,7 +169,7 @@ def _walked_arrays(file: h5py.File) -> dict[str, Array]:
 
 
 def _weight_array(dataset: h5py.Dataset) -> Array:
-    """HDF5 has no bfloat16, so Keras stores it as opaque pairs of bytes."""
+    """Return its values. HDF5 has no bfloat16, so Keras stores that as opaque pairs of bytes."""
     if dataset.shape and dataset.dtype == np.dtype("V2"):
         return from_bfloat16(dataset[()])
     return read_array(dataset)

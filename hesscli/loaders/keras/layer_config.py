@@ -6,15 +6,9 @@ from typing import Any
 from hesscli.errors import UnsupportedError
 from hesscli.loaders import limits
 from hesscli.loaders.json_values import flag, number
-from hesscli.loaders.keras.serialized import (
-    Config,
-    class_and_config,
-    decoded,
-    function_name,
-    user_code,
-)
+from hesscli.loaders.keras.layers import KINDS, weight_names
+from hesscli.loaders.keras.serialized import Config, class_and_config, decoded, function_name, user_code
 from hesscli.loaders.keras.writer import Writer
-from hesscli.network.layers import KINDS, weight_names
 from hesscli.network.records import Layer, Penalty, Reduction
 
 # Keys that any layer may have, and that leave its function alone. Constraints act only after a training step.
@@ -49,7 +43,7 @@ def read_layer(name: str, class_name: str, config: Config, writer: Writer, depth
                 name, *class_and_config(value, f"the {key} of {what}"), writer, depth + 1
             )
             options[key] = _as_option(wrapped[key])
-        elif key in KINDS[kind].defaults:
+        elif key in KINDS[kind].options:
             is_activation = key.endswith("activation") and value is not None
             options[key] = _activation(name, value, writer, depth) if is_activation else decoded(value)
         elif not (value is None or _is_common(key) or KINDS[kind].ignores(key)):
@@ -145,7 +139,7 @@ def _as_option(layer: Layer) -> Config:
 
 
 def _with_directions(layer: Layer, wrapped: dict[str, Layer]) -> Layer:
-    """A Bidirectional takes its penalties, and may take its being frozen, from the layers that it wraps."""
+    """Return a Bidirectional with the penalties of the layers that it wraps, and frozen if they are."""
     forward = wrapped["layer"]
     directions = {"forward": forward, "backward": wrapped.get("backward_layer", forward)}
     if any(inner.activity_penalty for inner in directions.values()):

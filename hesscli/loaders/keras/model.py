@@ -1,21 +1,22 @@
 """From what a container holds to a model's records."""
 
+from dataclasses import replace
+
+from hesscli.errors import UnsupportedError
 from hesscli.loaders.assembly import assembled
 from hesscli.loaders.keras.architecture import read_architecture
 from hesscli.loaders.keras.compiled import with_losses
 from hesscli.loaders.keras.containers import ListedWeights, Saved
-from hesscli.loaders.keras.layouts import in_tensorflow_layout
-from hesscli.loaders.keras.listed_weights import attach_listed
+from hesscli.loaders.keras.lowering import lower_at_any_length
 from hesscli.loaders.keras.tree import leaves
-from hesscli.loaders.keras.unknown_version import require_known_version
-from hesscli.loaders.keras.walked_weights import attach_walked
+from hesscli.loaders.keras.weights import attach_listed, attach_walked, in_tensorflow_layout
 from hesscli.loaders.keras.wiring import flattened
-from hesscli.loaders.keras.writer import identify_writer
+from hesscli.loaders.keras.writer import Writer, identify_writer
 from hesscli.network.records import Model
 
 
 def keras_model(saved: Saved) -> Model:
-    """Read the config as a tree of nested models, hang the arrays on its leaves, and flatten it."""
+    """Return the records: read the config as a tree, hang the arrays on its leaves, and flatten it."""
     writer = identify_writer(saved.config, saved.version, saved.backend)
     tree = read_architecture(saved.config, writer)
     if isinstance(saved.weights, ListedWeights):
@@ -27,3 +28,33 @@ def keras_model(saved: Saved) -> Model:
     model = assembled(flattened(tree, writer, f"Keras {writer.label}, {saved.container}"))
     require_known_version(model, writer)
     return with_losses(model, list(tree.outputs), saved.compiled, writer)
+
+
+def require_known_version(model: Model, writer: Writer) -> None:
+    """Refuse to guess among the versions that could have written a model, if their numbers differ."""
+    if writer.oldest is None or writer.oldest == writer.version:
+        return
+    penalised = any(layer.activity_penalty for layer in model.layers)
+    masked = any(layer.kind == "Masking" or layer.options.get("mask_zero") for layer in model.layers)
+    oldest = writer._replace(version=writer.oldest)
+    if penalised and oldest.sums_activity_penalties != writer.sums_activity_penalties:
+        difference = "scale its activity penalty"
+    elif masked and _operations(model, oldest) != _operations(model, writer):
+        difference = "carry its masks"
+    else:
+        return
+    first, last = (".".join(map(str, version)) for version in (writer.oldest, writer.version))
+    raise UnsupportedError(
+        f"the architecture may come from Keras {first} to {last}, which {difference} differently; add the"
+        f' version that trained it to the JSON\'s outer object, such as "keras_version": "{last}.0"'
+    )
+
+
+def _operations(model: Model, writer: Writer) -> object:
+    """Return what the outputs are computed from, in a form that can be compared."""
+    version = {"keras_version": list(writer.version)}
+    layers = tuple(replace(layer, options={**layer.options, **version}) for layer in model.layers)
+    network = lower_at_any_length(replace(model, layers=layers))
+    ends = [node for output in network.outputs for node in (output.node, output.mask) if node is not None]
+    graph = network.graph.pruned(ends)
+    return len(ends), [(type(graph.nodes[step].op), graph.nodes[step].shape) for step in graph.steps]

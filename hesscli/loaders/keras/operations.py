@@ -1,15 +1,15 @@
 """Arithmetic on tensors, which Keras records as layers without weights in three different ways."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from hesscli.errors import UnsupportedError
 from hesscli.loaders.json_values import constant_array, malformed, typed
 from hesscli.loaders.keras.layer_config import read_layer
-from hesscli.loaders.keras.nodes import Node, read_nodes
-from hesscli.loaders.keras.serialized import Config, class_and_config
+from hesscli.loaders.keras.layers import KINDS
+from hesscli.loaders.keras.options import listed
+from hesscli.loaders.keras.serialized import Config, InboundNode, class_and_config, read_nodes
+from hesscli.loaders.keras.tree import Leaf, Member
 from hesscli.loaders.keras.writer import Writer
-from hesscli.network.layers import KINDS
-from hesscli.network.records import Layer
 
 # The graph operations that tf.keras recorded up to TensorFlow 2.3: the function that later versions record
 # for each, and its keywords for the operands after the first.
@@ -31,13 +31,8 @@ _GRAPH_OPERATIONS = {
 }
 
 
-class Operation(NamedTuple):
-    layer: Layer
-    nodes: list[Node]
-
-
-def read_operation(name: str, entry: Config, writer: Writer) -> Operation | None:
-    """None if the entry is a layer or a model."""
+def read_operation(name: str, entry: Config, writer: Writer) -> Member | None:
+    """Return the member for a bare operation, or None if the entry is a layer or a model."""
     class_name, what = entry["class_name"], f"layer {name!r}"
     in_keras_2 = class_name in ("TFOpLambda", "SlicingOpLambda", "TensorFlowOpLayer")
     if not (in_keras_2 or (writer.keras_3 and _is_keras_3_operation(entry))):
@@ -48,37 +43,36 @@ def read_operation(name: str, entry: Config, writer: Writer) -> Operation | None
         kind = f"ops.{class_name}"
     elif class_name == "TensorFlowOpLayer":
         definition = typed(config.get("node_def"), dict, f"the node_def of {what}")
-        function, *names = _GRAPH_OPERATIONS.get(
-            str(definition.get("op")), (f"raw_ops.{definition.get('op')}",)
-        )
+        op = str(definition.get("op"))
+        function, *names = _GRAPH_OPERATIONS.get(op, (f"raw_ops.{op}",))
         kind = f"tf.{function}"
         if kind in KINDS:
-            nodes = [
-                _graph_node(node, definition, config.get("constants", {}), names, what) for node in nodes
-            ]
+            constants = config.get("constants", {})
+            nodes = [_graph_node(node, definition, constants, names, what) for node in nodes]
     else:
         kind = f"tf.{config.get('function')}"
     if kind not in KINDS:
         raise UnsupportedError(
             f"{what} is the tensor operation {kind!r}, which hesscli does not read; see docs/layers.md"
         )
-    return Operation(read_layer(name, kind, {} if in_keras_2 else config, writer), nodes)
+    layer = read_layer(name, kind, {} if in_keras_2 else config, writer)
+    return Member(name, class_name, Leaf(layer, name), nodes)
 
 
 def _is_keras_3_operation(entry: Config) -> bool:
-    """HDF5 names no modules, but there the Add layer has a `trainable` flag and the addition has none."""
+    """Return whether it is one. HDF5 names no modules, but there only a layer has a `trainable` flag."""
     if "module" in entry:
         return str(entry["module"]).startswith(("keras.src.ops", "keras.ops"))
     config = entry.get("config")
     return f"ops.{entry['class_name']}" in KINDS and isinstance(config, dict) and "trainable" not in config
 
 
-def _graph_node(node: Node, definition: Config, constants: Any, names: list[str], what: str) -> Node:
-    """The tensors are stored apart from the constant operands, which are keyed by their positions."""
+def _graph_node(
+    node: InboundNode, definition: Config, constants: Any, names: list[str], what: str
+) -> InboundNode:
+    """Return the call with its constant operands, which are stored apart and keyed by their positions."""
     constants = typed(constants, dict, f"the constants of {what}")
-    tensors = [
-        x for argument in node.arguments for x in (argument if isinstance(argument, list) else [argument])
-    ]
+    tensors = [x for argument in node.arguments for x in listed(argument)]
     operands = []
     for position in range(len(tensors) + len(constants)):
         if str(position) in constants or not tensors:
@@ -92,4 +86,4 @@ def _graph_node(node: Node, definition: Config, constants: Any, names: list[str]
     keywords = dict(zip(names, operands[1:], strict=True))
     if typed(definition.get("attr", {}), dict, f"the attr of {what}").get("keep_dims") == {"b": True}:
         keywords["keepdims"] = True
-    return Node(operands[:1], keywords)
+    return InboundNode(operands[:1], keywords)

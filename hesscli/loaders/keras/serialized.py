@@ -1,4 +1,4 @@
-"""Keras's JSON encodings of objects, tuples, arrays and slices. An object is only ever read as data."""
+"""Keras's JSON encodings of objects, arrays, slices and calls. An object is only ever read as data."""
 
 import re
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ def is_object(value: Any) -> bool:
 
 
 def is_built_in(entry: Config) -> bool:
-    """Whether the class is Keras's own, as far as the file says. HDF5 files name no modules."""
+    """Return whether the class is Keras's own, as far as the file says. HDF5 files name no modules."""
     return "module" not in entry or bool(_KERAS_MODULE.match(str(entry["module"])))
 
 
@@ -37,7 +37,7 @@ def class_and_config(entry: Any, what: str) -> tuple[str, Config]:
 
 
 def function_name(entry: Any, what: str) -> str | None:
-    """The name of a function stored as text or as an object; None for any other object."""
+    """Return the name of a function stored as text or as an object; None for any other object."""
     if not is_object(entry):
         return typed(entry, str, what)
     if entry["class_name"] == "__lambda__":
@@ -62,7 +62,7 @@ def is_port(value: Any) -> bool:
 
 
 def decoded(value: Any, arrays: bool = False) -> Any:
-    """Plain JSON, with a `Port` for each tensor. Constants stay lists unless `arrays` is set."""
+    """Return plain JSON, with a `Port` for each tensor. Constants stay lists unless `arrays` is set."""
     if isinstance(value, list):
         return [decoded(item, arrays) for item in value]
     if not isinstance(value, dict):
@@ -88,7 +88,7 @@ def decoded(value: Any, arrays: bool = False) -> Any:
 
 
 def flatten(structure: Any, path: tuple[str | int, ...] = ()) -> dict[tuple[str | int, ...], Any]:
-    """The leaves of nested lists and maps, by their paths, in Keras's order: a map's keys are sorted."""
+    """Return the leaves of nested lists and maps by path, in Keras's order: a map's keys are sorted."""
     if isinstance(structure, list) and not is_port(structure):
         children: Any = enumerate(structure)
     elif isinstance(structure, dict) and not is_object(structure):
@@ -96,3 +96,47 @@ def flatten(structure: Any, path: tuple[str | int, ...] = ()) -> dict[tuple[str 
     else:
         return {path: structure}
     return {at: leaf for key, child in children for at, leaf in flatten(child, (*path, key)).items()}
+
+
+class InboundNode(NamedTuple):
+    arguments: list[Any]
+    keywords: Config
+
+
+def read_nodes(inbound: Any, what: str, is_operation: bool) -> list[InboundNode]:
+    what = f"the inbound_nodes of {what}"
+    return [_node(node, what, is_operation) for node in typed(inbound, list, what)]
+
+
+def _node(node: Any, what: str, is_operation: bool) -> InboundNode:
+    if isinstance(node, dict) and node.keys() == {"args", "kwargs"}:
+        node = decoded(node, arrays=True)
+        return InboundNode(typed(node["args"], list, what), typed(node["kwargs"], dict, what))
+    # The old form holds the first argument alone, and each tensor in it repeats the keywords.
+    keywords: Config = {}
+    first = _first_argument(decoded(node), keywords, what)
+    if isinstance(first, list) and len(first) == 1 and not is_operation:
+        first = first[0]
+    return InboundNode([first], {key: _with_ports(value) for key, value in keywords.items()})
+
+
+def _first_argument(value: Any, keywords: Config, what: str) -> Any:
+    if isinstance(value, dict):
+        return {key: _first_argument(item, keywords, what) for key, item in value.items()}
+    if not (typed(value, list, what) and isinstance(value[0], str)):
+        return [_first_argument(item, keywords, what) for item in value]
+    if len(value) > 3:
+        keywords.update(typed(value[3] or {}, dict, what))
+    if len(value) >= 3 and value[:2] == ["_CONSTANT_VALUE", -1]:
+        return constant_array(value[2], what) if isinstance(value[2], list) else value[2]
+    if not is_port(value):
+        raise malformed(value, "[layer, call, output]", f"a tensor in {what}")
+    return Port(*value[:3])
+
+
+def _with_ports(value: Any) -> Any:
+    if is_port(value):
+        return Port(*value[:3])
+    if isinstance(value, dict):
+        return {key: _with_ports(item) for key, item in value.items()}
+    return [_with_ports(item) for item in value] if isinstance(value, list) else value

@@ -5,10 +5,8 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from hesscli.arrays import Array
-from hesscli.errors import InputError
-from hesscli.loaders.keras.nodes import Node
-from hesscli.loaders.keras.serialized import Port
-from hesscli.network.layers import weight_names
+from hesscli.loaders.keras.layers import weight_names
+from hesscli.loaders.keras.serialized import InboundNode, Port
 from hesscli.network.records import Layer
 
 Path = tuple[str | int, ...]  # of a tensor within a model's list or map of inputs or outputs
@@ -38,7 +36,7 @@ class Member:
     name: str
     class_name: str
     body: "Leaf | Tree | Placeholder"
-    nodes: list[Node] = field(default_factory=list)
+    nodes: list[InboundNode] = field(default_factory=list)
     wrappers: int = 0  # TimeDistributed, around the body
 
     @property
@@ -61,10 +59,3 @@ def leaves(body: Leaf | Tree | Placeholder) -> Iterator[Leaf]:
     elif isinstance(body, Tree):
         for member in body.members:
             yield from leaves(member.body)
-
-
-def wrong_array_count(what: str, expected: int, found: int) -> InputError:
-    return InputError(
-        f"{what} needs {expected} weight arrays, but {found} are stored for it:"
-        " the weights belong to another architecture, or it is a user class with a built-in name"
-    )

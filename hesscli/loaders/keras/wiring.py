@@ -9,8 +9,7 @@ from hesscli.errors import InputError
 from hesscli.loaders import limits
 from hesscli.loaders.assembly import checked_input, find_all, map_all, sorted_by_dependence
 from hesscli.loaders.json_values import typed
-from hesscli.loaders.keras.nodes import Node
-from hesscli.loaders.keras.serialized import Config, Port, flatten
+from hesscli.loaders.keras.serialized import Config, InboundNode, Port, flatten
 from hesscli.loaders.keras.tree import Leaf, Member, Placeholder, Tree, leaves
 from hesscli.loaders.keras.writer import Writer
 from hesscli.loaders.naming import Namer
@@ -39,7 +38,7 @@ def flattened(tree: Tree, writer: Writer, origin: str) -> Model:
 
 
 def _inlined_size(tree: Tree) -> tuple[int, int]:
-    """Calls and connections. Models that each call the next one twice are small only until inlined."""
+    """Return the counts of calls and connections, which can double with each level of nesting."""
     calls, connections = 0, len(tree.members) + len(tree.inputs) + len(tree.outputs)
     for member in tree.members:
         inner = _inlined_size(member.body) if isinstance(member.body, Tree) else (1, 0)
@@ -62,7 +61,7 @@ def _inputs(tree: Tree) -> tuple[Input, ...]:
 
 
 def _implied_inputs(tree: Tree, name: str) -> tuple[Input, ...]:
-    """For a Sequential that learnt its input's shape from a nested model, or from its first batch."""
+    """Return the input of a Sequential that learnt its shape from a nested model, or from its first batch."""
     if tree.sequential and len(tree.members) > 1 and not (first := tree.members[1]).wrappers:
         if isinstance(first.body, Tree):
             return _inputs(first.body)
@@ -72,7 +71,7 @@ def _implied_inputs(tree: Tree, name: str) -> tuple[Input, ...]:
 
 
 def _named_layers(tree: Tree, writer: Writer, taken: list[str]) -> dict[Leaf, Layer]:
-    """In the order of `trainable_weights`. Where names clash, a nested layer takes its models' names too."""
+    """Return the layers in the order of `trainable_weights`. A name that clashes takes its models' too."""
     found = [item for item in _walk(tree, writer, (), tree.trainable) if not item[0].tied]
     uses = Counter([*taken, *(leaf.layer.name for leaf, _, _ in found)])
     fresh = Namer(taken)
@@ -106,7 +105,7 @@ class _Inliner:
         self._layers, self._writer, self._fresh = layers, writer, fresh
 
     def inline(self, tree: Tree, tensors: list[Ref], inherited: Config) -> list[Ref]:
-        """Apply a model to tensors. `inherited` keywords go to each of its calls."""
+        """Return a model's outputs for these tensors. `inherited` keywords go to each of its calls."""
         if not tree.sequential and len(tensors) != len(tree.inputs):
             raise InputError(f"a nested model takes {len(tree.inputs)} inputs, but is given {len(tensors)}")
         given = [tensors] if tree.sequential else [[tensor] for tensor in tensors]
@@ -120,11 +119,11 @@ class _Inliner:
         for key in sorted_by_dependence(reads, lambda key: key[0]):
             if key in nodes:
                 node = map_all(nodes[key], Port, lambda port: _tensor(results, numbering.call(port), port))
-                results[key] = self._apply(members[key[0]], Node(*node), inherited)
+                results[key] = self._apply(members[key[0]], InboundNode(*node), inherited)
         ends = [_tensor(results, numbering.end(port), port) for port in tree.outputs.values()]
         return find_all(ends, Ref)
 
-    def _apply(self, member: Member, node: Node, inherited: Config) -> Result:
+    def _apply(self, member: Member, node: InboundNode, inherited: Config) -> Result:
         inherited = dict(inherited)
         if member.wrappers:
             inherited["time_distributed"] = inherited.get("time_distributed", 0) + member.wrappers
@@ -179,7 +178,7 @@ class _CallNumbering:
         return key
 
     def _as_inner(self, port: Port) -> Port:
-        """Keras 3 counts a nested Functional's calls from 1 in `output_layers`, and from 0 elsewhere."""
+        """Return the port counted from 0. In `output_layers`, Keras 3 counts a nested Functional's from 1."""
         member = self._members.get(port.layer)
         shifted = self._keras_3 and member is not None and member.class_name == "Functional"
         return port._replace(call=port.call - shifted)
@@ -198,7 +197,7 @@ def _tensor(results: dict[CallId, Result], key: CallId, port: Port) -> Ref | lis
     return result[port.output]
 
 
-def _nested_inputs(member: Member, tree: Tree, node: Node) -> list[Ref]:
+def _nested_inputs(member: Member, tree: Tree, node: InboundNode) -> list[Ref]:
     argument: Any = node.arguments[0] if node.arguments else node.keywords.get("inputs")
     # A map of tensors goes by the keys of the model's inputs, or else by their names.
     keys = [

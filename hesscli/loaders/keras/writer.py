@@ -45,7 +45,7 @@ def identify_writer(config: Any, version: Any, backend: Any) -> Writer:
 
 
 def _inferred_writer(config: Any) -> Writer:
-    """Keras 3's `to_json` records no version, but the keys that it writes narrow it down."""
+    """Return the writer by the config's keys, since Keras 3's `to_json` records no version."""
     text = json.dumps(config)
     if re.search(r'"(W_regularizer|nb_filter|inner_activation)":', text):
         raise UnsupportedError(f"it was written by Keras 1, which is not read; {KERAS_1_ADVICE}")

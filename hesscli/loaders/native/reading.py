@@ -11,9 +11,9 @@ from hesscli.loaders import limits
 from hesscli.loaders.assembly import checked_input, checked_loss, checked_reduction
 from hesscli.loaders.hdf5 import arrays_in, read_array, read_attribute, read_attributes
 from hesscli.loaders.json_values import flag, malformed, number, parse_json, typed
+from hesscli.loaders.keras.layers import kind_of
 from hesscli.loaders.naming import Namer, activation_name, snake_case
 from hesscli.loaders.native import spelling
-from hesscli.network.layers import kind_of
 from hesscli.network.loss_choice import OPTIONS
 from hesscli.network.records import Call, Input, Layer, LossSpec, Model, Output, Penalty, Ref
 
@@ -70,7 +70,7 @@ def _attributes(node: h5py.Group, allowed: Collection[str] | None = None) -> Att
 
 
 def _numbered(file: h5py.File, name: str) -> list[h5py.Group]:
-    """The groups /name/0, /name/1, ..., in numerical order."""
+    """Return the groups /name/0, /name/1, ..., in numerical order."""
     if name not in file:
         return []
     parent = file[name]
@@ -124,7 +124,7 @@ def _layer(group: h5py.Group, entry: Attributes) -> Layer:
         options["activation"] = activation_name(options["activation"])
     if layer.kind == "Dense" and "bias" in weights and weights["bias"].shape[:-1] == (1,):
         weights["bias"] = weights["bias"][0]  # a row, as NumPy code often keeps it
-    if "use_bias" in kind_of(layer).defaults:
+    if "use_bias" in kind_of(layer).options:
         options.setdefault("use_bias", any(key.rpartition("/")[2] == "bias" for key in weights))
     return replace(
         layer,
@@ -180,7 +180,7 @@ def _inputs(file: h5py.File, root: Attributes, first: Layer | None, taken: list[
 
 
 def _implied_shape(file: h5py.File, first: Layer | None) -> list[int]:
-    """That of /data/x, unless a first dense layer says otherwise; then the rows may yet be reshaped."""
+    """Return the shape of /data/x, unless a first dense layer says otherwise and the rows may be reshaped."""
     rows = file.get("data/x")
     stored = list(rows.shape[1:]) if isinstance(rows, h5py.Dataset) and rows.shape else None
     if first is not None and first.kind == "Dense":

@@ -1,13 +1,14 @@
 """What reader and writer agree on: the reserved attributes, and how tensors and arguments are spelt."""
 
 import inspect
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 
+from hesscli.loaders.assembly import map_all
 from hesscli.loaders.json_values import constant_array, typed
-from hesscli.network.layers import kind_of
+from hesscli.loaders.keras.layers import kind_of
 from hesscli.network.records import Layer, Ref
 
 FORMAT = 1
@@ -25,7 +26,7 @@ RECORDS |= {"accuracy", "final_loss", "val_loss"}
 
 
 def is_remark(attribute: str) -> bool:
-    """Whether an attribute is only for people to read."""
+    """Return whether an attribute is only for people to read."""
     return attribute in _REMARKS or attribute.startswith(("note", "_"))
 
 
@@ -34,7 +35,7 @@ def spell_tensor(ref: Ref) -> str:
 
 
 def read_tensor(text: Any, names: Collection[str]) -> Ref:
-    """`lstm:1` is the second output of `lstm`, unless something has that very name."""
+    """Return the tensor named. `lstm:1` is the second output of `lstm`, unless something has that name."""
     source, _, output = typed(text, str, "a tensor's name").rpartition(":")
     if text not in names and source and output.isdecimal() and len(output) < 10:
         return Ref(source, int(output))
@@ -42,22 +43,15 @@ def read_tensor(text: Any, names: Collection[str]) -> Ref:
 
 
 def arguments_from_inputs(layer: Layer, inputs: Sequence[Ref]) -> list[Any]:
-    """Several inputs are one list, as for Add, unless the layer needs them apart, as attention does."""
+    """Return the inputs as one list, as for Add, unless the layer needs them apart, as attention does."""
     operands = list(inspect.signature(kind_of(layer).lower).parameters.values())[2:]
     required = [p for p in operands if p.kind != p.VAR_KEYWORD and p.default is p.empty]
     return list(inputs) if len(inputs) == 1 or len(required) > 1 else [list(inputs)]
 
 
 def spell_argument(argument: Any) -> Any:
-    if isinstance(argument, Ref):
-        return {"tensor": spell_tensor(argument)}
-    if isinstance(argument, np.ndarray | np.generic):
-        return {"array": argument.tolist()}
-    if isinstance(argument, list | tuple):
-        return [spell_argument(item) for item in argument]
-    if isinstance(argument, Mapping):
-        return {key: spell_argument(item) for key, item in argument.items()}
-    return argument
+    spelt = map_all(argument, Ref, lambda ref: {"tensor": spell_tensor(ref)})
+    return map_all(spelt, (np.ndarray, np.generic), lambda array: {"array": array.tolist()})
 
 
 def read_argument(value: Any, names: Collection[str]) -> Any:

@@ -56,7 +56,7 @@ def _write_graph(file: h5py.File, model: Model) -> None:
 
 
 def _entries(model: Model) -> Iterator[tuple[dict[str, Any], Mapping[str, Array]]]:
-    """Each layer with its first call, in the order of the weights; then the calls that share a layer."""
+    """Yield each layer with its first call, in the order of the weights; then the calls that share one."""
     layers = {layer.name: layer for layer in model.layers}
     calls = {call.name: call for call in model.calls}
     for layer in model.layers:
@@ -84,7 +84,7 @@ def _layer_attributes(layer: Layer) -> dict[str, Any]:
 
 
 def _suits_an_attribute(value: Any) -> bool:
-    """Whether HDF5 gives the value back as it was."""
+    """Return whether HDF5 gives the value back as it was."""
     if isinstance(value, list | tuple):
         return len(value) <= _LONGEST_LIST and {type(item) for item in value} in ({int}, {float})
     return is_storable(value) if isinstance(value, str) else isinstance(value, int | float)

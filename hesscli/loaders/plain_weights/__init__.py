@@ -24,8 +24,7 @@ from hesscli.loaders.hdf5 import arrays_in, open_hdf5, read_array
 from hesscli.loaders.naming import activation_name
 from hesscli.loaders.plain_weights import pairing
 from hesscli.loaders.plain_weights.pairing import Chain, KernelLayout, Pair, described
-from hesscli.network.records import Model
-from hesscli.network.stacks import dense_stack
+from hesscli.network.records import Model, dense_stack
 from hesscli.spelling import option, retry_with
 
 _SAFETENSORS_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "I64": "<i8", "I32": "<i4", "BOOL": "?"}

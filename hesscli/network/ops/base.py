@@ -8,14 +8,17 @@ A tangent that is zero is None, never an array. No rule may write into an array 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import reduce
-from typing import Any
+from functools import partial, reduce, wraps
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
-from hesscli.arrays import Array
+from hesscli.arrays import Array, Shape
 
+Arguments = ParamSpec("Arguments")
+Made = TypeVar("Made")
 Tangents = Sequence[Array | None]
+Rule = Callable[[Array, Any], Array]
 NO_ARRAY: Array = np.empty(0)
 
 
@@ -31,7 +34,7 @@ class OpState:
     memo: dict[str, Array] = field(default_factory=dict)
 
     def once(self, name: str, compute: Callable[[], Array]) -> Array:
-        """Keep a factor that every tangent shares."""
+        """Return a factor that every tangent shares, computing it the first time."""
         if name not in self.memo:
             self.memo[name] = compute()
         return self.memo[name]
@@ -45,24 +48,37 @@ class Op(ABC):
     keeps_channels = False  # one input, and output channel c reads only input channel c mod C
 
     def branch(self, inputs: Sequence[Array]) -> Array | None:
-        """Which smooth branch the inputs are on; None for a smooth op."""
+        """Return which smooth branch the inputs are on; None for a smooth op."""
         return None
 
     @abstractmethod
     def forward(self, state: OpState) -> Array:
-        """y on `state.branch`, continued smoothly if the inputs have left that branch."""
+        """Return y on `state.branch`, continued smoothly if the inputs have left that branch."""
 
     @abstractmethod
     def tangent(self, state: OpState, tangents: Tangents) -> Array:
-        """R(y) = sum_i J_i R(x_i). At least one tangent is present."""
+        """Return R(y) = sum_i J_i R(x_i). At least one tangent is present."""
 
     @abstractmethod
-    def transpose(self, state: OpState, cotangent: Array, towards: int) -> Array:
-        """J_towards^T cotangent."""
+    def transpose(self, state: OpState, cotangent: Array, towards: int, /) -> Array:
+        """Return J_towards^T cotangent."""
 
     def curvature(self, state: OpState, tangents: Tangents, towards: int) -> Array | None:
-        """R(J_towards)^T d, with d = `state.cotangent`: the op's own second-order term."""
+        """Return R(J_towards)^T d, with d = `state.cotangent`: the op's own second-order term."""
         return None
+
+    @abstractmethod
+    def squared_transpose(self, state: OpState, diagonal: Array, towards: int, /) -> Array:
+        """Return (J * J)^T D plus the diagonal of `curvature`, for a diagonal D of d2E/dy2 (Bishop 5.81)."""
+
+
+class NotDifferentiable(Op):
+    """An op that has no derivative with respect to its inputs, so that no pass asks for one."""
+
+    def tangent(self, *arguments: Any) -> Array:
+        raise AssertionError("this op's inputs have no tangents or cotangents")
+
+    transpose = squared_transpose = tangent
 
 
 class Linear(Op):
@@ -84,8 +100,14 @@ class Linear(Op):
         return self.apply_transpose(cotangent)
 
 
+class Copying(Linear):
+    """A linear op that only copies and adds: A holds zeros and ones, so A * A = A."""
+
+    squared_transpose = Linear.transpose
+
+
 class Bilinear(Op):
-    """y = B(x_0, x_1). It states B and its two transposes; the product rule gives the rest."""
+    """y = B(x_0, x_1). It states B and its transposes; the product rule gives its tangent and curvature."""
 
     curved = True
 
@@ -94,7 +116,7 @@ class Bilinear(Op):
 
     @abstractmethod
     def apply_transpose(self, y: Array, other: Array, towards: int) -> Array:
-        """The transpose towards one operand, with the other one held."""
+        """Return the transpose towards one operand, with the other one held."""
 
     def forward(self, state: OpState) -> Array:
         return self.apply(*state.inputs)
@@ -118,11 +140,81 @@ class Bilinear(Op):
         return self.apply_transpose(state.cotangent, other, towards)
 
 
+class PickledAsCall:
+    """An object that holds closures, which `pickle` cannot store. It stores the call that made the object."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (
+            (vars(self)["call"], ()) if "call" in vars(self) else (object.__new__, (type(self),), vars(self))
+        )
+
+
+def pickled_as_call(factory: Callable[Arguments, Made]) -> Callable[Arguments, Made]:
+    """Return the factory, recording each call on the `PickledAsCall` that it gives."""
+
+    @wraps(factory)
+    def make(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Made:
+        made = factory(*arguments, **keywords)
+        vars(made)["call"] = partial(make, *arguments, **keywords)
+        return made
+
+    return make
+
+
+@dataclass(frozen=True, eq=False)
+class Elementwise(Op, PickledAsCall):
+    """f, f' and f'' as functions of (x, branch), where branch = `find_branch(x)` or that of an earlier x."""
+
+    name: str
+    value: Rule
+    derivative: Rule
+    second_derivative: Rule | None = None  # f''; None where it is zero on every branch
+    find_branch: Callable[[Array], Array] | None = None
+    keeps_channels = True
+
+    @property
+    def curved(self) -> bool:  # type: ignore[override]
+        return self.second_derivative is not None
+
+    def branch(self, inputs: Sequence[Array]) -> Array | None:
+        return None if self.find_branch is None else self.find_branch(inputs[0])
+
+    def forward(self, state: OpState) -> Array:
+        return self.value(state.inputs[0], state.branch)
+
+    def tangent(self, state: OpState, tangents: Tangents) -> Array:
+        return self.transpose(state, only(tangents), 0)
+
+    def transpose(self, state: OpState, cotangent: Array, towards: int) -> Array:
+        return cotangent * state.once("derivative", lambda: self.derivative(state.inputs[0], state.branch))
+
+    def curvature(self, state: OpState, tangents: Tangents, towards: int) -> Array | None:
+        second_derivative, cotangent = self.second_derivative, state.cotangent
+        if second_derivative is None or cotangent is None:
+            return None
+        return only(tangents) * state.once(
+            "second_derivative", lambda: cotangent * second_derivative(state.inputs[0], state.branch)
+        )
+
+    def squared_transpose(self, state: OpState, diagonal: Array, towards: int) -> Array:
+        carried = self.transpose(state, self.transpose(state, diagonal, 0), 0)
+        return sum_present([carried, self.curvature(state, [np.ones(diagonal.shape)], 0)])
+
+
 def only(tangents: Tangents) -> Array:
-    """The first input's tangent, where the caller knows that it is present."""
+    """Return the first input's tangent, where the caller knows that it is present."""
     assert tangents[0] is not None
     return tangents[0]
 
 
 def sum_present(arrays: Tangents) -> Array:
     return reduce(np.add, (array for array in arrays if array is not None))
+
+
+def diagonal_along(matvec: Callable[[Array], Array], shape: Shape, axis: int) -> Array:
+    """Return the diagonal, of `shape`, of a linear map that couples entries only along one negative axis."""
+    diagonal = np.zeros(shape)
+    for index in range(shape[axis]):
+        unit = (np.arange(shape[axis]) == index).reshape(-1, *(1,) * (-axis - 1))
+        diagonal += unit * matvec(np.broadcast_to(unit.astype(float), shape))
+    return diagonal

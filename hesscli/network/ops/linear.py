@@ -3,21 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from math import prod
 from typing import Any
 
 import numpy as np
 
 from hesscli.arrays import Array, Shape
-from hesscli.network.ops.base import Linear, Op, OpState, Tangents, sum_present
-
-
-def reshaped(x: Array, old: Shape, new: Shape) -> Array:
-    """(..., *old, N) to (..., *new, N)."""
-    return x.reshape(*x.shape[: -len(old) - 1], *new, x.shape[-1])
+from hesscli.network.ops.base import Copying, Linear, Op, OpState, Tangents, sum_present
 
 
 def zeros_like_with(x: Array, shape: Shape) -> Array:
-    """Zeros with x's leading and sample axes, and `shape` between them."""
+    """Return zeros with x's leading and sample axes, and `shape` between them."""
     return np.zeros((*x.shape[: -len(shape) - 1], *shape, x.shape[-1]))
 
 
@@ -32,6 +28,8 @@ class Add(Op):
 
     def transpose(self, state: OpState, cotangent: Array, towards: int) -> Array:
         return cotangent
+
+    squared_transpose = transpose
 
 
 class Concatenate(Op):
@@ -56,6 +54,8 @@ class Concatenate(Op):
     def transpose(self, state: OpState, cotangent: Array, towards: int) -> Array:
         return cotangent[self.parts[towards]]
 
+    squared_transpose = transpose
+
 
 @dataclass(eq=False)
 class Scale(Linear):
@@ -75,60 +75,34 @@ class Scale(Linear):
     def apply_transpose(self, y: Array) -> Array:
         return self.apply(y)
 
-
-@dataclass(eq=False)
-class Reshape(Linear):
-    old: Shape
-    new: Shape
-
-    def __post_init__(self) -> None:
-        self.keeps_channels = self.old[0] == self.new[0]
-
-    def apply(self, x: Array) -> Array:
-        return reshaped(x, self.old, self.new)
-
-    def apply_transpose(self, y: Array) -> Array:
-        return reshaped(y, self.new, self.old)
+    def squared_transpose(self, state: OpState, diagonal: Array, towards: int) -> Array:
+        return self.apply(self.apply(diagonal))
 
 
-class Permute(Linear):
-    def __init__(self, order: Sequence[int]) -> None:
-        """Output axis k is input axis order[k], both counted from the channel axis."""
-        self.keeps_channels = order[0] == 0
-        self.order = tuple(order)
-        self.inverse = tuple(int(axis) for axis in np.argsort(order))
+class Rearrange(Copying):
+    """Reshape `old` to `split`, put those axes in `order`, and reshape the result to `new`."""
+
+    def __init__(self, old: Shape, split: Shape, order: Shape, new: Shape) -> None:
+        self.old, self.split, self.order, self.new = old, split, order, new
+        self.permuted = tuple(split[axis] for axis in order)
+        self.inverse = tuple(map(order.index, range(len(order))))
+        # The channel may take in other axes, as long as it is the fastest of them.
+        self.keeps_channels = split[0] == old[0] and prod(self.permuted[: self.inverse[0] + 1]) == new[0]
 
     def apply(self, x: Array) -> Array:
-        return self._permuted(x, self.order)
+        return self._moved(x, self.old, self.split, self.order, self.new)
 
     def apply_transpose(self, y: Array) -> Array:
-        return self._permuted(y, self.inverse)
+        return self._moved(y, self.new, self.permuted, self.inverse, self.old)
 
     @staticmethod
-    def _permuted(x: Array, order: Shape) -> Array:
-        lead = x.ndim - len(order) - 1
-        return x.transpose(*range(lead), *(lead + axis for axis in order), -1)
+    def _moved(x: Array, old: Shape, split: Shape, order: Shape, new: Shape) -> Array:
+        lead, samples = x.shape[: -len(old) - 1], x.shape[-1]
+        axes = (*range(len(lead)), *(len(lead) + axis for axis in order), -1)
+        return x.reshape(*lead, *split, samples).transpose(axes).reshape(*lead, *new, samples)
 
 
-class Fold(Linear):
-    """Merge the first `count` position axes into the channel axis, as its slower part."""
-
-    keeps_channels = True
-
-    def __init__(self, shape: Shape, count: int) -> None:
-        order = (*range(1, count + 1), 0, *range(count + 1, len(shape)))
-        self.permute = Permute(order)
-        self.split = tuple(shape[axis] for axis in order)
-        self.merged = (int(np.prod(shape[: count + 1])), *shape[count + 1 :])
-
-    def apply(self, x: Array) -> Array:
-        return reshaped(self.permute.apply(x), self.split, self.merged)
-
-    def apply_transpose(self, y: Array) -> Array:
-        return self.permute.apply_transpose(reshaped(y, self.merged, self.split))
-
-
-class Slice(Linear):
+class Slice(Copying):
     """Part of a value. The backward pass adds its transpose in place, through `part`."""
 
     def __init__(self, shape: Shape, slices: Sequence[slice]) -> None:
@@ -146,7 +120,7 @@ class Slice(Linear):
 
 
 @dataclass(eq=False)
-class Sum(Linear):
+class Sum(Copying):
     """Sum `shape` down to `reduced`, which has ones on the summed axes."""
 
     shape: Shape
@@ -165,13 +139,13 @@ class Sum(Linear):
 
 
 @dataclass(eq=False)
-class Transposed(Linear):
+class Transposed(Copying):
     """A^T as an op: broadcasting is a transposed sum, and zero padding a transposed slice."""
 
-    op: Linear
+    op: Slice | Sum
 
     def __post_init__(self) -> None:
-        self.keeps_channels = self.op.keeps_channels and not isinstance(self.op, Fold)
+        self.keeps_channels = self.op.keeps_channels
 
     def apply(self, x: Array) -> Array:
         return self.op.apply_transpose(x)
@@ -194,8 +168,11 @@ class AlongAxis(Linear):
     def apply_transpose(self, y: Array) -> Array:
         return (self.matrix.T @ y.swapaxes(self.axis, -2)).swapaxes(self.axis, -2)
 
+    def squared_transpose(self, state: OpState, diagonal: Array, towards: int) -> Array:
+        return AlongAxis(np.square(self.matrix), self.axis).apply_transpose(diagonal)
 
-class Windows(Linear):
+
+class Windows(Copying):
     """Sliding windows without padding: (C, *positions, N) to (C, taps, *placements, N)."""
 
     keeps_channels = True

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from hesscli.arrays import Array
-from hesscli.network.ops.base import Op, OpState, Tangents, only
+from hesscli.errors import InputError
+from hesscli.network.ops.base import NotDifferentiable, Op, OpState, Tangents, only
 
 
 def first_largest(x: Array, axis: int) -> Array:
-    """1.0 at the first largest entry along a negative axis, and 0.0 elsewhere."""
+    """Return 1.0 at the first largest entry along a negative axis, and 0.0 elsewhere."""
     largest = x == x.max(axis, keepdims=True)
     if np.count_nonzero(largest) * x.shape[axis] > x.size:
         positions = np.arange(x.shape[axis]).reshape(-1, *(1,) * (-axis - 1))
@@ -41,12 +42,15 @@ class Max(Op):
     def transpose(self, state: OpState, cotangent: Array, towards: int) -> Array:
         return cotangent * state.branch
 
+    def squared_transpose(self, state: OpState, diagonal: Array, towards: int) -> Array:
+        return diagonal * np.square(state.branch)
+
 
 @dataclass(eq=False)
-class Fixed(Op):
+class Fixed(NotDifferentiable):
     """A value without a derivative: a constant, a mask, a comparison."""
 
-    function: Callable[..., Array]
+    function: Callable[..., Array]  # no lambda, so that the op can be pickled
     differentiable = False
 
     def branch(self, inputs: Sequence[Array]) -> Array:
@@ -55,14 +59,26 @@ class Fixed(Op):
     def forward(self, state: OpState) -> Array:
         return state.branch
 
-    def tangent(self, state: OpState, tangents: Tangents) -> Array:
-        raise AssertionError("the passes do not enter an op that is not differentiable")
 
-    def transpose(self, state: OpState, cotangent: Array, towards: int) -> Array:
-        raise AssertionError("the passes do not enter an op that is not differentiable")
+@dataclass
+class TokenIds:
+    """Passes on ids that a table has. Those computed from an input can be checked only here."""
+
+    vocabulary: int
+
+    def __call__(self, values: Array) -> Array:
+        ids = np.trunc(values)
+        if (unknown := ids[~((ids >= 0) & (ids < self.vocabulary))]).size:
+            raise InputError(f"an embedding takes ids from 0 to {self.vocabulary - 1}, not {unknown[0]:g}")
+        return ids
+
+
+def for_each_sample(constant: Array, x: Array) -> Array:
+    """Return a constant (..., 1) as (..., N), for the N samples of x."""
+    return np.broadcast_to(constant, (*constant.shape[:-1], x.shape[-1]))
 
 
 def weighted_sum(x: Array, weights: Array, axis: int) -> Array:
-    """sum(x * weights) along a negative axis, without forming the product."""
+    """Return sum(x * weights) along a negative axis, without forming the product."""
     after = "abcdefgh"[: -axis - 1]
     return np.einsum(f"...k{after},...k{after}->...{after}", x, weights)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from hesscli.arrays import Array
-from hesscli.network.ops.base import Op, OpState, Tangents, only
+from hesscli.network.ops.base import Op, OpState, Tangents, diagonal_along, only, sum_present
 from hesscli.network.ops.selection import first_largest, weighted_sum
 
 
@@ -16,7 +16,7 @@ def softmax(x: Array, axis: int) -> Array:
 
 
 def log_softmax(x: Array, axis: int) -> Array:
-    """x - max - log1p(the others' share), so that the leader's log is not rounded to zero."""
+    """Return x - max - log1p(the others' share), so that the leader's log is not rounded to zero."""
     below = x - x.max(axis, keepdims=True)
     powers = np.exp(below)
     leaders = np.floor(powers)
@@ -34,19 +34,19 @@ class Distribution:
     axis: int
 
     def centred(self, t: Array) -> Array:
-        """t - <p, t>. Measured from the leader's t, the mean is a sum of small terms and cancels nothing."""
+        """Return t - <p, t>. From the leader's t, the mean is a sum of small terms and cancels nothing."""
         t = t - np.expand_dims(weighted_sum(t, self.leader, self.axis), self.axis)
         t -= np.expand_dims(weighted_sum(t, self.p, self.axis), self.axis)
         return t
 
     def jacobian_times(self, t: Array) -> Array:
-        """(diag p - p p^T) t."""
+        """Return (diag p - p p^T) t."""
         product = self.centred(t)
         product *= self.p
         return product
 
     def excess_over(self, y: Array) -> Array:
-        """p sum(y) - y. It sums to zero, so the leader's term is minus the sum of the others."""
+        """Return p sum(y) - y. It sums to zero, so the leader's term is minus the sum of the others."""
         others = (self.p * y.sum(self.axis, keepdims=True) - y) * (1 - self.leader)
         return others - self.leader * others.sum(self.axis, keepdims=True)
 
@@ -56,10 +56,28 @@ class Distribution:
 
 
 @dataclass(eq=False)
-class Softmax(Op):
+class Normalized(Op):
+    """An op that normalises exp(x) along one axis."""
+
     axis: int
     curved = True
 
+    def squared_transpose(self, state: OpState, diagonal: Array, towards: int) -> Array:
+        def matvec(t: Array) -> Array:
+            carried = self.transpose(state, diagonal * self.tangent(state, [t]), 0)
+            return sum_present([carried, self.curvature(state, [t], 0)])
+
+        return diagonal_along(matvec, diagonal.shape, self.axis)
+
+    def _distribution(self, state: OpState) -> Distribution:
+        leader = state.once("leader", lambda: first_largest(state.inputs[0], self.axis))
+        return Distribution(self._probabilities(state), leader, self.axis)
+
+    def _probabilities(self, state: OpState) -> Array:
+        return state.output
+
+
+class Softmax(Normalized):
     def forward(self, state: OpState) -> Array:
         return softmax(state.inputs[0], self.axis)
 
@@ -78,16 +96,8 @@ class Softmax(Op):
         centred *= state.once("centred", lambda: distribution.centred(cotangent))
         return distribution.jacobian_times(centred)
 
-    def _distribution(self, state: OpState) -> Distribution:
-        leader = state.once("leader", lambda: first_largest(state.inputs[0], self.axis))
-        return Distribution(state.output, leader, self.axis)
 
-
-@dataclass(eq=False)
-class LogSoftmax(Op):
-    axis: int
-    curved = True
-
+class LogSoftmax(Normalized):
     def forward(self, state: OpState) -> Array:
         return log_softmax(state.inputs[0], self.axis)
 
@@ -103,6 +113,5 @@ class LogSoftmax(Op):
         total = state.cotangent.sum(self.axis, keepdims=True)
         return -total * self._distribution(state).jacobian_times(only(tangents))
 
-    def _distribution(self, state: OpState) -> Distribution:
-        leader = state.once("leader", lambda: first_largest(state.inputs[0], self.axis))
-        return Distribution(state.once("p", lambda: np.exp(state.output)), leader, self.axis)
+    def _probabilities(self, state: OpState) -> Array:
+        return state.once("p", lambda: np.exp(state.output))

@@ -13,7 +13,7 @@ from math import prod
 import numpy as np
 
 from hesscli.arrays import Array, Shape
-from hesscli.network.ops.base import Op, OpState, Tangents
+from hesscli.network.ops.base import NotDifferentiable, Op, OpState, Tangents
 
 
 class WeightUse(Op):
@@ -30,18 +30,22 @@ class WeightUse(Op):
 
     @abstractmethod
     def apply(self, matrix: Array, inputs: Sequence[Array]) -> Array:
-        """The output for weights (..., I, G, J); for a tangent of the weights, its share of R(a)."""
+        """Return the output for weights (..., I, G, J); for a tangent of the weights, its share of R(a)."""
 
     @abstractmethod
     def weight_gradient(self, inputs: Sequence[Array], cotangent: Array) -> Array:
-        """sum over positions and samples of z[i, g] d[g, j]: (..., I, G, J)."""
+        """Return sum over positions and samples of z[i, g] d[g, j]: (..., I, G, J)."""
+
+    @abstractmethod
+    def weight_diagonal(self, inputs: Sequence[Array], diagonal: Array) -> Array:
+        """Return the same sum of z[i, g]^2 D[g, j], for a diagonal D of d2E/da2: (I, G, J)."""
 
     @abstractmethod
     def design(self, inputs: Sequence[Array], rows: slice) -> Array:
-        """Some rows of z, the bias's ones included: (..., rows, G, positions * N)."""
+        """Return some rows of z, the bias's ones included: (..., rows, G, positions * N)."""
 
     def flat(self, x: Array) -> Array:
-        """(..., C, *positions, N) to (..., C, positions * N)."""
+        """Return (..., C, positions * N) from (..., C, *positions, N)."""
         return x.reshape(*x.shape[: -len(self.positions) - 1], -1)
 
     def unflat(self, x: Array) -> Array:
@@ -69,12 +73,18 @@ class Affine(WeightUse):
     def transpose(self, state: OpState, cotangent: Array, towards: int) -> Array:
         return self.apply_transpose(state.matrix, cotangent, towards)
 
+    def squared_transpose(self, state: OpState, diagonal: Array, towards: int) -> Array:
+        return self.apply_transpose(np.square(state.matrix), diagonal, towards)
+
+    def weight_diagonal(self, inputs: Sequence[Array], diagonal: Array) -> Array:
+        return self.weight_gradient([np.square(z) for z in inputs], diagonal)
+
     def apply_transpose(self, matrix: Array, cotangent: Array, towards: int) -> Array:
         kernel = matrix[..., self.spans[towards], :, :].swapaxes(-3, -2)  # (..., G, I, J)
         return self._as_value(matrix_product(kernel, self._by_unit(cotangent)).swapaxes(-3, -2))
 
     def weight_gradient(self, inputs: Tangents, cotangent: Array, with_bias: bool = True) -> Array:
-        """With tangents as inputs, pass `with_bias=False`: the ones have no tangent."""
+        """Return z d^T. With tangents as inputs, pass `with_bias=False`: the ones have no tangent."""
         d = self._by_unit(cotangent)  # (..., G, J, M)
         grouped = [None if z is None else self._by_group(z) for z in inputs]  # (..., G, I, M)
         lead = max((x.shape[:-3] for x in (d, *grouped) if x is not None), key=len)
@@ -102,7 +112,7 @@ class Affine(WeightUse):
         return design
 
     def _times_inputs(self, matrix: Array, inputs: Tangents) -> Array:
-        """(..., G, J, M), in a new array."""
+        """Return the weights times the inputs, without the bias: (..., G, J, M), in a new array."""
         products = [
             matrix_product(matrix[..., span, :, :].swapaxes(-3, -2).mT, self._by_group(z))
             for span, z in zip(self.spans, inputs, strict=True)
@@ -125,7 +135,7 @@ class Affine(WeightUse):
         return self.unflat(x.reshape(*x.shape[:-3], -1, x.shape[-1]))
 
 
-class Lookup(WeightUse):
+class Lookup(WeightUse, NotDifferentiable):
     """An embedding: z is the one-hot code of the ids in a single input channel."""
 
     def __init__(self, matrix: int, matrix_shape: Shape, positions: Shape) -> None:
@@ -135,12 +145,6 @@ class Lookup(WeightUse):
     def apply(self, matrix: Array, inputs: Sequence[Array]) -> Array:
         return self.unflat(np.ascontiguousarray(matrix[..., self._ids(inputs), 0, :].mT))
 
-    def tangent(self, state: OpState, tangents: Tangents) -> Array:
-        raise AssertionError("ids have no tangent")
-
-    def transpose(self, state: OpState, cotangent: Array, towards: int) -> Array:
-        raise AssertionError("ids have no cotangent")
-
     def weight_gradient(self, inputs: Sequence[Array], cotangent: Array) -> Array:
         ids, d = self._ids(inputs), self.flat(cotangent)
         order = np.argsort(ids, kind="stable")
@@ -148,6 +152,9 @@ class Lookup(WeightUse):
         gradient = np.zeros((*d.shape[:-2], self.rows, 1, self.units))
         gradient[..., seen, 0, :] = np.add.reduceat(d[..., order], starts, axis=-1).mT
         return gradient
+
+    def weight_diagonal(self, inputs: Sequence[Array], diagonal: Array) -> Array:
+        return self.weight_gradient(inputs, diagonal)  # z is 0 or 1
 
     def design(self, inputs: Sequence[Array], rows: slice) -> Array:
         return (np.arange(self.rows)[rows, None, None] == self._ids(inputs)).astype(np.float64)
@@ -158,12 +165,12 @@ class Lookup(WeightUse):
 
 
 def matrix_product(left: Array, right: Array, out: Array | None = None) -> Array:
-    """left @ right. Over an inner axis of one, broadcasting is several times faster than BLAS."""
+    """Return left @ right. Over an inner axis of one, broadcasting is several times faster than BLAS."""
     return np.multiply(left, right, out=out) if left.shape[-1] == 1 else np.matmul(left, right, out=out)
 
 
 def _sum_over_samples(z: Array, d: Array) -> Array:
-    """z @ d^T for (..., G, I, M) and (..., G, J, M), as a single product where only one side is stacked."""
+    """Return z @ d^T for (..., G, I, M) and (..., G, J, M), as one product where only one side is stacked."""
     if z.shape[-3] > 1 or z.ndim == d.ndim:
         return z @ d.mT
     if z.ndim < d.ndim:

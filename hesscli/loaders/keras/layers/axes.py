@@ -1,0 +1,59 @@
+"""Keras's conventions for axes and constants, which count the samples."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from hesscli.arrays import Array
+from hesscli.errors import InputError, UnsupportedError
+from hesscli.loaders.keras.options import listed
+from hesscli.network.tensor import ShapeError, Tensor
+
+
+def axis_of(axis: int, rank: int) -> int:
+    """Return Keras's axis, which counts the samples as axis 0, for a tensor with `rank` other axes."""
+    if not -rank - 1 <= axis <= rank:
+        raise ShapeError(f"its input has no axis {axis}")
+    if axis % (rank + 1) == 0:
+        raise UnsupportedError("it works across the samples of a batch, so its result depends on the batches")
+    return axis % (rank + 1) - 1
+
+
+def axes_of(axes: int | Sequence[int], rank: int) -> list[int]:
+    """Return several of Keras's axes, in ascending order."""
+    found = sorted(axis_of(axis, rank) for axis in listed(axes))
+    if len(set(found)) < len(found):
+        raise InputError(f"the axes {axes} name one axis twice")
+    return found
+
+
+def require_rank(x: Tensor, rank: int) -> None:
+    if len(x.shape) != rank:
+        raise ShapeError(f"it takes rows with {rank} axes, not rows of shape {x.shape}")
+
+
+def as_array(value: Any) -> Array:
+    """Return a constant from a file."""
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise InputError("a constant's rows differ in length") from None
+    if array.dtype.kind not in "biuf" or array.size == 0 or not np.isfinite(array).all():
+        raise InputError("an operand is neither a tensor nor an array of finite numbers")
+    return array.astype(np.float64)
+
+
+def as_constant(value: Any, rank: int) -> Array:
+    """Return a constant that broadcasts against tensors with `rank` axes, less any batch axis that it has."""
+    array = as_array(value)
+    if array.ndim <= rank:
+        return array
+    if array.ndim > rank + 1 or len(array) > 1:
+        raise UnsupportedError(f"a constant of shape {array.shape} differs between the samples of a batch")
+    return array[0]
+
+
+def in_dimensions(pattern: str, ranks: Sequence[int] = (1, 2, 3)) -> list[str]:
+    """Return Keras's names for one layer in several dimensions: Conv1D, Conv2D and Conv3D for "Conv{}D"."""
+    return [pattern.format(rank) for rank in ranks]

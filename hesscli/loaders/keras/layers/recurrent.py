@@ -1,0 +1,293 @@
+"""Recurrent layers, unrolled over the steps that the data have.
+
+A sequence is flattened first, so that each step is a run of channels and no state has position axes.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from hesscli.arrays import Indices
+from hesscli.errors import InputError, UnsupportedError
+from hesscli.loaders.keras.layers.activation import activate
+from hesscli.loaders.keras.layers.axes import require_rank
+from hesscli.loaders.keras.layers.masks import passes_masks_on, with_given_mask
+from hesscli.loaders.keras.layers.registry import BoundLayer, Options, layer_kind, named_kind, with_bias
+from hesscli.loaders.keras.options import (
+    SIZE,
+    Option,
+    activation,
+    choice,
+    flag,
+    inner_layer,
+    listed,
+    or_null,
+    unsupported,
+)
+from hesscli.network.activations import ONE_MINUS_SIGMOID
+from hesscli.network.builder import Builder, require_few_ops
+from hesscli.network.tensor import ShapeError, Tensor
+
+State = list[Tensor]  # the first is the step's output
+Step = Callable[[Tensor, State], State]
+
+
+def _arrays(layer: BoundLayer, gates: int) -> tuple[Indices, Indices, int]:
+    """Return the kernel, the recurrent kernel and the count of units."""
+    units = len(layer.weight("recurrent_kernel", layer["units"], None))
+    kernel = layer.weight("kernel", None, gates * units)
+    return kernel, layer.weight("recurrent_kernel", units, gates * units), units
+
+
+def _blocks(builder: Builder, x: Tensor, width: int) -> list[Tensor]:
+    return [builder.part(x, 0, slice(start, start + width)) for start in range(0, x.shape[0], width)]
+
+
+def _gated(builder: Builder, layer: BoundLayer, gate: Tensor, value: Tensor) -> Tensor:
+    return builder.multiply(activate(builder, layer, gate, "recurrent_activation"), value)
+
+
+def _simple_step(builder: Builder, layer: BoundLayer) -> Step:
+    kernel, recurrent, units = _arrays(layer, 1)
+    weights = builder.weights(kernel, recurrent, bias=layer.bias(units))
+    return lambda x, state: [activate(builder, layer, builder.affine(weights, x, state[0]))]
+
+
+def _lstm_step(builder: Builder, layer: BoundLayer) -> Step:
+    kernel, recurrent, units = _arrays(layer, 4)
+    weights = builder.weights(kernel, recurrent, bias=layer.bias(4 * units))
+    gated = partial(_gated, builder, layer)
+
+    def step(x: Tensor, state: State) -> State:
+        write, keep, candidate, read = _blocks(builder, builder.affine(weights, x, state[0]), units)
+        cell = builder.add(gated(keep, state[1]), gated(write, activate(builder, layer, candidate)))
+        return [gated(read, activate(builder, layer, cell)), cell]
+
+    return step
+
+
+def _gru_step(builder: Builder, layer: BoundLayer) -> Step:
+    """Return the step h' = z h + (1 - z) candidate. The reset gate scales h before or after its product."""
+    kernel, recurrent, units = _arrays(layer, 3)
+    reset = partial(_gated, builder, layer)
+
+    def blend(z: Tensor, old: Tensor, candidate: Tensor) -> State:
+        keep = activate(builder, layer, z, "recurrent_activation")
+        if layer["recurrent_activation"] == "sigmoid":  # 1 - z would lose the digits of a saturated gate
+            write = builder.apply(ONE_MINUS_SIGMOID, z)
+        else:
+            write = builder.scale(keep, -1.0, 1.0)
+        written = builder.multiply(write, activate(builder, layer, candidate))
+        return [builder.add(builder.multiply(keep, old), written)]
+
+    gates, last = slice(2 * units), slice(2 * units, None)
+    if layer["reset_after"]:
+        biases = layer.bias(2, 3 * units)
+        of_input = builder.weights(kernel, bias=None if biases is None else biases[0])
+        of_state = builder.weights(recurrent, bias=None if biases is None else biases[1])
+
+        def reset_after(x: Tensor, state: State) -> State:
+            a, b = builder.affine(of_input, x), builder.affine(of_state, state[0])
+            z, r = _blocks(builder, builder.add(builder.part(a, 0, gates), builder.part(b, 0, gates)), units)
+            return blend(
+                z, state[0], builder.add(builder.part(a, 0, last), reset(r, builder.part(b, 0, last)))
+            )
+
+        return reset_after
+
+    bias = layer.bias(3 * units)
+    of_gates, of_candidate = (
+        builder.weights(kernel[:, part], recurrent[:, part], bias=None if bias is None else bias[part])
+        for part in (gates, last)
+    )
+
+    def reset_before(x: Tensor, state: State) -> State:
+        z, r = _blocks(builder, builder.affine(of_gates, x, state[0]), units)
+        return blend(z, state[0], builder.affine(of_candidate, x, reset(r, state[0])))
+
+    return reset_before
+
+
+class Cell(NamedTuple):
+    step: Callable[[Builder, BoundLayer], Step]
+    states: int
+
+
+CELLS = {"SimpleRNN": Cell(_simple_step, 1), "GRU": Cell(_gru_step, 1), "LSTM": Cell(_lstm_step, 2)}
+
+
+Given = Tensor | list[Tensor | None] | None
+
+
+def _run(
+    builder: Builder, layer: BoundLayer, x: Tensor, initial: State, backwards_output: bool = False
+) -> State:
+    """Return the output and last state. A masked step keeps the state, and repeats or zeroes the output."""
+    cell, (length, channels) = CELLS[layer.kind], x.shape
+    step, units = cell.step(builder, layer), len(layer.positions["recurrent_kernel"])
+    if initial and [part.shape for part in initial] != [(units,)] * cell.states:
+        raise ShapeError(f"its initial state must be {cell.states} tensors of shape ({units},)")
+    output = zeros = builder.constant(np.zeros(units))
+    state, outputs = initial or [zeros] * cell.states, []
+    flat = builder.reshape(x, (length * channels,))
+    selector = None if x.mask is None else _selector(builder, x.mask, units)
+    for time in reversed(range(length)) if layer["go_backwards"] else range(length):
+        before = len(builder.nodes)
+        new = step(builder.part(flat, 0, slice(time * channels, (time + 1) * channels)), state)
+        if new[0].shape != (units,):
+            raise ShapeError("its activation changes the number of units")
+        if selector is None:
+            state, output = new, new[0]
+        else:
+            select = selector(time)
+            state = [select(now, old) for now, old in zip(new, state, strict=True)]
+            if layer["zero_output_for_mask"]:
+                output = select(new[0], None)
+            else:
+                output = select(new[0], output) if initial else state[0]
+        outputs.append(output)
+        require_few_ops((len(builder.nodes) - before) * length)  # known from the first step on
+    if layer["return_sequences"]:
+        joined = builder.concatenate(outputs[::-1] if backwards_output else outputs, 0)
+        output = builder.reshape(joined, (length, units))
+    return [output, *state]
+
+
+Select = Callable[[Tensor, Tensor | None], Tensor]
+
+
+def _selector(builder: Builder, mask: Tensor, units: int) -> Callable[[int], Select]:
+    """Return for each step a choice of the first value where the step counts, and else the second or zero."""
+    live = builder.reshape(builder.broadcast(mask, (mask.shape[0], units)), (mask.shape[0] * units,))
+    skipped = builder.fixed(np.logical_not, live)
+
+    def at(time: int) -> Select:
+        on, off = (builder.part(m, 0, slice(time * units, (time + 1) * units)) for m in (live, skipped))
+
+        def select(now: Tensor, before: Tensor | None) -> Tensor:
+            kept = builder.multiply(now, on)
+            return kept if before is None else builder.add(kept, builder.multiply(before, off))
+
+        return select
+
+    return at
+
+
+def _arguments(
+    builder: Builder, layer: BoundLayer, inputs: Tensor | list[Tensor], initial_state: Given, mask: Given
+) -> tuple[Tensor, State, Tensor | None]:
+    """Return the sequence under the mask that the steps obey, the initial state, and the output's mask."""
+    x, *initial = listed(inputs)
+    require_rank(x, 2)
+    initial = initial or [part for part in listed(initial_state) if part is not None]
+    given = next(iter(listed(mask)), None)
+    own, x = x.mask, with_given_mask(builder, x, given)
+    passed_on = own if layer.since(3) and not layer.since(3, 11) else x.mask
+    if initial and given is None and layer.since(3):  # Keras 3 finds a mask only on a sole argument
+        x = x.masked_by(None)
+    return x, initial, passed_on if passes_masks_on(layer) else None
+
+
+def _register(name: str, **own_options: Option) -> None:
+    layer_kind(
+        name,
+        weights=with_bias("kernel", "recurrent_kernel"),
+        ignored=(
+            *("dropout", "recurrent_dropout", "seed", "unroll", "implementation", "use_cudnn"),
+            *("unit_forget_bias", "enable_caching_device", "input_dim", "input_length"),
+        ),
+        differs_in_training=True,
+        options={
+            "units": SIZE,
+            "activation": activation("tanh"),
+            "use_bias": flag(True),
+            "return_sequences": flag(False),
+            "return_state": flag(False),
+            "go_backwards": flag(False),
+            "zero_output_for_mask": flag(False),
+            "stateful": unsupported("a row's result would depend on earlier batches; save it stateless"),
+            "time_major": unsupported("the samples must be the first axis"),
+            **own_options,
+        },
+    )(recurrent)
+
+
+def recurrent(
+    builder: Builder,
+    layer: BoundLayer,
+    inputs: Tensor | list[Tensor],
+    initial_state: Given = None,
+    mask: Given = None,
+) -> State:
+    x, initial, output_mask = _arguments(builder, layer, inputs, initial_state, mask)
+    output, *state = _run(builder, layer, x, initial)
+    output = output.masked_by(output_mask if layer["return_sequences"] else None)
+    return [output, *state] if layer["return_state"] else [output]
+
+
+_register("SimpleRNN")
+_register("LSTM", recurrent_activation=activation("sigmoid"))
+_register("GRU", recurrent_activation=activation("sigmoid"), reset_after=flag(True))
+
+
+def _directions(options: Options) -> dict[str, tuple[str, Options]]:
+    """Return the kind and the options of the forward and the backward layer."""
+    found: dict[str, tuple[str, Options]] = {}
+    layers = {"forward": options["layer"], "backward": options["backward_layer"] or options["layer"]}
+    for side, inner in layers.items():
+        if inner["kind"] not in CELLS:
+            raise UnsupportedError(f"hesscli does not read a {inner['kind']!r} layer inside Bidirectional")
+        own = dict(named_kind(inner["kind"]).checked(inner.get("options", {})))
+        own["zero_output_for_mask"] = own["return_sequences"]
+        if side == "backward" and options["backward_layer"] is None:
+            own["go_backwards"] = not own["go_backwards"]
+        found[side] = (inner["kind"], own)
+    return found
+
+
+def _weights_of_both(options: Options) -> Sequence[str]:
+    return [
+        f"{side}/{name}"
+        for side, (kind, own) in _directions(options).items()
+        for name in named_kind(kind).weights(own)
+    ]
+
+
+_MERGES: dict[str, Callable[[Builder, Tensor, Tensor], Tensor]] = {
+    "concat": lambda builder, a, b: builder.concatenate([a, b], -1),
+    "sum": Builder.add,
+    "mul": Builder.multiply,
+    "ave": lambda builder, a, b: builder.scale(builder.add(a, b), 0.5),
+}
+
+
+@layer_kind(
+    "Bidirectional",
+    weights=_weights_of_both,
+    differs_in_training=True,
+    options={
+        "layer": inner_layer(),
+        "backward_layer": inner_layer(None),
+        "merge_mode": or_null(choice(*_MERGES)),
+    },
+)
+def bidirectional(
+    builder: Builder,
+    layer: BoundLayer,
+    inputs: Tensor | list[Tensor],
+    initial_state: Given = None,
+    mask: Given = None,
+) -> State:
+    x, initial, output_mask = _arguments(builder, layer, inputs, initial_state, mask)
+    forward, backward = (layer.within(side).as_kind(*own) for side, own in _directions(layer.options).items())
+    if any(forward[option] != backward[option] for option in ("return_sequences", "return_state")):
+        raise InputError("its two layers disagree about what they return")
+    half = len(initial) // 2
+    first, *first_state = _run(builder, forward, x, initial[:half])
+    second, *second_state = _run(builder, backward, x, initial[half:], backwards_output=True)
+    mode = layer["merge_mode"]
+    merged = [first, second] if mode is None else [_MERGES[mode](builder, first, second)]
+    outputs = [y.masked_by(output_mask if forward["return_sequences"] else None) for y in merged]
+    return outputs + first_state + second_state if forward["return_state"] else outputs

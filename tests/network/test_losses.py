@@ -1,0 +1,95 @@
+"""Loss objects: their curvature's root, their use in place of a name, and pickling."""
+
+import pickle
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import hesscli
+from hesscli.analysis.likelihood import likelihood_of
+from hesscli.engine.evaluation import evaluate
+from hesscli.engine.exact import exact_hessian
+from hesscli.engine.products import hessian_product
+from hesscli.network import losses
+from hesscli.network.activations import ACTIVATIONS, FUNCTIONS
+from hesscli.network.records import LossSpec, dense_stack
+from tests.layers.keras_fixtures import MEMBERS, fixture
+from tests.networks import dense_objective, relative_error
+
+CURVED = [
+    *map(losses.without_options, ("mse", "sse", "msle", "log_cosh", "poisson", "kl_divergence")),
+    losses.huber(0.3),
+    losses.sigmoid_cross_entropy(),
+    losses.clipped_binary_cross_entropy(0.0),
+    losses.SoftmaxCrossEntropy(),
+    losses.ClippedCrossEntropy(clip_first=True),
+    losses.ClippedCrossEntropy(clip_first=False),
+]
+
+
+def pickled(value):
+    return pickle.loads(pickle.dumps(value))
+
+
+@pytest.mark.parametrize("loss", CURVED)
+def test_the_root_gives_the_curvature_even_after_pickling(loss):
+    rng = np.random.default_rng(0)
+    a, y, t = rng.uniform(0.05, 0.95, size=(3, 4, 2, 5))
+    weight = rng.normal(size=(2, 5)) * (rng.random((2, 5)) < 0.8)
+    roots, signs = pickled(loss).curvature_root(a, y, loss.branch(a, y), weight)
+    found = np.einsum("rpn,rkpn,rjpn,jpn->kpn", signs, roots, roots, t)
+    assert relative_error(found, loss.curvature(a, y, loss.branch(a, y), weight)(t)) < 1e-13
+
+
+def test_the_root_of_a_saturated_softmax_keeps_its_digits():
+    a, y = np.array([[-60.0], [0.0], [-2000.0]]), np.eye(3, 1)
+    roots, signs = losses.SoftmaxCrossEntropy().curvature_root(a, y, None, np.array(1.0))
+    expected = np.exp(-60) * np.array([[1, -1, 0], [-1, 1, 0], [0, 0, 0]])
+    np.testing.assert_allclose(roots[..., 0].T @ roots[..., 0], expected, rtol=1e-13)
+    assert signs.ravel().tolist() == [1, 0, 0]
+
+
+class Quartic(losses.Loss):
+    def value(self, a, y, branch):
+        return ((a - y) ** 4).sum(-y.ndim)
+
+    def gradient(self, a, y, branch):
+        return 4 * (a - y) ** 3
+
+    def curvature(self, a, y, branch, weight):
+        return lambda t: 12 * weight * (a - y) ** 2 * t
+
+
+def test_a_loss_object_serves_in_place_of_a_name():
+    objective = replace(dense_objective([3, 1]), losses=(LossSpec(Quartic(), reduction="sum"),))
+    z = np.column_stack([objective.data.inputs[0], np.ones(len(objective.data))])
+    errors = z @ objective.network.weights - objective.data.targets[0][:, 0]
+    assert relative_error(exact_hessian(objective), z.T * 12 * errors**2 @ z) < 1e-13
+    assert likelihood_of(objective)[1].unnormalised == ("Quartic",)
+
+
+def test_a_function_of_the_tables_unpickles_as_itself():
+    assert all(pickled(function) is function for function in (*ACTIVATIONS.values(), *FUNCTIONS.values()))
+
+
+@pytest.mark.parametrize("name", [name for name in MEMBERS if name.startswith(("keras-3.16", "keras-2.15"))])
+def test_every_layer_and_loss_pickles(name):
+    objective = fixture(name).objective()
+    hessian_product(objective, np.ones(objective.size))  # its passes are now kept
+    assert evaluate(pickled(objective)).loss == evaluate(objective).loss
+    assert len(pickled(objective.shard.terms)) == len(objective.shard.terms)
+
+
+def test_a_posterior_pickles():
+    rng = np.random.default_rng(0)
+    layers = [
+        (rng.normal(size=(1, 2)), np.zeros(2), "tanh"),
+        (rng.normal(size=(2, 1)), np.zeros(1), "linear"),
+    ]
+    x = rng.normal(size=(20, 1))
+    problem = hesscli.load(dense_stack(layers, LossSpec("mse")), data=(x, np.sin(x)))
+    result = hesscli.posterior(problem)
+    copy = pickled(result)
+    assert copy.verdict == result.verdict
+    np.testing.assert_array_equal(copy.variance, result.variance)

@@ -1,0 +1,159 @@
+"""Each op's rules alone, against differences of the rule before."""
+
+import importlib
+import inspect
+import pickle
+import pkgutil
+
+import numpy as np
+import pytest
+
+from hesscli.network import ops
+from hesscli.network.activations import RELU, TANH
+from hesscli.network.ops import linear
+from hesscli.network.ops.base import NotDifferentiable, Op, OpState
+from hesscli.network.ops.bilinear import Contract, Multiply
+from hesscli.network.ops.selection import Fixed, Max
+from hesscli.network.ops.softmax import LogSoftmax, Softmax
+from hesscli.network.ops.weights import Affine, Lookup, WeightUse
+
+SAMPLES, STEP = 2, 1e-5
+CONSTANTS = np.random.default_rng(0).normal(size=(5, 4))
+EVERY_OTHER = linear.Slice((3, 4), [slice(1, None), slice(None, None, 2)])
+LOOKUP = Lookup(0, (3, 1, 2), (4,))
+
+# Each op, with the shapes of its inputs.
+CASES = [
+    (linear.Add(), (3, 4), (3, 4), (3, 4)),
+    (linear.Concatenate((3, 5), -2, [2, 3]), (3, 2), (3, 3)),
+    (linear.Scale(CONSTANTS[:3, :, None], CONSTANTS[2:, :1, None]), (3, 4)),
+    (linear.Scale(None, CONSTANTS[:3, :, None]), (3, 4)),
+    (linear.Rearrange((6, 4), (2, 3, 4), (2, 0, 1), (8, 3)), (6, 4)),
+    (EVERY_OTHER, (3, 4)),
+    (linear.Transposed(EVERY_OTHER), (2, 2)),
+    (linear.Sum((3, 4), (3, 1)), (3, 4)),
+    (linear.Transposed(linear.Sum((3, 4), (1, 4))), (1, 4)),
+    (linear.AlongAxis(CONSTANTS, -3), (3, 4, 2)),
+    (linear.Windows((2, 4, 5), (2, 2), (1, 2), (1, 2)), (2, 4, 5)),
+    (Multiply(), (3, 4), (3, 4)),
+    (Contract("dhq", "dhk", "khq"), (3, 2, 4), (3, 2, 2)),
+    (TANH, (3, 4)),
+    (RELU, (3, 4)),
+    (Max(-2, share_ties=False, keeps_channels=True), (3, 4)),
+    (Max(-3, share_ties=True, keeps_channels=False), (3, 4)),
+    (Softmax(-3), (3, 4)),
+    (LogSoftmax(-2), (3, 4)),
+    (Affine(0, (6, 1, 2), (4,), [3, 2]), (3, 4), (2, 4)),
+    (Affine(0, (2, 3, 2), (), [2]), (6,)),
+]
+WITHOUT_DERIVATIVE = [(Fixed(np.sign), (3, 4)), (LOOKUP, (1, 4))]
+
+
+class Point:
+    """An op at random inputs, with a random cotangent."""
+
+    def __init__(self, op, *shapes):
+        self.op, self.rng = op, np.random.default_rng(1)
+        self.inputs = [self.rng.normal(size=(*shape, SAMPLES)) for shape in shapes]
+        if op is LOOKUP:
+            self.inputs = [self.rng.integers(op.rows, size=self.inputs[0].shape)]
+        self.matrix = (
+            self.rng.normal(size=(op.rows, op.groups, op.units)) if isinstance(op, WeightUse) else None
+        )
+        self.state = self.moved(0, 0)
+        self.state.cotangent = self.cotangent = self.rng.normal(size=self.state.output.shape)
+
+    def moved(self, index, shift):
+        inputs = [x + shift if k == index else x for k, x in enumerate(self.inputs)]
+        state = OpState(inputs, self.op.branch(self.inputs), self.matrix)
+        state.output = self.op.forward(state)
+        return state
+
+    def difference(self, function, index, direction):
+        ahead, behind = (function(self.moved(index, sign * STEP * direction)) for sign in (1, -1))
+        return (ahead - behind) / (2 * STEP)
+
+    def directions(self):
+        """Yield each input's index, three directions (3, *shape, N), and the tangents for those alone."""
+        for index, x in enumerate(self.inputs):
+            v = self.rng.normal(size=(3, *x.shape))
+            yield index, v, [v if k == index else None for k in range(len(self.inputs))]
+
+
+def points(cases):
+    ids = [type(op).__name__ for op, *_ in cases]
+    return pytest.mark.parametrize("point", [Point(*case) for case in cases], ids=ids)
+
+
+def test_no_op_is_left_out():
+    modules = [
+        importlib.import_module(f"{ops.__name__}.{m.name}") for m in pkgutil.iter_modules(ops.__path__)
+    ]
+    classes = {c for module in modules for _, c in inspect.getmembers(module, inspect.isclass)}
+    concrete = {c for c in classes if issubclass(c, Op) and not inspect.isabstract(c)}
+    assert concrete == {type(op) for op, *_ in CASES + WITHOUT_DERIVATIVE}
+    assert all(isinstance(op, NotDifferentiable) for op, _ in WITHOUT_DERIVATIVE)
+
+
+@points(CASES)
+def test_the_tangent_is_the_difference_of_the_output(point):
+    total, every = 0, []
+    for index, v, tangents in point.directions():
+        expected = np.array([point.difference(lambda state: state.output, index, one) for one in v])
+        np.testing.assert_allclose(point.op.tangent(point.state, tangents), expected, atol=1e-8)
+        total, every = total + expected, [*every, v]
+    np.testing.assert_allclose(point.op.tangent(point.state, every), total, atol=1e-8)
+
+
+@points(CASES)
+def test_the_transpose_is_the_adjoint_of_the_tangent(point):
+    for index, v, tangents in point.directions():
+        pushed = point.op.tangent(point.state, tangents)
+        u = point.rng.normal(size=pushed.shape)
+        assert np.vdot(point.op.transpose(point.state, u, index), v) == pytest.approx(
+            np.vdot(u, pushed), 1e-12
+        )
+
+
+@points(CASES)
+def test_the_curvature_is_the_difference_of_the_transpose(point):
+    op = point.op
+    for index, v, tangents in point.directions():
+        for towards in range(len(point.inputs)):
+            found = op.curvature(point.state, tangents, towards) if op.curved else None
+            expected = [
+                point.difference(lambda state, k=towards: op.transpose(state, point.cotangent, k), index, one)
+                for one in v
+            ]
+            np.testing.assert_allclose(0 if found is None else found, expected, atol=1e-8)
+
+
+@points(CASES)
+def test_the_squared_transpose_is_the_diagonal_of_the_second_derivative(point):
+    """Of E(y) = <d, y - y0> + <D, (y - y0)^2> / 2."""
+    op, diagonal = point.op, point.rng.normal(size=point.cotangent.shape)
+    for index, x in enumerate(point.inputs):
+
+        def gradient(state, index=index):
+            return op.transpose(
+                state, point.cotangent + diagonal * (state.output - point.state.output), index
+            )
+
+        units = np.eye(x.size).reshape(-1, *x.shape)
+        expected = sum(unit * point.difference(gradient, index, unit) for unit in units)
+        np.testing.assert_allclose(op.squared_transpose(point.state, diagonal, index), expected, atol=1e-8)
+
+
+@points([case for case in CASES + WITHOUT_DERIVATIVE if isinstance(case[0], WeightUse)])
+def test_the_rules_for_weights_follow_from_the_outputs_for_unit_matrices(point):
+    op, d, shape = point.op, point.cotangent, point.matrix.shape
+    jacobian = op.apply(np.eye(point.matrix.size).reshape(-1, *shape), point.inputs).reshape(*shape, -1)
+    np.testing.assert_allclose(op.weight_gradient(point.inputs, d), jacobian @ d.ravel(), atol=1e-13)
+    np.testing.assert_allclose(op.weight_diagonal(point.inputs, d), jacobian**2 @ d.ravel(), atol=1e-13)
+
+
+@points(CASES + WITHOUT_DERIVATIVE)
+def test_an_op_pickles(point):
+    np.testing.assert_array_equal(
+        pickle.loads(pickle.dumps(point.op)).forward(point.state), point.state.output
+    )
