@@ -211,3 +211,21 @@ def test_the_loss_is_left_out_where_one_row_is_huge_unless_a_limit_needs_it(monk
     (found,) = run_json("check", model)["models"]
     assert (found["loss"], "the loss is left out" in found["notes"][0]) == (None, True)
     assert hesscli.check(model, max_gradient_norm=0).models[0].cause == "limit"
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_negated_gradient_fails_however_small_its_layer_is(dtype):
+    objective = dense_objective([3] * 31 + [1], hidden="sigmoid", rows=8)
+    gradient = evaluate(objective).gradient.astype(dtype)
+    assert 0 < np.abs(gradient[:12]).max() < 1e-16 * np.abs(gradient).max()
+    assert findings_for(objective, gradient=gradient, budget=1e8).outcomes[0].passed
+    gradient[:12] *= -1
+    assert findings_for(objective, gradient=gradient, budget=1e8).outcomes[0].cause == "fault"
+
+
+def test_a_gradient_whose_signs_cancel_is_allowed_their_round_off():
+    """No nudge of the weights shows the round-off of a sum of signs."""
+    x, signs = np.random.default_rng(0).normal(size=(30, 2)), np.repeat([[1.0], [-1.0]], 15, axis=0)
+    model = dense_stack([(np.zeros((2, 1)), np.zeros(1), "linear")], LossSpec("mae"))
+    gradient = np.r_[-x.T @ signs[:, 0] / 30, 2e-16]
+    assert cause(objective_of(model, [x], [signs]), gradient=gradient) is None

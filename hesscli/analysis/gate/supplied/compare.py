@@ -100,7 +100,11 @@ def compare_gradient(
     noise = np.maximum.reduceat(noise / standard.scales, standard.starts)
     terms = 2 * noise / np.finfo(float).eps
     ordinary = min(supplied.precision.epsilon, FLOAT32_EPSILON) * np.maximum(terms, OF_VALUES * largest)
-    standard = replace(standard, doubts=noise, round_off=np.maximum(ordinary, floor_under(largest.max())))
+    # Terms that cancel exactly hide their round-off, so a tensor has a floor. Its own layer sets that, since
+    # a whole layer's gradient may be tiny and still have all its digits.
+    layers = np.array([tensor.layer for tensor in objective.network.layout.tensors])
+    floor = [floor_under(largest[layers == layer].max() or largest.max()) for layer in layers]
+    standard = replace(standard, doubts=noise, round_off=np.maximum(ordinary, floor))
 
     def worst_loss() -> Array:
         return np.asarray(OF_TERMS * np.maximum(terms, amplifications(objective) * largest))
