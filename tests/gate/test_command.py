@@ -96,7 +96,7 @@ def test_unscaled_inputs_and_narrow_files_pass(tmp_path, dtype):
 
 def test_method_budget_and_full_set_what_is_covered(model):
     assert [test["name"] for test in only(model, "--method", "four-pass")["tests"]] == ["four-pass"]
-    lean = only(model, "--budget", "1e7")
+    lean = only(model, "--budget", "1e7", status=1)
     assert lean["coverage"]["rows"] < 12
     assert not any(method["whole"] for method in lean["methods"])
     assert "--budget buys more" in " ".join(run("check", model, "--budget", "1e7").stdout.split())

@@ -8,6 +8,7 @@ import pytest
 import hesscli
 from hesscli.analysis.gate import verdict
 from hesscli.analysis.gate.blocks import Status
+from hesscli.analysis.gate.rule import matrix_sample
 from hesscli.api import check as api
 from hesscli.engine.evaluation import evaluate
 from hesscli.engine.exact import exact_hessian
@@ -182,16 +183,22 @@ def verdict_text(*words):
     return " ".join(run("check", *words).stdout.replace("│", "").split()).rpartition("Passed")[2]
 
 
-def test_grouped_tensors_confirm_nothing_and_products_alone_are_named(tmp_path):
+def test_a_budget_that_confirms_nothing_is_inconclusive(tmp_path):
     words = random_model(tmp_path / "model.h5", (4, 8, 8, 1)), "--budget", "1e3"
-    (found,) = run_json("check", *words)["models"]
+    (found,) = run_json("check", *words, status=1)["models"]
     assert (found["blocks"]["confirmed"], found["unresolved_blocks"]) == ([], 21)
     coverage = [
         found["coverage"][key] for key in ("tensor_groups", "grouped_blocks", "exact_matrix", "matrix")
     ]
     assert coverage == [1, 21, False, None]
-    for text in (found["message"], verdict_text(*words), *junit_texts(tmp_path, *words)):
-        assert "0 confirmed, 21 tested only in sums" in text
+    assert found["cause"] == "inconclusive"
+    assert "0 confirmed, 21 tested only in sums with others: --budget 1000 ran out" in found["message"]
+
+
+def test_a_pass_on_products_alone_says_so(tmp_path, monkeypatch):
+    monkeypatch.setattr(matrix_sample, "MAX_WEIGHTS", 0)
+    model = random_model(tmp_path / "model.h5")
+    for text in (hesscli.check(model).summary, verdict_text(model), *junit_texts(tmp_path, model)):
         assert "only Hessian products were tested" in text
 
 

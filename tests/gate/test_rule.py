@@ -116,7 +116,7 @@ def test_a_right_user_is_not_blamed_for_a_fault_of_ours(monkeypatch):
 def test_directions_across_tensors_still_catch_a_fault(monkeypatch):
     objective = dense_objective([3] * 13, rows=50)
     findings = findings_for(objective, budget=5e8)
-    assert findings.failure is None
+    assert findings.failure.cause == "inconclusive"
     assert findings.plan.rows < 50
     assert findings.plan.groups < 24
     tanh = activations.ACTIVATIONS["tanh"]

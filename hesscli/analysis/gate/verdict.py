@@ -126,8 +126,13 @@ def judge(
     outcomes = [comparison.outcome for comparison in comparisons]
     # Entries were compared with products, which do not show where a sampled matrix is wrong.
     is_apart = of_matrix is not None and of_matrix is not rule and _blocks(of_matrix).is_wrong
+    is_short = rule.objective is not objective or bool(_blocks(rule).having(Status.GROUPED))
+    is_starved = is_short and not any(
+        _blocks(each).having(Status.CONFIRMED, Status.WRONG) for each in (rule, of_matrix) if each
+    )
     outcomes += [
-        method_outcome(method, rule, None if is_apart else three_ways, sweep) for method in settings.methods
+        method_outcome(method, rule, None if is_apart else three_ways, sweep, is_starved)
+        for method in settings.methods
     ]
     outcomes += judge_discrepancy(max(each.absolute for each in discrepancies), settings)
     limits, curvature = ([], None) if evaluation is None else judge_curvature(objective, evaluation, settings)

@@ -13,12 +13,17 @@ def misses_at_given_step(rule: Rule, three_ways: ThreeWays) -> bool:
     return rule.settings.eps is not None and not closest <= rule.settings.tol
 
 
-def method_outcome(method: Method, rule: Rule, three_ways: ThreeWays | None, sweep: Sweep | None) -> Outcome:
+def method_outcome(
+    method: Method, rule: Rule, three_ways: ThreeWays | None, sweep: Sweep | None, is_starved: bool
+) -> Outcome:
     own, overall = rule.readings.blocks(method), rule.readings.blocks(*rule.settings.methods)
     if own.is_wrong:
         return _fault(method, own, rule, three_ways)
     if three_ways and sweep and not overall.is_wrong and misses_at_given_step(rule, three_ways):
         return _bad_step(method, rule, three_ways, sweep)
+    if is_starved:
+        message = f"{overall.tally}: --budget {rule.settings.budget:g} ran out before any block was confirmed"
+        return Outcome(method, f"{message}; raise it", "inconclusive")
     if overall.is_inconclusive:
         message = (
             f"{overall.tally}: round-off hides most blocks at --tol {rule.settings.tol:g}, as it does when"
