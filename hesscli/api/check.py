@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, Unpack
 
-from hesscli.analysis.gate.blocks import Status, block_labels, entry_labels
+from hesscli.analysis.gate.blocks import UNVERIFIED, Status, block_labels, entry_labels
 from hesscli.analysis.gate.outcomes import Outcome
 from hesscli.analysis.gate.self_test import built_in_models, planted_fault_outcome
 from hesscli.analysis.gate.settings import METHODS, GateKeywords, Settings
@@ -121,7 +121,7 @@ class ModelCheck:
 
     @property
     def unresolved_blocks(self) -> int:
-        return len(self.findings.blocks.having(Status.UNRESOLVED, Status.GROUPED))
+        return len(self.findings.blocks.having(*UNVERIFIED))
 
 
 @dataclass(frozen=True)

@@ -174,6 +174,22 @@ def test_a_block_that_nobody_verified_is_not_said_to_agree():
     assert (found.failure.cause, found.blocks.having(Status.CONFIRMED)) == ("inconclusive", [])
 
 
+def test_what_is_zero_on_a_sample_of_the_rows_is_not_called_zero():
+    rng = np.random.default_rng(0)
+    layers = [(np.eye(2), np.full(2, -9.0), "relu"), (np.ones((2, 1)), np.zeros(1), "linear")]
+    x = np.r_[rng.normal(size=(399, 2)), [[10, 11]]]  # only the last row wakes the hidden units
+    problem = hesscli.load(dense_stack(layers, LossSpec("mse")), data=(x, rng.normal(size=(400, 1))))
+    right = exact_hessian(problem.objective())
+    (own,) = hesscli.check(problem, budget=1e8).models
+    assert "1 confirmed, 9 zero on the sample" in own.message
+    assert own.unresolved_blocks == 9
+    (supplied,) = hesscli.check(problem, against=right, budget=1).models
+    assert supplied.cause == "inconclusive"
+    assert "--budget" in supplied.message
+    assert "round-off" not in supplied.message
+    assert hesscli.check(problem, against=right).models[0].unresolved_blocks == 0
+
+
 def junit_texts(tmp_path, *words):
     assert run("check", *words, "--junit", tmp_path / "out.xml").exit_code == 0
     return [case.findtext("system-out") for case in ElementTree.parse(tmp_path / "out.xml").iter("testcase")]

@@ -20,15 +20,20 @@ class Status(IntEnum):
 
     UNRESOLVED = 0
     GROUPED = 1  # it agreed only in a sum with other blocks, in which a small one could be anything
-    ZERO = 2
-    CONFIRMED = 3
-    WRONG = 4
+    ZERO_ON_SAMPLE = 2  # on the rows that were differenced, which says nothing of the others
+    ZERO = 3
+    CONFIRMED = 4
+    WRONG = 5
+
+
+UNVERIFIED = Status.UNRESOLVED, Status.GROUPED, Status.ZERO_ON_SAMPLE
 
 
 _TALLIED = {
     Status.WRONG: "wrong",
     Status.CONFIRMED: "confirmed",
     Status.ZERO: "zero",
+    Status.ZERO_ON_SAMPLE: "zero on the sample that was differenced",
     Status.GROUPED: "tested only in sums with others",
     Status.UNRESOLVED: "unresolved",
 }
@@ -59,14 +64,15 @@ class Blocks:
     @property
     def is_inconclusive(self) -> bool:
         """Whether round-off hid most blocks, or all that are not zero."""
-        hidden, zero = len(self.having(Status.UNRESOLVED)), len(self.having(Status.ZERO))
+        hidden = len(self.having(Status.UNRESOLVED))
+        zero = len(self.having(Status.ZERO, Status.ZERO_ON_SAMPLE))
         agreed = len(self.having(Status.CONFIRMED, Status.GROUPED))
         return hidden > (agreed + zero if agreed else 0)
 
     @property
     def worst(self) -> Block:
         """The largest error among the wrong blocks, or else among the confirmed ones."""
-        ranks = np.where(self.statuses == Status.ZERO, Status.UNRESOLVED, self.statuses)
+        ranks = np.where(np.isin(self.statuses, (Status.ZERO, Status.ZERO_ON_SAMPLE)), 0, self.statuses)
         errors = np.where(ranks == ranks.max(), self.errors, -1)
         return place_of_largest(errors)
 

@@ -179,6 +179,7 @@ def _run_rule(
     seconds = perf_counter() - start
     rule = Rule(sampled, matrix, plan, settings)
     rule.seconds["exact"] += seconds
+    rule.readings.is_sample = sampled is not objective
     rule.run()
     return rule
 

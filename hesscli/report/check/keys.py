@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from hesscli.analysis.gate.blocks import Status, block_labels, entry_labels
+from hesscli.analysis.gate.blocks import UNVERIFIED, Status, block_labels, entry_labels
 from hesscli.analysis.gate.outcomes import Discrepancy
 from hesscli.analysis.gate.verdict import Findings
 from hesscli.api.check import CheckResult, ModelCheck, UnusableModel
@@ -19,7 +19,7 @@ _FROM_THE_RESULT = (
     "max_relative_discrepancy",
 )
 _BLOCK_KEYS = {
-    "unresolved": (Status.UNRESOLVED, Status.GROUPED),
+    "unresolved": UNVERIFIED,
     "zero": (Status.ZERO,),
     "confirmed": (Status.CONFIRMED,),
     "wrong": (Status.WRONG,),

@@ -111,6 +111,8 @@ def _blocks(model: ModelCheck, settings: Settings) -> Iterator[tuple[str, Cell]]
     )
     if zero := findings.blocks.having(Status.ZERO):
         yield "Zero", f"{len(zero):,}"
+    if unseen := findings.blocks.having(Status.ZERO_ON_SAMPLE):
+        yield "Zero on sample", Note(f"{len(unseen):,}, which may not be zero on all the data", "warn")
     if grouped := findings.blocks.having(Status.GROUPED):
         yield "Grouped", Note(f"{len(grouped):,} agree only in sums with others, which confirms none", "warn")
     for status, name in ((Status.WRONG, "Wrong"), (Status.UNRESOLVED, "Unresolved")):

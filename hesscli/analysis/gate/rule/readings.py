@@ -20,6 +20,7 @@ class Readings:
         self._statuses = {method: np.zeros(shape, int) for method in METHODS}
         self._errors = {method: np.zeros(shape) for method in METHODS}
         self._doubts = np.full(shape, np.inf)
+        self.is_sample = False
         self.worst_rows: dict[Block, int] = {}  # of wrong blocks: the weight whose row missed most
 
     def add_column(
@@ -58,6 +59,8 @@ class Readings:
         # A direction across several tensors blames them all, so blame from one side alone counts half.
         sides = np.where(highest == Status.WRONG, 2, decisive + decisive.T)
         errors *= decisive
+        if self.is_sample:
+            highest = np.where(highest == Status.ZERO, Status.ZERO_ON_SAMPLE, highest)
         return Blocks(highest, (errors + errors.T) / sides)
 
     @property

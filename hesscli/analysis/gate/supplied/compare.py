@@ -59,7 +59,8 @@ def compare_matrix(
     trial = _measure(supplied, exact, objective, orders, settings)
     epsilon, largest = min(supplied.precision.epsilon, FLOAT32_EPSILON), trial.found.largest
     confirmed = ours.statuses == Status.CONFIRMED
-    verified = confirmed | (ours.statuses == Status.ZERO) & (largest == 0)  # zero on some rows is not enough
+    is_zero = np.isin(ours.statuses, (Status.ZERO, Status.ZERO_ON_SAMPLE))
+    verified = confirmed | is_zero & (largest == 0)  # zero on some rows is not enough
     terms = term_sizes(largest)
     measured = cache(lambda: measured_terms(objective, trial.standard.scales, settings.seed))
 
@@ -86,7 +87,11 @@ def compare_matrix(
         of_own = np.maximum.outer(amplified, amplified) * largest
         return OF_TERMS * np.max([of_own, term_sizes(np.diag(amplified * largest.diagonal())), measured()], 0)
 
-    return _compare(replace(trial, standard=standard), verified, confirmed, worst_loss)
+    return _compare(
+        replace(trial, standard=standard),
+        np.where(verified & is_zero, Status.ZERO, ours.statuses),
+        worst_loss,
+    )
 
 
 @np.errstate(all="ignore")
@@ -109,8 +114,7 @@ def compare_gradient(
     def worst_loss() -> Array:
         return np.asarray(OF_TERMS * np.maximum(terms, amplifications(objective) * largest))
 
-    everywhere = np.ones(len(largest), bool)
-    return _compare(replace(trial, standard=standard), everywhere, everywhere, worst_loss)
+    return _compare(replace(trial, standard=standard), np.full(len(largest), Status.CONFIRMED), worst_loss)
 
 
 def _measure(
@@ -122,16 +126,16 @@ def _measure(
     return Trial(supplied, values, exact, objective, orders, standard, found)
 
 
-def _compare(trial: Trial, verified: Array, confirmed: Array, worst_loss: Callable[[], Array]) -> Comparison:
-    """`verified` marks the blocks of ours that are confirmed or zero. No other can agree."""
+def _compare(trial: Trial, ours: Array, worst_loss: Callable[[], Array]) -> Comparison:
+    """`ours` are the statuses of our own blocks. Only those that are confirmed or zero can agree."""
     values, name, largest = trial.values, f"your {trial.supplied.kind}", largest_magnitude(trial.exact)
     asymmetry = None
     if values.ndim == 2:
         asymmetry = _discrepancy(name, "its transpose", np.abs(values - values.T), largest)
     blocks = trial.standard.judge(trial.found)
-    is_settled = verified | (blocks.statuses == Status.WRONG)
-    blocks = replace(blocks, statuses=np.where(is_settled, blocks.statuses, Status.UNRESOLVED))
-    outcome = outcome_of(trial, blocks, confirmed, asymmetry, worst_loss)
+    is_settled = (ours >= Status.ZERO) | (blocks.statuses == Status.WRONG)
+    blocks = replace(blocks, statuses=np.where(is_settled, blocks.statuses, ours))
+    outcome = outcome_of(trial, blocks, ours, asymmetry, worst_loss)
     misses = np.abs(values - trial.exact)
     discrepancy = _discrepancy("exact", name, misses, largest)
     return Comparison(trial.supplied, misses, discrepancy, asymmetry, blocks, outcome)

@@ -8,6 +8,7 @@ import numpy as np
 
 from hesscli.analysis.gate.blocks import (
     BARS_TO_BE_WRONG,
+    UNVERIFIED,
     Block,
     Blocks,
     Status,
@@ -47,17 +48,17 @@ class Trial:
 def outcome_of(
     trial: Trial,
     blocks: Blocks,
-    confirmed: Array,
+    ours: Array,
     asymmetry: Discrepancy | None,
     worst_loss: Callable[[], Array],
 ) -> Outcome:
-    """Return the outcome for the supplied `blocks`, where `confirmed` marks those of ours that are.
+    """Return the outcome for the supplied `blocks`, where `ours` are the statuses of our own.
 
     `worst_loss` returns the most that right code could lose in each block, over its epsilon.
     """
     if blocks.is_wrong:
         return _failure(trial, blocks, asymmetry, worst_loss)
-    return _too_coarse(trial, blocks, confirmed) or _agreement(trial, blocks)
+    return _too_coarse(trial, blocks, ours == Status.CONFIRMED) or _agreement(trial, blocks, ours)
 
 
 def _failure(
@@ -151,21 +152,26 @@ def _too_coarse(trial: Trial, blocks: Blocks, confirmed: Array) -> Outcome | Non
     return Outcome(_test(trial), message, "precision", block=block)
 
 
-def _agreement(trial: Trial, blocks: Blocks) -> Outcome:
-    name, hidden = f"your {trial.supplied.kind}", blocks.having(Status.UNRESOLVED)
+def _agreement(trial: Trial, blocks: Blocks, ours: Array) -> Outcome:
+    name, hidden = f"your {trial.supplied.kind}", blocks.having(*UNVERIFIED)
+    is_short, own = bool(blocks.having(Status.ZERO_ON_SAMPLE)), Blocks(ours, blocks.errors)
     message = f"{name} agrees with the exact one"
     if hidden and trial.values.ndim == 1:
         tensors = ", ".join(trial.objective.network.layout.tensors[index].label for index, _ in hidden)
         message += f", but only to round-off in {tensors}, which says little of the code for them"
-    elif hidden and not blocks.having(Status.CONFIRMED):
-        message = (
-            f"no block of {name} could be confirmed: here the values are too near their round-off;"
-            " try other weights or data, or a looser --tol"
-        )
+    elif hidden and (
+        not blocks.having(Status.CONFIRMED)
+        or len(own.having(*UNVERIFIED)) > len(own.having(Status.CONFIRMED, Status.ZERO))
+    ):
+        advice = "raise --budget" if is_short else "try other weights or data, or a looser --tol"
+        message = f"too few blocks of {name} could be verified ({blocks.tally}); {advice}"
         return Outcome(_test(trial), message, "inconclusive")
     elif hidden:
         settled = len(blocks.having(Status.CONFIRMED, Status.ZERO))
-        message += f" in {settled:,} of {settled + len(hidden):,} blocks, and round-off hides the rest"
+        message += f" in {settled:,} of {settled + len(hidden):,} blocks"
+        message += (
+            ", and --budget was too short for the rest" if is_short else ", and round-off hides the rest"
+        )
     return Outcome(_test(trial), message)
 
 
