@@ -7,22 +7,20 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, Unpack
 
-from hesscli.analysis.gate.blocks import UNVERIFIED, Status, block_labels, entry_labels
-from hesscli.analysis.gate.outcomes import Outcome
-from hesscli.analysis.gate.self_test import built_in_models, planted_fault_outcome
-from hesscli.analysis.gate.settings import METHODS, GateKeywords, Settings
-from hesscli.analysis.gate.supplied.orders import OrderName, known_orders, named_order
-from hesscli.analysis.gate.verdict import Findings, judge, require_room
 from hesscli.api.load import LoadOptions, ModelSource, Request, as_problem
 from hesscli.api.problem import Problem, Setting
 from hesscli.api.result import Result
+from hesscli.api.self_test import built_in_models, planted_fault_outcome
 from hesscli.arrays import short_repr
 from hesscli.engine.cluster import Cluster, connected
 from hesscli.engine.evaluation import evaluate
 from hesscli.errors import InputError
+from hesscli.gate.blocks import UNVERIFIED, BlockStatus, Outcome, block_labels, entry_labels
+from hesscli.gate.settings import METHODS, GateKeywords, Settings
+from hesscli.gate.verdict import Findings, judge, require_room
 from hesscli.keywords import Scheduler, with_options
 from hesscli.loaders.keras.lowering import lower
-from hesscli.loaders.matrices import Kind, Source, read_supplied
+from hesscli.loaders.matrices import Kind, OrderName, Source, read_supplied, weight_orders
 from hesscli.options import Choice, FileOrValue, Switch
 from hesscli.spelling import option
 
@@ -56,7 +54,10 @@ class ModelCheck:
     def message(self) -> str:
         if self.findings.failure is not None:
             return self.findings.failure.message
-        tally = f"no block was found wrong: {self.findings.blocks.tally}"
+        blocks, matrix = self.findings.blocks, self.findings.matrix
+        tally = f"no block was found wrong: {blocks.tally}"
+        if matrix and matrix.confirmed and not blocks.count(BlockStatus.CONFIRMED):
+            tally += f", and {matrix.confirmed:,} confirmed in a sample of the matrix"
         return "; ".join([*(each.outcome.message for each in self.findings.comparisons), tally, *self.scope])
 
     @property
@@ -84,7 +85,7 @@ class ModelCheck:
         matrix = self.findings.matrix
         if matrix is None:
             return "only Hessian products were tested, and the matrix was not formed"
-        if not matrix.confirmed and self.findings.blocks.having(Status.CONFIRMED, Status.GROUPED):
+        if not matrix.confirmed and self.findings.blocks.having(BlockStatus.CONFIRMED, BlockStatus.GROUPED):
             return "only Hessian products agreed, and the sample of the matrix confirmed no block"
         if matrix.layers is None:
             return None
@@ -121,7 +122,7 @@ class ModelCheck:
 
     @property
     def unresolved_blocks(self) -> int:
-        return len(self.findings.blocks.having(*UNVERIFIED))
+        return self.findings.blocks.count(*UNVERIFIED)
 
 
 @dataclass(frozen=True)
@@ -183,7 +184,7 @@ def check(
     scheduler: Scheduler = None,
     **options: Unpack[CheckOptions],
 ) -> CheckResult:
-    """Verify each model's Hessian, and `against` (a file or an array) if it is given.
+    """Verify each model's Hessian, and `against` if it is given: a file, an array, or a function v -> H v.
 
     A failure is a result, not an exception. A model that cannot be used raises `InputError` if it is the
     only one, and is otherwise listed as an `UnusableModel`, which does not pass.
@@ -249,10 +250,10 @@ def _check_one(
     problem = as_problem(model, options, fall_back=not given and not settings.limits_curvature)
     objective, layout = replace(problem.objective(), cluster=cluster), problem.layout
     if "matrix" in given:
-        require_room(layout.size, option("against"))
+        require_room(layout, "against", is_function=callable(given["matrix"]))
     supplied = [read_supplied(source, kind, layout.size) for kind, source in given.items()]
     kinds = {layer.name: layer.kind for layer in problem.model.layers}
-    orders = [named_order(order, layout, kinds), *known_orders(layout, kinds)] if given else []
+    orders = weight_orders(layout, kinds, order) if given else []
     is_needed = bool(given) or settings.limits_curvature or settings.full
     is_affordable = objective.shard.graph.values_per_sample <= _MAX_ROW_VALUES
     evaluation = evaluate(objective) if is_needed or is_affordable else None

@@ -11,7 +11,6 @@ from hesscli import memory
 from hesscli.analysis import planner
 from hesscli.analysis.blocks import BlockNorms, block_norms
 from hesscli.analysis.curvature import Curvature, Ends
-from hesscli.analysis.gate.spot_check import SpotCheck, spot_check
 from hesscli.analysis.layers import Layers
 from hesscli.analysis.spectrum import Wanted, spectrum_of
 from hesscli.api.load import LoadOptions, ModelSource, as_problem
@@ -23,6 +22,7 @@ from hesscli.engine.cluster import connected
 from hesscli.engine.evaluation import evaluate
 from hesscli.engine.operators import CurvatureOperator, Formed, Hessian
 from hesscli.errors import LimitError
+from hesscli.gate.steps import SpotCheck, spot_check
 from hesscli.keywords import Force, Scheduler, with_options
 from hesscli.network.layout import Layout
 from hesscli.options import FilePath, OutputFile, Switch

@@ -1,37 +1,75 @@
 """The cost model: what the engine's work takes, counted from the graph and never from the clock.
 
 The unit is one floating-point operation of a large matrix product. Other work is weighted by how much slower
-it ran on the machine of docs/performance.md.
+it ran on the machine of docs/performance.md. Every pass is a multiple of `_pass_cost`.
 """
 
-from math import prod
+from collections.abc import Collection
+from math import comb, prod
+
+import numpy as np
 
 from hesscli.engine.objective import Objective
 
-_PER_VALUE = 200  # the elementwise passes over one value of one sample
-_PER_STEP = 2e6  # Python's share of an op
+_PER_VALUE = 25  # one elementwise pass over one value
+_PER_EXPONENTIAL = 175  # on top of that, where an op or a loss takes an exponential or the like
+_PER_CALL = 200_000  # Python's time for one op. Passes in a batch bear a tenth each, and a product ten times.
 _PER_WEIGHT = 1000  # sums and orthogonalisation of vectors as long as the weights
 PER_ENTRY_READ = 40  # one entry of a matrix, from memory
+PER_ENTRY_COMPARED = 1500  # one entry of a matrix of differences, stored and compared
+PASSES_PER_GRADIENT = 3
+_PASSES_PER_HVP = 8  # tangents forward and backward, beside a forward pass that is kept
+
+
+def forward_cost(objective: Objective, rows: int) -> float:
+    """Return the cost of the loss on so many rows, at one of a batch of shifted weights."""
+    shard, graph = objective.shard, objective.shard.graph
+    weights_read = sum(len(uses) * shard.matrices[matrix].size for matrix, uses in graph.uses.items())
+    per_row = _pass_cost(objective) + _exponentials_cost(objective, graph.steps)
+    return rows * per_row + _PER_VALUE * (objective.size + weights_read) + _PER_CALL / 10 * len(graph.steps)
 
 
 def hvp_cost(objective: Objective) -> float:
     """Return the cost of one Hessian-vector product within an iteration."""
     shard = objective.shard
-    passes = _pass_cost(objective) * (1.0 if shard.can_keep else 1.5)  # or each repeats the first passes
-    return passes + _PER_STEP * len(shard.graph.steps) + _PER_WEIGHT * objective.size
+    passes = _PASSES_PER_HVP * (1.0 if shard.can_keep else 1.5)  # or each repeats the first passes
+    overhead = 10 * _PER_CALL * len(shard.graph.steps) + _PER_WEIGHT * objective.size
+    return passes * len(objective.data) * _pass_cost(objective) + overhead
 
 
 def hessian_cost(objective: Objective) -> float:
     """Return the cost of the exact matrix: N W^2, and part of a pass for each unit and each reused weight."""
-    graph = objective.shard.graph
+    graph, rows = objective.shard.graph, len(objective.data)
     tangents = 0
     for first, *others in graph.uses.values():
         use = graph.use(first)
         reused = bool(others) or prod(use.positions) > 1
         tangents += use.groups * use.units * (use.rows if reused else 1)
-    return (len(objective.data) + 100) * objective.size**2 + tangents * _pass_cost(objective) / 4
+    return (rows + 100) * objective.size**2 + tangents * _PASSES_PER_HVP / 4 * rows * _pass_cost(objective)
 
 
-def _pass_cost(objective: Objective) -> float:
+def four_pass_cost(objective: Objective, rows: int) -> float:
+    """Return the cost of the whole four-pass matrix, where a weight's passes serve all its partners."""
+    from hesscli.engine.differences.perturbations import perturbations_by_matrix  # only `check` needs it
+
+    graph, cost, earlier = objective.shard.graph, 0, 0
+    for matrix in perturbations_by_matrix(objective.shard, np.ones(objective.size)):
+        size, rerun = matrix.positions.size, matrix.rerun
+        per_row = _PER_VALUE * sum(map(graph.size, rerun)) + _exponentials_cost(objective, rerun)
+        cost += 4 * (size * earlier + comb(size + 1, 2)) * rows * per_row
+        earlier += size
+        cost += 2 * earlier * _PER_CALL * (len(rerun) + 8)
+    return cost
+
+
+def _pass_cost(objective: Objective) -> int:
+    """Return the cost of one row's pass through the graph, given each op's derivatives."""
     graph = objective.shard.graph
-    return len(objective.data) * (8 * graph.products_per_sample + _PER_VALUE * graph.values_per_sample)
+    return graph.products_per_sample + _PER_VALUE * graph.values_per_sample
+
+
+def _exponentials_cost(objective: Objective, steps: Collection[int]) -> int:
+    """Return what one row adds in the nonlinear ops among `steps`, and in the loss."""
+    graph = objective.shard.graph
+    nodes = [*(step for step in steps if graph.op(step).curved), *(t.node for t in objective.shard.terms)]
+    return _PER_EXPONENTIAL * sum(map(graph.size, nodes))

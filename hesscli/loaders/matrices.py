@@ -1,13 +1,17 @@
-"""A Hessian or a gradient that the user's own code made: .npy, .npz, HDF5, text, or an array in memory."""
+"""A Hessian or a gradient from the user's own code, and the orders in which its weights may lie.
+
+It is .npy, .npz, HDF5, text or an array, or for a Hessian a function from v to H v.
+"""
 
 import gzip
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from decimal import Decimal
+from itertools import product
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,9 +21,13 @@ from hesscli.errors import InputError
 from hesscli.loaders import limits
 from hesscli.loaders.archives import container_of, open_npz, read_npy
 from hesscli.loaders.hdf5 import arrays_in, open_hdf5, read_array
+from hesscli.network.layout import Layout, WeightTensor
+from hesscli.spelling import flag
 
-Kind = Literal["matrix", "gradient"]
-Source = str | PathLike[str] | ArrayLike
+Kind = Literal["matrix", "function", "gradient"]
+Source = str | PathLike[str] | ArrayLike | Callable[[Array], Any]
+OrderName = Literal["keras", "torch"]
+Kinds = Mapping[str, str]  # each layer's kind, by its name
 
 _NAMES: dict[Kind, tuple[str, ...]] = {
     "matrix": ("hessian", "h", "hess"),
@@ -38,24 +46,28 @@ class Precision:
     absolute: float
     epsilon: float  # of the arithmetic that seems to have made them
 
-    def resolution(self, size: Array | float) -> Array:
-        return np.maximum(self.relative * size, self.absolute)
-
 
 @dataclass(frozen=True)
 class Supplied:
     kind: Kind
-    path: str | None
-    values: Array  # float64: (W, W) or (W,)
+    values: Array  # float64: (W, W) or (W,). For a function, the one product that showed its precision.
     precision: Precision
+    matvec: Callable[[Array], Array] | None = None  # a function's: float64 (W,) to (W,)
+
+
+class Order(NamedTuple):
+    description: str
+    places: Indices  # where each of our weights lies in the other layout
 
 
 def read_supplied(source: Source, kind: Kind, weights: int) -> Supplied:
-    """Read a matrix or a gradient for a model with this many weights."""
+    """Return a matrix or a gradient for a model with this many weights. The matrix may be a function."""
+    if kind == "matrix" and callable(source):
+        return _supplied_function(source, weights)
     shape = (weights, weights) if kind == "matrix" else (weights,)
     if not isinstance(source, str | PathLike):
-        values = _fitted(_as_array(source, kind), shape, f"the {kind}")
-        return Supplied(kind, None, values.astype(np.float64, copy=False), _stored_precision(values))
+        values = _fitted(source, shape, f"the {kind}")
+        return Supplied(kind, values.astype(np.float64, copy=False), _stored_precision(values))
     path = Path(source)
     container = container_of(path)
     printed: list[Decimal] = []
@@ -72,18 +84,19 @@ def read_supplied(source: Source, kind: Kind, weights: int) -> Supplied:
         values, printed = _read_text(path)
     values = _fitted(values, shape, str(path))
     precision = _printed_precision(printed) or _stored_precision(values)
-    return Supplied(kind, str(path), values.astype(np.float64, copy=False), precision)
+    return Supplied(kind, values.astype(np.float64, copy=False), precision)
 
 
-def _as_array(source: ArrayLike, kind: Kind) -> Array:
-    try:
-        return np.asarray(source)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(f"the {kind} is neither a path nor an array: {error}") from None
+def _supplied_function(function: Callable[[Array], Any], weights: int) -> Supplied:
+    def matvec(vector: Array) -> Array:
+        return _fitted(function(vector), (weights,), "your function's product")
+
+    first = matvec(np.random.default_rng(0).normal(size=weights))
+    return Supplied("function", first, _stored_precision(first), lambda vector: matvec(vector).astype(float))
 
 
 def _chosen(arrays: Mapping[str, Any], kind: Kind, shape: Shape, path: Path) -> str:
-    """The array that has the usual name, or else the only one of the right size, or else the only one."""
+    """Return the name that is usual, or else the only one of the right size, or else the only one."""
     named = [name for name in arrays if name.rpartition("/")[2].lower() in _NAMES[kind]]
     sized = [name for name, array in arrays.items() if _fits(array.shape or (), shape)]
     for names in (named, sized, list(arrays)):
@@ -97,13 +110,20 @@ def _fits(found: Shape, shape: Shape) -> bool:
     return [size for size in found if size != 1] == [size for size in shape if size != 1]
 
 
-def _fitted(values: Array, shape: Shape, name: str) -> Array:
+def _fitted(source: Any, shape: Shape, name: str) -> Array:
+    """Return an array of this shape. A framework's tensor first has to leave its graph and its device."""
+    try:
+        for method in ("detach", "cpu", "numpy"):
+            source = getattr(source, method)() if hasattr(source, method) else source
+        values = np.asarray(source)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{name} is not one array of numbers: {error}") from None
     if values.dtype.kind not in "iuf":
         raise InputError(f"{name} holds {values.dtype}, not real numbers")
     if not _fits(values.shape, shape):
         raise InputError(
             f"{name} has size {_size(values.shape)}, but the model's {shape[0]} trainable weights need"
-            f" {_size(shape)}; `hesscli info --weight-order` lists them"
+            f" {_size(shape)}; `hesscli info {flag('weight_order')}` lists them"
         )
     return values.reshape(shape)
 
@@ -113,7 +133,7 @@ def _size(shape: Shape) -> str:
 
 
 def _read_text(path: Path) -> tuple[Array, list[Decimal]]:
-    """The values, and some with the digits that they were printed to: not zero, unless all are."""
+    """Return the values, and some with the digits that they were printed to: not zero, unless all are."""
     limits.check_fits_in_memory(str(path), path.stat().st_size)
     try:
         with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
@@ -135,7 +155,7 @@ def _read_text(path: Path) -> tuple[Array, list[Decimal]]:
 
 
 def _stored_precision(values: Array) -> Precision:
-    """float32 numbers are known by their values, so that a later conversion to float64 changes nothing."""
+    """Return it from the values, so that float32 numbers are known after a conversion to float64."""
     flat = values.ravel(order="K")
     sample = flat[_sampled_places(flat, _SAMPLED)]
     with np.errstate(over="ignore"):
@@ -145,7 +165,7 @@ def _stored_precision(values: Array) -> Precision:
 
 
 def _printed_precision(printed: list[Decimal]) -> Precision | None:
-    """From the most digits and decimals that any entry has, since %g drops zeros. None if nothing shows them.
+    """Return it from the most digits and decimals of any entry, since %g drops zeros; None if none shows.
 
     Both count: beside a raw column, %.6f gives some entries twenty digits and others none.
     """
@@ -161,15 +181,63 @@ def _printed_precision(printed: list[Decimal]) -> Precision | None:
     precision = Precision(name, max(5 * 10.0**-digits, float(wide.eps) / 2), absolute, float(wide.eps))
     values = np.array(printed, np.float64)
     with np.errstate(over="ignore"):
-        may_be_narrow = (
-            np.abs(values.astype(np.float32) - values) <= precision.resolution(abs(values))
-        ).all()
-    if may_be_narrow:
+        rounding = np.abs(values.astype(np.float32) - values)
+    if (rounding <= np.maximum(precision.relative * abs(values), absolute)).all():
         return replace(precision, absolute=max(absolute, float(narrow.tiny)), epsilon=float(narrow.eps))
     return precision
 
 
 def _sampled_places(values: Array, count: int) -> Indices:
-    """An even spread of the entries that are finite and not zero."""
+    """Return an even spread of the entries that are finite and not zero."""
     places = np.flatnonzero(np.isfinite(values) & (values != 0))
     return places[:: len(places) // count + 1]
+
+
+def weight_orders(layout: Layout, kinds: Kinds, named: OrderName = "keras") -> list[Order]:
+    """Return the distinct orders: the one that the user `named`, and then the likeliest first."""
+    orders: dict[bytes, Order] = {}
+    for arrangement, name in [("", named), *product(_ARRANGEMENTS, get_args(OrderName))]:
+        order = _order(layout, kinds, name, arrangement)
+        orders.setdefault(order.places.tobytes(), order)
+    return list(orders.values())
+
+
+# Each maps (the layer's number, whether the tensor is a bias, each weight's unit) to keys to sort by.
+_ARRANGEMENTS: dict[str, Callable[[int, bool, Indices], tuple[int | Indices, ...]]] = {
+    "": lambda layer, bias, unit: (layer,),
+    "each layer's bias first": lambda layer, bias, unit: (layer, not bias),
+    "all the biases last": lambda layer, bias, unit: (bias,),
+    "all the biases first": lambda layer, bias, unit: (not bias,),
+    "the last layer first": lambda layer, bias, unit: (-layer,),
+    "each unit's weights together, and then its bias": lambda layer, bias, unit: (layer, unit, bias),
+    "each unit's bias, and then its weights": lambda layer, bias, unit: (layer, unit, not bias),
+}
+
+
+def _order(layout: Layout, kinds: Kinds, name: OrderName, arrangement: str) -> Order:
+    numbers = {layer: number for number, layer in enumerate(layout.layer_spans())}
+    positions, keys = [], []
+    for tensor in layout.tensors:
+        ours = tensor.of(np.arange(layout.size))
+        theirs = (ours.transpose(_torch_axes(tensor, kinds)) if name == "torch" else ours).ravel()
+        unit = (theirs - tensor.start) % (tensor.shape[-1] if tensor.shape else 1)
+        sort_by = _ARRANGEMENTS[arrangement](numbers[tensor.layer], tensor.name.endswith("bias"), unit)
+        positions.append(theirs)
+        keys.append([np.broadcast_to(key, theirs.shape) for key in sort_by])
+    # `lexsort` takes its first key last, and leaves ties as they were.
+    listed = np.concatenate(positions)[np.lexsort(np.concatenate(keys, axis=1)[::-1])]
+    kernels = "kernels as (out, in), as PyTorch stores them" if name == "torch" else "kernels as (in, out)"
+    words = f"{arrangement}, with {kernels}" if arrangement else f"{kernels} ({flag('against_order', name)})"
+    return Order(words, np.argsort(listed))
+
+
+def _torch_axes(tensor: WeightTensor, kinds: Kinds) -> tuple[int, ...]:
+    """Return the axes that turn a kernel (window..., in, out) into (out, in, window...)."""
+    axes, kind = tuple(range(len(tensor.shape))), kinds[tensor.layer]
+    if "kernel" not in tensor.name or len(axes) < 2:
+        return axes
+    if "Attention" in kind:  # (heads, width, out) for the output, and (in, heads, width) for the others
+        return (2, 0, 1) if "output" in tensor.name else (1, 2, 0)
+    if "depthwise" in f"{kind} {tensor.name}".lower():  # (window..., in, multiplier)
+        return (*axes[-2:], *axes[:-2])
+    return (axes[-1], axes[-2], *axes[:-2])

@@ -7,18 +7,19 @@ from itertools import combinations_with_replacement, islice, pairwise
 
 import numpy as np
 
-from hesscli.analysis.gate.blocks import Status
-from hesscli.analysis.gate.rule.plan import plan_check
-from hesscli.analysis.gate.rule.probing import Rule
-from hesscli.analysis.gate.settings import METHODS, Settings
-from hesscli.analysis.gate.supplied.compare import compare_matrix
-from hesscli.analysis.gate.supplied.orders import known_orders
-from hesscli.analysis.gate.verdict import judge
 from hesscli.engine.evaluation import evaluate, predict
 from hesscli.engine.exact import exact_hessian
+from hesscli.engine.operators import Hessian
 from hesscli.errors import InputError
+from hesscli.gate.blocks import UNRESOLVED, WRONG
+from hesscli.gate.plan import plan_check
+from hesscli.gate.probes import MatrixUnderTest, probe
+from hesscli.gate.settings import Settings
+from hesscli.gate.supplied import compare
+from hesscli.gate.trial import Trial
+from hesscli.gate.verdict import judge
 from hesscli.loaders.keras.lowering import lower
-from hesscli.loaders.matrices import read_supplied
+from hesscli.loaders.matrices import read_supplied, weight_orders
 from hesscli.network.activations import ACTIVATIONS
 from hesscli.network.loss_choice import NAMES as LOSSES
 from hesscli.network.records import LossSpec, dense_stack
@@ -102,43 +103,36 @@ def with_block_scaled(matrix, layout, block, factor=1.001):
 
 def planted_errors(objective, dtype=np.float64, first=None):
     """For each block that is not zero, what becomes of a 0.1% error in a user's matrix."""
-    layout, exact, settings, orders = (
-        objective.network.layout,
-        exact_hessian(objective),
-        Settings(),
-        _orders(objective),
-    )
-    rule = Rule(objective, exact, plan_check(objective, settings), settings)
-    rule.run()
-    ours = rule.readings.blocks(*METHODS)
+    layout, exact, orders = objective.network.layout, exact_hessian(objective), _orders(objective)[:1]
+    hessian, ours = MatrixUnderTest(Hessian(objective), exact), _probed(objective, exact)
     for block in islice(combinations_with_replacement(range(len(layout.tensors)), 2), first):
         planted = with_block_scaled(exact, layout, block)
         if (planted != exact).any():
             supplied = read_supplied(planted.astype(dtype), "matrix", objective.size)
-            found = compare_matrix(
-                supplied, exact, objective, orders[:1], settings, ours, rule.readings.doubts
-            )
-            yield _fate(block, found.blocks)
+            yield _fate(block, compare(Trial(supplied, hessian, orders, Settings()), ours).blocks)
 
 
 def planted_engine_errors(objective, most=3):
     """The same for a few blocks of the exact matrix itself, which only differences can catch."""
-    layout, exact, settings = objective.network.layout, exact_hessian(objective), Settings()
+    layout, exact = objective.network.layout, exact_hessian(objective)
     blocks = list(combinations_with_replacement(range(len(layout.tensors)), 2))
     for index in np.random.default_rng(objective.size).permutation(len(blocks))[:most]:
         planted = with_block_scaled(exact, layout, block := blocks[index])
         if (planted != exact).any():
-            rule = Rule(objective, planted, plan_check(objective, settings), settings)
-            rule.run()
-            yield _fate(block, rule.readings.blocks(*METHODS))
+            yield _fate(block, _probed(objective, planted))
+
+
+def _probed(objective, matrix):
+    _, plan = plan_check(objective, Settings())
+    return probe(MatrixUnderTest(Hessian(objective), matrix), plan).results()
 
 
 def _fate(block, blocks):
     if blocks.is_wrong:
-        return "located" if blocks.having(Status.WRONG) == [block] else "misplaced"
-    return "unresolved" if block in blocks.having(Status.UNRESOLVED) else "silent"
+        return "located" if blocks.having(WRONG) == [block] else "misplaced"
+    return "unresolved" if block in blocks.having(UNRESOLVED) else "silent"
 
 
 def _orders(objective):
     layout = objective.network.layout
-    return list(known_orders(layout, dict.fromkeys(layout.layer_spans(), "Dense")))
+    return weight_orders(layout, dict.fromkeys(layout.layer_spans(), "Dense"))

@@ -15,19 +15,19 @@ def derivatives(layers, x, y, dtype):
     matrices = [np.vstack([kernel, bias]).astype(dtype) for kernel, bias, _ in layers]
     names = [name.replace("softmax", "linear") for *_, name in layers]
     stops = np.cumsum([matrix.size for matrix in matrices])
-    seeds = np.split(np.eye(stops[-1], dtype=dtype), stops[:-1], axis=1)
+    tangents = np.split(np.eye(stops[-1], dtype=dtype), stops[:-1], axis=1)
     z, r_z, passed = x.astype(dtype), np.zeros((stops[-1], *x.shape), dtype), []
-    for matrix, seed, name in zip(matrices, seeds, names, strict=True):
+    for matrix, tangent, name in zip(matrices, tangents, names, strict=True):
         inputs, r_inputs = (
             np.pad(z, ((0, 0), (0, 1)), constant_values=1),
             np.pad(r_z, ((0, 0), (0, 0), (0, 1))),
         )
-        r_matrix = seed.reshape(-1, *matrix.shape)
+        r_matrix = tangent.reshape(-1, *matrix.shape)
         r_a = r_inputs @ matrix + inputs @ r_matrix
         z = FORMULAS[name][0](inputs @ matrix)
-        slope, bend = (formula(z) for formula in FORMULAS[name][1:])
-        r_z = slope * r_a
-        passed.append((inputs, r_inputs, matrix, r_matrix, r_a, slope, bend))
+        first, second = (formula(z) for formula in FORMULAS[name][1:])
+        r_z = first * r_a
+        passed.append((inputs, r_inputs, matrix, r_matrix, r_a, first, second))
     if layers[-1][2] == "softmax":
         p = np.exp(z - z.max(1, keepdims=True))
         p /= p.sum(1, keepdims=True)
@@ -35,8 +35,8 @@ def derivatives(layers, x, y, dtype):
     else:
         d, r_d = 2 * (z - y.astype(dtype)) / y.size, 2 * r_z / y.size
     gradient, rows = [], []
-    for inputs, r_inputs, matrix, r_matrix, r_a, slope, bend in reversed(passed):
-        d, r_d = slope * d, slope * r_d + bend * r_a * d
+    for inputs, r_inputs, matrix, r_matrix, r_a, first, second in reversed(passed):
+        d, r_d = first * d, first * r_d + second * r_a * d
         gradient.insert(0, (inputs.T @ d).ravel())
         rows.insert(0, (inputs.T @ r_d + r_inputs.swapaxes(1, 2) @ d).reshape(stops[-1], -1))
         d, r_d = d @ matrix[:-1].T, r_d @ matrix[:-1].T + d @ r_matrix[:, :-1].swapaxes(1, 2)

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 import hesscli
-from hesscli.analysis.gate.supplied.orders import named_order
 from hesscli.engine.evaluation import evaluate
 from hesscli.engine.exact import exact_hessian
 from hesscli.engine.operators import GaussNewton
 from hesscli.errors import InputError
+from hesscli.loaders.matrices import weight_orders
 from hesscli.network.layout import Layout
 from hesscli.network.records import LossSpec, Penalty, dense_stack
 from tests.gate.hard_networks import with_block_scaled
@@ -232,7 +232,7 @@ def test_the_torch_order_can_be_asked_for():
 
 def test_torch_puts_a_convolutions_window_last_and_leaves_embeddings_alone():
     layout = Layout.of([("conv", "kernel", (2, 3, 4, 5)), ("words", "embeddings", (3, 2))])
-    places = named_order("torch", layout, {"conv": "Conv2D", "words": "Embedding"}).places
+    places = weight_orders(layout, {"conv": "Conv2D", "words": "Embedding"}, "torch")[0].places
     assert places[:120].reshape(2, 3, 4, 5)[1, 2, 0, 3] == np.arange(120).reshape(5, 4, 2, 3)[3, 0, 1, 2]
     assert places[120:].tolist() == list(range(120, 126))
 

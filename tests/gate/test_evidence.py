@@ -6,13 +6,12 @@ import numpy as np
 import pytest
 
 import hesscli
-from hesscli.analysis.gate import verdict
-from hesscli.analysis.gate.blocks import Status
-from hesscli.analysis.gate.rule import matrix_sample
 from hesscli.api import check as api
 from hesscli.engine.evaluation import evaluate
 from hesscli.engine.exact import exact_hessian
 from hesscli.engine.operators import GaussNewton
+from hesscli.gate import plan, verdict
+from hesscli.gate.blocks import BlockStatus
 from hesscli.network.records import Layer, LossSpec, dense_stack
 from tests.cli.models import random_model
 from tests.commands import run, run_json
@@ -171,7 +170,7 @@ def test_a_block_that_nobody_verified_is_not_said_to_agree():
     objective = objective_of(dense_stack(layers, LossSpec("mse")), [x], [x[:, :1]])
     found = findings_for(objective, exact_hessian(objective), budget=1e7)
     assert found.plan.rows < 10
-    assert (found.failure.cause, found.blocks.having(Status.CONFIRMED)) == ("inconclusive", [])
+    assert (found.failure.cause, found.blocks.having(BlockStatus.CONFIRMED)) == ("inconclusive", [])
 
 
 def test_what_is_zero_on_a_sample_of_the_rows_is_not_called_zero():
@@ -212,7 +211,7 @@ def test_a_budget_that_confirms_nothing_is_inconclusive(tmp_path):
 
 
 def test_a_pass_on_products_alone_says_so(tmp_path, monkeypatch):
-    monkeypatch.setattr(matrix_sample, "MAX_WEIGHTS", 0)
+    monkeypatch.setattr(plan, "MAX_WEIGHTS", 0)
     model = random_model(tmp_path / "model.h5")
     for text in (hesscli.check(model).summary, verdict_text(model), *junit_texts(tmp_path, model)):
         assert "only Hessian products were tested" in text

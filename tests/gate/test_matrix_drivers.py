@@ -5,10 +5,10 @@ import pytest
 from threadpoolctl import threadpool_limits
 
 import hesscli
-from hesscli.analysis.gate.rule import matrix_sample
 from hesscli.engine.exact import by_unit, dead_units, exact_hessian, matrix
 from hesscli.engine.exact.blocks import Gram, HessianBlocks
 from hesscli.engine.exact.sample_sums import PackedBlock
+from hesscli.gate import plan
 from hesscli.network.records import Layer, LossSpec, dense_stack
 from tests.small_models import preceded_by, stack
 
@@ -114,7 +114,7 @@ def test_a_matrix_on_very_few_rows_is_probed_beside_the_products(monkeypatch):
 
 @pytest.mark.parametrize("driver", [None, "by time step", "add_triple", "mirror"])
 def test_a_sample_of_the_layers_keeps_every_driver_and_says_so(monkeypatch, driver):
-    monkeypatch.setattr(matrix_sample, "MAX_WEIGHTS", 700)
+    monkeypatch.setattr(plan, "MAX_WEIGHTS", 700)
     if driver:
         monkeypatch.setattr(*DRIVERS[driver][1:], lambda *_: None)
     found = checked(recurrent(9, head=(100, 8, 4, 2)), budget=1e10)

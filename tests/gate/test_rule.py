@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 
 import hesscli
-from hesscli.analysis.gate import verdict
-from hesscli.analysis.gate.blocks import Status
-from hesscli.analysis.gate.rule import matrix_sample
-from hesscli.analysis.gate.spot_check import spot_check
 from hesscli.engine.exact import exact_hessian
+from hesscli.gate import plan, verdict
+from hesscli.gate.blocks import BlockStatus
+from hesscli.gate.steps import spot_check
 from hesscli.network import activations, losses
 from hesscli.network.ops.base import Bilinear
 from hesscli.network.ops.softmax import Softmax
@@ -69,7 +68,7 @@ def corrupted(rule):
 @pytest.mark.parametrize("method", ["gradient", "four-pass"])
 @pytest.mark.parametrize("most_weights", [1000, 0], ids=["matrix", "products"])
 def test_a_corrupt_second_derivative_of_tanh_fails(monkeypatch, method, most_weights):
-    monkeypatch.setattr(matrix_sample, "MAX_WEIGHTS", most_weights)
+    monkeypatch.setattr(plan, "MAX_WEIGHTS", most_weights)
     tanh = activations.ACTIVATIONS["tanh"]
     monkeypatch.setitem(
         activations.ACTIVATIONS, "tanh", replace(tanh, second_derivative=corrupted(tanh.second_derivative))
@@ -141,7 +140,7 @@ def test_a_row_past_the_budget_is_cropped():
 def test_a_zero_hessian_is_reported_as_zero():
     findings = findings_for(dense_objective([3, 1], loss="mae"))
     assert findings.failure is None
-    assert len(findings.blocks.having(Status.ZERO)) == 3
+    assert len(findings.blocks.having(BlockStatus.ZERO)) == 3
 
 
 @pytest.mark.parametrize("row", [[0.0, 0.0], [5e-5, 0.0]], ids=["on the kink", "half a step from it"])

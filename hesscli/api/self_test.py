@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from hesscli.analysis.gate.blocks import Status, block_labels
-from hesscli.analysis.gate.outcomes import Outcome
-from hesscli.analysis.gate.rule.plan import plan_check
-from hesscli.analysis.gate.rule.probing import Rule
-from hesscli.analysis.gate.settings import METHODS, Settings
 from hesscli.arrays import Shape
 from hesscli.engine.exact import exact_hessian
 from hesscli.engine.objective import Objective
+from hesscli.engine.operators import Hessian
+from hesscli.gate.blocks import WRONG, Outcome, block_labels
+from hesscli.gate.plan import plan_check
+from hesscli.gate.probes import MatrixUnderTest, probe
+from hesscli.gate.settings import Settings
 from hesscli.network.records import Call, Input, Layer, LossSpec, Model, Output, Ref
 
 _Layer = tuple[str, dict[str, Any], dict[str, Shape]]  # the kind, its options, and its weights' shapes
@@ -66,12 +66,11 @@ def _chain(rng: np.random.Generator, shape: Shape, loss: str, layers: list[_Laye
 
 
 def planted_fault_outcome(objective: Objective, seed: int) -> Outcome:
-    """Differences must find a 0.1% error in the first block, and blame no other."""
+    """Return whether differences find a 0.1% error in the first block, and blame no other."""
     layout, matrix, settings = objective.network.layout, exact_hessian(objective), Settings(seed=seed)
     matrix[layout.tensors[0].span, layout.tensors[0].span] *= 1.001
-    rule = Rule(objective, matrix, plan_check(objective, settings), settings)
-    rule.run()
+    _, plan = plan_check(objective, settings)
     planted = f"a 0.1% error planted in {block_labels(layout, (0, 0))[0]}"
-    if rule.readings.blocks(*METHODS).having(Status.WRONG) == [(0, 0)]:
+    if probe(MatrixUnderTest(Hessian(objective), matrix), plan).results().having(WRONG) == [(0, 0)]:
         return Outcome("planted-fault", f"{planted} was caught")
     return Outcome("planted-fault", f"{planted} was missed. Please report this", "fault", block=(0, 0))
