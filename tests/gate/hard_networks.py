@@ -4,6 +4,7 @@ The tests run a few, and benchmarks/gate_survey.py runs hundreds.
 """
 
 from itertools import combinations_with_replacement, islice, pairwise
+from pathlib import Path
 
 import numpy as np
 
@@ -25,6 +26,7 @@ from hesscli.network.loss_choice import NAMES as LOSSES
 from hesscli.network.records import LossSpec, dense_stack
 from tests.networks import objective_of
 
+TREACHEROUS = Path(__file__).parents[1] / "fixtures" / "treacherous.npz"
 HIDDEN = sorted({*ACTIVATIONS, "linear", "softmax", "log_softmax"})
 FINAL = {
     "binary_crossentropy": "sigmoid",
@@ -37,16 +39,40 @@ FINAL = {
 
 
 def hard_objective(seed):
-    """Successive seeds go through every loss and activation. A draw whose loss overflows is drawn again."""
+    return _objective(*hard_case(seed))
+
+
+def hard_case(seed):
+    """Return (layers, x, y, loss). Successive seeds go through every loss and activation."""
     rng = np.random.default_rng(seed)
     while True:
-        objective = _draw(rng, LOSSES[seed % len(LOSSES)], HIDDEN[seed // 2 % len(HIDDEN)])
+        case = _draw(rng, LOSSES[seed % len(LOSSES)], HIDDEN[seed // 2 % len(HIDDEN)])
         try:
+            objective = _objective(*case)
             evaluate(objective)
             exact_hessian(objective)
-        except InputError:
+        except InputError:  # its loss overflows
             continue
-        return objective
+        return case
+
+
+def treacherous_objectives():
+    """Return by name the networks that tests/fixtures/make_treacherous.py stored."""
+    objectives = {}
+    with np.load(TREACHEROUS) as file:
+        for name in (key.removesuffix("/loss") for key in file if key.endswith("/loss")):
+            layers = [
+                (file[f"{name}/kernel{index}"], file[f"{name}/bias{index}"], str(activation))
+                for index, activation in enumerate(file[f"{name}/activations"])
+            ]
+            objectives[name] = _objective(
+                layers, file[f"{name}/x"], file[f"{name}/y"], str(file[f"{name}/loss"])
+            )
+    return objectives
+
+
+def _objective(layers, x, y, loss):
+    return objective_of(dense_stack(layers, LossSpec(loss)), [x], [y])
 
 
 def _draw(rng, loss, first_activation):
@@ -65,7 +91,7 @@ def _draw(rng, loss, first_activation):
             bias[0] = rng.choice([-30, -8, 8, 30])  # a dead or saturated unit
     model = dense_stack(layers, LossSpec(loss))
     with np.errstate(all="ignore"):
-        return objective_of(model, [x], [_targets(rng, loss, predict(lower(model, [x.shape[1:]]), [x])[0])])
+        return layers, x, _targets(rng, loss, predict(lower(model, [x.shape[1:]]), [x])[0]), loss
 
 
 def _targets(rng, loss, outputs):

@@ -210,6 +210,13 @@ def test_a_budget_that_confirms_nothing_is_inconclusive(tmp_path):
     assert "0 confirmed, 21 tested only in sums with others: --budget 1000 ran out" in found["message"]
 
 
+def test_a_pass_that_rests_on_the_sample_of_the_matrix_says_so():
+    problem = hesscli.load(stack((4,) * 9, "linear", "mse"), data=(np.ones((40, 4)), np.zeros((40, 4))))
+    (found,) = hesscli.check(problem, budget=2e7).models
+    assert (found.passed, found.findings.blocks.count(BlockStatus.CONFIRMED)) == (True, 0)
+    assert f"{found.findings.matrix.confirmed} confirmed in a sample of the matrix" in found.message
+
+
 def test_a_pass_on_products_alone_says_so(tmp_path, monkeypatch):
     monkeypatch.setattr(plan, "MAX_WEIGHTS", 0)
     model = random_model(tmp_path / "model.h5")

@@ -15,14 +15,20 @@ from hesscli.network import activations, losses
 from hesscli.network.ops.base import Bilinear
 from hesscli.network.ops.softmax import Softmax
 from hesscli.network.records import Layer, LossSpec, dense_stack
-from tests.gate.hard_networks import findings_for, hard_objective, planted_engine_errors, planted_errors
+from tests.gate.hard_networks import (
+    findings_for,
+    hard_objective,
+    planted_engine_errors,
+    planted_errors,
+    treacherous_objectives,
+)
 from tests.loaders.saved_by_keras import REFERENCE
 from tests.networks import dense_objective, objective_of
 from tests.small_models import preceded_by, stack
 
 # Each of these once misled a simpler rule: by round-off, a second plateau, or terms that cancel exactly.
-TREACHEROUS = (72, 305, 709, 989, 1090, 1241)
-MOSTLY_HIDDEN = 989  # round-off hides 21 of its 36 blocks
+TREACHEROUS = treacherous_objectives()
+MOSTLY_HIDDEN = "far flank of log cosh"  # round-off hides 21 of its 36 blocks
 
 
 def reference(name, **options):
@@ -30,10 +36,15 @@ def reference(name, **options):
     return hesscli.load(next(case.glob("model.*")), data=case / "data.npz", **options)
 
 
-@pytest.mark.parametrize("seed", [*range(12), *TREACHEROUS])
+@pytest.mark.parametrize("seed", range(12))
 def test_no_false_alarm_on_hard_networks(seed):
-    failure = findings_for(hard_objective(seed)).failure
-    assert (failure and failure.cause) == ("inconclusive" if seed == MOSTLY_HIDDEN else None)
+    assert findings_for(hard_objective(seed)).failure is None
+
+
+@pytest.mark.parametrize("name", TREACHEROUS)
+def test_no_false_alarm_on_treacherous_networks(name):
+    failure = findings_for(TREACHEROUS[name]).failure
+    assert (failure and failure.cause) == ("inconclusive" if name == MOSTLY_HIDDEN else None)
 
 
 def test_saturation_throughout_is_inconclusive_and_not_wrong():
