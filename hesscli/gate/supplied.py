@@ -54,7 +54,8 @@ def _failure(trial: Trial, found: BlockResults, allowance: Allowance) -> Outcome
     if count := np.count_nonzero(~np.isfinite(values)):
         message = f"{name} is not finite in {count:,} of its entries, as in {difference}"
         return replace(fault, message=message, cause="not-finite")
-    if named := diagnose(trial, allowance, fault):
+    named = diagnose(trial, allowance, fault)
+    if named and named.cause != "cross-layer":  # saturation too can round the blocks between layers to zero
         return named
     loss, is_narrow = trial.worst_loss(), epsilon >= FLOAT32_EPSILON
     lenient, in_float32 = (
@@ -68,7 +69,7 @@ def _failure(trial: Trial, found: BlockResults, allowance: Allowance) -> Outcome
             f" {'compute it in float64' if is_narrow else 'try weights at which fewer units are saturated'}"
         )
         return replace(fault, cause="precision", message=message)
-    if is_narrow and (named := diagnose(trial, lenient, fault)):
+    if named := named or (diagnose(trial, lenient, fault) if is_narrow else None):
         return named
     fault, difference = _located(trial, beyond)
     message = f"{name} is wrong in {difference}"

@@ -138,6 +138,14 @@ def test_right_code_is_never_at_fault(seed):
         assert findings_for(objective, function, budget=1e9).outcomes[0].cause in allowed
 
 
+def test_blocks_that_saturation_rounds_to_zero_were_not_left_out():
+    layers = [(np.ones((1, 1)), np.full(1, 43.0), "tanh"), (np.ones((1, 1)), np.zeros(1), "linear")]
+    x, y = np.linspace(-1, 1, 5)[:, None], np.full((5, 1), 0.999)
+    objective = objective_of(dense_stack(layers, LossSpec("mse")), [x], [y])
+    function = times(derivatives(layers, x, y, np.float32)[1])
+    assert findings_for(objective, function, budget=1e9).outcomes[0].cause == "precision"
+
+
 def test_a_hundred_thousand_weights(monkeypatch):
     rng = np.random.default_rng(0)
     x, y = rng.normal(size=(6, 500)), rng.normal(size=(6, 1))
