@@ -210,9 +210,9 @@ def test_a_budget_that_confirms_nothing_is_inconclusive(tmp_path):
     assert "0 confirmed, 21 tested only in sums with others: --budget 1000 ran out" in found["message"]
 
 
-def test_a_pass_that_rests_on_the_sample_of_the_matrix_says_so(monkeypatch):
-    monkeypatch.setattr(plan, "MAX_WEIGHTS", 50)
-    problem = hesscli.load(stack((4,) * 9, "linear", "mse"), data=(np.ones((40, 4)), np.zeros((40, 4))))
+def test_a_pass_that_rests_on_the_sample_of_the_matrix_says_so():
+    model = stack((*[4] * 8, 3000), "linear", "mse")
+    problem = hesscli.load(model, data=(np.ones((2, 4)), np.zeros((2, 3000))))
     (found,) = hesscli.check(problem, budget=1e8).models
     assert (found.passed, found.findings.blocks.count(BlockStatus.CONFIRMED)) == (True, 0)
     assert f"{found.findings.matrix.confirmed} confirmed in a sample of the matrix" in found.message
