@@ -57,11 +57,20 @@ def read_file(path: Path, at_most: int = -1) -> bytes:
 
 
 def damaged(path: object, what: str, error: Exception) -> InputError:
-    """Return a library's complaint about a file, as one line. Our own is a ValueError too, and is kept."""
-    if isinstance(error, InputError):
-        return error
+    """Return a library's complaint about a file, as one line."""
     reason = " ".join(str(error).split())[:200] or type(error).__name__
     return InputError(f"{path} is a damaged or truncated {what}: {reason}")
+
+
+@contextmanager
+def decoding(path: object, what: str, errors: tuple[type[Exception], ...] = (Exception,)) -> Iterator[None]:
+    """Report these errors as damage. By default all: zipfile, zlib and NumPy raise a dozen kinds."""
+    try:
+        yield
+    except InputError:  # our own refusals are ValueErrors too
+        raise
+    except errors as error:
+        raise damaged(path, what, error) from None
 
 
 @contextmanager
@@ -70,7 +79,7 @@ def open_zip(path: Path) -> Iterator["ZipFile"]:
 
     if container_of(path) != "zip":
         raise InputError(f"{path} is not a zip archive")
-    with _decoding(path, "zip archive"):
+    with decoding(path, "zip archive"):
         archive = zipfile.ZipFile(path)
     with archive:
         members = archive.infolist()
@@ -92,7 +101,7 @@ def read_member(archive: "ZipFile", name: str) -> bytes:
     if name.endswith(".json"):
         limits.check_count(size, limits.MAX_JSON_BYTES, f"bytes in {name}")
     limits.check_fits_in_memory(f"{name} in {archive.filename}", size)
-    with _decoding(archive.filename, "zip archive"), archive.open(name) as member:
+    with decoding(archive.filename, "zip archive"), archive.open(name) as member:
         return member.read(size + 1)  # the extra byte reaches the end, where the checksum is tested
 
 
@@ -104,13 +113,13 @@ class NpzArray(NamedTuple):
 
     @property
     def shape(self) -> Shape:
-        with _decoding(self.archive.filename, ".npz file"), self.archive.open(self.member) as stream:
+        with decoding(self.archive.filename, ".npz file"), self.archive.open(self.member) as stream:
             return _header(stream)[0]
 
     def read(self) -> Array:
         """Return real numbers in their stored type, or text as `str`. Anything else is refused."""
         name = f"{self.member.removesuffix('.npy')!r} in {self.archive.filename}"
-        with _decoding(self.archive.filename, ".npz file"), self.archive.open(self.member) as stream:
+        with decoding(self.archive.filename, ".npz file"), self.archive.open(self.member) as stream:
             return _read_array(stream, self.archive.getinfo(self.member).file_size, name)
 
 
@@ -131,7 +140,7 @@ def read_npy(path: Path) -> Array:
     if container_of(path) != "npy":
         raise InputError(f"{path} is not an .npy file")
     limits.check_unpacked_size(path, size := path.stat().st_size)
-    with _decoding(path, ".npy file"), path.open("rb") as stream:
+    with decoding(path, ".npy file"), path.open("rb") as stream:
         return _read_array(stream, size, str(path))
 
 
@@ -162,12 +171,3 @@ def _read_array(stream: IO[bytes], size: int, name: str) -> Array:
     stream.seek(0)
     array = np.lib.format.read_array(stream, allow_pickle=False)
     return np.char.decode(array, "utf-8") if dtype.kind == "S" else array
-
-
-@contextmanager
-def _decoding(path: object, what: str) -> Iterator[None]:
-    """Report as damage the dozen kinds of exception that zipfile, zlib and NumPy raise on bad bytes."""
-    try:
-        yield
-    except Exception as error:
-        raise damaged(path, what, error) from None

@@ -15,7 +15,7 @@ import numpy as np
 from hesscli.arrays import Array
 from hesscli.errors import InputError, UnsupportedError
 from hesscli.loaders import limits
-from hesscli.loaders.archives import NpzArray, container_of, damaged, from_bfloat16, open_npz, read_file
+from hesscli.loaders.archives import NpzArray, container_of, decoding, from_bfloat16, open_npz, read_file
 from hesscli.loaders.assembly import assembled
 from hesscli.loaders.data.options import split_list
 from hesscli.loaders.data.records import GROUP
@@ -99,11 +99,9 @@ def _numeric(
 def _read_safetensors(path: Path) -> dict[str, Array]:
     import safetensors
 
-    try:
+    with decoding(path, "safetensors file", (safetensors.SafetensorError, ValueError)):
         tensors = dict(safetensors.deserialize(read_file(path)))
         return {name: _tensor(name, tensors[name]) for name in sorted(tensors)}
-    except (safetensors.SafetensorError, ValueError) as error:
-        raise damaged(path, "safetensors file", error) from None
 
 
 def _tensor(name: str, stored: dict[str, Any]) -> Array:

@@ -1,31 +1,31 @@
 """A Parquet file, read in batches."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet
 
 from hesscli.errors import InputError
-from hesscli.loaders.archives import damaged
+from hesscli.loaders.archives import decoding
 from hesscli.loaders.data.options import DataOptions
 from hesscli.loaders.data.rows import BLOCK_VALUES
 from hesscli.loaders.data.tables.table import SAMPLE_ROWS, Batch, DataTable, tidy
 
 _BUFFER_BYTES = 1 << 16  # without a buffer, Arrow reads a row group's whole column at once
+_ERRORS = (pa.ArrowException, OSError, UnicodeError)  # what Arrow raises on bad bytes
 
 
 def read_parquet(path: Path, options: DataOptions) -> DataTable:
     options.refuse("header", "sheet", "encoding", to=f"{path}, which is Parquet")
-    with _reading(path):
+    with decoding(path, "Parquet file", _ERRORS):
         file = pyarrow.parquet.ParquetFile(
             pa.OSFile(bytes(path)), buffer_size=_BUFFER_BYTES, pre_buffer=False
         )
         names, rows = file.schema_arrow.names, file.metadata.num_rows
 
     def batches(size: int) -> Iterator[Batch]:
-        with _reading(path):
+        with decoding(path, "Parquet file", _ERRORS):
             for batch in file.iter_batches(size, use_threads=False):
                 batch.validate(full=True)
                 yield list(map(_plain, batch.columns))
@@ -48,11 +48,3 @@ def _plain(column: pa.Array) -> pa.Array:
         return column.cast(pa.string())
     except (pa.ArrowNotImplementedError, pa.ArrowInvalid):
         return pa.repeat(f"a value of type {kind}", len(column))
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (pa.ArrowException, OSError, UnicodeError) as error:
-        raise damaged(path, "Parquet file", error) from None

@@ -17,7 +17,7 @@ from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, Shee
 
 from hesscli.errors import InputError
 from hesscli.loaders import limits
-from hesscli.loaders.archives import damaged, open_zip, read_member
+from hesscli.loaders.archives import decoding, open_zip, read_member
 from hesscli.loaders.data.options import DataOptions
 from hesscli.loaders.data.rows import listed, matching_name, quoted
 from hesscli.loaders.data.tables.dialect import Record, find_dialect
@@ -49,11 +49,12 @@ class _Extent(NamedTuple):
 
 def read_workbook(path: Path, options: DataOptions) -> DataTable:
     options.refuse("encoding", to=f"{path}, which is not text")
-    try:
-        with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as workbook:
-            sheet = _chosen_sheet(workbook, path, options.sheet)
-    except CalamineError as error:
-        raise damaged(path, "workbook", error) from None
+    with (
+        decoding(path, "workbook", (CalamineError,)),
+        path.open("rb") as file,
+        CalamineWorkbook.from_filelike(file) as workbook,
+    ):
+        sheet = _chosen_sheet(workbook, path, options.sheet)
     records = partial(_records, sheet, path, options.decimal or ".")
     return text_table(path, find_dialect(path, {None: records()}, options), records, sheet.height)
 
@@ -158,16 +159,11 @@ def _span(axis: dict[int, bytes]) -> int:
 
 def _sheet_xml(path: Path, sheet: str) -> bytes:
     """Return a sheet's XML. workbook.xml gives it an id, and the relationships give that id's member."""
-    with open_zip(path) as archive:
+    with open_zip(path) as archive, decoding(path, "workbook", (ParseError, LookupError, ValueError)):
         members = {name.lower(): name for name in archive.namelist()}
-        try:
-            book, links = (
-                fromstring(read_member(archive, members[name]))
-                for name in ("xl/workbook.xml", "xl/_rels/workbook.xml.rels")
-            )
-            (entry,) = (entry for entry in book.iterfind("{*}sheets/*") if entry.get("name") == sheet)
-            (link,) = (value for key, value in entry.items() if key.endswith("}id"))
-            target = {each.get("Id"): each.get("Target", "") for each in links}[link].lower()
-            return read_member(archive, members["xl/" + target.removeprefix("/").removeprefix("xl/")])
-        except (ParseError, LookupError, ValueError) as error:
-            raise damaged(path, "workbook", error) from None
+        book = fromstring(read_member(archive, members["xl/workbook.xml"]))
+        links = fromstring(read_member(archive, members["xl/_rels/workbook.xml.rels"]))
+        (entry,) = (entry for entry in book.iterfind("{*}sheets/*") if entry.get("name") == sheet)
+        (link,) = (value for key, value in entry.items() if key.endswith("}id"))
+        target = {each.get("Id"): each.get("Target", "") for each in links}[link].lower()
+        return read_member(archive, members["xl/" + target.removeprefix("/").removeprefix("xl/")])
