@@ -15,7 +15,7 @@ from hesscli.loaders.json_values import flag, malformed, number, typed
 from hesscli.loaders.keras.lowering import check_model
 from hesscli.loaders.naming import is_storable
 from hesscli.network.loss_choice import OPTIONS, canonical_name
-from hesscli.network.records import Call, Input, LossSpec, Model, Reduction, Ref
+from hesscli.network.records import Call, Input, LossSpec, Model, Reduction, Ref, find_all
 
 T = TypeVar("T")
 
@@ -60,23 +60,6 @@ def checked_reduction(value: Any, what: str) -> Reduction:
     if value not in ("mean", "sum"):
         raise malformed(value, "mean or sum", what)
     return value
-
-
-def map_all(argument: Any, kind: type | tuple[type, ...], change: Callable[[Any], Any]) -> Any:
-    """Return a call's argument, with each tensor of this kind in it replaced."""
-    if isinstance(argument, kind):
-        return change(argument)
-    if isinstance(argument, list | tuple):
-        return [map_all(item, kind, change) for item in argument]
-    if isinstance(argument, Mapping):
-        return {key: map_all(item, kind, change) for key, item in argument.items()}
-    return argument
-
-
-def find_all(argument: Any, kind: type[T]) -> list[T]:
-    found: list[T] = []
-    map_all(argument, kind, found.append)
-    return found
 
 
 def sorted_by_dependence(reads: Mapping[T, Iterable[T]], name_of: Callable[[T], str] = str) -> list[T]:

@@ -3,16 +3,17 @@
 Shapes here are in Keras's order, without the sample axis.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 from hesscli.arrays import Array, short_repr
 
 if TYPE_CHECKING:
     from hesscli.network.losses import Loss
 
+T = TypeVar("T")
 Reduction = Literal["mean", "sum"]
 DataSource = Literal["file", "model", "synthetic"]
 
@@ -114,6 +115,23 @@ class Dataset:
     def take(self, rows: slice | Array) -> "Dataset":
         targets = tuple(None if target is None else target[rows] for target in self.targets)
         return Dataset(tuple(x[rows] for x in self.inputs), targets, self.source, self.notes)
+
+
+def map_all(argument: Any, kind: type | tuple[type, ...], change: Callable[[Any], Any]) -> Any:
+    """Return a call's argument, with each tensor of this kind in it replaced."""
+    if isinstance(argument, kind):
+        return change(argument)
+    if isinstance(argument, list | tuple):
+        return [map_all(item, kind, change) for item in argument]
+    if isinstance(argument, Mapping):
+        return {key: map_all(item, kind, change) for key, item in argument.items()}
+    return argument
+
+
+def find_all(argument: Any, kind: type[T]) -> list[T]:
+    found: list[T] = []
+    map_all(argument, kind, found.append)
+    return found
 
 
 def dense_stack(layers: Sequence[tuple[Array, Array | None, str]], loss: LossSpec | None = None) -> Model:

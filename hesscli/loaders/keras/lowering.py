@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any
 
 from hesscli.arrays import Shape
 from hesscli.errors import InputError, UnsupportedError
@@ -15,7 +14,7 @@ from hesscli.network.builder import Builder
 from hesscli.network.construction import NetworkBuilder, Parameter
 from hesscli.network.graph import ActivityPenalty, LayerLabel, Network
 from hesscli.network.layout import Layout
-from hesscli.network.records import Call, Layer, Model, Penalty, Ref
+from hesscli.network.records import Call, Layer, Model, Penalty, Ref, map_all
 from hesscli.network.tensor import Tensor
 
 _ANY_LENGTH = 32  # long enough for the usual stack of windows and pools
@@ -100,7 +99,7 @@ def lower_at_any_length(model: Model, selected: Collection[str] | None = None) -
 
 
 def _lower_call(builder: Builder, layer: BoundLayer, call: Call, tensors: dict[Ref, Tensor]) -> list[Tensor]:
-    keywords = {name: _resolved(value, tensors) for name, value in call.keywords.items()}
+    arguments, keywords = map_all([call.arguments, call.keywords], Ref, lambda ref: _resolved(ref, tensors))
     training = keywords.pop("training", None)
     if layer.since(3) and layer.kind in AUGMENTATIONS:  # Keras 3 records their default, which is True
         training = None
@@ -109,7 +108,6 @@ def _lower_call(builder: Builder, layer: BoundLayer, call: Call, tensors: dict[R
             "it is called with training=True, which makes its output random or dependent on the batch; "
             "save the model without that argument"
         )
-    arguments = _resolved(call.arguments, tensors)
     outputs = apply_layer(builder, layer, arguments, keywords)
     if layer.kind == "MultiHeadAttention" and layer.since(3, 8):
         # It takes the masks off its inputs in place, so the layers that read them later find none.
@@ -127,13 +125,7 @@ def _activity_penalty(layer: Layer, bound: BoundLayer, call: Call) -> Penalty:
     return penalty
 
 
-def _resolved(argument: Any, tensors: Mapping[Ref, Tensor]) -> Any:
-    if isinstance(argument, Ref):
-        if argument not in tensors:
-            raise InputError(
-                f"no earlier layer or input gives output {argument.output} of {argument.source!r}"
-            )
-        return tensors[argument]
-    if isinstance(argument, list | tuple):
-        return [_resolved(item, tensors) for item in argument]
-    return argument
+def _resolved(ref: Ref, tensors: Mapping[Ref, Tensor]) -> Tensor:
+    if ref not in tensors:
+        raise InputError(f"no earlier layer or input gives output {ref.output} of {ref.source!r}")
+    return tensors[ref]

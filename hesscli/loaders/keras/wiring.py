@@ -7,13 +7,13 @@ from typing import Any
 
 from hesscli.errors import InputError
 from hesscli.loaders import limits
-from hesscli.loaders.assembly import checked_input, find_all, map_all, sorted_by_dependence
+from hesscli.loaders.assembly import checked_input, sorted_by_dependence
 from hesscli.loaders.json_values import typed
 from hesscli.loaders.keras.serialized import Config, InboundNode, Port, flatten
 from hesscli.loaders.keras.tree import Leaf, Member, Placeholder, Tree, leaves
 from hesscli.loaders.keras.writer import Writer
 from hesscli.loaders.naming import Namer
-from hesscli.network.records import Call, Input, Layer, Model, Output, Ref
+from hesscli.network.records import Call, Input, Layer, Model, Output, Ref, find_all, map_all
 
 CallId = tuple[str, int]  # a member's name, and which of its nodes
 Result = str | list[Ref]  # the name of a layer's call, or all the tensors of a nested model or an input

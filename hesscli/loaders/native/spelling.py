@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from hesscli.loaders.assembly import map_all
 from hesscli.loaders.json_values import constant_array, typed
 from hesscli.loaders.keras.layers import kind_of
-from hesscli.network.records import Layer, Ref
+from hesscli.network.records import Layer, Ref, map_all
 
 FORMAT = 1
 OPEN_SIZE = -1  # in a shape: the data decide

@@ -10,11 +10,10 @@ import numpy as np
 
 from hesscli.arrays import Array
 from hesscli.files import atomic_output
-from hesscli.loaders.assembly import find_all
 from hesscli.loaders.data.records import write_data
 from hesscli.loaders.naming import is_storable
 from hesscli.loaders.native import spelling
-from hesscli.network.records import Call, Dataset, Layer, LossSpec, Model, Ref
+from hesscli.network.records import Call, Dataset, Layer, LossSpec, Model, Ref, find_all
 
 _LONGEST_LIST = 1000  # HDF5 limits a numeric attribute to 64 KiB, and text not at all
 

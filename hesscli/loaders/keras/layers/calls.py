@@ -3,7 +3,7 @@
 import inspect
 import reprlib
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from types import UnionType
 from typing import Any, get_args, get_origin
 
@@ -15,6 +15,7 @@ from hesscli.loaders.keras.layers.registry import KINDS, BoundLayer, layer_kind
 from hesscli.loaders.keras.options import is_integer, listed
 from hesscli.network.builder import Builder
 from hesscli.network.compositions import stack, take
+from hesscli.network.records import find_all, map_all
 from hesscli.network.tensor import MAX_AXES, ShapeError, Tensor
 
 _signature = cache(inspect.signature)
@@ -89,21 +90,14 @@ def _over_time(
     builder: Builder, layer: BoundLayer, arguments: Sequence[Any], keywords: Mapping[str, Any]
 ) -> list[Tensor]:
     """Return TimeDistributed's outputs: those of the layer at each step of its inputs' first axis."""
-    tensors = [
-        x for value in (*arguments, *keywords.values()) for x in listed(value) if isinstance(x, Tensor)
-    ]
+    tensors = find_all([arguments, keywords], Tensor)
     if len({x.shape[:1] for x in tensors}) != 1 or not tensors[0].shape:
         raise ShapeError("TimeDistributed needs inputs with one number of steps")
     if KINDS[layer.kind].positionwise and layer.options.get("axis", -1) == -1 and len(tensors[0].shape) > 1:
         outputs = apply_layer(builder, layer, arguments, keywords)
     else:
         steps = [
-            apply_layer(
-                builder,
-                layer,
-                [_at_step(builder, value, time) for value in arguments],
-                {name: _at_step(builder, value, time) for name, value in keywords.items()},
-            )
+            apply_layer(builder, layer, *map_all([arguments, keywords], Tensor, partial(_at, builder, time)))
             for time in range(tensors[0].shape[0])
         ]
         outputs = [_stacked(builder, parts, tensors[0].mask) for parts in zip(*steps, strict=True)]
@@ -111,13 +105,9 @@ def _over_time(
     return [y if passes_masks_on(layer) or len(y.shape) > 2 else y.masked_by(None) for y in outputs]
 
 
-def _at_step(builder: Builder, value: Any, time: int) -> Any:
-    if isinstance(value, list):
-        return [_at_step(builder, item, time) for item in value]
-    if not isinstance(value, Tensor):
-        return value
-    mask = take(builder, value.mask, 0, time) if value.mask is not None and len(value.shape) > 1 else None
-    return take(builder, value, 0, time).masked_by(mask)
+def _at(builder: Builder, time: int, x: Tensor) -> Tensor:
+    mask = take(builder, x.mask, 0, time) if x.mask is not None and len(x.shape) > 1 else None
+    return take(builder, x, 0, time).masked_by(mask)
 
 
 def _stacked(builder: Builder, steps: Sequence[Tensor], input_mask: Tensor | None) -> Tensor:
