@@ -139,6 +139,9 @@ class Bilinear(Op):
             return None
         return self.apply_transpose(state.cotangent, other, towards)
 
+    def squared_transpose(self, state: OpState, diagonal: Array, towards: int) -> Array:
+        return self.apply_transpose(diagonal, np.square(state.inputs[1 - towards]), towards)
+
 
 class PickledAsCall:
     """An object that holds closures, which `pickle` cannot store. It stores the call that made the object."""

@@ -5,7 +5,7 @@ from math import prod
 import numpy as np
 
 from hesscli.arrays import Array
-from hesscli.network.ops.base import Bilinear, OpState
+from hesscli.network.ops.base import Bilinear
 
 
 class Multiply(Bilinear):
@@ -16,9 +16,6 @@ class Multiply(Bilinear):
 
     def apply_transpose(self, y: Array, other: Array, towards: int) -> Array:
         return y * other
-
-    def squared_transpose(self, state: OpState, diagonal: Array, towards: int) -> Array:
-        return self.apply_transpose(diagonal, np.square(state.inputs[1 - towards]), towards)
 
 
 class Contract(Bilinear):
@@ -33,9 +30,6 @@ class Contract(Bilinear):
 
     def apply_transpose(self, y: Array, other: Array, towards: int) -> Array:
         return _contract(y, self.result, other, self.operands[1 - towards], self.operands[towards])
-
-    def squared_transpose(self, state: OpState, diagonal: Array, towards: int) -> Array:
-        return self.apply_transpose(diagonal, np.square(state.inputs[1 - towards]), towards)
 
 
 def _contract(left: Array, left_axes: str, right: Array, right_axes: str, result_axes: str) -> Array:

@@ -172,12 +172,12 @@ def multi_head_attention(
     axes = _attended_axes(layer, *attended)
     queries, keys, values = (_as_sequences(builder, x, axes) for x in attended)
 
-    q = _project(
-        builder, layer.within("query"), queries, queries.shape[-1:], layer["num_heads"], layer["key_dim"]
-    )
+    def project(name: str, x: Tensor, *new: int | None) -> Tensor:
+        return _project(builder, layer.within(name), x, x.shape[-1:], *new)
+
+    q = project("query", queries, layer["num_heads"], layer["key_dim"])
     heads, size = q.shape[-2:]
-    k = _project(builder, layer.within("key"), keys, keys.shape[-1:], heads, size)
-    v = _project(builder, layer.within("value"), values, values.shape[-1:], heads, layer["value_dim"])
+    k, v = project("key", keys, heads, size), project("value", values, heads, layer["value_dim"])
     b = "b" * (len(queries.shape) - 2)
     scores = builder.contract(f"{b}qhd,{b}khd->{b}hqk", builder.scale(q, 1 / sqrt(size)), k)
 
@@ -186,9 +186,7 @@ def multi_head_attention(
     shares = attention_shares(builder, scores, masks, "uniform" if fused else empty_rows_of(layer))
     mixed = builder.fold(builder.contract(f"{b}hqk,{b}khd->h{b}qd", shares, v), 1)
     if layer["use_gate"]:
-        gate = builder.apply(
-            SIGMOID, _project(builder, layer.within("gate"), queries, queries.shape[-1:], *v.shape[-2:])
-        )
+        gate = builder.apply(SIGMOID, project("gate", queries, *v.shape[-2:]))
         mixed = builder.multiply(mixed, builder.reshape(gate, mixed.shape))
 
     mixed = _from_sequences(builder, mixed, query, axes)

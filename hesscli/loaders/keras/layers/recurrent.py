@@ -5,7 +5,6 @@ A sequence is flattened first, so that each step is a run of channels and no sta
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from hesscli.arrays import Indices
 from hesscli.errors import InputError, UnsupportedError
 from hesscli.loaders.keras.layers.activation import activate
 from hesscli.loaders.keras.layers.axes import require_rank
+from hesscli.loaders.keras.layers.calls import apply_layer
 from hesscli.loaders.keras.layers.masks import passes_masks_on, with_given_mask
 from hesscli.loaders.keras.layers.registry import BoundLayer, Options, layer_kind, named_kind, with_bias
 from hesscli.loaders.keras.options import (
@@ -110,12 +110,8 @@ def _gru_step(builder: Builder, layer: BoundLayer) -> Step:
     return reset_before
 
 
-class Cell(NamedTuple):
-    step: Callable[[Builder, BoundLayer], Step]
-    states: int
-
-
-CELLS = {"SimpleRNN": Cell(_simple_step, 1), "GRU": Cell(_gru_step, 1), "LSTM": Cell(_lstm_step, 2)}
+# Each kind's step, and the number of tensors in its state.
+_CELLS = {"SimpleRNN": (_simple_step, 1), "GRU": (_gru_step, 1), "LSTM": (_lstm_step, 2)}
 
 
 Given = Tensor | list[Tensor | None] | None
@@ -125,26 +121,27 @@ def _run(
     builder: Builder, layer: BoundLayer, x: Tensor, initial: State, backwards_output: bool = False
 ) -> State:
     """Return the output and last state. A masked step keeps the state, and repeats or zeroes the output."""
-    cell, (length, channels) = CELLS[layer.kind], x.shape
-    step, units = cell.step(builder, layer), len(layer.positions["recurrent_kernel"])
-    if initial and [part.shape for part in initial] != [(units,)] * cell.states:
-        raise ShapeError(f"its initial state must be {cell.states} tensors of shape ({units},)")
+    (make_step, state_count), (length, channels) = _CELLS[layer.kind], x.shape
+    step, units = make_step(builder, layer), len(layer.positions["recurrent_kernel"])
+    if initial and [part.shape for part in initial] != [(units,)] * state_count:
+        raise ShapeError(f"its initial state must be {state_count} tensors of shape ({units},)")
     output = zeros = builder.constant(np.zeros(units))
-    state, outputs = initial or [zeros] * cell.states, []
+    state, outputs = initial or [zeros] * state_count, []
     flat = builder.reshape(x, (length * channels,))
-    selector = None if x.mask is None else _selector(builder, x.mask, units)
+    masks = [] if x.mask is None else _mask_and_complement(builder, x.mask, units)
     for time in reversed(range(length)) if layer["go_backwards"] else range(length):
         before = len(builder.nodes)
         new = step(builder.part(flat, 0, slice(time * channels, (time + 1) * channels)), state)
         if new[0].shape != (units,):
             raise ShapeError("its activation changes the number of units")
-        if selector is None:
+        if not masks:
             state, output = new, new[0]
         else:
-            select = selector(time)
+            on, off = (builder.part(mask, 0, slice(time * units, (time + 1) * units)) for mask in masks)
+            select = partial(_select, builder, on, off)
             state = [select(now, old) for now, old in zip(new, state, strict=True)]
             if layer["zero_output_for_mask"]:
-                output = select(new[0], None)
+                output = builder.multiply(new[0], on)
             else:
                 output = select(new[0], output) if initial else state[0]
         outputs.append(output)
@@ -155,24 +152,14 @@ def _run(
     return [output, *state]
 
 
-Select = Callable[[Tensor, Tensor | None], Tensor]
-
-
-def _selector(builder: Builder, mask: Tensor, units: int) -> Callable[[int], Select]:
-    """Return for each step a choice of the first value where the step counts, and else the second or zero."""
+def _mask_and_complement(builder: Builder, mask: Tensor, units: int) -> list[Tensor]:
+    """Return ones where a step counts, and ones where it is skipped: each (steps * units,)."""
     live = builder.reshape(builder.broadcast(mask, (mask.shape[0], units)), (mask.shape[0] * units,))
-    skipped = builder.fixed(np.logical_not, live)
+    return [live, builder.fixed(np.logical_not, live)]
 
-    def at(time: int) -> Select:
-        on, off = (builder.part(m, 0, slice(time * units, (time + 1) * units)) for m in (live, skipped))
 
-        def select(now: Tensor, before: Tensor | None) -> Tensor:
-            kept = builder.multiply(now, on)
-            return kept if before is None else builder.add(kept, builder.multiply(before, off))
-
-        return select
-
-    return at
+def _select(builder: Builder, on: Tensor, off: Tensor, now: Tensor, before: Tensor) -> Tensor:
+    return builder.add(builder.multiply(now, on), builder.multiply(before, off))
 
 
 def _arguments(
@@ -237,7 +224,7 @@ def _directions(options: Options) -> dict[str, tuple[str, Options]]:
     found: dict[str, tuple[str, Options]] = {}
     layers = {"forward": options["layer"], "backward": options["backward_layer"] or options["layer"]}
     for side, inner in layers.items():
-        if inner["kind"] not in CELLS:
+        if inner["kind"] not in _CELLS:
             raise UnsupportedError(f"hesscli does not read a {inner['kind']!r} layer inside Bidirectional")
         own = dict(named_kind(inner["kind"]).checked(inner.get("options", {})))
         own["zero_output_for_mask"] = own["return_sequences"]
@@ -255,12 +242,7 @@ def _weights_of_both(options: Options) -> Sequence[str]:
     ]
 
 
-_MERGES: dict[str, Callable[[Builder, Tensor, Tensor], Tensor]] = {
-    "concat": lambda builder, a, b: builder.concatenate([a, b], -1),
-    "sum": Builder.add,
-    "mul": Builder.multiply,
-    "ave": lambda builder, a, b: builder.scale(builder.add(a, b), 0.5),
-}
+_MERGES = {"concat": "Concatenate", "sum": "Add", "mul": "Multiply", "ave": "Average"}  # as layer kinds
 
 
 @layer_kind(
@@ -287,7 +269,8 @@ def bidirectional(
     half = len(initial) // 2
     first, *first_state = _run(builder, forward, x, initial[:half])
     second, *second_state = _run(builder, backward, x, initial[half:], backwards_output=True)
-    mode = layer["merge_mode"]
-    merged = [first, second] if mode is None else [_MERGES[mode](builder, first, second)]
+    merged = [first, second]
+    if kind := _MERGES.get(layer["merge_mode"]):
+        merged = apply_layer(builder, layer.as_kind(kind, {}), [merged], {})
     outputs = [y.masked_by(output_mask if forward["return_sequences"] else None) for y in merged]
     return outputs + first_state + second_state if forward["return_state"] else outputs
