@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
-from hesscli.arrays import Array, short_repr
+from hesscli.arrays import Array, Shape, short_repr
 
 if TYPE_CHECKING:
     from hesscli.network.losses import Loss
@@ -94,6 +94,9 @@ class Model:
     origin: str = "native"  # for reports, such as "Keras 2.15.0, HDF5"
     # Why the stored loss cannot be used. It is an error only when no other loss is named.
     loss_refusal: str | None = None
+
+    def input_shapes(self, open_size: int) -> tuple[Shape, ...]:
+        return tuple(tuple(size or open_size for size in x.shape) for x in self.inputs)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from math import prod
 
 import numpy as np
 
-from hesscli.arrays import Array, Shape
+from hesscli.arrays import Array
 from hesscli.errors import InputError
 from hesscli.loaders import limits
 from hesscli.loaders.data.records import PreparedData
@@ -47,7 +47,7 @@ def _lowered_at_some_size(model: Model, selected: Collection[str] | None) -> Net
     widths = [w.shape[-2] for layer in model.layers for w in layer.weights.values() if w.ndim > 1]
     sizes = dict.fromkeys([*OPEN_SIZES, *widths[:WIDTHS_TRIED]])
     faults: list[ShapeError] = []
-    for shapes in dict.fromkeys(tuple(_closed(x.shape, size) for x in model.inputs) for size in sizes):
+    for shapes in dict.fromkeys(model.input_shapes(size) for size in sizes):
         if faults and max(map(prod, shapes)) > limits.MAX_INPUT_VALUES:
             continue
         try:
@@ -59,10 +59,6 @@ def _lowered_at_some_size(model: Model, selected: Collection[str] | None) -> Net
     raise InputError(
         f"no size tried for the model's open axes fits it ({faults[0]}); give real rows with {option('data')}"
     )
-
-
-def _closed(shape: tuple[int | None, ...], open_size: int) -> Shape:
-    return tuple(open_size if size is None else size for size in shape)
 
 
 def _inputs(rng: np.random.Generator, count: int, x: NetworkInput) -> Array:

@@ -29,17 +29,10 @@ OpenMember = Callable[[str], AbstractContextManager[h5py.File]]
 NamedArrays = list[tuple[str, Array]]
 
 
-class ListedWeights(NamedTuple):
-    groups: dict[str, NamedArrays]  # by the names of the outermost model's layers, in their order
-
-
-class WalkedWeights(NamedTuple):
-    arrays: dict[str, Array]  # by path
-
-
 class Saved(NamedTuple):
     container: str  # for reports
-    weights: ListedWeights | WalkedWeights
+    walked: dict[str, Array]  # by path, unless they are listed
+    listed: dict[str, NamedArrays] | None = None  # by the outermost model's layers, in their order
     config: Any = None  # None for weights alone
     compiled: Any = None
     version: Any = None
@@ -56,7 +49,7 @@ def from_hdf5(file: h5py.File) -> Saved | None:
         if "model_config" in file.attrs:
             raise InputError("it holds an architecture, but no list of its weights (layer_names)")
         arrays = _walked_arrays(file)
-        return Saved("weights", WalkedWeights(arrays)) if arrays else None
+        return Saved("weights", arrays) if arrays else None
     limits.check_count(len(layer_names), limits.MAX_LAYERS, "layers in one model")
     unread = arrays_in(group)
     groups = {name: _listed_arrays(group, name, unread) for name in layer_names}
@@ -69,7 +62,7 @@ def from_hdf5(file: h5py.File) -> Saved | None:
     if version is None and any(map(_KERAS_1_WEIGHT.fullmatch, names)):
         raise UnsupportedError(f"its weights were written by Keras 1, which is not read; {KERAS_1_ADVICE}")
     config, compiled = (_json_attribute(file, name) for name in ("model_config", "training_config"))
-    return Saved("HDF5" if config else "weights", ListedWeights(groups), config, compiled, version, backend)
+    return Saved("HDF5" if config else "weights", {}, groups, config, compiled, version, backend)
 
 
 def from_archive(
@@ -91,8 +84,8 @@ def from_archive(
         for name in ("config.json", "metadata.json")
     )
     with open_weights(f"{folder}model.weights.h5") as file:
-        weights = WalkedWeights(_walked_arrays(file))
-    return Saved(".keras", weights, config, config.get("compile_config"), metadata.get("keras_version"))
+        arrays = _walked_arrays(file)
+    return Saved(".keras", arrays, None, config, config.get("compile_config"), metadata.get("keras_version"))
 
 
 def shards_of(index: Path) -> list[Path]:
@@ -111,7 +104,7 @@ def from_shards(shards: list[Path]) -> Saved:
     for shard in shards:
         with open_hdf5(shard) as file:
             arrays |= _walked_arrays(file)
-    return Saved("sharded weights", WalkedWeights(arrays))
+    return Saved("sharded weights", arrays)
 
 
 def with_architecture(saved: Saved, path: Path) -> Saved:

@@ -95,7 +95,7 @@ def lower(model: Model, input_shapes: Sequence[Shape], selected: Collection[str]
 
 def lower_at_any_length(model: Model, selected: Collection[str] | None = None) -> Network:
     """Return a network for questions that do not depend on the sizes that the model leaves open."""
-    return lower(model, [tuple(size or _ANY_LENGTH for size in x.shape) for x in model.inputs], selected)
+    return lower(model, model.input_shapes(_ANY_LENGTH), selected)
 
 
 def _lower_call(builder: Builder, layer: BoundLayer, call: Call, tensors: dict[Ref, Tensor]) -> list[Tensor]:

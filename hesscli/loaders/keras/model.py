@@ -6,7 +6,7 @@ from hesscli.errors import UnsupportedError
 from hesscli.loaders.assembly import assembled
 from hesscli.loaders.keras.architecture import read_architecture
 from hesscli.loaders.keras.compiled import with_losses
-from hesscli.loaders.keras.containers import ListedWeights, Saved
+from hesscli.loaders.keras.containers import Saved
 from hesscli.loaders.keras.lowering import lower_at_any_length
 from hesscli.loaders.keras.tree import leaves
 from hesscli.loaders.keras.weights import attach_listed, attach_walked, in_tensorflow_layout
@@ -19,10 +19,10 @@ def keras_model(saved: Saved) -> Model:
     """Return the records: read the config as a tree, hang the arrays on its leaves, and flatten it."""
     writer = identify_writer(saved.config, saved.version, saved.backend)
     tree = read_architecture(saved.config, writer)
-    if isinstance(saved.weights, ListedWeights):
-        attach_listed(tree, saved.weights.groups, writer)
+    if saved.listed is not None:
+        attach_listed(tree, saved.listed, writer)
     else:
-        attach_walked(tree, saved.weights.arrays, writer)
+        attach_walked(tree, saved.walked, writer)
     for leaf in leaves(tree):
         leaf.layer = in_tensorflow_layout(leaf.layer, writer)
     model = assembled(flattened(tree, writer, f"Keras {writer.label}, {saved.container}"))
