@@ -91,12 +91,7 @@ def _holds_probabilities(graph: Graph, output: int) -> bool:
 def choose_loss(spec: LossSpec, graph: Graph, output: NetworkOutput) -> ChosenLoss:
     """Return the formula for this output, and the node that it reads."""
     name = canonical_name(spec.loss)
-    defaults = OPTIONS.get(name, {})
-    if unknown := spec.options.keys() - defaults.keys():
-        raise UnsupportedError(
-            f"the loss {name} has the option {min(unknown)!r}, which hesscli does not know"
-        )
-    options = {**defaults, **spec.options}
+    options = {**OPTIONS.get(name, {}), **spec.options}
     reduction = reduction_of(spec)
     if isinstance(spec.loss, losses.Loss):
         return ChosenLoss(spec.loss, output.node, reduction)

@@ -68,7 +68,7 @@ class Call:
 @dataclass(frozen=True)
 class LossSpec:
     loss: "str | Loss"  # a name that `canonical_name` knows, or a formula of the output as it is
-    options: Mapping[str, Any] = field(default_factory=dict)  # see `loss_choice.OPTIONS`
+    options: Mapping[str, Any] = field(default_factory=dict)  # of `loss_choice.OPTIONS`; see `checked_loss`
     weight: float = 1.0
     reduction: Reduction | None = None  # None: the loss's own, which is a mean except for sse
 

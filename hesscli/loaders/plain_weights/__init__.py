@@ -56,9 +56,10 @@ def read_plain_weights(
             f"{option('activations')} names {len(activations)}, and needs one for each of the"
             f" {len(chain.pairs)} layers ({kernels}); `linear` means none"
         )
-    layers = [
-        _layer(pair, arrays, chain.layout, word) for pair, word in zip(chain.pairs, activations, strict=True)
-    ]
+    layers: list[tuple[Array, Array | None, Any]] = []
+    for pair, word in zip(chain.pairs, activations, strict=True):
+        bias = None if pair.bias is None else arrays[pair.bias].ravel()
+        layers.append((pairing.in_out(arrays[pair.kernel], chain.layout), bias, _activation(word)))
     if layers[-1][2] == "log_softmax":
         raise InputError(
             f"for log_softmax and NLLLoss, end {option('activations')} with softmax and use a cross-entropy"
@@ -183,13 +184,6 @@ def _ask_what_is_open(
             f"{path} holds only arrays: {described(arrays)}. They leave open {', and '.join(questions)};"
             f" {_to_complete(needed, has_loss)}"
         )
-
-
-def _layer(
-    pair: Pair, arrays: Mapping[str, Array], layout: KernelLayout, activation: str
-) -> tuple[Array, Array | None, Any]:
-    bias = None if pair.bias is None else arrays[pair.bias].ravel()
-    return pairing.in_out(arrays[pair.kernel], layout), bias, _activation(activation)
 
 
 def _activation(word: str) -> str | dict[str, Any]:

@@ -23,7 +23,7 @@ from hesscli.loaders.keras.layers.registry import BoundLayer, Options, layer_kin
 from hesscli.loaders.keras.options import SIZE, choice, flag, integers, number
 from hesscli.network.activations import SIGMOID, TANH
 from hesscli.network.builder import Builder
-from hesscli.network.compositions import nonzero, scale_and_shift, sizes_along, with_axis, without_axes
+from hesscli.network.compositions import nonzero, scale_and_shift, scatter_last, sizes_along, with_axis
 from hesscli.network.tensor import ShapeError, Tensor
 
 Mask = Tensor | Array  # an array is the same for every sample
@@ -119,7 +119,7 @@ def _scores(builder: Builder, layer: BoundLayer, query: Tensor, key: Tensor) -> 
         total = builder.affine(builder.weights(scale[:, None]), builder.apply(TANH, pairs))
     else:
         total = builder.sum(builder.apply(TANH, pairs), [2])
-    return without_axes(builder, total, [2])
+    return builder.reshape(total, total.shape[:2])
 
 
 def _projection_names(options: Options) -> list[str]:
@@ -184,14 +184,18 @@ def multi_head_attention(
     masks = _attention_masks(builder, layer, attended, scores, attention_mask, use_causal_mask)
     fused = layer.since(3, 7) and not (layer["dropout"] > 0 or return_attention_scores)
     shares = attention_shares(builder, scores, masks, "uniform" if fused else empty_rows_of(layer))
-    mixed = builder.fold(builder.contract(f"{b}hqk,{b}khd->h{b}qd", shares, v), 1)
+    context = builder.fold(builder.contract(f"{b}hqk,{b}khd->h{b}qd", shares, v), 1)
     if layer["use_gate"]:
         gate = builder.apply(SIGMOID, project("gate", queries, *v.shape[-2:]))
-        mixed = builder.multiply(mixed, builder.reshape(gate, mixed.shape))
+        context = builder.multiply(context, builder.reshape(gate, context.shape))
 
-    mixed = _from_sequences(builder, mixed, query, axes)
+    context = scatter_last(
+        builder, context, [*axes, len(query.shape) - 1], (*query.shape[:-1], context.shape[-1])
+    )
     back = layer.within("attention_output")
-    output = _project(builder, back, mixed, v.shape[-2:], *[None] * max(back.positions["kernel"].ndim - 2, 1))
+    output = _project(
+        builder, back, context, v.shape[-2:], *[None] * max(back.positions["kernel"].ndim - 2, 1)
+    )
     output = output.masked_by(query.mask if len(output.shape) == len(query.shape) else None)
     if not return_attention_scores:
         return [output]
@@ -224,12 +228,6 @@ def _as_sequences(builder: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
     lead = (prod(sizes_along(x, others)),) if others else ()
     moved = builder.transpose(x, [*others, *axes, len(x.shape) - 1])
     return builder.reshape(moved, (*lead, prod(sizes_along(x, axes)), x.shape[-1]))
-
-
-def _from_sequences(builder: Builder, y: Tensor, like: Tensor, axes: Sequence[int]) -> Tensor:
-    order = [*_other_axes(like, axes), *axes]
-    split = builder.reshape(y, (*sizes_along(like, order), y.shape[-1]))
-    return builder.transpose(split, [*map(order.index, range(len(order))), len(order)])
 
 
 def _attention_masks(

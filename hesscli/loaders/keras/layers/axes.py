@@ -7,6 +7,7 @@ import numpy as np
 
 from hesscli.arrays import Array
 from hesscli.errors import InputError, UnsupportedError
+from hesscli.loaders.json_values import constant_array
 from hesscli.loaders.keras.options import listed
 from hesscli.network.tensor import ShapeError, Tensor
 
@@ -35,11 +36,8 @@ def require_rank(x: Tensor, rank: int) -> None:
 
 def as_array(value: Any) -> Array:
     """Return a constant from a file."""
-    try:
-        array = np.asarray(value)
-    except ValueError:
-        raise InputError("a constant's rows differ in length") from None
-    if array.dtype.kind not in "biuf" or array.size == 0 or not np.isfinite(array).all():
+    array = constant_array(value, "a constant")
+    if array.size == 0 or not np.isfinite(array).all():
         raise InputError("an operand is neither a tensor nor an array of finite numbers")
     return array.astype(np.float64)
 

@@ -168,7 +168,7 @@ def choose(builder: Builder, layer: BoundLayer, condition: Any, x1: Any, x2: Any
 
 def _largest(builder: Builder, x: Tensor, axes: list[int]) -> Tensor:
     largest = builder.max(gather_last(builder, x, axes), -1, share_ties=True)
-    return builder.reshape(largest, tuple(1 if axis in axes else size for axis, size in enumerate(x.shape)))
+    return builder.reshape(largest, x.resized(axes, 1))
 
 
 def _variance(builder: Builder, x: Tensor, axes: list[int]) -> Tensor:

@@ -14,7 +14,14 @@ from hesscli.loaders.keras.layers.activation import activate
 from hesscli.loaders.keras.layers.axes import require_rank
 from hesscli.loaders.keras.layers.calls import apply_layer
 from hesscli.loaders.keras.layers.masks import passes_masks_on, with_given_mask
-from hesscli.loaders.keras.layers.registry import BoundLayer, Options, layer_kind, named_kind, with_bias
+from hesscli.loaders.keras.layers.registry import (
+    BoundLayer,
+    Lowering,
+    Options,
+    layer_kind,
+    named_kind,
+    with_bias,
+)
 from hesscli.loaders.keras.options import (
     SIZE,
     Option,
@@ -177,8 +184,8 @@ def _arguments(
     return x, initial, passed_on if passes_masks_on(layer) else None
 
 
-def _register(name: str, **own_options: Option) -> None:
-    layer_kind(
+def _recurrent_kind(name: str, **own_options: Option) -> Callable[[Lowering], Lowering]:
+    return layer_kind(
         name,
         weights=with_bias("kernel", "recurrent_kernel"),
         ignored=(
@@ -198,9 +205,12 @@ def _register(name: str, **own_options: Option) -> None:
             "time_major": unsupported("the samples must be the first axis"),
             **own_options,
         },
-    )(recurrent)
+    )
 
 
+@_recurrent_kind("SimpleRNN")
+@_recurrent_kind("LSTM", recurrent_activation=activation("sigmoid"))
+@_recurrent_kind("GRU", recurrent_activation=activation("sigmoid"), reset_after=flag(True))
 def recurrent(
     builder: Builder,
     layer: BoundLayer,
@@ -212,11 +222,6 @@ def recurrent(
     output, *state = _run(builder, layer, x, initial)
     output = output.masked_by(output_mask if layer["return_sequences"] else None)
     return [output, *state] if layer["return_state"] else [output]
-
-
-_register("SimpleRNN")
-_register("LSTM", recurrent_activation=activation("sigmoid"))
-_register("GRU", recurrent_activation=activation("sigmoid"), reset_after=flag(True))
 
 
 def _directions(options: Options) -> dict[str, tuple[str, Options]]:
