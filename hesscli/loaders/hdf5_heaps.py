@@ -13,7 +13,7 @@ _BLOCK_BYTES = 2**18
 
 
 def has_endless_heap(stream: IO[bytes], length_bytes: int, arrays: list[tuple[int, int]]) -> bool:
-    """`length_bytes` is the width of a size in this file. The (start, stop) of `arrays` are not searched."""
+    """Return whether a heap outside the (start, stop) of `arrays` loops. A size takes `length_bytes`."""
     header = _aligned(8 + length_bytes)
     file_size = stream.seek(0, io.SEEK_END)
 

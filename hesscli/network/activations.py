@@ -211,7 +211,7 @@ RELU = Elementwise(
 HARD_SIGMOID = piecewise_linear("hard_sigmoid", 0, 0, Line(-3, 1 / 6, 0.5), Line(3, 0, 1, closed=True))
 
 
-_SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
+_SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772  # Klambauer and others, 2017
 _NORMAL_CDF = smooth("normal cdf", _normal_cdf, _normal_density, lambda x: -x * _normal_density(x))
 _MISH_GATE = smooth(
     "tanh of softplus",

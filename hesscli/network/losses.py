@@ -218,7 +218,7 @@ def huber(delta: float) -> Pointwise:
 
 
 def _log_cosh(error: Array) -> Array:
-    """Return log1p(2 sinh^2(e/2)) keeps its digits near zero; beyond 20 the function is a straight line."""
+    """Return log cosh e as log1p(2 sinh^2(e/2)), which keeps its digits near 0. Past 20 it is a line."""
     curved = np.minimum(np.abs(error), 20)
     return np.log1p(2 * np.square(np.sinh(curved / 2))) + (np.abs(error) - curved)
 

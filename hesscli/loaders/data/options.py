@@ -19,7 +19,7 @@ THE_INPUT = "input"  # the target of an autoencoder
 TABLE_FORMAT = ("header", "decimal", "encoding", "sheet")
 
 
-class Scale(NamedTuple):
+class ScaleFactor(NamedTuple):
     numerator: float
     denominator: float | None = None  # None: a bare factor
 
@@ -28,12 +28,12 @@ class Scale(NamedTuple):
 
 
 class _Factor(Option):
-    def checked(self, value: Any) -> Scale:
+    def checked(self, value: Any) -> ScaleFactor:
         parts = [number_in(part) for part in str(value).split("/")]
         numbers = [part for part in parts if part and isfinite(part)]
         if isinstance(value, bool) or len(parts) > 2 or len(numbers) < len(parts):
             raise self.refusal("a factor other than 0, such as 0.01 or 1/255", value)
-        return Scale(*numbers)
+        return ScaleFactor(*numbers)
 
 
 class _Sizes(Names):

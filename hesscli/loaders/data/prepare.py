@@ -7,7 +7,7 @@ import numpy as np
 
 from hesscli.errors import InputError
 from hesscli.loaders.data.inputs import fit_input, fit_inputs, lowered_for, squeezed
-from hesscli.loaders.data.options import THE_INPUT, DataOptions, Scale
+from hesscli.loaders.data.options import THE_INPUT, DataOptions, ScaleFactor
 from hesscli.loaders.data.records import FoundData, PreparedData, Scaling
 from hesscli.loaders.data.rows import Rows, blocks, listed
 from hesscli.loaders.data.targets import FittedTarget, Head, fit_target
@@ -153,7 +153,7 @@ def _standardizing(rows: Rows) -> Scaling:
     return Scaling(np.where(constant, x[0], mean), np.where(constant, 1.0, deviation))
 
 
-def _multiplying(rows: Rows, scale: Scale) -> Scaling:
+def _multiplying(rows: Rows, scale: ScaleFactor) -> Scaling:
     if scale.denominator is None and 1 < scale.numerator / 2 < float(rows.values.max()) <= scale.numerator:
         given, divide, multiply = (option("scale", x) for x in (str(scale), f"1/{scale}", f"{scale}/1"))
         raise InputError(

@@ -14,7 +14,7 @@ import numpy as np
 from hesscli.arrays import Array, Indices, Shape
 from hesscli.errors import InputError
 from hesscli.loaders.archives import container_of
-from hesscli.loaders.data.options import Scale
+from hesscli.loaders.data.options import ScaleFactor
 from hesscli.loaders.data.rows import Rows, shape_text
 from hesscli.loaders.hdf5 import arrays_in, open_hdf5, read_array
 from hesscli.network.records import Dataset, DataSource, Model
@@ -31,13 +31,13 @@ class Scaling(NamedTuple):
     divisor: Array
 
     @property
-    def factor(self) -> Scale | None:
+    def factor(self) -> ScaleFactor | None:
         """The common factor that does the same; None for a standardization."""
         divisors = np.unique(self.divisor[self.divisor != 1])
         spares_tokens = not self.offset.any() and len(divisors) <= 1 and (self.divisor == 1).any()
         if self.offset.ndim and not spares_tokens:
             return None
-        return Scale(1, float(divisors[0]) if len(divisors) else 1)
+        return ScaleFactor(1, float(divisors[0]) if len(divisors) else 1)
 
     def sparing(self, vocabulary: Indices | None) -> "Scaling":
         """Return the same, except on the entries that are token ids."""

@@ -19,7 +19,7 @@ from hesscli.network.tensor import ShapeError
 from hesscli.spelling import option
 
 OPEN_SIZES = (8, 16, 32, 64, 128, 256, 512)  # the first that the model accepts is used
-WIDTHS_TRIED = 16
+WIDTHS_TRIED = 16  # each try lowers the whole model, so only the first layers are asked
 
 
 def synthetic_data(

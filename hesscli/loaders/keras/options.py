@@ -10,7 +10,7 @@ LARGEST_COUNT = 2**31
 _LARGEST_NUMBER = 1e300
 
 
-class Option(NamedTuple):
+class LayerOption(NamedTuple):
     default: Any
     expected: str  # completes "must be ..."
     accepts: Callable[[Any], bool]
@@ -57,60 +57,64 @@ def is_layer(value: Any) -> bool:
     )
 
 
-def flag(default: bool) -> Option:
-    return Option(default, "true or false", lambda value: isinstance(value, int) and value in (0, 1))
+def flag(default: bool) -> LayerOption:
+    return LayerOption(default, "true or false", lambda value: isinstance(value, int) and value in (0, 1))
 
 
-def integer(default: Any = None, least: int = -LARGEST_COUNT) -> Option:
+def integer(default: Any = None, least: int = -LARGEST_COUNT) -> LayerOption:
     bound = "" if least == -LARGEST_COUNT else f" of at least {least}"
-    return Option(default, f"a whole number{bound}", lambda value: is_integer(value, least))
+    return LayerOption(default, f"a whole number{bound}", lambda value: is_integer(value, least))
 
 
-def integers(default: Any = None, least: int = -LARGEST_COUNT, depth: int = 1) -> Option:
+def integers(default: Any = None, least: int = -LARGEST_COUNT, depth: int = 1) -> LayerOption:
     one = integer(default, least)
-    return Option(
+    return LayerOption(
         default, f"{one.expected} or a list of them", lambda value: is_nest(value, one.accepts, depth)
     )
 
 
-def number(default: Any = None, least: float = -_LARGEST_NUMBER) -> Option:
+def number(default: Any = None, least: float = -_LARGEST_NUMBER) -> LayerOption:
     bound = "" if least == -_LARGEST_NUMBER else f" of at least {least:g}"
-    return Option(default, f"a finite number{bound}", lambda value: is_number(value, least))
+    return LayerOption(default, f"a finite number{bound}", lambda value: is_number(value, least))
 
 
-def numbers(default: Any = None) -> Option:
-    return Option(default, "a finite number or an array of them", lambda value: is_nest(value, is_number, 6))
+def numbers(default: Any = None) -> LayerOption:
+    return LayerOption(
+        default, "a finite number or an array of them", lambda value: is_nest(value, is_number, 6)
+    )
 
 
-def text(default: Any = None) -> Option:
-    return Option(default, "a string", lambda value: isinstance(value, str))
+def text(default: Any = None) -> LayerOption:
+    return LayerOption(default, "a string", lambda value: isinstance(value, str))
 
 
-def choice(default: str, *others: str) -> Option:
+def choice(default: str, *others: str) -> LayerOption:
     names = (default, *others)
     expected = " or ".join(map(repr, names))
-    return Option(
+    return LayerOption(
         default, expected, lambda value: isinstance(value, str) and value in names, UnsupportedError
     )
 
 
-def or_null(option: Option) -> Option:
+def or_null(option: LayerOption) -> LayerOption:
     """Return an option for which null has a meaning of its own."""
     return option._replace(null_is_default=False)
 
 
-def unsupported(reason: str) -> Option:
+def unsupported(reason: str) -> LayerOption:
     """Return an option that is understood only when it is off."""
-    return Option(False, f"off ({reason})", lambda value: value is False, UnsupportedError)
+    return LayerOption(False, f"off ({reason})", lambda value: value is False, UnsupportedError)
 
 
-def activation(default: str = "linear") -> Option:
+def activation(default: str = "linear") -> LayerOption:
     """Return an option that holds a name, a layer without weights, or null for none."""
-    return or_null(Option(default, "an activation", lambda value: isinstance(value, str) or is_layer(value)))
+    return or_null(
+        LayerOption(default, "an activation", lambda value: isinstance(value, str) or is_layer(value))
+    )
 
 
-def inner_layer(default: Any = REQUIRED) -> Option:
-    return Option(default, "a layer's kind and options", is_layer)
+def inner_layer(default: Any = REQUIRED) -> LayerOption:
+    return LayerOption(default, "a layer's kind and options", is_layer)
 
 
 def listed(value: Any) -> list[Any]:
@@ -119,7 +123,7 @@ def listed(value: Any) -> list[Any]:
 
 SIZE = integer(least=1)  # a size that the weights also give; it is checked against them
 DATA_FORMAT = choice("channels_last", "channels_first")
-KERAS_VERSION = Option(
+KERAS_VERSION = LayerOption(
     (3, 15),
     "[major, minor]",
     lambda value: is_nest(value, is_integer) and len(listed(value)) == 2,

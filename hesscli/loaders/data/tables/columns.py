@@ -140,7 +140,7 @@ def _feature_columns(
     chosen = [column for column in left if column not in indexes]
     if len(inputs) > 1:
         return _columns_named_for(inputs, table, chosen), []
-    _refuse_doubtful(table, chosen)
+    _refuse_ambiguous(table, chosen)
     return chosen, [f"Column {table.label(c)} is a saved row index, and is left out." for c in indexes]
 
 
@@ -153,7 +153,7 @@ def _columns_named_for(inputs: Sequence[Input], table: DataTable, columns: Seque
     return [by_name[x.name.casefold()] for x in inputs]
 
 
-def _refuse_doubtful(table: DataTable, features: Sequence[int]) -> None:
+def _refuse_ambiguous(table: DataTable, features: Sequence[int]) -> None:
     """Refuse the columns that are inputs only if the user says so."""
     chosen = set(features)
     for column in features:

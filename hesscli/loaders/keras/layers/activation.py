@@ -9,7 +9,7 @@ from hesscli.errors import UnsupportedError
 from hesscli.loaders.keras.layers.axes import axes_of
 from hesscli.loaders.keras.layers.masks import EmptyRows, masked_softmax
 from hesscli.loaders.keras.layers.registry import KINDS, BoundLayer, layer_kind
-from hesscli.loaders.keras.options import Option, activation, integers, listed, number
+from hesscli.loaders.keras.options import LayerOption, activation, integers, listed, number
 from hesscli.network.activations import ACTIVATIONS, RELU, Line, elu, leaky_relu, piecewise_linear
 from hesscli.network.builder import Builder
 from hesscli.network.compositions import gather_last, only_along, scale_and_shift, scatter_last
@@ -70,7 +70,9 @@ def _relu(layer: BoundLayer) -> Elementwise:
     return piecewise_linear("relu", slope, -slope * threshold, *lines)
 
 
-def elementwise_kind(name: str, function: Callable[[BoundLayer], Elementwise], **options: Option) -> None:
+def elementwise_kind(
+    name: str, function: Callable[[BoundLayer], Elementwise], **options: LayerOption
+) -> None:
     """Register a kind that applies one scalar function. Layers pass a mask on, and bare operations do not."""
     is_layer = not name.startswith("ops.")
 

@@ -13,7 +13,7 @@ from hesscli.network.builder import Builder
 from hesscli.network.compositions import repeat
 from hesscli.network.tensor import Tensor
 
-LONGEST_RESIZED_SIDE = 4096
+LONGEST_RESIZED_SIDE = 4096  # its dense (new, old) matrix is then at most 128 MiB
 
 AUGMENTATIONS = (
     *("RandomBrightness", "RandomColorDegeneration", "RandomColorJitter", "RandomContrast"),

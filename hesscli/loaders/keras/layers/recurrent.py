@@ -24,7 +24,7 @@ from hesscli.loaders.keras.layers.registry import (
 )
 from hesscli.loaders.keras.options import (
     SIZE,
-    Option,
+    LayerOption,
     activation,
     choice,
     flag,
@@ -184,7 +184,7 @@ def _arguments(
     return x, initial, passed_on if passes_masks_on(layer) else None
 
 
-def _recurrent_kind(name: str, **own_options: Option) -> Callable[[Lowering], Lowering]:
+def _recurrent_kind(name: str, **own_options: LayerOption) -> Callable[[Lowering], Lowering]:
     return layer_kind(
         name,
         weights=with_bias("kernel", "recurrent_kernel"),

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar
 
 from hesscli.arrays import Array, Indices, Shape
 from hesscli.errors import InputError, UnsupportedError
-from hesscli.loaders.keras.options import KERAS_VERSION, Option, listed
+from hesscli.loaders.keras.options import KERAS_VERSION, LayerOption, listed
 from hesscli.network.records import Layer
 from hesscli.network.tensor import ShapeError, Tensor
 
@@ -19,7 +19,7 @@ LoweringT = TypeVar("LoweringT", bound=Lowering)
 @dataclass(frozen=True)
 class LayerKind:
     lower: Lowering  # (builder, layer, *arguments, **keywords), whose annotations are enforced
-    options: Mapping[str, Option]  # every option that changes the numbers
+    options: Mapping[str, LayerOption]  # every option that changes the numbers
     weights: Callable[[Options], Sequence[str]] = lambda _: ()  # names, in the order of `layer.weights`
     statistics: Collection[str] = ()  # the last parts of those names that are never trained
     ignored: Collection[str] | Literal["all"] = ()  # keys of Keras's config that change nothing at inference
@@ -41,7 +41,7 @@ KINDS: dict[str, LayerKind] = {}
 
 
 def layer_kind(
-    *names: str, options: Mapping[str, Option] | None = None, **fields: Any
+    *names: str, options: Mapping[str, LayerOption] | None = None, **fields: Any
 ) -> Callable[[LoweringT], LoweringT]:
     """Return a decorator that registers a lowering under Keras's class names, as a `LayerKind`."""
 

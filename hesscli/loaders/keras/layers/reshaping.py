@@ -12,7 +12,7 @@ from hesscli.loaders.keras.layers.registry import BoundLayer, layer_kind
 from hesscli.loaders.keras.options import (
     DATA_FORMAT,
     REQUIRED,
-    Option,
+    LayerOption,
     choice,
     integer,
     integers,
@@ -82,7 +82,9 @@ def _margins(layer: BoundLayer, option: str) -> list[tuple[int, int]]:
     return [(sides[0], sides[-1]) for sides in axes]
 
 
-_SHAPE = Option(REQUIRED, "a shape", lambda value: is_nest(value, lambda n: n is None or is_integer(n, -1)))
+_SHAPE = LayerOption(
+    REQUIRED, "a shape", lambda value: is_nest(value, lambda n: n is None or is_integer(n, -1))
+)
 
 
 def _after_samples(values: Any, neutral: tuple[Any, ...]) -> list[Any]:
