@@ -15,7 +15,7 @@ from hesscli.network.ops.base import Elementwise
 from hesscli.network.ops.linear import Rearrange, Slice
 from hesscli.network.ops.selection import Fixed, TokenIds
 from hesscli.network.records import Penalty
-from hesscli.network.tensor import Tensor
+from hesscli.network.tensor import Tensor, stored_order
 
 
 class Parameter(NamedTuple):
@@ -61,9 +61,11 @@ class NetworkBuilder(Builder):
 
     def _output_node(self, y: Tensor) -> int:
         """Return y's node in the default order. A final activation stays last, for a loss to read beneath."""
-        node = self.nodes[y.node]
-        if not isinstance(node.op, Elementwise) or y.masked_by(None) != self.tensors[y.node]:
+        node, made = self.nodes[y.node], self.tensors[y.node]
+        if not isinstance(node.op, Elementwise) or made.order == stored_order(len(made.shape)):
             return self.arranged(y).node
+        if y.masked_by(None) != made:  # a later transposition is the last op, even where it moves nothing
+            return self.scale(self.arranged(y)).node
         logits = self.arranged(replace(y, node=node.inputs[0]))
         return y.node if logits.node == node.inputs[0] else self.apply(node.op, logits).node
 
