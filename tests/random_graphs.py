@@ -77,14 +77,14 @@ class RandomGraph:
         return self.builder.windows(padded, (2,), (1,), (1,))
 
     def convolve(self):
-        return self.dense(self.builder.fold(self.patches(), 1), 3)
+        return self.dense(self.builder.fold(self.patches()), 3)
 
     def pool(self):
         windows = self.patches()
         return self.builder.reshape(self.builder.max(windows, 0), windows.shape[1:])
 
     def flatten(self):
-        return self.dense(self.builder.fold(self.pick(2), 1))
+        return self.dense(self.builder.fold(self.pick(2)))
 
     def repeat(self):
         x = self.pick(1)

@@ -190,10 +190,10 @@ class Builder:
         flat = self._rearrange(x, tuple(range(len(x.shape))), (prod(shape),))
         return self.arranged(Tensor(flat.node, shape, tuple(range(len(shape)))))
 
-    def fold(self, x: Tensor, count: int) -> Tensor:
-        """Return the first axes merged into the last: (a, b, rest..., C) as (rest..., a * b * C) for two."""
-        last, shape = len(x.shape) - 1, (*x.shape[count:-1], prod(x.shape[:count]) * x.shape[-1])
-        return self._rearrange(x, (*range(count), last, *range(count, last)), shape)
+    def fold(self, x: Tensor) -> Tensor:
+        """Return the first axis merged into the last: (a, rest..., C) as (rest..., a * C)."""
+        last = len(x.shape) - 1
+        return self._rearrange(x, (0, last, *range(1, last)), (*x.shape[1:-1], x.shape[0] * x.shape[-1]))
 
     def arranged(self, x: Tensor, order: Shape = ()) -> Tensor:
         """Return the same tensor in a node of its shape, stored in this order or else the default one."""
@@ -239,7 +239,7 @@ class Builder:
         return self._emit(linear.AlongAxis(matrix, x.stored_axis(axis)), [x], x.resized([axis], len(matrix)))
 
     def windows(self, x: Tensor, size: Shape, strides: Shape, dilation: Shape) -> Tensor:
-        """Return (taps, *placements, C) from (*positions, C). `fold(..., 1)` then gives patches."""
+        """Return (taps, *placements, C) from (*positions, C). `fold` then gives patches."""
         if len(x.shape) != len(size) + 1:
             raise ShapeError(f"a window of {size} cannot slide over shape {x.shape}")
         extents = spans(size, dilation)

@@ -184,7 +184,7 @@ def multi_head_attention(
     masks = _attention_masks(builder, layer, attended, scores, attention_mask, use_causal_mask)
     fused = layer.since(3, 7) and not (layer["dropout"] > 0 or return_attention_scores)
     shares = attention_shares(builder, scores, masks, "uniform" if fused else empty_rows_of(layer))
-    context = builder.fold(builder.contract(f"{b}hqk,{b}khd->h{b}qd", shares, v), 1)
+    context = builder.fold(builder.contract(f"{b}hqk,{b}khd->h{b}qd", shares, v))
     if layer["use_gate"]:
         gate = builder.apply(SIGMOID, project("gate", queries, *v.shape[-2:]))
         context = builder.multiply(context, builder.reshape(gate, context.shape))

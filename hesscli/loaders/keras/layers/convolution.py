@@ -50,7 +50,7 @@ def _convolve(
     strides = layer.per_axis("strides", layer.rank)
     if max(*size, *strides) > 1:
         padded = pad(builder, x, _margins(layer["padding"], x.shape[:-1], spans(size, dilation), strides))
-        x = builder.fold(builder.windows(padded, size, strides, dilation), 1)
+        x = builder.fold(builder.windows(padded, size, strides, dilation))
     return builder.affine(builder.weights(kernel.reshape(-1, kernel.shape[-1]), bias=bias, groups=groups), x)
 
 
