@@ -177,7 +177,8 @@ def multi_head_attention(
 
     q = project("query", queries, layer["num_heads"], layer["key_dim"])
     heads, size = q.shape[-2:]
-    k, v = project("key", keys, heads, size), project("value", values, heads, layer["value_dim"])
+    k = project("key", keys, heads, size)
+    v = project("value", values, heads, layer["value_dim"])
     b = "b" * (len(queries.shape) - 2)
     scores = builder.contract(f"{b}qhd,{b}khd->{b}hqk", builder.scale(q, 1 / sqrt(size)), k)
 
@@ -189,13 +190,11 @@ def multi_head_attention(
         gate = builder.apply(SIGMOID, project("gate", queries, *v.shape[-2:]))
         context = builder.multiply(context, builder.reshape(gate, context.shape))
 
-    context = scatter_last(
-        builder, context, [*axes, len(query.shape) - 1], (*query.shape[:-1], context.shape[-1])
-    )
+    shape = (*query.shape[:-1], context.shape[-1])
+    context = scatter_last(builder, context, [*axes, len(shape) - 1], shape)
     back = layer.within("attention_output")
-    output = _project(
-        builder, back, context, v.shape[-2:], *[None] * max(back.positions["kernel"].ndim - 2, 1)
-    )
+    output_rank = max(back.positions["kernel"].ndim - 2, 1)
+    output = _project(builder, back, context, v.shape[-2:], *[None] * output_rank)
     output = output.masked_by(query.mask if len(output.shape) == len(query.shape) else None)
     if not return_attention_scores:
         return [output]
