@@ -16,7 +16,6 @@ from hesscli.loaders.data.options import Data, DataKeywords, DataOptions, RowOpt
 from hesscli.loaders.data.records import PreparedData
 from hesscli.loaders.data.rows import listed, quoted
 from hesscli.loaders.data.synthetic import synthetic_data
-from hesscli.loaders.data.targets import Head, suited_loss
 from hesscli.loaders.keras.lowering import lower_at_any_length, weight_layout
 from hesscli.loaders.model import NoArchitectureError, model_files, read_model
 from hesscli.network.loss_choice import canonical_name
@@ -25,7 +24,7 @@ from hesscli.options import Choice, File, FilePath, Name, Names, Words, as_path
 from hesscli.spelling import option
 
 ModelSource = str | Path | Model | Problem
-FALLBACK_ROWS = 32
+FALLBACK_ROWS = 32  # one batch, at Keras's default size
 
 
 @under("Model and loss")
@@ -190,11 +189,7 @@ def _with_fallbacks(problem: Problem, reduction: Reduction | None) -> Problem:
         problem = replace(problem, data=data, network=network)
     if problem.loss_source is not None:
         return problem
-    assert problem.data is not None and problem.network is not None
-    losses = [
-        LossSpec(suited_loss(Head.of(problem.network, index, None), target))
-        for index, target in enumerate(problem.data.targets)
-    ]
+    losses = [LossSpec(name) for name in problem.suited_losses]
     refusal = problem.model.loss_refusal
     notes = (*problem.notes, f"The stored loss is not used: {refusal}.") if refusal else problem.notes
     return replace(

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from itertools import repeat
 from pathlib import Path
 from typing import Any, Literal
 
@@ -90,13 +91,8 @@ class Problem:
         return f"<Problem {self.path or 'in memory'}: {self.layout.size:,} weights, {rows}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        """Return the fields to pickle, with only its inputs' shapes for the network and what that caches."""
-        state = {field.name: getattr(self, field.name) for field in fields(self)}
-        return state | {"network": self.network and [x.shape for x in self.network.inputs]}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        shapes = state["network"]
-        vars(self).update(state, network=shapes and lower(state["model"], shapes, state["selected"]))
+        """Return the fields to pickle, without the cached objective and the passes that it keeps."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     @cached_property
     def layout(self) -> Layout:
@@ -164,11 +160,16 @@ class Problem:
             lacks.append(
                 f"no usable loss ({refusal})" if refusal else "no loss (name the one it was trained with)"
             )
-            needed["loss"] = self._likely_loss()
+            needed["loss"] = self.suited_losses[0] if self.network else "NAME"
         if not lacks:
             return None
         lack, retry = f"{self.path or 'the model'} has {' and '.join(lacks)}.", retry_with(**needed)
         return " ".join([lack, *hints, retry[0].upper() + retry[1:]])
+
+    @property
+    def suited_losses(self) -> list[str]:
+        """For each output, the name of a loss that suits its activation and any targets."""
+        return list(map(suited_loss, self._heads, repeat(None) if self.data is None else self.data.targets))
 
     def objective(self) -> Objective:
         if self.missing is not None:
@@ -184,13 +185,14 @@ class Problem:
     def setting(self, evaluation: Evaluation | None = None) -> Setting:
         model, data = self.model, self.data
         classes = {} if data is None else data.preparation.classes
+        losses = tuple(self._loss_setting(i, y.loss) for i, y in enumerate(model.outputs) if y.loss)
         return Setting(
             path=None if self.path is None else str(self.path),
             origin=model.origin,
             weights=self.layout.size,
             trainable_weights=weight_layout(model).size,
             layers=self.selected,
-            losses=tuple(self._loss_setting(i, y.loss) for i, y in enumerate(model.outputs) if y.loss),
+            losses=losses,
             loss_source=self.loss_source,
             penalties=any(
                 penalty not in (None, Penalty())
@@ -203,7 +205,7 @@ class Problem:
             classes={model.outputs[index].name: names for index, names in classes.items()},
             notes=(
                 *self.notes,
-                *self._notes_on_logits(),
+                *self._notes_on_logits(losses),
                 *(() if data is None else data.notes),
                 *(() if evaluation is None else self._notes_on_accuracy(evaluation)),
             ),
@@ -224,6 +226,11 @@ class Problem:
         assert self.network is not None and self.data is not None
         return Objective(self.network, self.data, tuple(output.loss for output in self.model.outputs))
 
+    @property
+    def _heads(self) -> list[Head]:
+        network, outputs = self.network, self.model.outputs
+        return [Head.of(network, i, output.loss) for i, output in enumerate(outputs)] if network else []
+
     def _outputs_without_targets(self) -> bool:
         assert self.data is not None
         return any(
@@ -237,31 +244,18 @@ class Problem:
             f"{'x' if len(model.inputs) == 1 else x.name} of shape {shape_text(x.shape)}"
             for x in model.inputs
         ]
-        for index, output in enumerate(model.outputs):
-            name = "y" if len(model.outputs) == 1 else output.name
-            if self.network is None:
-                arrays.append(name)
-                continue
-            head = Head.of(self.network, index, output.loss)
+        names = ["y"] if len(model.outputs) == 1 else [output.name for output in model.outputs]
+        for name, head in zip(names, self._heads, strict=False):
             labels = f" or labels {shape_text(head.shape[:-1])}" if head.classifies and head.units > 1 else ""
             arrays.append(f"{name} of shape {shape_text(head.shape)}{labels}")
-        return listed(arrays)
+        return listed(arrays if self.network else arrays + names)
 
-    def _likely_loss(self) -> str:
-        if self.network is None:
-            return "NAME"
-        return suited_loss(
-            Head.of(self.network, 0, None), None if self.data is None else self.data.targets[0]
-        )
-
-    def _notes_on_logits(self) -> Iterator[str]:
+    def _notes_on_logits(self, losses: tuple[LossSetting, ...]) -> Iterator[str]:
         """Yield a note on each cross-entropy that Keras's backends would score differently."""
-        if self.network is None:
-            return
-        for index, output in enumerate(self.model.outputs):
-            head = Head.of(self.network, index, output.loss)
+        from_logits = {loss.output for loss in losses if loss.from_logits}
+        for head in self._heads:
             unsuited = "softmax" if head.loss == BINARY else "sigmoid"
-            if output.loss and head.final == unsuited and self._loss_setting(index, output.loss).from_logits:
+            if head.final == unsuited and head.name in from_logits:
                 yield (
                     f"{head.loss} reads the logits beneath the {unsuited} of {head.name}, as Keras does on"
                     " TensorFlow. On JAX or PyTorch it reads the probabilities, and gives another loss."
@@ -269,10 +263,9 @@ class Problem:
 
     def _notes_on_accuracy(self, evaluation: Evaluation) -> Iterator[str]:
         """Yield a note on each accuracy at chance, which is how wrongly prepared rows most often show."""
-        if self.network is None or self.data is None or self.data.source != "file":
+        if self.data is None or self.data.source != "file":
             return
-        for index, output in enumerate(self.model.outputs):
-            head = Head.of(self.network, index, output.loss)
+        for head in self._heads:
             if evaluation.accuracy.get(head.name, 1.0) <= 1 / head.classes:
                 yield (
                     f"The accuracy of {head.name} is no better than chance. If the model is trained, prepare"
