@@ -9,7 +9,7 @@ import os
 import re
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,7 +29,7 @@ _OPENINGS = {PAGE: rb"(?i)\s*<!doctype html", JUNIT: rb"(<\?xml[^>]*>)?\s*<tests
 
 # A native file takes any attribute that begins with `_` for a remark.
 _WRITER, _SOURCE = "_written_by", "_made_from"
-_TRAILER = re.compile(rb"\nwritten by hesscli ([a-z]{1,20})\n\Z")
+_TRAILER = re.compile(rb"\nwritten by hesscli ([a-z]{1,20})\n\Z")  # after an array, where `np.load` stops
 _HDF5_SUFFIXES = (".h5", ".hdf5")
 _MAIN_ARRAYS = {"hessian": "exact", "eigenvectors": "spectrum", "diagonal_approximation": "approx"}
 
@@ -39,8 +39,7 @@ class Provenance(NamedTuple):
     source: int | None = None  # as in `Destination`
 
 
-@dataclass(frozen=True)
-class Destination:
+class Destination(NamedTuple):
     """A path that `command` may write, and the marks by which its next run will know the file."""
 
     path: Path
@@ -50,11 +49,6 @@ class Destination:
     @property
     def hdf5_attributes(self) -> dict[str, str | int]:
         return {_WRITER: self.command} | ({} if self.source is None else {_SOURCE: self.source})
-
-    @property
-    def npy_trailer(self) -> bytes:
-        """Follows the array's bytes, where `np.load` does not read."""
-        return f"\nwritten by hesscli {self.command}\n".encode()
 
 
 def result_of(command: str) -> str:
@@ -146,7 +140,7 @@ def save_arrays(
     with atomic_output(output.path) as temporary, temporary.open("r+b") as stream:
         if output.path.suffix.lower() not in _HDF5_SUFFIXES:
             np.save(stream, next(iter(arrays.values())))
-            stream.write(output.npy_trailer)
+            stream.write(f"\nwritten by hesscli {output.command}\n".encode())
             return
         with h5py.File(stream, "w") as file:
             file.update(arrays)

@@ -8,7 +8,6 @@ from hesscli.api.load import LoadOptions, ModelSource, as_problem
 from hesscli.api.outputs import destination
 from hesscli.api.problem import Setting
 from hesscli.api.result import Result
-from hesscli.engine.evaluation import evaluate
 from hesscli.files import require_writable
 from hesscli.keywords import Force, with_options
 from hesscli.loaders.native import write_native
@@ -38,6 +37,6 @@ def pack(
     arrays = [array for layer in problem.model.layers for array in layer.weights.values()]
     arrays += [rows for rows in (*objective.data.inputs, *objective.data.targets) if rows is not None]
     target = destination(path, "pack", problem.files, force, size=sum(array.nbytes for array in arrays))
-    setting = problem.setting(evaluate(objective))
+    setting = problem.setting(problem.evaluation())
     write_native(path, problem.trained_model, objective.data, remarks=target.hdf5_attributes)
     return PackResult(setting, path, path.stat().st_size)

@@ -21,6 +21,7 @@ from hesscli.ensemble.supervised import SWEEPS, PosteriorSettings, WeightPosteri
 from hesscli.errors import InputError, LimitError
 from hesscli.keywords import Force, with_options
 from hesscli.loaders.data.options import Data
+from hesscli.loaders.native import write_native
 from hesscli.network.layout import Layout
 from hesscli.network.records import Dataset, Model
 from hesscli.options import PRECISION, Choice, Count, FileOrValue, FilePath, Number, OutputFile, Switch
@@ -198,7 +199,5 @@ def posterior(
 
 def save_posterior(output: Destination, model: Model, data: Dataset | None, **arrays: Array) -> None:
     """Write a native file with these arrays in its `posterior` group, flat and in its weights' order."""
-    from hesscli.loaders.native import write_native
-
     extras = {f"posterior/{name}": array for name, array in arrays.items()}
     write_native(output.path, model, data, extras, output.hdf5_attributes)

@@ -10,7 +10,7 @@ from typing import Annotated, Any, TypedDict, get_args
 import click
 
 from hesscli.api.outputs import JUNIT, PAGE, require_replaceable, result_of
-from hesscli.cli.failures import Status, complain
+from hesscli.cli.failures import ExitStatus, complain
 from hesscli.cli.manual import COMMANDS, WithExamples
 from hesscli.cli.process import import_quickly
 from hesscli.errors import InputError
@@ -91,17 +91,14 @@ class Command(WithExamples):
     def show(self, result: Any, given: dict[str, Any]) -> None:
         if "json" in given:
             print(json.dumps(result.to_dict(), allow_nan=False), flush=True)
-            if "html" not in given:
-                return
-        document = self.report.document(result)
-        if "json" not in given:
+        else:
             from hesscli.report.terminal import render_for
 
-            print(render_for(sys.stdout, document), end="", flush=True)
+            print(render_for(sys.stdout, self.report.document(result)), end="", flush=True)
         if "html" in given:
             from hesscli.report.page import render_page
 
-            _write(given["html"], render_page(document).encode())
+            _write(given["html"], render_page(self.report.document(result)).encode())
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         """List its own options first, and under headings the shared ones, which would bury them."""
@@ -136,7 +133,7 @@ class Check(Command):
         for model in unusable:
             complain(model.message if model.path in model.message else f"{model.path}: {model.message}")
         if not result.passed:
-            click.get_current_context().exit(Status.UNUSABLE if unusable else Status.GATE_FAILED)
+            click.get_current_context().exit(ExitStatus.UNUSABLE if unusable else ExitStatus.GATE_FAILED)
 
 
 def command_named(name: str) -> Command:

@@ -4,6 +4,7 @@ import errno
 import os
 import re
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from enum import IntEnum
@@ -17,8 +18,7 @@ from hesscli.text import printable
 TRACEBACK_VARIABLE = "HESSCLI_TRACEBACK"
 
 
-class Status(IntEnum):
-    DONE = 0
+class ExitStatus(IntEnum):
     GATE_FAILED = 1
     UNUSABLE = 2
     OUR_FAULT = 3
@@ -33,36 +33,30 @@ def exit_status_of_failures() -> Iterator[None]:
     except Exception as error:
         status, message = _explain(error)
         if os.environ.get(TRACEBACK_VARIABLE):
-            _print_traceback(error)
+            for line in traceback.format_exc().splitlines():
+                print(printable(line), file=sys.stderr)
         complain(message)
         raise Exit(status) from error
 
 
 def complain(message: str) -> None:
-    """One line on standard error. Only lines that are indented, such as a command to paste, may follow it."""
+    """Print one line on standard error. Only indented lines, such as a command to paste, may follow it."""
     lines = re.split(r"\n(?=  )", f"hesscli: {message}")
     if sys.stderr:
         with suppress(OSError):
             print("\n".join(map(printable, lines)), file=sys.stderr, flush=True)
 
 
-def _explain(error: Exception) -> tuple[Status, str]:
+def _explain(error: Exception) -> tuple[ExitStatus, str]:
     match error:
         case InputError():
-            return Status.UNUSABLE, str(error)
+            return ExitStatus.UNUSABLE, str(error)
         case click.UsageError(ctx=context):
             path = context.command_path if context else "hesscli"
-            return Status.UNUSABLE, f"{' '.join(error.format_message().split())} (see `{path} --help`)"
+            return ExitStatus.UNUSABLE, f"{' '.join(error.format_message().split())} (see `{path} --help`)"
         case MemoryError() | OSError(errno=errno.ENOMEM):
-            return Status.UNUSABLE, "out of memory; try fewer --layers or --rows, or `hesscli spectrum`"
+            return ExitStatus.UNUSABLE, "out of memory; try fewer --layers or --rows, or `hesscli spectrum`"
         case OSError(errno=errno.ENOSPC | errno.EDQUOT | errno.EFBIG):
-            return Status.UNUSABLE, f"cannot write the output: {error.strerror}"
+            return ExitStatus.UNUSABLE, f"cannot write the output: {error.strerror}"
     summary = " ".join(f"{type(error).__name__}: {error}".split())
-    return Status.OUR_FAULT, f"internal error ({summary}); set {TRACEBACK_VARIABLE}=1 for the traceback"
-
-
-def _print_traceback(error: Exception) -> None:
-    from traceback import format_exception
-
-    for line in "".join(format_exception(error)).splitlines():
-        print(printable(line), file=sys.stderr)
+    return ExitStatus.OUR_FAULT, f"internal error ({summary}); set {TRACEBACK_VARIABLE}=1 for the traceback"

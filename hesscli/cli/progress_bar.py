@@ -2,8 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from time import monotonic
 
 from hesscli.progress import Advance, shown_by
@@ -14,7 +13,7 @@ _REFRESH_SECONDS = 0.1
 
 
 def progress_bars() -> AbstractContextManager[None]:
-    return shown_by(_display if sys.stderr and sys.stderr.isatty() else None)
+    return shown_by(_Bar if sys.stderr and sys.stderr.isatty() else None)
 
 
 class _Bar(threading.Thread):
@@ -26,6 +25,14 @@ class _Bar(threading.Thread):
         self.completed = 0.0
         self.finished = threading.Event()
         self._counting = threading.Lock()
+
+    def __enter__(self) -> Advance:
+        self.start()
+        return self.advance
+
+    def __exit__(self, *_: object) -> None:
+        self.finished.set()
+        self.join()
 
     def advance(self, amount: float) -> None:
         with self._counting:
@@ -53,14 +60,3 @@ class _Bar(threading.Thread):
                 total = self.total if self.completed else None
                 bar.update(task, total=total, completed=self.completed, seconds=monotonic() - started)
                 bar.refresh()
-
-
-@contextmanager
-def _display(description: str, total: float) -> Iterator[Advance]:
-    bar = _Bar(description, total)
-    bar.start()
-    try:
-        yield bar.advance
-    finally:
-        bar.finished.set()
-        bar.join()
