@@ -33,11 +33,6 @@ def number(value: float | None, digits: int = 4) -> str:
     return f"{float(mantissa):.15g}e{int(exponent)}"
 
 
-def estimate(value: float, error: float) -> str:
-    """Return a value with its error bar, unless it is exact."""
-    return f"{number(value)} +/- {number(error, 2)} (estimate)" if error else number(value)
-
-
 def percent(share: float) -> str:
     """Return the share to three significant digits, such as 0.0312%."""
     return f"{number(100 * share, 3)}%"

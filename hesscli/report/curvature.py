@@ -13,16 +13,10 @@ from hesscli.linalg.eigenpairs import Bounds
 from hesscli.report.document import Fact, Facts, Note, Part, Section
 from hesscli.report.figures import Axis, Plot, Series
 from hesscli.report.formats import pick
-from hesscli.text import MISSING, Tone, Verdict, estimate, number
+from hesscli.text import MISSING, Tone, Verdict, number
 
 _AT_EACH_END = 5
-_TONES: dict[Kind, Tone] = {
-    "minimum": "good",
-    "flat": "warn",
-    "not stationary": "warn",
-    "undecided": "warn",
-    "saddle": "bad",
-}
+_TONES: dict[Kind, Tone] = {"minimum": "good", "saddle": "bad"}  # any other is a warning
 
 
 def bounded(bounds: Bounds | None, digits: int = 4) -> str:
@@ -42,11 +36,11 @@ def _outwards(bound: float, rounding: str) -> str:
     return number(float(Context(3, rounding).create_decimal(bound)))
 
 
-def eigenvalue_section(curvature: Curvature) -> Section:
+def eigenvalue_section(curvature: Curvature, *last: Part) -> Section:
     parts: list[Part] = [Facts([*_ends(curvature), *curvature_facts(curvature)])]
     if not curvature.converged:
         parts.append(Note("The search did not converge: a true end may lie beyond the value shown.", "warn"))
-    return Section("Eigenvalues", [*parts, _plot(curvature)])
+    return Section("Eigenvalues", [*parts, _plot(curvature), *last])
 
 
 def curvature_facts(curvature: Curvature) -> Iterator[Fact]:
@@ -64,7 +58,8 @@ def curvature_facts(curvature: Curvature) -> Iterator[Fact]:
     elif curvature.condition and signs.zero:
         condition += f" over the non-zero eigenvalues (rank {curvature.size - signs.zero:,})"
     yield "Signs", counts
-    yield "Trace", estimate(curvature.trace, curvature.trace_error)
+    error_bar = f" +/- {number(curvature.trace_error, 2)} (estimate)" if curvature.trace_error else ""
+    yield "Trace", number(curvature.trace) + error_bar
     yield "Condition", condition
     if step:
         yield "Rate ceiling", f"{number(step)}: full-batch gradient descent is unstable here above it"
@@ -75,7 +70,7 @@ def curvature_verdict(curvature: Curvature) -> Verdict | None:
     if curvature.verdict is None:
         return None
     kind, headline, detail = curvature.verdict
-    return Verdict(headline, detail[:1].upper() + detail[1:], _TONES[kind])
+    return Verdict(headline, detail[:1].upper() + detail[1:], _TONES.get(kind, "warn"))
 
 
 def curvature_keys(curvature: Curvature) -> dict[str, Any]:

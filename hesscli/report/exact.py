@@ -53,10 +53,8 @@ def _hessian(result: ExactResult) -> Section:
     if result.hessian is None:
         return Section("Hessian", [facts])
     caption = "Blue is positive and red negative, on a log scale. Lines mark where each tensor ends."
-    return Section(
-        "Hessian",
-        [facts, HeatMap("The matrix", result.hessian, tensor_spans(result.layout), caption=caption)],
-    )
+    heat_map = HeatMap("The matrix", result.hessian, tensor_spans(result.layout), caption=caption)
+    return Section("Hessian", [facts, heat_map])
 
 
 def _facts(result: ExactResult) -> Iterator[Fact]:
@@ -83,8 +81,7 @@ def _blocks(result: ExactResult) -> Section:
 
 
 def _eigenvalues(result: ExactResult) -> Section:
-    section = eigenvalue_section(result.curvature)
     if result.curvature.complete or result.hessian is None:
-        return section
+        return eigenvalue_section(result.curvature)
     hint = Note(f"Only the ends were computed; {flag('all_eigenvalues')} gives the rest.", "muted")
-    return section._replace(parts=[*section.parts, hint])
+    return eigenvalue_section(result.curvature, hint)

@@ -230,16 +230,12 @@ def _gaussian_facts(laplace: Laplace, gaussian: Gaussian, given_beta: float | No
     yield "Gradient", Note(f"{gradient}; {gain}", "plain" if gaussian.is_at_minimum else "warn")
 
 
-def _error_bar_sections(result: PosteriorResult) -> list[Section]:
+def _error_bar_sections(result: PosteriorResult) -> Iterator[Section]:
     own, new = result.own_rows, result.new_rows
-    sections = (
-        [Section("Error bars", [_coverage_table(own, result), _prediction_plot(own)])]
-        if own.error_bars
-        else []
-    )
-    return sections + (
-        [Section("Predictions", [*_prediction_tables(new), _prediction_plot(new)])] if new else []
-    )
+    if own.error_bars:
+        yield Section("Error bars", [_coverage_table(own, result), _prediction_plot(own)])
+    if new:
+        yield Section("Predictions", [*_prediction_tables(new), _prediction_plot(new)])
 
 
 def _coverage_table(own: Predictions, result: PosteriorResult) -> Table:

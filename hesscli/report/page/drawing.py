@@ -5,7 +5,6 @@ from base64 import b64encode
 from collections.abc import Sequence
 from io import BytesIO
 from itertools import cycle, pairwise
-from typing import Any
 
 import matplotlib.style
 import numpy as np
@@ -73,16 +72,9 @@ def _draw_plot(axes: Axes, plot: Plot) -> None:
         if np.size(series.x):
             _draw_series(axes, series, colour, points)
     for guide, dashes in zip(plot.guides, cycle(("--", ":", "-."))):
-        look: dict[str, Any] = {
-            "color": _GREY,
-            "linestyle": dashes,
-            "linewidth": 1,
-            "label": _legend_entry(guide.label),
-        }
-        if guide.x is not None:
-            axes.axvline(guide.x, **look)
-        if guide.y is not None:
-            axes.axhline(guide.y, **look)
+        for draw, at in ((axes.axvline, guide.x), (axes.axhline, guide.y)):
+            if at is not None:
+                draw(at, color=_GREY, linestyle=dashes, linewidth=1, label=_legend_entry(guide.label))
     axes.grid()
     _add_legend(axes)
 
