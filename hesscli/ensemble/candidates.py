@@ -24,11 +24,7 @@ from hesscli.network.graph import Network
 from hesscli.network.layout import Layout
 from hesscli.network.records import LossSpec, Model, dense_stack
 
-SWEEPS, RESTARTS, HIDDEN = (
-    1000,
-    2,
-    10,
-)  # the defaults: enough for the helices of benchmarks/ensemble_survey.py
+SWEEPS, RESTARTS, HIDDEN = 1000, 2, 10  # defaults: enough for the helices of benchmarks/ensemble_survey.py
 
 # Sweeps in which a random decoder learns to fit the principal components, before its priors can prune it.
 _HOLD_SOURCES, _HOLD_HYPERPARAMETERS = 50, 100

@@ -129,10 +129,6 @@ class Ensemble:
             self.noise.cost_of(self.misfit, self.observations.rows) + priors - entropy(self.unknowns.variance)
         )
 
-    @property
-    def noise_std(self) -> Array:
-        return np.exp(self.noise.log_std.mean)
-
     def at(self, unknowns: Gaussians) -> "Ensemble":
         return replace(self, unknowns=unknowns, misfit=self.observations.misfit(unknowns))
 

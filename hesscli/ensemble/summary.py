@@ -68,7 +68,7 @@ def summarise(learned: Learned, layout: Layout, rule: str, seed: int, unit: Arra
         converged=learned.converged,
         sampled_cost=sampled + change_of_units,
         sampled_cost_error=error,
-        noise_stds=ensemble.noise_std * unit,
+        noise_stds=np.exp(ensemble.noise.log_std.mean) * unit,
         switched_off=_switched_off(ensemble, layout, seed),
     )
 

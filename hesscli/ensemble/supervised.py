@@ -24,7 +24,7 @@ from hesscli.ensemble.priors import (
 from hesscli.ensemble.rules import DEFAULT_RULE, RULES
 from hesscli.ensemble.stack import stack_inputs
 from hesscli.ensemble.summary import Run, summarise
-from hesscli.ensemble.updates import Learned, Schedule, learn
+from hesscli.ensemble.updates import Schedule, learn
 from hesscli.errors import InputError
 from hesscli.network.activations import TANH
 from hesscli.network.graph import Graph, Network, Node, to_stored
@@ -132,19 +132,15 @@ class WeightPosterior:
 
 def weight_posterior(objective: Objective, stack: Graph, settings: PosteriorSettings) -> WeightPosterior:
     """Return the posterior of the weights of `stack`, the trainable part of the objective's network."""
-    learned, layout = learn_weights(objective, stack, settings), objective.network.layout
-    ensemble = learned.ensemble
+    schedule = Schedule(settings.sweeps, settings.fit, _HOLD_HYPERPARAMETERS)
+    with progress.task("Ensemble learning", schedule.sweeps) as advance:
+        learned = learn(starting_ensemble(objective, stack, settings), schedule, advance)
+    ensemble, layout = learned.ensemble, objective.network.layout
     mean, variance = ensemble.unknowns
     _, prior_precision = ensemble.prior_moments()
     diagonal, _ = Hessian(_noise_weighted(objective.at(mean), ensemble)).diagonal()
     run = summarise(learned, layout, settings.rule, settings.seed)
     return WeightPosterior(run, mean, variance, prior_precision, diagonal + prior_precision, layout)
-
-
-def learn_weights(objective: Objective, stack: Graph, settings: PosteriorSettings) -> Learned:
-    schedule = Schedule(settings.sweeps, settings.fit, _HOLD_HYPERPARAMETERS)
-    with progress.task("Ensemble learning", schedule.sweeps) as advance:
-        return learn(starting_ensemble(objective, stack, settings), schedule, advance)
 
 
 def starting_ensemble(objective: Objective, stack: Graph, settings: PosteriorSettings) -> Ensemble:

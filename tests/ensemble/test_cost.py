@@ -12,6 +12,7 @@ from hesscli.ensemble.moments import Gaussians
 from hesscli.ensemble.priors import scale_prior, vector_prior
 from hesscli.ensemble.rules import gauss_hermite
 from hesscli.ensemble.stack import regression_stack
+from hesscli.ensemble.updates import Schedule, learn
 from hesscli.loaders.keras.lowering import lower
 from hesscli.network.activations import ACTIVATIONS
 from hesscli.network.records import LossSpec, dense_stack
@@ -135,9 +136,8 @@ def test_the_cost_is_the_expectation_of_log_q_over_p():
     problem, rng, draws = problems.sine(1), np.random.default_rng(0), 4000
     objective = objective_of(problem.model, [problem.x], [problem.y])
     stack = regression_stack(objective)
-    ensemble = supervised.learn_weights(
-        objective, stack, supervised.PosteriorSettings(fit=True, sweeps=200)
-    ).ensemble
+    start = supervised.starting_ensemble(objective, stack, supervised.PosteriorSettings(fit=True))
+    ensemble = learn(start, Schedule(200, hold_hyperparameters=20), lambda _: None).ensemble
     total = np.zeros(draws)
 
     def drawn(mean, variance):
