@@ -16,7 +16,7 @@ _REPR_WIDTH = 200  # about two lines
 
 
 def tiles(start: int, stop: int, most: int, multiple: int = 1) -> list[slice]:
-    """Even slices of at most `most` places and at least one, in a multiple of some count where possible."""
+    """Return even slices of one to `most` places. Their count is a multiple of `multiple` where possible."""
     length = stop - start
     count = -(-length // max(1, most))
     count = min(length, count + -count % multiple)

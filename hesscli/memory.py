@@ -23,14 +23,14 @@ _LIMIT_FILES = {
 
 
 def total_bytes() -> int:
-    """The memory to plan with. It ignores other processes, so that a plan is the same on every run."""
+    """Return the memory to plan with. It ignores other processes, so a plan is the same on every run."""
     import psutil
 
     return min(psutil.virtual_memory().total, cgroup_limit(), _address_space_left(_MAPPED_STEP))
 
 
 def free_bytes() -> int:
-    """What could be allocated now. A cgroup's own count of its use includes cache that it would give up."""
+    """Return what could be allocated now. A cgroup's own count would include cache that it can give up."""
     import psutil
 
     in_cgroup = max(cgroup_limit() - psutil.Process().memory_info().rss, 0)
@@ -38,7 +38,7 @@ def free_bytes() -> int:
 
 
 def cgroup_limit(root: Path = Path("/")) -> int:
-    """The least limit of this process's cgroup and its ancestors, in bytes, under version 1 or 2."""
+    """Return the least limit of this process's cgroup and its ancestors, in bytes, under version 1 or 2."""
     limits = (
         re.search(pattern, _text(folder / name))
         for folder in _cgroup_folders(root)
@@ -48,7 +48,7 @@ def cgroup_limit(root: Path = Path("/")) -> int:
 
 
 def _cgroup_folders(root: Path) -> Iterator[Path]:
-    """A container mounts only its own part of the tree, while /proc/self/cgroup may give the whole path."""
+    """Yield the cgroups' folders. A container mounts only part of the path that /proc/self/cgroup gives."""
     memberships = _text(root / "proc/self/cgroup")
     for mounted, mount_point, is_v2 in _MOUNT.findall(_text(root / "proc/self/mountinfo")):
         for own in map(PurePosixPath, (_OWN_V2 if is_v2 else _OWN_V1).findall(memberships)):
@@ -57,7 +57,7 @@ def _cgroup_folders(root: Path) -> Iterator[Path]:
 
 
 def _address_space_left(step: int) -> int:
-    """`ulimit -v` less what is mapped, which is rounded up to a multiple of `step`."""
+    """Return `ulimit -v` less what is mapped, which is rounded up to a multiple of `step`."""
     import psutil
 
     process = psutil.Process()
