@@ -13,6 +13,7 @@ from hesscli.analysis import planner
 from hesscli.api.load import load_rows
 from hesscli.api.outputs import destination
 from hesscli.api.posterior import Moments, Sweeps, save_posterior
+from hesscli.api.problem import Problem
 from hesscli.api.result import Result
 from hesscli.arrays import Array
 from hesscli.ensemble.candidates import HIDDEN, RESTARTS, SWEEPS, FactorSettings
@@ -119,6 +120,8 @@ def factor(
     By default that is two, or one for fewer than three columns. Each number of sources, down to none, is
     learned from seeded starts, and the model with the lowest cost is kept.
     """
+    if data is None or isinstance(data, Problem):
+        raise InputError(f"the data must be a table's path or an array of rows, not {type(data).__name__}")
     watch = Stopwatch()
     with watch("load"):
         prepared = load_rows(data, **options)

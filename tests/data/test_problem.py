@@ -89,3 +89,9 @@ def test_it_pickles_without_its_caches(problem):
 
 def test_its_repr_is_short(problem):
     assert repr(problem) == f"<Problem {problem.path}: 26 weights, 40 rows>"
+
+
+def test_factor_takes_rows_and_no_problem(problem):
+    for given in (problem, None):
+        with pytest.raises(hesscli.InputError, match="a table's path or an array of rows, not"):
+            hesscli.factor(given)
