@@ -18,9 +18,9 @@ def require_writable(path: str | Path, inputs: Iterable[str | Path] = (), size: 
         target = _target(path)
         if target.exists():
             if any(Path(source).exists() and target.samefile(source) for source in inputs):
-                raise InputError(f"cannot write {path}: it is an input of this command")
+                raise OSError("it is an input of this command")
             if not os.access(target, os.W_OK):
-                raise InputError(f"cannot write {path}: the file is read-only")
+                raise OSError("the file is read-only")
         with _temporary_beside(target) as trial:
             free = shutil.disk_usage(trial.parent).free
     if size > free:
@@ -45,11 +45,9 @@ def _target(path: str | Path) -> Path:
     """Return where the bytes go: through a symbolic link, so that the link survives the rename."""
     named, target = Path(path), Path(os.path.realpath(path))
     if named.exists() and not named.is_file():
-        raise InputError(
-            f"cannot write {path}: it is {'a folder' if named.is_dir() else 'not a regular file'}"
-        )
+        raise OSError("it is a folder" if named.is_dir() else "it is not a regular file")
     if not target.parent.is_dir():
-        raise InputError(f"cannot write {path}: there is no folder {named.parent}")
+        raise OSError(f"there is no folder {named.parent}")
     return target
 
 
@@ -67,6 +65,7 @@ def _temporary_beside(target: Path) -> Iterator[Path]:
 
 @contextmanager
 def _reported(path: str | Path) -> Iterator[None]:
+    """Turn an `OSError` in the block, the system's or ours, into the reason why `path` cannot be written."""
     try:
         yield
     except OSError as error:

@@ -64,9 +64,7 @@ def destination(path: Path, command: str, inputs: Sequence[Path], force: bool, s
     # A glob of packed files as output and input: one is a model like the other, not made from it.
     source = zlib.crc32(os.fsencode(inputs[0].resolve()))
     if earlier.kind == kind and earlier.source != source and not force:
-        raise InputError(
-            f"cannot write {path}: it holds a model like {inputs[0]}, and was not made from it; {_way_out()}"
-        )
+        raise _kept(path, f"it holds a model like {inputs[0]}, and was not made from it")
     return Destination(path, command, source)
 
 
@@ -78,12 +76,13 @@ def require_replaceable(
     earlier = provenance(path)
     if earlier.kind != kind and not force and path.exists() and path.stat().st_size:
         what = f"is {earlier.kind}" if earlier.kind else "exists and may be a model or data"
-        raise InputError(f"cannot write {path}: it {what}, not {kind}; {_way_out()}")
+        raise _kept(path, f"it {what}, not {kind}")
     return earlier
 
 
-def _way_out() -> str:
-    return f"name another output, or add {option('force', True)} to replace it"
+def _kept(path: Path, reason: str) -> InputError:
+    advice = f"name another output, or add {option('force', True)} to replace it"
+    return InputError(f"cannot write {path}: {reason}; {advice}")
 
 
 def provenance(path: Path) -> Provenance:

@@ -103,30 +103,26 @@ def spectrum(
         as_problem(source, options)
     problem = as_problem(last, options)
     vectors = sum(min(count, problem.layout.size) for count in (ends.top, ends.bottom))
-    output = savable(
-        save, "spectrum", "the eigenvectors", (vectors + 2) * problem.layout.size, problem.files, force
-    )
+    values = (vectors + 2) * problem.layout.size
+    output = savable(save, "spectrum", "the eigenvectors", values, problem.files, force)
     brief = wanted._replace(layers=False, density=False, figures=False)
     with connected(scheduler) as cluster:
-        rows = [_row(*_analysed(as_problem(source, options), kind, brief, cluster)) for source in earlier]
-        setting, found = _analysed(problem, kind, wanted, cluster)
+        rows = [_analysed(as_problem(source, options), kind, brief, cluster)[0] for source in earlier]
+        row, found = _analysed(problem, kind, wanted, cluster)
     if output is not None:
-        _save(output, found, setting, matrix)
+        _save(output, found, row.setting, matrix)
     fields: dict[str, Any] = {**vars(found), "timings": {"load": problem.load_seconds, **found.timings}}
-    return SpectrumResult(**fields, setting=setting, matrix=matrix, checkpoints=(*rows, _row(setting, found)))
+    return SpectrumResult(**fields, setting=row.setting, matrix=matrix, checkpoints=(*rows, row))
 
 
 def _analysed(
     problem: Problem, kind: type[CurvatureOperator], wanted: Wanted, cluster: Cluster | None
-) -> tuple[Setting, Spectrum]:
+) -> tuple[Checkpoint, Spectrum]:
     objective = replace(problem.objective(), cluster=cluster)
     evaluation = evaluate(objective)
     wanted = wanted._replace(ends=wanted.ends._replace(seed=problem.seed))
-    return problem.setting(evaluation), spectrum_of(kind(objective), evaluation, wanted)
-
-
-def _row(setting: Setting, found: Spectrum) -> Checkpoint:
-    return Checkpoint(setting, found.top.values, found.bottom.values, found.curvature)
+    setting, found = problem.setting(evaluation), spectrum_of(kind(objective), evaluation, wanted)
+    return Checkpoint(setting, found.top.values, found.bottom.values, found.curvature), found
 
 
 def _save(output: Destination, found: Spectrum, setting: Setting, matrix: str) -> None:

@@ -4,7 +4,6 @@ import errno
 import os
 import re
 import sys
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from enum import IntEnum
@@ -33,7 +32,9 @@ def exit_status_of_failures() -> Iterator[None]:
     except Exception as error:
         status, message = _explain(error)
         if os.environ.get(TRACEBACK_VARIABLE):
-            for line in traceback.format_exc().splitlines():
+            from traceback import format_exc
+
+            for line in format_exc().splitlines():
                 print(printable(line), file=sys.stderr)
         complain(message)
         raise Exit(status) from error

@@ -177,10 +177,8 @@ def weight_groups(
         else:
             prior = fixed_prior(1.0) if reads_sources else scale_prior(spread)
             groups.append(PriorGroup(kernel.reshape(1, -1), prior))
-    unused = np.ones(len(weights), bool)
-    for group in groups:
-        unused[group.positions] = False
-    return [*groups, PriorGroup(np.flatnonzero(unused)[None], fixed_prior(1.0))] if unused.any() else groups
+    unused = np.setdiff1d(np.arange(len(weights)), np.concatenate([at for at, _ in groups], axis=None))
+    return [*groups, PriorGroup(unused[None], fixed_prior(1.0))] if unused.size else groups
 
 
 def root_mean_square(values: Array) -> float:

@@ -104,10 +104,8 @@ def _effects(ensemble: Ensemble, nodes: frozenset[int], seed: int) -> dict[int, 
                 found[node] = np.array([(g * g * trace.value(node) ** power).sum(1) for power in range(3)])
         return found
 
-    totals = {node: np.zeros((3, observations.stack.size(node))) for node in nodes}
-    for found in observations.map_values(ensemble.unknowns.mean, sums):
-        for node, part in found.items():
-            totals[node] += part
+    chunks = list(observations.map_values(ensemble.unknowns.mean, sums))
+    totals = {node: np.sum([found[node] for found in chunks], axis=0) for node in nodes}
     return {
         node: (second - first * ratio(first, weight)) / 2 for node, (weight, first, second) in totals.items()
     }

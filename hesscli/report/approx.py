@@ -60,9 +60,8 @@ def _removal_keys(pruning: Pruning) -> list[dict[str, Any]]:
 
 def _errors(result: ApproxResult) -> list[Part]:
     matrices = result.matrices
-    inverse = (
-        "Direct inverse" if matrices and matrices.inverse_method == "direct" else "Sequential inverse (5.89)"
-    )
+    is_direct = matrices and matrices.inverse_method == "direct"
+    inverse = "Direct inverse" if is_direct else "Sequential inverse (5.89)"
     entries = "its diagonal" if result.known.all() else "dense layers' diagonal"
     lines = [
         ("Diagonal (5.81)", "diagonal", "diagonal", "H"),
@@ -94,7 +93,7 @@ def _errors(result: ApproxResult) -> list[Part]:
         return [table, Note(reason, "warn")]
     residual = f"inverts the outer product + alpha I to within {number(matrices.inverse_residual, 1)}"
     facts = [("Exact Hessian", times["hessian"]), ("Alpha", number(matrices.alpha)), ("Inverse", residual)]
-    if matrices.inverse_method == "direct":
+    if is_direct:
         facts.append(("", "found directly, since an update for each output of each row would take too long"))
     advice = "The inverse can stand in for the exact one only if the error of its Newton step is small too."
     return [table, Facts(facts), Note(advice, "muted")]

@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 
 from hesscli.api.result import Result
-from hesscli.report.document import Document
 from hesscli.report.figures import Figure
 from hesscli.text import printable, shortened
 
@@ -28,12 +27,11 @@ _FRAME = '<iframe sandbox srcdoc="{}" style="width:100%; height:40rem; border:0;
 
 
 def as_dict(result: Result) -> dict[str, Any]:
-    report = import_module(f"hesscli.report.{result.command}")
-    return {"schema": SCHEMA, "command": result.command, **plain(report.json_keys(result))}
+    return {"schema": SCHEMA, "command": result.command, **plain(_report(result).json_keys(result))}
 
 
 def as_line(result: Result) -> str:
-    document = _document(result)
+    document = _report(result).document(result)
     headline = f": {document.verdict.headline}" if document.verdict else ""
     return printable(f"<{type(result).__name__} of {shortened(document.subject, 60)}{headline}>")
 
@@ -42,12 +40,12 @@ def as_text(result: Result) -> str:
     """Return the terminal's report without colour, in characters that `print` can write."""
     from hesscli.report.terminal import render_for
 
-    return render_for(sys.stdout, _document(result), plain=True).rstrip("\n")
+    return render_for(sys.stdout, _report(result).document(result), plain=True).rstrip("\n")
 
 
 def for_notebook(result: Result) -> dict[str, str]:
     """Return the report by MIME type: as text, and as the page if that can be drawn, and quickly."""
-    bundle, document = {"text/plain": as_text(result)}, _document(result)
+    bundle, document = {"text/plain": as_text(result)}, _report(result).document(result)
     figures = sum(isinstance(part, Figure) for section in document.sections for part in section.parts)
     if figures <= _MAX_NOTEBOOK_FIGURES:
         with suppress(ModuleNotFoundError):  # the `report` extra
@@ -57,8 +55,8 @@ def for_notebook(result: Result) -> dict[str, str]:
     return bundle
 
 
-def _document(result: Result) -> Document:
-    return import_module(f"hesscli.report.{result.command}").document(result)
+def _report(result: Result) -> Any:
+    return import_module(f"hesscli.report.{result.command}")
 
 
 def pick(record: object, names: str) -> dict[str, Any]:
