@@ -50,9 +50,8 @@ def approx(
     The inverse is that of the outer product plus `alpha` times the squares of the result's `scales`.
     """
     problem = as_problem(model, options)
-    output = savable(
-        save, "approx", "the diagonal approximation", 4 * problem.layout.size, problem.files, force
-    )
+    values = 4 * problem.layout.size  # the arrays of shape (W,)
+    output = savable(save, "approx", "the diagonal approximation", values, problem.files, force)
     objective = problem.objective()
     with connected(scheduler) as cluster:
         objective = replace(objective, cluster=cluster)

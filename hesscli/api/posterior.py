@@ -179,7 +179,7 @@ def posterior(
         setting=problem.setting(evaluation),
         layout=problem.layout,
         settings=settings,
-        saved_weights=problem.objective().network.weights,
+        saved_weights=problem.weights,
         loss_at_means=(evaluate(objective) if fit else evaluation).loss,
         ensemble=ensemble,
         why_no_ensemble=why_no_ensemble,

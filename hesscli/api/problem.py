@@ -245,10 +245,12 @@ class Problem:
             for x in model.inputs
         ]
         names = ["y"] if len(model.outputs) == 1 else [output.name for output in model.outputs]
-        for name, head in zip(names, self._heads, strict=False):
+        if self.network is None:
+            return listed(arrays + names)
+        for name, head in zip(names, self._heads, strict=True):
             labels = f" or labels {shape_text(head.shape[:-1])}" if head.classifies and head.units > 1 else ""
             arrays.append(f"{name} of shape {shape_text(head.shape)}{labels}")
-        return listed(arrays if self.network else arrays + names)
+        return listed(arrays)
 
     def _notes_on_logits(self, losses: tuple[LossSetting, ...]) -> Iterator[str]:
         """Yield a note on each cross-entropy that Keras's backends would score differently."""

@@ -125,9 +125,8 @@ class Ensemble:
     @cached_property
     def cost(self) -> float:
         priors = sum(prior.cost(self.unknowns.take(positions)) for positions, prior in self.groups)
-        return (
-            self.noise.cost_of(self.misfit, self.observations.rows) + priors - entropy(self.unknowns.variance)
-        )
+        noise = self.noise.cost_of(self.misfit, self.observations.rows)
+        return noise + priors - entropy(self.unknowns.variance)
 
     def at(self, unknowns: Gaussians) -> "Ensemble":
         return replace(self, unknowns=unknowns, misfit=self.observations.misfit(unknowns))
