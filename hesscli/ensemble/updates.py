@@ -60,8 +60,7 @@ def learn(ensemble: Ensemble, schedule: Schedule, advance: Advance, earlier: Arr
     costs: list[float] = earlier.tolist()
     search = None
     is_weight = np.arange(len(ensemble.unknowns.mean)) < ensemble.observations.weight_count
-    settled = False
-    while len(costs) < schedule.sweeps and not settled:
+    while len(costs) < schedule.sweeps and schedule.pace(costs) >= _MIN_GAIN:
         free = is_weight | (len(costs) >= schedule.hold_sources)
         ensemble, gradient = _update_variances(ensemble, free, schedule.move_means)
         if schedule.move_means:
@@ -70,9 +69,8 @@ def learn(ensemble: Ensemble, schedule: Schedule, advance: Advance, earlier: Arr
             ensemble = _update_hyperparameters(ensemble)
         costs.append(ensemble.cost)
         advance(1)
-        settled = schedule.pace(costs) < _MIN_GAIN
     advance(schedule.sweeps - len(costs))
-    return Learned(ensemble, np.array(costs), settled)
+    return Learned(ensemble, np.array(costs), schedule.pace(costs) < _MIN_GAIN)
 
 
 def _update_variances(ensemble: Ensemble, free: Array, with_gradient: bool) -> tuple[Ensemble, Array]:
