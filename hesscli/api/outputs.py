@@ -9,7 +9,7 @@ import os
 import re
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,7 +29,7 @@ _OPENINGS = {PAGE: rb"(?i)\s*<!doctype html", JUNIT: rb"(<\?xml[^>]*>)?\s*<tests
 
 # A native file takes any attribute that begins with `_` for a remark.
 _WRITER, _SOURCE = "_written_by", "_made_from"
-_TRAILER = re.compile(rb"\nwritten by hesscli ([a-z]{1,20})\n\Z")
+_TRAILER = re.compile(rb"\nwritten by hesscli ([a-z]{1,20})\n\Z")  # after an array, where `np.load` stops
 _HDF5_SUFFIXES = (".h5", ".hdf5")
 _MAIN_ARRAYS = {"hessian": "exact", "eigenvectors": "spectrum", "diagonal_approximation": "approx"}
 
@@ -39,8 +39,7 @@ class Provenance(NamedTuple):
     source: int | None = None  # as in `Destination`
 
 
-@dataclass(frozen=True)
-class Destination:
+class Destination(NamedTuple):
     """A path that `command` may write, and the marks by which its next run will know the file."""
 
     path: Path
@@ -50,11 +49,6 @@ class Destination:
     @property
     def hdf5_attributes(self) -> dict[str, str | int]:
         return {_WRITER: self.command} | ({} if self.source is None else {_SOURCE: self.source})
-
-    @property
-    def npy_trailer(self) -> bytes:
-        """Follows the array's bytes, where `np.load` does not read."""
-        return f"\nwritten by hesscli {self.command}\n".encode()
 
 
 def result_of(command: str) -> str:
@@ -70,9 +64,7 @@ def destination(path: Path, command: str, inputs: Sequence[Path], force: bool, s
     # A glob of packed files as output and input: one is a model like the other, not made from it.
     source = zlib.crc32(os.fsencode(inputs[0].resolve()))
     if earlier.kind == kind and earlier.source != source and not force:
-        raise InputError(
-            f"cannot write {path}: it holds a model like {inputs[0]}, and was not made from it; {_way_out()}"
-        )
+        raise _kept(path, f"it holds a model like {inputs[0]}, and was not made from it")
     return Destination(path, command, source)
 
 
@@ -84,12 +76,13 @@ def require_replaceable(
     earlier = provenance(path)
     if earlier.kind != kind and not force and path.exists() and path.stat().st_size:
         what = f"is {earlier.kind}" if earlier.kind else "exists and may be a model or data"
-        raise InputError(f"cannot write {path}: it {what}, not {kind}; {_way_out()}")
+        raise _kept(path, f"it {what}, not {kind}")
     return earlier
 
 
-def _way_out() -> str:
-    return f"name another output, or add {option('force', True)} to replace it"
+def _kept(path: Path, reason: str) -> InputError:
+    advice = f"name another output, or add {option('force', True)} to replace it"
+    return InputError(f"cannot write {path}: {reason}; {advice}")
 
 
 def provenance(path: Path) -> Provenance:
@@ -146,7 +139,7 @@ def save_arrays(
     with atomic_output(output.path) as temporary, temporary.open("r+b") as stream:
         if output.path.suffix.lower() not in _HDF5_SUFFIXES:
             np.save(stream, next(iter(arrays.values())))
-            stream.write(output.npy_trailer)
+            stream.write(f"\nwritten by hesscli {output.command}\n".encode())
             return
         with h5py.File(stream, "w") as file:
             file.update(arrays)

@@ -125,13 +125,8 @@ class Ensemble:
     @cached_property
     def cost(self) -> float:
         priors = sum(prior.cost(self.unknowns.take(positions)) for positions, prior in self.groups)
-        return (
-            self.noise.cost_of(self.misfit, self.observations.rows) + priors - entropy(self.unknowns.variance)
-        )
-
-    @property
-    def noise_std(self) -> Array:
-        return np.exp(self.noise.log_std.mean)
+        noise = self.noise.cost_of(self.misfit, self.observations.rows)
+        return noise + priors - entropy(self.unknowns.variance)
 
     def at(self, unknowns: Gaussians) -> "Ensemble":
         return replace(self, unknowns=unknowns, misfit=self.observations.misfit(unknowns))
