@@ -21,20 +21,23 @@ class Directions(NamedTuple):
 
 
 def symmetries(objective: Objective) -> Iterator[Directions]:
-    """Yield each layer's level directions. A weight penalty breaks both kinds.
+    """Yield each layer's level directions. A penalised, tied or frozen weight breaks both kinds.
 
     Each row of the weights under a softmax can be shifted. A piecewise-linear unit can be scaled up on its
     way in and down on its way out.
     """
     shard, network = objective.shard, objective.network
-    graph, penalised = shard.graph, (network.penalty.l1 + network.penalty.l2) > 0
+    graph, penalty = shard.graph, network.penalty
+    entries = np.zeros(objective.size)  # how many entries of the matrices each weight fills
+    for matrix, positions in graph.positions.items():
+        graph.matrices[matrix].add_into(entries, np.ones(positions.shape))
+    is_free = np.append((entries == 1) & (penalty.l1 + penalty.l2 == 0), False)  # the last is for position -1
     logits = {term.node for term in shard.terms if isinstance(term.formula, SoftmaxCrossEntropy)}
     logits |= {graph.nodes[s].inputs[0] for s in graph.steps if isinstance(graph.op(s), Softmax | LogSoftmax)}
     used_once = {
         uses[0]: positions.reshape(len(positions), -1)  # (inputs, units)
         for matrix, positions in graph.positions.items()
-        if len(uses := graph.uses[matrix]) == 1 and matrix not in graph.tied
-        if isinstance(graph.use(uses[0]), Affine)
+        if len(uses := graph.uses[matrix]) == 1 and isinstance(graph.use(uses[0]), Affine)
     }
     for step, positions in used_once.items():
         prefix = channelwise_prefix(shard, step)
@@ -47,5 +50,5 @@ def symmetries(objective: Objective) -> Iterator[Directions]:
             positions = np.hstack([positions.T, outgoing])
         else:
             continue
-        is_level = values.any(1) & ~penalised[positions].any(1)
-        yield Directions(positions[is_level], values[is_level])
+        if (is_level := values.any(1) & is_free[positions].all(1)).any():
+            yield Directions(positions[is_level], values[is_level])

@@ -250,7 +250,7 @@ def _check_one(
     problem = as_problem(model, options, fall_back=not given and not settings.limits_curvature)
     objective, layout = replace(problem.objective(), cluster=cluster), problem.layout
     if "matrix" in given:
-        require_room(layout, "against", is_function=callable(given["matrix"]))
+        require_room(objective, "against", is_function=callable(given["matrix"]))
     supplied = [read_supplied(source, kind, layout.size) for kind, source in given.items()]
     kinds = {layer.name: layer.kind for layer in problem.model.layers}
     orders = weight_orders(layout, kinds, order) if given else []

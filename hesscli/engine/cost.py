@@ -10,6 +10,7 @@ from math import comb, prod
 import numpy as np
 
 from hesscli.engine.objective import Objective
+from hesscli.engine.ties import untied_size
 
 _PER_VALUE = 25  # one elementwise pass over one value
 _PER_EXPONENTIAL = 175  # on top of that, where an op or a loss takes an exponential or the like
@@ -39,13 +40,13 @@ def hvp_cost(objective: Objective) -> float:
 
 def hessian_cost(objective: Objective) -> float:
     """Return the cost of the exact matrix: N W^2, and part of a pass for each unit and each reused weight."""
-    graph, rows = objective.shard.graph, len(objective.data)
+    graph, rows, size = objective.shard.graph, len(objective.data), untied_size(objective.shard)
     tangents = 0
     for first, *others in graph.uses.values():
         use = graph.use(first)
         reused = bool(others) or prod(use.positions) > 1
         tangents += use.groups * use.units * (use.rows if reused else 1)
-    return (rows + 100) * objective.size**2 + tangents * _PASSES_PER_HVP / 4 * rows * _pass_cost(objective)
+    return (rows + 100) * size**2 + tangents * _PASSES_PER_HVP / 4 * rows * _pass_cost(objective)
 
 
 def four_pass_cost(objective: Objective, rows: int) -> float:

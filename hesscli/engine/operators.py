@@ -17,6 +17,7 @@ from hesscli.engine.diagonal import exact_diagonal
 from hesscli.engine.exact import exact_hessian
 from hesscli.engine.objective import Objective
 from hesscli.engine.products import hessian_product
+from hesscli.engine.ties import untied_size
 from hesscli.linalg.dense import live_rows
 
 _ROWS_AT_ONCE = 256  # of a matrix that is formed from products
@@ -102,8 +103,8 @@ class Hessian(CurvatureOperator):
     @cached_property
     def held_values(self) -> int:  # type: ignore[override]
         """With ties, the matrix of the untied weights and its partial sums."""
-        graph = self.objective.shard.graph
-        return 2 * sum(p.size for p in graph.positions.values()) ** 2 if graph.tied else 0
+        shard = self.objective.shard
+        return 2 * untied_size(shard) ** 2 if shard.graph.tied else 0
 
     def _block(self, restricted: Objective, span: slice) -> CurvatureOperator:
         return type(self)(restricted)

@@ -13,6 +13,12 @@ from hesscli.engine.chunks import Shard
 from hesscli.network.graph import WeightMatrix
 
 
+def untied_size(shard: Shard) -> int:
+    """Return the side of the largest matrix that is held while H is formed: W, or with ties W' if more."""
+    entries = sum(positions.size for positions in shard.graph.positions.values())
+    return max(shard.weights.size, entries)
+
+
 def untied(shard: Shard) -> tuple[Shard, Indices]:
     """Return the same function of w', and the position in w of each of its W' weights, or -1 if frozen."""
     graph = shard.graph

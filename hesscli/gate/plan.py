@@ -12,6 +12,7 @@ from hesscli.engine import cost
 from hesscli.engine.exact.matrix import layers_by_driver
 from hesscli.engine.objective import Objective
 from hesscli.engine.operators import Hessian
+from hesscli.engine.ties import untied_size
 from hesscli.errors import InputError
 from hesscli.gate.settings import Method, Settings
 from hesscli.gate.steps import STEPS
@@ -118,7 +119,8 @@ def _is_affordable(plan: Plan, objective: Objective) -> bool:
 
 def _with_extras(plan: Plan, objective: Objective) -> Plan:
     """Return the plan with whole difference matrices and more four-pass blocks, where they are cheap."""
-    settings, size, one_pass = plan.settings, objective.size, cost.forward_cost(objective, plan.rows)
+    settings, size = plan.settings, untied_size(objective.shard)
+    one_pass = cost.forward_cost(objective, plan.rows)
     allowed = np.inf if settings.full else _EXTRA_SHARE * settings.budget
     costs = {
         "gradient": 2 * size * cost.PASSES_PER_GRADIENT * one_pass,
@@ -131,7 +133,7 @@ def _with_extras(plan: Plan, objective: Objective) -> Plan:
         plan,
         four_pass_pairs=int(pairs),
         whole=frozenset(whole if planner.matrix_fits(size, MATRICES_HELD) else ()),
-        sampled=int(min(size, _MAX_SAMPLED, max(2, differences**0.5))),
+        sampled=int(min(objective.size, _MAX_SAMPLED, max(2, differences**0.5))),
     )
 
 

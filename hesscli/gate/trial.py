@@ -276,8 +276,9 @@ def _amplifications(objective: Objective) -> Array:
     inverses = np.where(gains > 0, 1 / np.maximum(gains, _MIN_GAIN), 0)  # a gain of zero is exact
     nodes, by_weight = [*curved, *(term.node for term in shard.terms)], np.ones(layout.size)
     for matrix, uses in graph.uses.items():
-        after = graph.downstream(frozenset(uses))
-        by_weight[graph.matrices[matrix].positions] += inverses[[node in after for node in nodes]].sum()
+        after, positions = graph.downstream(frozenset(uses)), graph.positions[matrix]
+        amplified = 1 + inverses[[node in after for node in nodes]].sum()
+        np.maximum.at(by_weight, positions[positions >= 0], amplified)  # a tied weight has its largest
     return np.maximum.reduceat(by_weight, blocks.tensor_starts(layout))
 
 

@@ -15,6 +15,7 @@ from hesscli.engine.evaluation import Evaluation
 from hesscli.engine.exact import exact_hessian
 from hesscli.engine.objective import Objective
 from hesscli.engine.operators import Hessian
+from hesscli.engine.ties import untied_size
 from hesscli.errors import LimitError
 from hesscli.gate import methods
 from hesscli.gate.blocks import CONFIRMED, Block, BlockResults, Discrepancy, Entry, Outcome
@@ -87,9 +88,10 @@ class Findings:
         return (self.failure and self.failure.block) or (row, column)
 
 
-def require_room(layout: Layout, keyword: str, is_function: bool = False) -> None:
+def require_room(objective: Objective, keyword: str, is_function: bool = False) -> None:
     """Refuse the option if the matrices that it holds, or a function's products, do not fit in memory."""
-    values = MATRICES_HELD * layout.size * (DIRECTIONS * len(layout.tensors) if is_function else layout.size)
+    layout, side = objective.network.layout, untied_size(objective.shard)
+    values = MATRICES_HELD * (DIRECTIONS * len(layout.tensors) * layout.size if is_function else side**2)
     if not planner.fits_in_memory(values):
         held = f"{8 * values / 1e9:,.1f} GB of {'products' if is_function else 'matrices'}"
         raise LimitError(
@@ -112,7 +114,7 @@ def judge(
     `orders` are those in which the supplied numbers may lie, the one that the user named first.
     """
     if settings.full:
-        require_room(objective.network.layout, "full")
+        require_room(objective, "full")
     kinds = {each.kind for each in supplied}
     sample, plan = plan_check(objective, settings, kinds, relower)
     probes = _probed(sample, plan)

@@ -5,6 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from hesscli.analysis import planner
+from hesscli.analysis.approximations import approximations_of
+from hesscli.analysis.curvature import Ends
+from hesscli.analysis.spectrum import Wanted, spectrum_of
 from hesscli.analysis.symmetries import symmetries
 from hesscli.engine.diagonal import exact_diagonal
 from hesscli.engine.diagonal_approximation import approximate_diagonal
@@ -16,8 +20,14 @@ from hesscli.engine.exact import exact_hessian
 from hesscli.engine.exact.matrix import layers_by_driver
 from hesscli.engine.jacobian import output_jacobians
 from hesscli.engine.objective import Objective
+from hesscli.engine.operators import Hessian
 from hesscli.engine.products import hessian_product
 from hesscli.ensemble.stack import NotAStackError, regression_stack
+from hesscli.errors import LimitError
+from hesscli.gate.settings import Settings
+from hesscli.gate.trial import Trial
+from hesscli.gate.verdict import judge
+from hesscli.loaders.matrices import Order, read_supplied
 from hesscli.network.activations import RELU, TANH
 from hesscli.network.construction import NetworkBuilder, Parameter
 from hesscli.network.records import Dataset, LossSpec, Penalty
@@ -167,6 +177,69 @@ def test_a_restricted_objective_has_one_diagonal_block(case):
         part = case.objective.restricted([layer])
         assert relative_error(exact_hessian(part), expected[span, span]) < 1e-8
         assert relative_error(hessian_product(part, np.eye(part.size)), expected[span, span]) < 1e-8
+
+
+@every_model
+def test_the_gate_passes_a_right_hessian_and_fails_a_wrong_one(case):
+    objective, right = case.objective, case.hessian()
+    wrong, orders = right.copy(), [Order("ours", np.arange(objective.size))]
+    wrong[0, 0] += 1e-3 * np.abs(right).max()
+
+    def failure(*sources):
+        supplied = [read_supplied(source, "matrix", objective.size) for source in sources]
+        return judge(objective, None, Settings(), supplied, orders).failure
+
+    assert failure() is failure(right) is failure(right.dot) is None
+    assert failure(wrong).cause == failure(wrong.dot).cause == "fault"
+
+
+@every_model
+def test_the_spectrum_and_the_approximations(case):
+    objective, expected, evaluation = case.objective, case.hessian(), evaluate(case.objective)
+    for route in ("matrix", "products"):
+        found = spectrum_of(Hessian(objective), evaluation, Wanted(Ends(route=route)))
+        assert found.top.values[0] == pytest.approx(np.linalg.eigvalsh(expected)[-1], rel=1e-7)
+        assert found.curvature.trace == pytest.approx(np.trace(expected), rel=1e-7)
+    found = approximations_of(objective, evaluation, alpha=None, prune=1)
+    assert relative_error(found.exact_diagonal, expected.diagonal()) < 1e-8
+    assert found.matrices.inverse_residual < 1e-10
+
+
+def test_a_frozen_entry_does_not_widen_the_allowance_of_the_last_tensor():
+    def of_last_bias(objective):
+        supplied = read_supplied(exact_hessian(objective), "matrix", objective.size)
+        trial = Trial(supplied, Hessian(objective), [Order("ours", np.arange(objective.size))], Settings())
+        return trial.worst_loss()[-1, -1]
+
+    trained = Case("autoencoder").objective
+    assert of_last_bias(trained.restricted(["a", "b"])) == pytest.approx(of_last_bias(trained))
+
+
+def bias_of_a_classifier(inputs, classes):
+    """A softmax's loss on a frozen kernel, at the bias that minimises it."""
+    kernel, bias = np.zeros((inputs, classes)), np.zeros(classes)
+    builder = NetworkBuilder([Parameter("k", "w", kernel, False), Parameter("b", "w", bias)])
+    y = Built(builder).dense(
+        builder.input((inputs,)), builder.positions["k"]["w"], builder.positions["b"]["w"]
+    )
+    data = Dataset((np.ones((classes, inputs)),), (np.eye(classes),))
+    loss = LossSpec("categorical_crossentropy", options={"from_logits": True})
+    return Objective(builder.network(["x"], {"y": y}), data, (loss,))
+
+
+def test_the_bias_under_a_softmax_can_be_shifted_beside_a_frozen_kernel():
+    objective = bias_of_a_classifier(2, 3)
+    verdict = spectrum_of(Hessian(objective), evaluate(objective), Wanted()).curvature.verdict
+    assert verdict.kind == "minimum" and "apart from 1 direction" in verdict.detail
+
+
+def test_a_large_frozen_kernel_is_never_untied():
+    objective = bias_of_a_classifier(50_000, 10)
+    assert Hessian(objective).dense_cost > planner.MAX_FLOPS
+    found = judge(objective, None, Settings())
+    assert found.failure is found.matrix is None
+    with pytest.raises(LimitError, match="do not fit"):
+        judge(objective, None, Settings(full=True))
 
 
 def test_the_diagonal_approximation_adds_up_the_uses():
