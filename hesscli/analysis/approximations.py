@@ -19,7 +19,7 @@ from hesscli.engine.objective import Objective
 from hesscli.engine.operators import GaussNewton, Hessian
 from hesscli.errors import InputError
 from hesscli.linalg.dense import lapack_threads, sequential_inverse
-from hesscli.linalg.quadrature import length
+from hesscli.linalg.quadrature import safe_norm
 from hesscli.linalg.stochastic import error_bar, random_signs
 from hesscli.progress import Stopwatch
 from hesscli.spelling import option
@@ -186,9 +186,9 @@ def _measured_errors(
 
 
 def _error(approximation: Array, truth: Array | None, factors: Array) -> RelativeError:
-    if truth is None or not truth.any() or not (norm := length(_scaled(truth, factors))):
+    if truth is None or not truth.any() or not (norm := safe_norm(_scaled(truth, factors))):
         return RelativeError(None)
-    return RelativeError(length(_scaled(approximation - truth, factors)) / norm)
+    return RelativeError(safe_norm(_scaled(approximation - truth, factors)) / norm)
 
 
 def _probed_errors(
@@ -200,7 +200,7 @@ def _probed_errors(
     norms, gaps = [], dict[str, list[float]]()
     with progress.task("Errors", probes) as advance:
         for _ in range(probes):
-            signs = random_signs(rng, 1, hessian.size)[0] / scales
+            signs = random_signs(rng, hessian.size) / scales
             truth = hessian.matmat(signs)
             images = {"diagonal": diagonal * signs, "outer_product": outer.matmat(signs)}
             if exact is not None:

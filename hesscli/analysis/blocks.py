@@ -11,7 +11,7 @@ from hesscli.progress import task
 
 _PRODUCTS = 64  # shared among the tensors
 _PROBES = (2, 8)  # the fewest and the most for one tensor
-_SAFE_SQUARES = (1e-200, 1e300)
+_SAFE_SQUARES = (1e-200, 1e300)  # of the largest block: then none overflowed, and none that matters vanished
 
 
 @short_repr
@@ -23,11 +23,9 @@ class BlockNorms(NamedTuple):
 def block_norms(operator: CurvatureOperator, seed: int) -> BlockNorms:
     """Return exact norms if the matrix is formed, and otherwise estimates."""
     layout = operator.objective.network.layout
-    return (
-        norms_of_matrix(operator.matrix, layout)
-        if isinstance(operator, Formed)
-        else _estimated(operator, layout, seed)
-    )
+    if isinstance(operator, Formed):
+        return norms_of_matrix(operator.matrix, layout)
+    return _estimated(operator, layout, seed)
 
 
 def norms_of_matrix(matrix: Array, layout: Layout) -> BlockNorms:
@@ -38,10 +36,8 @@ def norms_of_matrix(matrix: Array, layout: Layout) -> BlockNorms:
     if _SAFE_SQUARES[0] < squares.max() < _SAFE_SQUARES[1]:
         return BlockNorms(_symmetric_root(squares), 0.0)
     spans = [tensor.span for tensor in layout.tensors]  # `hypot` is slow, but never overflows or underflows
-    return BlockNorms(
-        np.array([[np.hypot.reduce(strip[:, span], None, initial=0) for span in spans] for strip in strips]),
-        0.0,
-    )
+    norms = [[np.hypot.reduce(strip[:, span], None, initial=0) for span in spans] for strip in strips]
+    return BlockNorms(np.array(norms), 0.0)
 
 
 def _estimated(operator: CurvatureOperator, layout: Layout, seed: int) -> BlockNorms:

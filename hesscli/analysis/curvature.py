@@ -18,6 +18,7 @@ from hesscli.linalg.dense import dense_extremes
 from hesscli.linalg.eigenpairs import Bounds, Extremes, Signs
 from hesscli.linalg.extremes import basis_length
 from hesscli.linalg.scaled_search import scaled_extremes
+from hesscli.spelling import option
 
 TOP, BOTTOM = 5, 1  # how many eigenvalues are sought from each end by default
 
@@ -93,14 +94,12 @@ def solve(operator: CurvatureOperator, ends: Ends) -> Solution:
     work = planner.EIGENVECTORS if ends.vectors else planner.EIGENVALUES
     most, route = ends.max_products or planner.search_budget(operator, top + bottom), ends.route
     if route == "matrix" and planner.matrix_cost(operator, work) == np.inf:
-        raise LimitError(
-            f"the matrix of {operator.size:,} weights does not fit in memory; drop --route matrix"
-        )
-    if route is None:
-        usual = min(60 + 6 * (top + bottom), most)  # products, on trained networks
-        route = (
-            "products" if ends.max_products else planner.choose_route(operator, work, usual, ends.all_within)
-        )
+        advice = f"drop {option('route', 'matrix')}"
+        raise LimitError(f"the matrix of {operator.size:,} weights does not fit in memory; {advice}")
+    if route is None and ends.max_products:
+        route = "products"
+    usual = min(60 + 6 * (top + bottom), most)  # products, on trained networks
+    route = route or planner.choose_route(operator, work, usual, ends.all_within)
     products = 0
     if route != "matrix":
         most = most if route == "products" else planner.products_before_matrix(operator, work, most)

@@ -73,10 +73,10 @@ def by_layer(operator: CurvatureOperator, whole: Extremes, diagonal: Diagonal, f
     Without `flops` it has only the traces.
     """
     spans = operator.objective.network.layout.layer_spans()
+    diagonals = {name: diagonal.values[span] for name, span in spans.items()}
     rows = [
-        LayerCurvature(name, span.stop - span.start, float(diagonal.values[span].sum()), error)
-        for name, span in spans.items()
-        for error in [diagonal.layer_errors.get(name, 0.0)]
+        LayerCurvature(name, len(values), float(values.sum()), diagonal.layer_errors.get(name, 0.0))
+        for name, values in diagonals.items()
     ]
     if flops is None:
         return Layers(rows)
@@ -115,9 +115,9 @@ def _solved(row: LayerCurvature, block: Extremes) -> LayerCurvature:
 
 
 def _search(block: CurvatureOperator, guess: Array, flops: float, layers: int) -> Eigenpairs:
-    fine = planner.affordable_products(
-        block, max(flops, planner.NEGLIGIBLE_FLOPS) / layers, 0, _FINE_PRODUCTS
-    )
+    """Return the block's top pair: finely if its share of `flops` affords that, and otherwise roughly."""
+    share = max(flops, planner.NEGLIGIBLE_FLOPS) / layers
+    fine = planner.affordable_products(block, share, 0, _FINE_PRODUCTS)
     rough = planner.affordable_products(block, planner.MAX_FLOPS / 4 / layers, 1, _ROUGH_PRODUCTS)
     return largest_eigenpair(block.matmat, guess, _FINE if fine > rough else _ROUGH, max(fine, rough))
 

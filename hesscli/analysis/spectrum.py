@@ -55,6 +55,7 @@ class Spectrum:
 
 
 def spectrum_of(operator: CurvatureOperator, evaluation: Evaluation, wanted: Wanted) -> Spectrum:
+    """Return the eigenvalues with their verdict, the diagonal, and whatever else is `wanted`."""
     watch, ends, layers, density = Stopwatch(), wanted.ends, Layers(), None
     with watch("eigenvalues"):
         extremes, operator, products = solution = solve(operator, ends)

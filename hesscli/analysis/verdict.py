@@ -14,7 +14,8 @@ from hesscli.engine.differences.directions import count_crossings, losses_at
 from hesscli.engine.evaluation import Evaluation, loss_at, loss_floor
 from hesscli.engine.objective import Objective
 from hesscli.linalg.eigenpairs import Extremes, Signs, zero_tolerance
-from hesscli.linalg.quadrature import length
+from hesscli.linalg.quadrature import safe_norm
+from hesscli.text import counted
 
 Kind = Literal["minimum", "saddle", "flat", "not stationary", "undecided"]
 
@@ -47,7 +48,7 @@ _KINKED = CurvatureVerdict(
 def judge(evaluation: Evaluation, hessian: ScaledHessian, found: Extremes) -> CurvatureVerdict:
     """Return the verdict. A positive one is given only by tests that finished."""
     objective = hessian.operator.objective
-    verdict = _Point(objective, evaluation, hessian, found).verdict()
+    verdict = _Point(evaluation, hessian, found).verdict()
     image = hessian.matvec(hessian.probe)  # each entry is about the norm of its row
     from_data = image - objective.network.penalty.curvature / hessian.scales**2 * hessian.probe
     # A loss's own curvature is about 1, so a diverged row does not make the others dead.
@@ -64,16 +65,16 @@ def judge(evaluation: Evaluation, hessian: ScaledHessian, found: Extremes) -> Cu
 
 
 class _Point:
-    def __init__(
-        self, objective: Objective, evaluation: Evaluation, hessian: ScaledHessian, found: Extremes
-    ) -> None:
+    """The saved weights with their gradient and curvature, in scaled units."""
+
+    def __init__(self, evaluation: Evaluation, hessian: ScaledHessian, found: Extremes) -> None:
+        objective = hessian.operator.objective
         self.objective, self.hessian, self.found, self.loss = objective, hessian, found, evaluation.loss
         weights, l1, gradient = objective.network.weights, objective.network.penalty.l1, evaluation.gradient
         # An L1 penalty holds a weight at zero against any slope up to its own: take the least subgradient.
         self.gradient = (gradient - (weights == 0) * gradient.clip(-l1, l1)) / hessian.scales
-        self.slope = np.float64(length(self.gradient))
-        self.weights = weights * hessian.scales
-        self.length = np.float64(max(length(self.weights), 1.0))  # floored for a network that is all but zero
+        self.slope = np.float64(safe_norm(self.gradient))
+        self.radius = np.float64(max(safe_norm(weights * hessian.scales), 1.0))  # the weights' norm, or 1
 
     def verdict(self) -> CurvatureVerdict:
         falls = self._newton_step_falls(self._negligible_fall())
@@ -103,42 +104,38 @@ class _Point:
         It promises  g^T (|H| + damping)^-1 g / 2.  The gradient alone would say nothing, since it scales
         with the loss.
         """
-        if self.slope * _REACH * self.length <= negligible:
+        if self.slope * _REACH * self.radius <= negligible:
             return False
         # In the weights' own units the step promises at least |g|^2 / (2 |H|), which needs no product.
-        if length(self.gradient * self.hessian.scales) > np.sqrt(2 * negligible) * np.sqrt(
-            self.found.norm.high
-        ):
+        raw_slope = safe_norm(self.gradient * self.hessian.scales)
+        if raw_slope > np.sqrt(2 * negligible) * np.sqrt(self.found.norm.high):
             return True
         # Only enough that round-off, in the curvature or in the gradient, promises nothing.
-        damping = max(self.hessian.zero_tolerance, negligible / (_REACH * self.length) ** 2)
+        damping = max(self.hessian.zero_tolerance, negligible / (_REACH * self.radius) ** 2)
         limit = 2 * negligible / self.slope / self.slope
         if limit * damping >= 1:
             return False
-        if self.slope > _NEAR * self.length * self.hessian.norm:
+        if self.slope > _NEAR * self.radius * self.hessian.norm:
             return True
         return self.hessian.inverse_form_exceeds(self.gradient / self.slope, damping, limit)
 
     def _is_stopped_by_kink(self) -> bool:
         """Return whether a step down the slope, of the weights' precision, gains only with the kinks held."""
         objective = self.objective
-        step = -_WEIGHT_PRECISION * self.length * (self.gradient / self.slope) / self.hessian.scales
+        step = -_WEIGHT_PRECISION * self.radius * (self.gradient / self.slope) / self.hessian.scales
         moved = loss_at(objective, objective.network.weights + step)
         if not moved >= self.loss:
             return False
-        return bool(
-            losses_at(objective, step[None])[0] < self.loss and count_crossings(objective, step[None])
-        )
+        held = losses_at(objective, step[None])[0]
+        return bool(held < self.loss and count_crossings(objective, step[None]))
 
     def _is_on_kink(self, objective: Objective) -> bool:
-        nudge = _ON_A_KINK * self.length / np.sqrt(objective.size) * self.hessian.probe / self.hessian.scales
+        nudge = _ON_A_KINK * self.radius / np.sqrt(objective.size) * self.hessian.probe / self.hessian.scales
         return count_crossings(objective, np.array([nudge, -nudge])) > 0
 
     def _at_stationary_point(self) -> CurvatureVerdict:
         objective, hessian, signs = self.objective, self.hessian, self.found.signs
-        if self._is_on_kink(
-            objective.without_penalties()
-        ):  # a penalty's kink is convex, and spoils no minimum
+        if self._is_on_kink(objective.without_penalties()):  # a penalty's is convex, and spoils no minimum
             return _KINKED
         if signs.positive == objective.size:
             return CurvatureVerdict(
@@ -146,7 +143,7 @@ class _Point:
             )
 
         # Along a valley of equal loss, a gradient g leaves a curvature of about |g| / |w| of either sign.
-        slack = max(self.slope * np.sqrt(objective.size) / self.length, hessian.zero_tolerance)
+        slack = max(self.slope * np.sqrt(objective.size) / self.radius, hessian.zero_tolerance)
         is_level_or_up = not hessian.norm or (signs.exact and not signs.negative) or hessian.is_above(-slack)
         if is_level_or_up is False:
             if self._is_on_kink(objective):
@@ -158,19 +155,16 @@ class _Point:
 
         level = list(symmetries(objective))
         count = sum(len(directions.values) for directions in level)
-        curves_up = (
-            signs.zero <= count and bool(hessian.norm) and hessian.is_above(hessian.zero_tolerance, level)
-        )
-        if curves_up:
-            rest = (
-                f", apart from {_directions(count)} that the model's symmetries leave level" if count else ""
-            )
-            return CurvatureVerdict("minimum", "A minimum", f"the loss is stationary and curves up{rest}.")
+        may_curve_up = signs.zero <= count and bool(hessian.norm)
+        if curves_up := may_curve_up and hessian.is_above(hessian.zero_tolerance, level):
+            rest = f", apart from {counted(count, 'direction')} that the model's symmetries leave level"
+            detail = f"the loss is stationary and curves up{rest if count else ''}."
+            return CurvatureVerdict("minimum", "A minimum", detail)
         if curves_up is None or is_level_or_up is None:
             return CurvatureVerdict(
                 "undecided", "Undecided", "stationary, but the search for the lowest curvature ran out."
             )
-        some = _directions(max(signs.zero + signs.negative, 1)) if signs.exact else "some directions"
+        some = counted(max(signs.zero + signs.negative, 1), "direction") if signs.exact else "some directions"
         return CurvatureVerdict("flat", "Flat", f"stationary, but in {some} too level to tell up from down.")
 
 
@@ -183,8 +177,4 @@ def _shape(signs: Signs) -> str:
 
 def _downward(signs: Signs) -> str:
     is_exact = signs.exact and signs.negative
-    return f"down in {'' if is_exact else 'at least '}{_directions(max(signs.negative, 1))}"
-
-
-def _directions(count: int) -> str:
-    return f"{count:,} direction{'s' * (count != 1)}"
+    return f"down in {'' if is_exact else 'at least '}{counted(max(signs.negative, 1), 'direction')}"

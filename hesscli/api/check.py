@@ -1,7 +1,7 @@
 """The gate: the exact Hessian against differences and the user's own, and limits on curvature."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -63,21 +63,16 @@ class ModelCheck:
     @property
     def scope(self) -> list[str]:
         """What a pass does not cover, as clauses."""
-        return [clause for clause in (self.made_up, self._fewer_rows, self.untested_matrix) if clause]
-
-    @property
-    def _fewer_rows(self) -> str | None:
         rows, total, is_cropped = self.findings.plan.rows, self.setting.samples, self.findings.cropped_to
-        if rows == total and not is_cropped:
-            return None
-        return f"differences were taken on {rows:,} of {total:,} rows" + (", cropped" if is_cropped else "")
+        sample = f"differences were taken on {rows:,} of {total:,} rows" + (", cropped" if is_cropped else "")
+        clauses = self.made_up, sample if rows != total or is_cropped else None, self.untested_matrix
+        return [clause for clause in clauses if clause]
 
     @property
     def made_up(self) -> str | None:
         rows, loss = self.setting.data_source == "synthetic", self.setting.loss_source == "fallback"
-        what = " and ".join(
-            words for words, so in (("made-up (synthetic) rows", rows), ("a made-up loss", loss)) if so
-        )
+        made_up = {"made-up (synthetic) rows": rows, "a made-up loss": loss}
+        what = " and ".join(words for words, is_so in made_up.items() if is_so)
         return f"this holds for {what}, not for what the model was trained on" if what else None
 
     @property
@@ -201,27 +196,25 @@ def check(
             raise InputError(
                 f"{option('self_test')} has networks and rows of its own; it takes no MODEL, data or limits"
             )
-        tested = tuple(
-            _self_test(name, model, settings) for name, model in built_in_models(request.seed).items()
-        )
-        return CheckResult(tested, settings, is_self_test=True)
+        tested = (_self_test(name, model, settings) for name, model in built_in_models(request.seed).items())
+        return CheckResult(tuple(tested), settings, is_self_test=True)
     chosen = models_to_check(models)
     with connected(scheduler) as cluster:
-        check_one = partial(
-            _check_one, options=options, settings=settings, given=given, order=against_order, cluster=cluster
-        )
-        if len(chosen) == 1:
-            return CheckResult((check_one(chosen[0]),), settings)
-        return CheckResult(tuple(_or_unusable(check_one, model) for model in chosen), settings)
+        checks: list[ModelCheck | UnusableModel] = []
+        for model in chosen:
+            try:
+                checks.append(_check_one(model, options, settings, given, against_order, cluster))
+            except InputError as error:
+                if len(chosen) == 1:
+                    raise
+                checks.append(UnusableModel(_name(model), str(error)))
+    return CheckResult(tuple(checks), settings)
 
 
 def models_to_check(models: Sequence[Named]) -> list[Named | Path]:
-    """Those named, with a folder standing for its models. Never none, which would be a pass."""
+    """Return those named, with a folder standing for its models. Never none, which would be a pass."""
     if models:
-        chosen: list[Named | Path] = []
-        for model in models:
-            chosen += inside if (inside := _models_in(model)) else [model]
-        return chosen
+        return [each for model in models for each in _models_in(model) or [model]]
     found = [Path("model.h5")] if os.path.lexists("model.h5") else _models_in("sample_models")
     if not found:
         raise InputError(
@@ -232,7 +225,7 @@ def models_to_check(models: Sequence[Named]) -> list[Named | Path]:
 
 
 def _models_in(folder: ModelSource) -> list[Path]:
-    """A folder with a config.json is one unzipped Keras model."""
+    """Return the model files in a folder. One with a config.json is itself an unzipped Keras model."""
     if not isinstance(folder, str | Path) or not folder or os.path.lexists(Path(folder, "config.json")):
         return []
     return sorted(path for path in Path(folder).glob("[!.]*") if path.suffix.lower() in MODEL_SUFFIXES)
@@ -263,15 +256,6 @@ def _check_one(
     relower = partial(lower, problem.model, selected=problem.selected)
     findings = judge(objective, evaluation, replace(settings, seed=problem.seed), supplied, orders, relower)
     return ModelCheck(_name(model), problem.setting(evaluation), findings)
-
-
-def _or_unusable(
-    check_one: Callable[[ModelSource], ModelCheck], model: ModelSource
-) -> ModelCheck | UnusableModel:
-    try:
-        return check_one(model)
-    except InputError as error:
-        return UnusableModel(_name(model), str(error))
 
 
 def _self_test(name: str, model: ModelSource, settings: Settings) -> ModelCheck:

@@ -210,11 +210,8 @@ class Shard:
 
     def _split(self, copies: int) -> tuple[list[slice], int]:
         """Return the chunks' rows, and the count of threads to run them on."""
-        compute, per_sample, workers = (
-            self.compute,
-            self.graph.values_per_sample * copies,
-            self.compute.workers,
-        )
+        compute, workers = self.compute, self.compute.workers
+        per_sample = self.graph.values_per_sample * copies
         # A chunk takes enough rows to pay for reading all the weights, and for calling all the ops.
         values = max(
             compute.chunk_values, 4 * self.weights.size * copies, compute.batch_values * len(self.graph.steps)

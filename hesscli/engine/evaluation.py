@@ -34,6 +34,7 @@ class Evaluation:
 
 @np.errstate(all="ignore")
 def evaluate(objective: Objective) -> Evaluation:
+    """Return the loss, its gradient (W,) and the accuracies, from one pass. Refuse any that overflows."""
     network = objective.network
     thresholds = _classifiers(objective)
     work = partial(_loss_gradient_and_hits, objective.size, thresholds)
@@ -54,9 +55,8 @@ def evaluate(objective: Objective) -> Evaluation:
 def loss_at(objective: Objective, weights: Array) -> float:
     """Return the true loss there, with no op held on its branch. It may be infinite or NaN."""
     penalty = objective.network.penalty.value(weights, np.sign(weights))
-    return float(
-        objective.at(weights).sum(lambda chunk: chunk.loss(chunk.trace), "Loss", keep=False) + penalty
-    )
+    loss = objective.at(weights).sum(lambda chunk: chunk.loss(chunk.trace), "Loss", keep=False)
+    return float(loss + penalty)
 
 
 def loss_floor(objective: Objective) -> float:

@@ -6,13 +6,13 @@ The ordinary error is that of any summation. Saturation adds to it in code that 
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
 
 from hesscli.arrays import Array, Indices, tiles
-from hesscli.engine.chunks import Chunk, Shard
+from hesscli.engine.chunks import Chunk
 from hesscli.engine.differences.directions import measure_round_off
 from hesscli.engine.evaluation import evaluate
 from hesscli.engine.objective import Objective
@@ -271,7 +271,7 @@ def _amplifications(objective: Objective) -> Array:
     shard, layout = objective.shard, objective.network.layout
     graph = shard.graph
     curved = [s for s in graph.steps if graph.op(s).curved and len(graph.nodes[s].inputs) == 1]
-    sums, counts = objective.total(_gain_sums, curved)
+    sums, counts = objective.sum(partial(_gain_sums, curved), "Saturation")
     gains = np.divide(sums, counts, out=np.zeros(len(sums)), where=counts > 0)
     inverses = np.where(gains > 0, 1 / np.maximum(gains, _MIN_GAIN), 0)  # a gain of zero is exact
     nodes, by_weight = [*curved, *(term.node for term in shard.terms)], np.ones(layout.size)
@@ -282,19 +282,15 @@ def _amplifications(objective: Objective) -> Array:
     return np.maximum.reduceat(by_weight, blocks.tensor_starts(layout))
 
 
-def _gain_sums(shard: Shard, curved: list[int]) -> Array:
+def _gain_sums(curved: list[int], chunk: Chunk) -> Array:
     """Return (2, ops + terms): for random signs r, the sums of |f' r| or r^T M r, and their weights."""
-
-    def of_chunk(chunk: Chunk) -> Array:
-        rng, trace, sums = np.random.default_rng(0), chunk.trace, []
-        for step in curved:
-            (source,) = shard.graph.nodes[step].inputs
-            signs = rng.choice([-1.0, 1.0], (1, *trace.value(source).shape))
-            sums.append((np.abs(push_forward(trace, {source: signs}, [step])[step]).sum(), signs.size))
-        for state in chunk.terms:
-            signs = rng.choice([-1.0, 1.0], (1, *state.prediction.shape))
-            curvature = abs(np.vdot(signs, state.times_curvature(signs))) if state.times_curvature else 0
-            sums.append((curvature, np.broadcast_to(abs(state.weight), signs.shape[2:]).sum()))
-        return np.array(sums, float).T
-
-    return shard.sum(of_chunk, "Saturation", keep=True)
+    rng, trace, sums = np.random.default_rng(0), chunk.trace, []
+    for step in curved:
+        (source,) = trace.graph.nodes[step].inputs
+        signs = rng.choice([-1.0, 1.0], (1, *trace.value(source).shape))
+        sums.append((np.abs(push_forward(trace, {source: signs}, [step])[step]).sum(), signs.size))
+    for state in chunk.terms:
+        signs = rng.choice([-1.0, 1.0], (1, *state.prediction.shape))
+        curvature = abs(np.vdot(signs, state.times_curvature(signs))) if state.times_curvature else 0
+        sums.append((curvature, np.broadcast_to(abs(state.weight), signs.shape[2:]).sum()))
+    return np.array(sums, float).T

@@ -9,7 +9,7 @@ from hesscli import progress, threads
 from hesscli.arrays import Array, Indices, tiles
 from hesscli.linalg.eigenpairs import DIGITS, Bounds, Eigenpairs, Extremes, Signs
 from hesscli.linalg.graded import resolve
-from hesscli.linalg.quadrature import length
+from hesscli.linalg.quadrature import safe_norm
 
 # Up to this many rows NumPy's copies fit in the working memory, and its import of LAPACK is already paid for.
 _COPIED_ROWS = 3500
@@ -38,7 +38,8 @@ def dense_extremes(matrix: Array, scales: Array, top: int = 0, bottom: int = 0) 
     size, live = len(matrix), live_rows(matrix)
     if len(live) > _COPIED_ROWS and 2 * len(live) ** 2 > matrix.size and not (top or bottom):
         live = np.arange(size)
-    dead, part = np.setdiff1d(np.arange(size), live), _part(matrix, live)
+    dead = np.setdiff1d(np.arange(size), live)
+    part = matrix[np.ix_(live, live)] if dead.size else matrix
     with progress.task("Eigenvalues", 1), lapack_threads(len(live)):
         if top or bottom:
             values, columns = np.linalg.eigh(part)
@@ -59,7 +60,7 @@ def dense_extremes(matrix: Array, scales: Array, top: int = 0, bottom: int = 0) 
         if columns is not None:
             vectors[np.ix_(found, live)] = columns[:, chosen[found]].T
         vectors[~found, dead[chosen[~found] - len(live)]] = 1
-        residuals = np.array([length(left) for left in vectors @ matrix - values[chosen, None] * vectors])
+        residuals = np.array([safe_norm(left) for left in vectors @ matrix - values[chosen, None] * vectors])
         return Eigenpairs(values[chosen], vectors, residuals, is_accurate[chosen])
 
     highest, lowest = pairs(order[::-1][:top]), pairs(order[:bottom])
@@ -87,10 +88,6 @@ def sequential_inverse(start: Array, terms: Iterable[tuple[Array, Array]]) -> Ar
             images = vectors[some] @ inverse
             inverse -= images.T @ np.linalg.solve(np.diag(signs[some]) + images @ vectors[some].T, images)
     return (inverse + inverse.T) / 2
-
-
-def _part(matrix: Array, rows: Indices) -> Array:
-    return matrix if len(rows) == len(matrix) else matrix[np.ix_(rows, rows)]
 
 
 def _in_place(matrix: Array) -> Array:

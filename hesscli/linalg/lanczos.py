@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hesscli.arrays import Array, Indices
-from hesscli.linalg.quadrature import BREAKDOWN, Matvec, length
+from hesscli.linalg.quadrature import BREAKDOWN, Matvec, safe_norm
 
 _COLUMNS_AT_ONCE = 1 << 14
 
@@ -46,7 +46,7 @@ class Lanczos:
         m, basis = self.length, self._basis
         following = self._matvec(basis[m])
         alpha = self._projected[m, m] = following @ basis[m]
-        self.scale = max(self.scale, length(following))
+        self.scale = max(self.scale, safe_norm(following))
         self.length += 1
         recent = slice(max(m - 1, 0), m + 1)
         following -= self._projected[m, recent] @ basis[recent]
@@ -85,12 +85,12 @@ class Lanczos:
 
     def _set_vector(self, place: int, vector: Array) -> float:
         """Store it orthonormal to those before, and return the norm that was left of it."""
-        norm = length(vector)
+        norm = safe_norm(vector)
         for _ in range(3):  # Gram-Schmidt is repeated when it cancels most of the vector
             for known in (self._avoided, self._basis[:place]):
                 if len(known):
                     vector -= (known @ vector) @ known
-            before, norm = norm, length(vector)
+            before, norm = norm, safe_norm(vector)
             if norm >= before / 2:
                 break
         np.divide(vector, norm or 1.0, out=self._basis[place])

@@ -19,7 +19,7 @@ BREAKDOWN = 1e-14
 FAILURE_CHANCE = 1e-4
 
 
-def length(vector: Array) -> float:
+def safe_norm(vector: Array) -> float:
     """Return the 2-norm, also where the squares leave the range of a float, as in a saturated network."""
     largest = float(max(vector.max(), -vector.min()))
     unit = largest if largest and not 1e-100 < largest < 1e100 else None
@@ -28,13 +28,13 @@ def length(vector: Array) -> float:
 
 def coefficients(matvec: Matvec, start: Array) -> Iterator[tuple[float, float]]:
     """Yield Lanczos's (alpha_j, beta_j), one product each, from three vectors. A breakdown has beta = 0."""
-    previous, current = np.zeros_like(start), start / length(start)
+    previous, current = np.zeros_like(start), start / safe_norm(start)
     beta = scale = 0.0
     while True:
         following = matvec(current) - beta * previous
         alpha = float(following @ current)
         following -= alpha * current
-        beta = length(following)
+        beta = safe_norm(following)
         scale = max(scale, abs(alpha), beta)
         if beta <= BREAKDOWN * scale:
             yield alpha, 0.0

@@ -7,7 +7,7 @@ import numpy as np
 from hesscli.arrays import Array
 from hesscli.linalg.eigenpairs import DIGITS, Bounds, Eigenpairs, Extremes, Signs, are_far_apart
 from hesscli.linalg.extremes import extreme_eigenpairs
-from hesscli.linalg.quadrature import BREAKDOWN, Matvec, length
+from hesscli.linalg.quadrature import BREAKDOWN, Matvec, safe_norm
 
 _MAX_SHIFTS = 40  # about one for each decade that the scales span, and three to converge
 
@@ -58,13 +58,13 @@ def _with_lowest(found: Extremes, matvec: Matvec, scales: Array, max_products: i
         x, (mu_low, mu_high) = search.bottom.vectors[0] / units, search.smallest
         is_round_off = -search.zero_tolerance <= mu_low <= 0
         if search is scaled and is_round_off and mu_high <= scaled.zero_tolerance:
-            low, high, value, vector = 0.0, 0.0, 0.0, x / length(x)
+            low, high, value, vector = 0.0, 0.0, 0.0, x / safe_norm(x)
             break
-        if (quotient := shift + float(search.bottom.values[0]) / length(x) ** 2) < value:
-            value, vector = quotient, x / length(x)
-        high = min(high, shift + mu_high / length(x) ** 2)
+        if (quotient := shift + float(search.bottom.values[0]) / safe_norm(x) ** 2) < value:
+            value, vector = quotient, x / safe_norm(x)
+        high = min(high, shift + mu_high / safe_norm(x) ** 2)
         if is_round_off:  # no shift can tell more. What is left counts in the best vector's own units.
-            low = max(low, shift + mu_low * length(vector * units) ** 2)
+            low = max(low, shift + mu_low * safe_norm(vector * units) ** 2)
             break
         low = max(low, shift + mu_low * float(units.min() if mu_low > 0 else units.max()) ** 2)
         if high - low <= DIGITS * abs(value) or not search.converged or spent >= max_products:

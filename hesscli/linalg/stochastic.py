@@ -70,11 +70,11 @@ def estimate_density(matvec: Matvec, size: int, probes: int, steps: int, seed: i
     nodes, weights = np.zeros((2, probes, steps))
     with progress.task("Density", probes) as advance, threads.single_threaded_blas():
         for probe in range(probes):
-            at, mass, _ = gauss_rule(islice(coefficients(matvec, random_signs(rng, 1, size)[0]), steps))
+            at, mass, _ = gauss_rule(islice(coefficients(matvec, random_signs(rng, size)), steps))
             nodes[probe, : len(at)], weights[probe, : len(at)] = at, mass
             advance(1)
     return Density(nodes, weights, exact=False)
 
 
-def random_signs(rng: np.random.Generator, count: int, size: int) -> Array:
-    return rng.integers(2, size=(count, size), dtype=np.int8) * 2.0 - 1
+def random_signs(rng: np.random.Generator, *shape: int) -> Array:
+    return rng.integers(2, size=shape, dtype=np.int8) * 2.0 - 1

@@ -93,14 +93,12 @@ def _methods(findings: Findings, settings: Settings) -> Table:
 
 def _discrepancies(model: ModelCheck) -> Iterator[Part]:
     findings = model.findings
-
-    def row(each: gate.Discrepancy) -> tuple[str, ...]:
-        return f"{each.first} against {each.second}", number(each.absolute, 3), number(each.relative, 3)
-
-    rows = [row(each) for each in findings.discrepancies]
-    yield Table(
-        ("Between", "Max absolute", "Relative"), rows, "Relative is to the exact one's largest entry."
-    )
+    rows = [
+        (f"{each.first} against {each.second}", number(each.absolute, 3), number(each.relative, 3))
+        for each in findings.discrepancies
+    ]
+    note = "Relative is to the exact one's largest entry."
+    yield Table(("Between", "Max absolute", "Relative"), rows, note)
     asymmetries = [("Asymmetry", f"{number(a.absolute, 3)} in {a.first}") for a in findings.asymmetries]
     yield Facts([*asymmetries, *_maximum(model)])
     yield _discrepancy_map(findings)
@@ -179,31 +177,26 @@ def _result(passed: bool) -> Note:
 
 def _verdict(model: ModelCheck | UnusableModel) -> Verdict:
     sentence = f"{model.message[0].upper()}{model.message[1:]}."
-    if isinstance(model, ModelCheck) and model.passed:
-        among = " among the entries sampled" if model.findings.samples_entries else ""
-        return Verdict(
-            "Passed", f"{sentence} Max discrepancy {number(model.max_discrepancy, 3)}{among}.", "good"
-        )
-    return Verdict(
-        "Inconclusive" if model.cause == "inconclusive" else f"Failed: {model.cause}", sentence, "bad"
-    )
+    if isinstance(model, UnusableModel) or not model.passed:
+        headline = "Inconclusive" if model.cause == "inconclusive" else f"Failed: {model.cause}"
+        return Verdict(headline, sentence, "bad")
+    among = " among the entries sampled" if model.findings.samples_entries else ""
+    return Verdict("Passed", f"{sentence} Max discrepancy {number(model.max_discrepancy, 3)}{among}.", "good")
 
 
 def _overall_verdict(result: CheckResult) -> Verdict:
-    failed = [model.path for model in result.models if not model.passed]
-    if not failed:
-        models = result.checked
-        counts = {
-            "had made-up rows or a made-up loss": sum(bool(model.made_up) for model in models),
-            "had the matrix tested in part or not at all": sum(bool(m.untested_matrix) for m in models),
-            "had blocks left unconfirmed": sum(model.unresolved_blocks > 0 for model in models),
-        }
-        clauses = [f"{count:,} {words}" for words, count in counts.items() if count]
-        sentence = "; ".join([f"No block was found wrong in any of the {len(models):,} models", *clauses])
-        return Verdict("Passed", f"{sentence}.", "good")
-    return Verdict(
-        "Failed", f"{len(failed):,} of {len(result.models):,} did not pass: {', '.join(failed)}.", "bad"
-    )
+    models = result.checked
+    if failed := [model.path for model in result.models if not model.passed]:
+        sentence = f"{len(failed):,} of {len(result.models):,} did not pass: {', '.join(failed)}"
+        return Verdict("Failed", f"{sentence}.", "bad")
+    counts = {
+        "had made-up rows or a made-up loss": sum(bool(model.made_up) for model in models),
+        "had the matrix tested in part or not at all": sum(bool(model.untested_matrix) for model in models),
+        "had blocks left unconfirmed": sum(model.unresolved_blocks > 0 for model in models),
+    }
+    clauses = [f"{count:,} {words}" for words, count in counts.items() if count]
+    sentence = "; ".join([f"No block was found wrong in any of the {len(models):,} models", *clauses])
+    return Verdict("Passed", f"{sentence}.", "good")
 
 
 def _discrepancy_map(findings: Findings) -> HeatMap:
@@ -285,8 +278,7 @@ def _findings_keys(findings: Findings) -> dict[str, Any]:
             "tensor_groups": plan.groups,
             "grouped_blocks": findings.blocks.count(GROUPED),
             "exact_matrix": findings.forms_exact,
-            "matrix": matrix
-            and {key: getattr(matrix, key) for key in ("rows", "layers", "cropped_to", "confirmed")},
+            "matrix": matrix and matrix._asdict(),
         },
         "sweep": sweep and {"steps": sweep.steps, **sweep.errors},
         "curvature": findings.curvature and curvature_keys(findings.curvature),

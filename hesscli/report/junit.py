@@ -3,6 +3,7 @@
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from hesscli.api.check import CheckResult, ModelCheck, UnusableModel
+from hesscli.gate.blocks import Outcome
 from hesscli.text import printable
 
 
@@ -17,23 +18,18 @@ def render_junit(result: CheckResult) -> bytes:
 
 
 def _suite(model: ModelCheck | UnusableModel) -> Element:
-    """XML cannot hold control characters even when they are escaped, so they are spelt out."""
+    """Return a model's cases. XML cannot hold control characters, even escaped, so they are spelt out."""
+    if isinstance(model, UnusableModel):
+        outcomes, seconds, tag = [Outcome("load", model.message, model.cause)], {}, "error"
+    else:
+        outcomes, seconds, tag = model.tests, model.findings.seconds, "failure"
     path = printable(model.path)
     suite = Element("testsuite", name=path)
-    if isinstance(model, UnusableModel):
-        _add_problem(
-            SubElement(suite, "testcase", classname=path, name="load"), "error", model.cause, model.message
-        )
-        return suite
-    for outcome in model.tests:
-        seconds = model.findings.seconds.get(outcome.test, 0)
-        case = SubElement(suite, "testcase", classname=path, name=outcome.test, time=f"{seconds:.3f}")
+    for outcome in outcomes:
+        message, time = printable(outcome.message), f"{seconds.get(outcome.test, 0):.3f}"
+        case = SubElement(suite, "testcase", classname=path, name=outcome.test, time=time)
         if outcome.cause is None:
-            SubElement(case, "system-out").text = printable(outcome.message)
+            SubElement(case, "system-out").text = message
         else:
-            _add_problem(case, "failure", outcome.cause, outcome.message)
+            SubElement(case, tag, type=outcome.cause, message=message).text = message
     return suite
-
-
-def _add_problem(case: Element, tag: str, cause: str, message: str) -> None:
-    SubElement(case, tag, type=cause, message=printable(message)).text = printable(message)

@@ -25,7 +25,7 @@ from hesscli.engine.products import hessian_product
 from hesscli.ensemble.stack import NotAStackError, regression_stack
 from hesscli.errors import LimitError
 from hesscli.gate.settings import Settings
-from hesscli.gate.trial import Trial
+from hesscli.gate.trial import _amplifications
 from hesscli.gate.verdict import judge
 from hesscli.loaders.matrices import Order, read_supplied
 from hesscli.network.activations import RELU, TANH
@@ -206,22 +206,15 @@ def test_the_spectrum_and_the_approximations(case):
 
 
 def test_a_frozen_entry_does_not_widen_the_allowance_of_the_last_tensor():
-    def of_last_bias(objective):
-        supplied = read_supplied(exact_hessian(objective), "matrix", objective.size)
-        trial = Trial(supplied, Hessian(objective), [Order("ours", np.arange(objective.size))], Settings())
-        return trial.worst_loss()[-1, -1]
-
     trained = Case("autoencoder").objective
-    assert of_last_bias(trained.restricted(["a", "b"])) == pytest.approx(of_last_bias(trained))
+    np.testing.assert_allclose(_amplifications(trained.restricted(["a", "b"])), _amplifications(trained)[1:])
 
 
 def bias_of_a_classifier(inputs, classes):
     """A softmax's loss on a frozen kernel, at the bias that minimises it."""
     kernel, bias = np.zeros((inputs, classes)), np.zeros(classes)
     builder = NetworkBuilder([Parameter("k", "w", kernel, False), Parameter("b", "w", bias)])
-    y = Built(builder).dense(
-        builder.input((inputs,)), builder.positions["k"]["w"], builder.positions["b"]["w"]
-    )
+    y = Built(builder).dense(builder.input((inputs,)), *(builder.positions[name]["w"] for name in "kb"))
     data = Dataset((np.ones((classes, inputs)),), (np.eye(classes),))
     loss = LossSpec("categorical_crossentropy", options={"from_logits": True})
     return Objective(builder.network(["x"], {"y": y}), data, (loss,))

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from hesscli.arrays import Array
+from hesscli.arrays import Array, tiles
 from hesscli.engine.chunks import Chunk, Shard
 from hesscli.engine.differences.perturbations import (
     CHUNK_ROWS,
@@ -89,7 +89,7 @@ class DensePerturbations(UnitPerturbations):
         change, states = self.along_prefix(base, self.shifts(base, rows))
         derivative = self._derivative(states, change)
         at_base = self._derivative([base.states[step] for step in self.prefix.steps], change[0])
-        for units in self.unit_tiles(count):
+        for units in tiles(0, self.units, count):
             unit = np.tile(np.arange(self.units)[units], len(change))
             changes = np.zeros((len(unit) // 2, self.size))
             d = self._after_entry(changes, chunk, self.trace_after(base, change, units))

@@ -23,8 +23,7 @@ class Perturbations:
 
     def __init__(self, shard: Shard, matrix: int, steps: Array) -> None:
         self.graph, self.matrix, self.size = shard.graph, matrix, len(steps)
-        positions = self.graph.matrices[matrix].positions
-        assert positions is not None
+        positions = self.graph.positions[matrix]
         self.positions = positions.reshape(len(positions), -1)
         self.steps = steps[self.positions]
         self.rows, self.units = self.positions.shape
@@ -40,14 +39,14 @@ class Perturbations:
         losses = np.empty((2, self.rows, self.units))
         count = self.batch_size(chunk, 2)
         for rows in self.row_tiles(count, first_row):
-            for units in self.unit_tiles(count):
+            for units in tiles(0, self.units, count):
                 trace = forward_held(base, {self.matrix: self._matrices(base, rows, units)})
                 store_losses(losses[:, rows, units], chunk, trace)
         return losses[:, first_row:]
 
     def gradient_changes(self, chunk: Chunk, rows: slice, count: int) -> Iterator[tuple[slice, Array]]:
         """Yield some units, and g(up) - g(down) for their weights in these rows: (rows * units, W)."""
-        for units in self.unit_tiles(count):
+        for units in tiles(0, self.units, count):
             matrices = self._matrices(chunk.trace, rows, units)
             trace = forward_held(chunk.trace, {self.matrix: matrices})
             gradients = np.zeros((len(matrices), self.size))
@@ -61,9 +60,6 @@ class Perturbations:
 
     def row_tiles(self, count: int, first_row: int = 0) -> list[slice]:
         return tiles(first_row, self.rows, count // self.units)
-
-    def unit_tiles(self, count: int) -> list[slice]:
-        return tiles(0, self.units, count)
 
     def _matrices(self, base: Trace, rows: slice, units: slice) -> Array:
         start = base.states[self.graph.uses[self.matrix][0]].matrix
@@ -93,7 +89,7 @@ class UnitPerturbations(Perturbations):
         for rows in self.row_tiles(count, first_row):
             shifts = self.shifts(base, rows)
             change, _ = self.along_prefix(base, shifts if offset is None else shifts + offset)
-            for units in self.unit_tiles(count):
+            for units in tiles(0, self.units, count):
                 store_losses(losses[:, rows, units], chunk, self.trace_after(base, change, units))
         return losses[:, first_row:]
 

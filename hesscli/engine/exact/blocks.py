@@ -23,7 +23,7 @@ class HessianBlocks:
     def __init__(self, shard: Shard, ranking: list[int]) -> None:
         self.graph, self.compute, self.ranking = shard.graph, shard.compute, ranking
         self._tile = self.compute.tile_rows // 3  # a square of this side is transposed within the cache
-        positions = {m: p for m in ranking if (p := self.graph.matrices[m].positions) is not None}
+        positions = self.graph.positions
         stored = sorted(ranking, key=lambda index: positions[index].flat[0])
         stops = accumulate(positions[index].size for index in stored)
         self.spans = {m: slice(stop - positions[m].size, stop) for m, stop in zip(stored, stops, strict=True)}
