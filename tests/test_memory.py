@@ -67,10 +67,11 @@ def test_without_cgroups_or_a_limit_there_is_none(tmp_path):
 
 
 def test_the_loaders_and_the_route_both_respect_the_container(monkeypatch):
-    assert planner.matrix_fits(4000)
+    small, large = (planner.FORMING.copies * size**2 for size in (2000, 4000))
+    assert planner.fits_in_memory(large)
     check_fits_in_memory("x", GIB // 4)
     monkeypatch.setattr(memory, "cgroup_limit", lambda: GIB // 4)
-    assert planner.matrix_fits(2000) and not planner.matrix_fits(4000)
+    assert planner.fits_in_memory(small) and not planner.fits_in_memory(large)
     with pytest.raises(LimitError, match="x needs 256 MiB"):
         check_fits_in_memory("x", GIB // 4)
 

@@ -37,21 +37,15 @@ EIGENVECTORS = MatrixWork(6, 4)
 INVERSES = MatrixWork(8, 8)
 
 
-def choose_route(
-    operator: CurvatureOperator,
-    work: MatrixWork,
-    products: int,
-    welcome: float = 0,
-    max_flops: float = MAX_FLOPS,
-) -> Route:
+def choose_route(operator: CurvatureOperator, work: MatrixWork, products: int, welcome: float = 0) -> Route:
     """Return "matrix" if that costs no more than the `products` that it replaces, or than `welcome`.
 
-    Otherwise products go first, and a matrix within `max_flops` stands behind them.
+    Otherwise products go first, and a matrix within `MAX_FLOPS` stands behind them.
     """
     cost = matrix_cost(operator, work)
     if cost < inf and cost <= max(NEGLIGIBLE_FLOPS, welcome, products * operator.product_cost):
         return "matrix"
-    return "products, then matrix" if cost <= max_flops else "products"
+    return "products, then matrix" if cost <= MAX_FLOPS else "products"
 
 
 def matrix_cost(operator: CurvatureOperator, work: MatrixWork = FORMING) -> float:
@@ -119,7 +113,3 @@ def fits_in_memory(values: float) -> bool:
         return True
     total = memory.total_bytes()
     return 8 * values <= max(0.75 * total - _WORKSPACE_BYTES, min(total / 4, _WORKSPACE_BYTES / 2))
-
-
-def matrix_fits(size: int, copies: float = FORMING.copies) -> bool:
-    return fits_in_memory(copies * size**2)

@@ -40,10 +40,6 @@ class Evidence:
     alpha: float | None
 
     @property
-    def weights(self) -> Array:
-        return self.objective.network.weights
-
-    @property
     def eigenvalues(self) -> Array:
         """h, ascending."""
         return np.asarray(self.spectrum.eigenvalues)
@@ -91,7 +87,7 @@ class Evidence:
     def _balance(self) -> float | None:
         """Return the ratio at which the prior's gradient cancels the error's, as after weight decay."""
         scales = self.objective.scales
-        gradient, weights = self.evaluation.gradient / scales, self.weights / scales
+        gradient, weights = self.evaluation.gradient / scales, self.objective.network.weights / scales
         ratio = -float(gradient @ weights) / (float(weights @ weights) or 1.0)
         is_balanced = np.linalg.norm(gradient + ratio * weights) < _BALANCED * np.linalg.norm(gradient)
         return ratio if is_balanced and ratio > self._least_ratio else None
@@ -117,7 +113,8 @@ class Evidence:
 
     @cached_property
     def squared_weights(self) -> float:
-        return float(self.weights @ self.weights)
+        weights = self.objective.network.weights
+        return float(weights @ weights)
 
     @property
     def _least_ratio(self) -> float:

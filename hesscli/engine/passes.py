@@ -51,9 +51,8 @@ def forward_held(base: Trace, matrices: ByNode, values: ByNode | None = None) ->
     changed = graph.downstream(frozenset([*values, *(step for m in matrices for step in graph.uses[m])]))
     for step in sorted(changed):
         op, held = graph.op(step), base.states[step]
-        state = states[step] = OpState(
-            [states[source].output for source in graph.nodes[step].inputs], held.branch
-        )
+        inputs = [states[source].output for source in graph.nodes[step].inputs]
+        state = states[step] = OpState(inputs, held.branch)
         if isinstance(op, WeightUse):
             state.matrix = matrices.get(op.matrix, held.matrix)
         state.output = values[step] if step in values else op.forward(state)

@@ -132,7 +132,7 @@ def _with_extras(plan: Plan, objective: Objective) -> Plan:
     return replace(
         plan,
         four_pass_pairs=int(pairs),
-        whole=frozenset(whole if planner.matrix_fits(size, MATRICES_HELD) else ()),
+        whole=frozenset(whole if planner.fits_in_memory(MATRICES_HELD * size**2) else ()),
         sampled=int(min(objective.size, _MAX_SAMPLED, max(2, differences**0.5))),
     )
 

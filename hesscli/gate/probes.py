@@ -13,7 +13,6 @@ from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations
-from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -127,27 +126,25 @@ class Probes:
 @np.errstate(all="ignore")  # large steps overflow and zero blocks divide; both are then judged as such
 def probe(operator: CurvatureOperator, plan: Plan) -> Probes:
     """Return what differences of the objective show of each block of `operator`, which is its Hessian."""
-    start, rng = perf_counter(), np.random.default_rng(plan.settings.seed)
+    watch, rng = progress.Stopwatch(), np.random.default_rng(plan.settings.seed)
     tensors, scales = operator.objective.network.layout.tensors, operator.scales
     groups = tiles(0, len(tensors), -(-len(tensors) // plan.groups))
     spans = [slice(tensors[group.start].start, tensors[group.stop - 1].span.stop) for group in groups]
     directions = np.empty((plan.probes, operator.size))
     products = np.empty((len(groups), *directions.shape))
-    with progress.task("Hessian products", len(spans) * plan.probes) as advance:
+    with watch("exact"), progress.task("Hessian products", len(spans) * plan.probes) as advance:
         for group, index in np.ndindex(products.shape[:2]):
             span = spans[group]
             directions[index, span] = random_direction(rng, span.stop - span.start)
             products[group, index] = operator.matmat(_within(span, directions[index] / scales)) / scales
             advance(1)
-    seconds = {"exact": perf_counter() - start}
     round_off = differences.measure_round_off(operator.objective, rng, plan.nudges)
     steps = {method: np.full(len(groups), step) for method, step in _USUAL_STEP.items()}
-    probes = Probes(operator, plan, groups, spans, directions, products, round_off, steps, seconds)
+    probes = Probes(operator, plan, groups, spans, directions, products, round_off, steps, {})
     for method in reversed(plan.settings.methods):  # the gradient's steps say where four-pass begins
-        start = perf_counter()
-        probes = _with_gradients(probes) if method == "gradient" else _with_losses(probes, rng)
-        probes = replace(probes, seconds=probes.seconds | {method: perf_counter() - start})
-    return probes
+        with watch(method):
+            probes = _with_gradients(probes) if method == "gradient" else _with_losses(probes, rng)
+    return replace(probes, seconds=watch.seconds)
 
 
 def _with_gradients(probes: Probes) -> Probes:

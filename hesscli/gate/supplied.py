@@ -1,6 +1,7 @@
 """What a trial of the user's numbers comes to: a pass, or a failure with its cause, in words."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -38,10 +39,7 @@ def compare(trial: Trial, verdict: BlockResults) -> Comparison:
     else:
         coarse = _too_coarse(trial, found, allowance, ours == CONFIRMED)
         outcome = coarse or _nonlinearity(trial, allowance) or _agreement(trial, found, ours)
-
-    def between(first: str, second: str, errors: Array) -> Discrepancy:
-        return blocks.discrepancy(first, second, errors, largest, trial.entry)
-
+    between = partial(blocks.discrepancy, largest=largest, entry_at=trial.entry)
     asymmetry = between("your matrix", "its transpose", abs(values - values.T)) if kind == "matrix" else None
     errors = np.abs(values - trial.exact)
     return Comparison(kind, errors, between("exact", f"your {kind}", errors), asymmetry, found, outcome)

@@ -83,8 +83,7 @@ def sequential_inverse(start: Array, terms: Iterable[tuple[Array, Array]]) -> Ar
     """
     inverse = np.diag(1 / start)
     for vectors, signs in terms:
-        for first in range(0, len(vectors), _VECTORS_AT_ONCE):
-            some = slice(first, first + _VECTORS_AT_ONCE)
+        for some in tiles(0, len(vectors), _VECTORS_AT_ONCE):
             images = vectors[some] @ inverse
             inverse -= images.T @ np.linalg.solve(np.diag(signs[some]) + images @ vectors[some].T, images)
     return (inverse + inverse.T) / 2

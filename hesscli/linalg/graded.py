@@ -48,9 +48,8 @@ def resolve(matrix: Array, scales: Array, values: Array, columns: Array | None, 
         if leak * float(scales.max()) < norm:  # or A's round-off is no smaller than H's
             _mend(matrix, scales, values, columns, nonzero)
             values[:] = values.clip(plain - error, plain + error)
-            error = (
-                0.0 if nonzero.all() else min(leak / float(np.abs(scaled[nonzero]).min()) * leak, 2 * error)
-            )
+            leaked = leak / float(np.abs(scaled[nonzero]).min()) * leak
+            error = 0.0 if nonzero.all() else min(leaked, 2 * error)
     least = np.abs(scaled) * scales.min() ** 2  # Ostrowski's bound on each magnitude
     values[:] = np.where(nonzero, np.sign(scaled) * np.maximum(np.sign(scaled) * values, least), 0)
     has_gap, tolerance = _has_gap(scaled, tolerance), tolerance * float(scales.min()) ** 2

@@ -11,7 +11,7 @@ import numpy as np
 from hesscli.arrays import Array, Indices
 from hesscli.linalg.quadrature import BREAKDOWN, Matvec, safe_norm
 
-_COLUMNS_AT_ONCE = 1 << 14
+_COLUMNS_AT_ONCE = 1 << 14  # of the basis, in a restart: its temporary is then about 16 MB
 
 
 class Ritz(NamedTuple):

@@ -173,4 +173,5 @@ def test_a_large_matrix_gives_its_ends_unless_all_are_asked_for(monkeypatch):
 
 def test_the_matrix_must_leave_room_in_memory(monkeypatch):
     monkeypatch.setattr("hesscli.memory.total_bytes", lambda: 8 << 30)
-    assert planner.matrix_fits(20_000) and not planner.matrix_fits(25_000)
+    small, large = (planner.FORMING.copies * size**2 for size in (20_000, 25_000))
+    assert planner.fits_in_memory(small) and not planner.fits_in_memory(large)

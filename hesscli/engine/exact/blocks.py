@@ -117,9 +117,8 @@ class Gram:
             for second in self.matrices[index:]
             for rows in tiles(0, len(self.blocks.flat(first, second)), self.blocks.compute.tile_rows // 2)
         ]
-        threads.parallel_map(
-            lambda strip: self._add_strip(*strip, halved), strips, self.blocks.compute.workers
-        )
+        workers = self.blocks.compute.workers
+        threads.parallel_map(lambda strip: self._add_strip(*strip, halved), strips, workers)
 
     def _add_strip(self, first: int, second: int, rows: slice, halved: bool) -> None:
         block = self.blocks.flat(first, second)

@@ -241,9 +241,8 @@ def _by_node(
 ) -> dict[int, Array]:
     """Return each node's tangents (T, *shape, N), from (N, the nodes' values end to end, T)."""
     spans = _spans(graph, nodes)
-    flat = {
-        node: np.ascontiguousarray(matrices[:, spans[node]].T) for node in (spans if only is None else only)
-    }
+    wanted = spans if only is None else only
+    flat = {node: np.ascontiguousarray(matrices[:, spans[node]].T) for node in wanted}
     return {node: x.reshape(len(x), *graph.nodes[node].shape, -1) for node, x in flat.items()}
 
 

@@ -84,10 +84,8 @@ class PackedBlock:
 
         def unpack_row(i: int) -> None:
             squares = self.values[self.row_starts[i] : self.row_starts[i + 1]].take(self.column_of, axis=1)
-            for part, sums in (
-                (block[i, :, i:], squares.swapaxes(0, 1)),
-                (block[i + 1 :, :, i], squares[1:]),
-            ):
+            in_row, in_column = (block[i, :, i:], squares.swapaxes(0, 1)), (block[i + 1 :, :, i], squares[1:])
+            for part, sums in (in_row, in_column):
                 part[...] = part + sums if add else sums
 
         threads.parallel_map(unpack_row, range(self.inputs), self.compute.workers)
