@@ -142,7 +142,7 @@ def _obstacle(hessian: Hessian, insisted: bool) -> str | None:
     matrix, welcome = f"the matrix of {hessian.size:,} weights", np.inf if insisted else 3 * planner.MAX_FLOPS
     if planner.choose_route(hessian, planner.FORMING, _PRODUCTS_INSTEAD, welcome) == "matrix":
         return None
-    if planner.matrix_cost(hessian) < np.inf:
+    if planner.matrix_cost(hessian, planner.FORMING) < np.inf:
         insisting = f"{flag('save')} and {flag('all_eigenvalues')}"
         return f"{matrix} would take minutes or more to form ({insisting} form it anyway)"
     needed, total = 8 * (hessian.size**2 + hessian.held_values) / 1e9, memory.total_bytes() / 1e9
