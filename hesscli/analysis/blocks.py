@@ -9,8 +9,8 @@ from hesscli.engine.operators import CurvatureOperator, Formed
 from hesscli.network.layout import Layout
 from hesscli.progress import task
 
-_PRODUCTS = 64  # shared among the tensors
-_PROBES = (2, 8)  # the fewest and the most for one tensor
+_PRODUCTS = 64  # shared among the tensors: about what the search for eigenvalues takes
+_PROBES = (2, 8)  # the fewest and the most for one tensor, which give its norms to 50% and 25%
 _SAFE_SQUARES = (1e-200, 1e300)  # of the largest block: then none overflowed, and none that matters vanished
 
 

@@ -18,7 +18,7 @@ from hesscli.linalg.extremes import largest_eigenpair
 
 # Residuals at which a layer's search stops. The error of the value is nearer to their square.
 _ROUGH, _FINE = 3e-2, 1e-5
-_ROUGH_PRODUCTS, _FINE_PRODUCTS = 12, 200
+_ROUGH_PRODUCTS, _FINE_PRODUCTS = 12, 200  # limits that a search from a good guess seldom meets
 
 
 class LayerCurvature(NamedTuple):

@@ -18,8 +18,8 @@ from hesscli.linalg.eigenpairs import Eigenpairs
 from hesscli.linalg.stochastic import Density, estimate_density
 from hesscli.progress import Stopwatch
 
-_DENSITY_STEPS = 60
-_PROFILE_POINTS = 21
+_DENSITY_STEPS = 60  # Gauss quadrature then matches the first 119 moments of a probe's spectrum
+_PROFILE_POINTS = 21  # odd, so that the saved weights are among them
 
 
 class Wanted(NamedTuple):

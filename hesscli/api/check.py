@@ -137,7 +137,7 @@ class CheckResult(Result, command="check"):
     is_self_test: bool = False
 
     def __bool__(self) -> bool:
-        """So that `assert hesscli.check(...)` cannot pass on a failure."""
+        """Return `passed`, so that `assert hesscli.check(...)` cannot pass on a failure."""
         return self.passed
 
     @property
@@ -179,7 +179,7 @@ def check(
     scheduler: Scheduler = None,
     **options: Unpack[CheckOptions],
 ) -> CheckResult:
-    """Verify each model's Hessian, and `against` if it is given: a file, an array, or a function v -> H v.
+    """Return the verdict on each model's Hessian, and on `against`: a file, an array or a function v -> H v.
 
     A failure is a result, not an exception. A model that cannot be used raises `InputError` if it is the
     only one, and is otherwise listed as an `UnusableModel`, which does not pass.

@@ -18,7 +18,7 @@ from hesscli.loaders.matrices import Order
 _NEAR = 0.05  # how far a sketch may be off for the rest to be compared: above any round-off that is excused
 
 
-class _Candidate(NamedTuple):
+class _Hypothesis(NamedTuple):
     """The supplied numbers may be factor * scaled + fixed."""
 
     cause: str
@@ -44,38 +44,40 @@ def diagnose(trial: Trial, allowance: Allowance, fault: Outcome) -> Outcome | No
     return None
 
 
-def _candidates(trial: Trial) -> Iterator[_Candidate]:
+def _candidates(trial: Trial) -> Iterator[_Hypothesis]:
     """Yield the usual slips, each computed only if those before it have failed."""
     exact, objective, kind = trial.exact, trial.hessian.objective, trial.supplied.kind
     name = "gradient" if kind == "gradient" else "Hessian"
     network, bare = objective.network, objective.without_penalties()
     penalised = bool(network.activity_penalties or network.penalty.l1.any() or network.penalty.l2.any())
-    yield _Candidate("factor", f"the {name}", exact)
+    yield _Hypothesis("factor", f"the {name}", exact)
     if penalised:
         data = trial.ours(Hessian(bare))
-        yield _Candidate("penalty", f"the {name} of the data term alone, without the model's penalties", data)
-        yield _Candidate("factor", f"the {name} with its data term", data, exact - data)
-        yield _Candidate("penalty", f"the {name} with its penalties", exact - data, data)
+        yield _Hypothesis(
+            "penalty", f"the {name} of the data term alone, without the model's penalties", data
+        )
+        yield _Hypothesis("factor", f"the {name} with its data term", data, exact - data)
+        yield _Hypothesis("penalty", f"the {name} with its penalties", exact - data, data)
     if kind == "gradient":
         return
     outer = "the Gauss-Newton (outer-product) matrix, which lacks the terms in the residuals"
-    yield _Candidate("gauss-newton", outer, trial.ours(GaussNewton(objective)))
+    yield _Hypothesis("gauss-newton", outer, trial.ours(GaussNewton(objective)))
     if penalised:
-        yield _Candidate("gauss-newton", f"{outer} and the penalties", trial.ours(GaussNewton(bare)))
+        yield _Hypothesis("gauss-newton", f"{outer} and the penalties", trial.ours(GaussNewton(bare)))
     tensors = network.layout.tensors
     for parts, owners in (("layers", [t.layer for t in tensors]), ("tensors", [t.label for t in tensors])):
         numbers = np.unique(owners, return_inverse=True)[1]
         rows, columns = (numbers.repeat(np.diff(starts, append=len(along))) for starts, along in trial.axes)
         within = exact * (rows[:, None] == columns)
-        yield _Candidate("cross-layer", f"the Hessian without its blocks between {parts}", within)
+        yield _Hypothesis("cross-layer", f"the Hessian without its blocks between {parts}", within)
     if kind == "matrix":
-        yield _Candidate("diagonal", "the Hessian's diagonal alone", np.diag(exact.diagonal()))
-        yield _Candidate("triangle", "the Hessian's upper triangle alone", np.triu(exact))
-        yield _Candidate("triangle", "the Hessian's lower triangle alone", np.tril(exact))
+        yield _Hypothesis("diagonal", "the Hessian's diagonal alone", np.diag(exact.diagonal()))
+        yield _Hypothesis("triangle", "the Hessian's upper triangle alone", np.triu(exact))
+        yield _Hypothesis("triangle", "the Hessian's lower triangle alone", np.tril(exact))
 
 
 def _fitted_factor(
-    trial: Trial, order: Order, sketch: Array, candidate: _Candidate, allowance: Allowance
+    trial: Trial, order: Order, sketch: Array, candidate: _Hypothesis, allowance: Allowance
 ) -> float:
     """Return the least-squares factor if the candidate then agrees in every block, and otherwise 0."""
     scaled, fixed = candidate.scaled, candidate.fixed
@@ -103,7 +105,7 @@ def _fit(pairs: Iterable[tuple[Array, Array]]) -> float:
     return float(inner / square) if square else 0.0
 
 
-def _description(candidate: _Candidate, factor: float, objective: Objective) -> str:
+def _description(candidate: _Hypothesis, factor: float, objective: Objective) -> str:
     """Return the candidate with its factor, and the fewest usual slips whose product is that factor."""
     if factor == 1:
         return candidate.description

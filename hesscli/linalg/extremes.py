@@ -81,7 +81,7 @@ def largest_eigenpair(matvec: Matvec, guess: Array, tolerance: float, max_produc
         return search.run(matvec, 1, 0, max_products, guess=guess).highest[:1]
 
 
-class _Run(NamedTuple):
+class _LanczosRun(NamedTuple):
     highest: Eigenpairs  # both with spare pairs
     lowest: Eigenpairs
     ritz: Ritz
@@ -110,7 +110,7 @@ class _Eigensolver:
         max_products: int,
         avoided: Array | None = None,
         guess: Array | None = None,
-    ) -> _Run:
+    ) -> _LanczosRun:
         start = self.rng.standard_normal(self.size) if guess is None else guess
         avoided = np.empty((0, self.size)) if avoided is None else avoided
         capacity = min(basis_length(self.size, top + bottom), max_products)
@@ -138,7 +138,7 @@ class _Eigensolver:
             return Eigenpairs(ritz.values[chosen], vectors, residuals, converged[chosen])
 
         order = np.arange(lanczos.length)
-        return _Run(end(order[::-1], top), end(order, bottom), ritz, excess, lanczos.coefficients)
+        return _LanczosRun(end(order[::-1], top), end(order, bottom), ritz, excess, lanczos.coefficients)
 
     def with_copies(self, matvec: Matvec, pairs: Eigenpairs, count: int, max_products: int) -> Eigenpairs:
         """Return the top `count`, with the copies that the run which found `pairs` could not see."""

@@ -11,7 +11,7 @@ from hesscli.arrays import Array, short_repr
 from hesscli.linalg.eigenpairs import Eigenpairs
 from hesscli.linalg.quadrature import Matvec, coefficients, gauss_rule
 
-_PROBES_AT_ONCE = 4
+_PROBES_AT_ONCE = 4  # the fewest that give an error bar, so that stopping early wastes little
 # Of a histogram, below the largest magnitude. Quadrature cannot tell smaller eigenvalues from zero.
 _EXACT_DECADES, _ESTIMATED_DECADES = 7, 4
 
