@@ -41,6 +41,11 @@ class ScaledHessian:
         return np.random.default_rng(0).standard_normal(self.scales.size)
 
     @cached_property
+    def probe_image(self) -> Array:
+        """A times the probe, (W,). Each entry is about the norm of its row."""
+        return self.matvec(self.probe)
+
+    @cached_property
     def norm(self) -> float:
         """An estimate from below of the largest magnitude of an eigenvalue."""
         return float(np.abs(gauss_rule(islice(coefficients(self.matvec, self.probe), _NORM_STEPS))[0]).max())

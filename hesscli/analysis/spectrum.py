@@ -59,6 +59,7 @@ def spectrum_of(operator: CurvatureOperator, evaluation: Evaluation, wanted: Wan
     watch, ends, layers, density = Stopwatch(), wanted.ends, Layers(), None
     with watch("eigenvalues"):
         extremes, operator, products = solution = solve(operator, ends)
+    with watch("verdict"):
         verdict = verdict_on(solution, evaluation, ends) if operator.is_hessian else None
     with watch("trace"):
         diagonal = diagonal_of(operator, extremes.leading, wanted.probes, ends.seed)

@@ -49,7 +49,7 @@ def judge(evaluation: Evaluation, hessian: ScaledHessian, found: Extremes) -> Cu
     """Return the verdict. A positive one is given only by tests that finished."""
     objective = hessian.operator.objective
     verdict = _Point(evaluation, hessian, found).verdict()
-    image = hessian.matvec(hessian.probe)  # each entry is about the norm of its row
+    image = hessian.probe_image
     from_data = image - objective.network.penalty.curvature / hessian.scales**2 * hessian.probe
     # A loss's own curvature is about 1, so a diverged row does not make the others dead.
     dead = int((np.abs(from_data) <= zero_tolerance(1, min(np.abs(image).max(), 1))).sum())
@@ -75,6 +75,7 @@ class _Point:
         self.gradient = (gradient - (weights == 0) * gradient.clip(-l1, l1)) / hessian.scales
         self.slope = np.float64(safe_norm(self.gradient))
         self.radius = np.float64(max(safe_norm(weights * hessian.scales), 1.0))  # the weights' norm, or 1
+        self.frobenius_norm = safe_norm(hessian.probe_image)  # an estimate
 
     def verdict(self) -> CurvatureVerdict:
         falls = self._newton_step_falls(self._negligible_fall())
@@ -94,7 +95,7 @@ class _Point:
         """Return a share of the loss, or near a perfect fit what the weights' own precision costs."""
         share = _NEGLIGIBLE_FALL * abs(self.loss - loss_floor(self.objective))
         errors = _WEIGHT_PRECISION * self.objective.network.weights * np.sign(self.hessian.probe)
-        if self.found.norm.high * (errors @ errors) / 2 <= share:
+        if self.frobenius_norm * np.square(errors * self.hessian.scales).sum() / 2 <= share:
             return share
         return max(share, np.abs(errors) @ np.abs(self.hessian.operator.matmat(errors)) / 2)
 
@@ -109,6 +110,10 @@ class _Point:
         # In the weights' own units the step promises at least |g|^2 / (2 |H|), which needs no product.
         raw_slope = safe_norm(self.gradient * self.hessian.scales)
         if raw_slope > np.sqrt(2 * negligible) * np.sqrt(self.found.norm.high):
+            return True
+        # Along the gradient alone it promises |g|^3 / (2 |H g|), which settles most points with one product.
+        curvature = safe_norm(self.hessian.matvec(self.gradient / self.slope))
+        if self.slope > np.sqrt(2 * negligible) * np.sqrt(curvature + zero_tolerance(1, self.frobenius_norm)):
             return True
         # Only enough that round-off, in the curvature or in the gradient, promises nothing.
         damping = max(self.hessian.zero_tolerance, negligible / (_REACH * self.radius) ** 2)

@@ -121,7 +121,7 @@ def exact(
             }
             save_arrays(output, arrays, setting, eigenvalues_complete=curvature.complete)
     seconds = {"load": problem.load_seconds, **watch.seconds, **found.timings}
-    seconds["eigenvalues"] += seconds["trace"]
+    seconds["eigenvalues"] += seconds["verdict"] + seconds["trace"]
     return ExactResult(
         setting=setting,
         layout=problem.layout,

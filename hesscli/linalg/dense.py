@@ -38,7 +38,7 @@ def dense_extremes(matrix: Array, scales: Array, top: int = 0, bottom: int = 0) 
     size, live = len(matrix), live_rows(matrix)
     if len(live) > _COPIED_ROWS and 2 * len(live) ** 2 > matrix.size and not (top or bottom):
         live = np.arange(size)
-    dead = np.setdiff1d(np.arange(size), live)
+    dead = np.delete(np.arange(size), live)
     part = matrix[np.ix_(live, live)] if dead.size else matrix
     with progress.task("Eigenvalues", 1), lapack_threads(len(live)):
         if top or bottom:

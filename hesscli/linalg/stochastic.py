@@ -11,6 +11,9 @@ from hesscli.arrays import Array, short_repr
 from hesscli.linalg.eigenpairs import Eigenpairs
 from hesscli.linalg.quadrature import Matvec, coefficients, gauss_rule
 
+# Student's 97.5% quantile in powers of 1 / (degrees of freedom): Abramowitz and Stegun, 26.7.5. It is within
+# 0.2% from four samples on. Importing SciPy's would add half to the time of a small run.
+_STUDENT_T = (1.959964, 2.372272, 2.822500, 2.555850, 1.589534)
 _PROBES_AT_ONCE = 4  # the fewest that give an error bar, so that stopping early wastes little
 # Of a histogram, below the largest magnitude. Quadrature cannot tell smaller eigenvalues from zero.
 _EXACT_DECADES, _ESTIMATED_DECADES = 7, 4
@@ -43,9 +46,7 @@ class Density(NamedTuple):
 
 def error_bar(samples: Array) -> Array:
     """Return half the 95% interval of the mean over the first axis."""
-    from scipy.special import stdtrit
-
-    student_t = stdtrit(len(samples) - 1, 0.975)
+    student_t = np.polyval(_STUDENT_T[::-1], 1 / (len(samples) - 1))
     unit = np.abs(samples).max() or 1.0  # keeps the squares within the range of a float
     deviation = unit * (samples / unit).std(0, ddof=1)
     return student_t * deviation / np.sqrt(len(samples))

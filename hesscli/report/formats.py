@@ -6,7 +6,6 @@ Each JSON key is named where it is written. No record is dumped whole, so renami
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
-from html import escape
 from importlib import import_module
 from math import isfinite
 from pathlib import PurePath
@@ -49,6 +48,8 @@ def for_notebook(result: Result) -> dict[str, str]:
     figures = sum(isinstance(part, Figure) for section in document.sections for part in section.parts)
     if figures <= _MAX_NOTEBOOK_FIGURES:
         with suppress(ModuleNotFoundError):  # the `report` extra
+            from html import escape
+
             from hesscli.report.page import render_page
 
             bundle["text/html"] = _FRAME.format(escape(render_page(document)))

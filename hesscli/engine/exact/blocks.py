@@ -144,7 +144,7 @@ def _move_to_places(matrix: Array, weight_of_row: Indices, compute: Compute) -> 
     size = len(matrix)
     if np.array_equal(weight_of_row, np.arange(len(weight_of_row))):
         return
-    places = np.concatenate([weight_of_row, np.setdiff1d(np.arange(size), weight_of_row)])
+    places = np.concatenate([weight_of_row, np.delete(np.arange(size), weight_of_row)])
     source, used = np.argsort(places), len(weight_of_row)
 
     def move_columns(rows: slice) -> None:
