@@ -67,7 +67,7 @@ def _tune_libraries() -> None:
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         trim_threshold, mmap_threshold, arena_max = -1, -3, -8  # from malloc.h
         kept = threads.count() * (128 << 20)
-        for setting, value in ((trim_threshold, kept), (mmap_threshold, 32 << 20), (arena_max, 1)):
+        for setting, value in ((trim_threshold, 2 * kept), (mmap_threshold, 32 << 20), (arena_max, 1)):
             mallopt(setting, value)
         _ = [np.empty(30 << 20, np.uint8) for _ in range(kept >> 25)]  # never touched
         threads.workspace_bytes = 0
