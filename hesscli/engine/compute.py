@@ -14,7 +14,7 @@ class Compute:
     """Only `dtype` changes a result by more than round-off.
 
     A budget of values counts array entries for each thread. The budgets, and the multiples of them that the
-    drivers take, were tuned by timing `make bench` on the machine of docs/performance.md.
+    drivers take, were tuned by timing `make bench` on two cores of a Zen 3.
     """
 
     dtype: type[np.floating] = np.float64  # of values, gradients and products; never of the whole matrix

@@ -1,7 +1,7 @@
 """The cost model: what the engine's work takes, counted from the graph and never from the clock.
 
 The unit is one floating-point operation of a large matrix product. Other work is weighted by how much slower
-it ran on the machine of docs/performance.md. Every pass is a multiple of `_pass_cost`.
+it ran on two cores of a Zen 3. Every pass is a multiple of `_pass_cost`.
 """
 
 from collections.abc import Collection
