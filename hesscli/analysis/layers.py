@@ -11,7 +11,7 @@ from hesscli import progress
 from hesscli.analysis import planner
 from hesscli.analysis.traces import Diagonal
 from hesscli.arrays import Array
-from hesscli.engine.operators import CurvatureOperator
+from hesscli.engine.operators import CurvatureOperator, Formed
 from hesscli.linalg.dense import dense_extremes
 from hesscli.linalg.eigenpairs import DIGITS, Eigenpairs, Extremes
 from hesscli.linalg.extremes import largest_eigenpair
@@ -115,8 +115,8 @@ def _solved(row: LayerCurvature, block: Extremes) -> LayerCurvature:
 
 
 def _search(block: CurvatureOperator, guess: Array, flops: float, layers: int) -> Eigenpairs:
-    """Return the block's top pair: finely if its share of `flops` affords that, and otherwise roughly."""
-    share = max(flops, planner.NEGLIGIBLE_FLOPS) / layers
+    """Return the block's top pair: finely from a matrix or within its share of `flops`, or else roughly."""
+    share = np.inf if isinstance(block, Formed) else max(flops, planner.NEGLIGIBLE_FLOPS) / layers
     fine = planner.affordable_products(block, share, 0, _FINE_PRODUCTS)
     rough = planner.affordable_products(block, planner.MAX_FLOPS / 4 / layers, 1, _ROUGH_PRODUCTS)
     return largest_eigenpair(block.matmat, guess, _FINE if fine > rough else _ROUGH, max(fine, rough))

@@ -77,8 +77,7 @@ def layer_flops(operator: CurvatureOperator, is_solved: bool) -> float:
     """Return what a formed matrix's blocks may cost: one of 2,300 weights, or a third of the whole's work."""
     if not isinstance(operator, Formed):
         return 0
-    whole = operator.source.dense_cost + is_solved * EIGENVALUES.cubes * operator.size**3
-    return max(EIGENVALUES.cubes * 2300**3, whole / 3)
+    return EIGENVALUES.cubes * max(2300**3, is_solved * operator.size**3 / 3)
 
 
 def affords_sequential_inverse(operator: CurvatureOperator) -> bool:

@@ -96,8 +96,9 @@ class StepSweep:
         allowed = tolerance * scale + ERROR_BARS_TO_FAIL * self.error_bars[at_best]
         wrong = (error > np.maximum(allowed, floor)) & ~self.agrees(tolerance)
         confirmed = (self.error_bounds <= tolerance * self.scales) & (self.scales > 0)
-        # A step that overflowed does not stop a run being zero.
-        zero = (self.scales == 0) & (self.sizes[-1] == 0) & ((self.sizes == 0) | np.isinf(self.sizes)).all(0)
+        # Neither a step that overflowed, nor BLAS rounding two equal sums apart, stops a run being zero.
+        says_nothing = (self.sizes <= self._largest(self.round_off)) | np.isinf(self.sizes)
+        zero = (self.scales == 0) & (self.sizes == 0).any(0) & says_nothing.all(0)
         errors = np.where(error == 0, 0, np.minimum(nan_as_inf(error / scale), 2))
         return BlockResults(block_statuses(wrong, zero, confirmed), errors, self.error_bounds)
 

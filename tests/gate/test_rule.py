@@ -10,7 +10,7 @@ import hesscli
 from hesscli.engine.exact import exact_hessian
 from hesscli.gate import plan, verdict
 from hesscli.gate.blocks import BlockStatus
-from hesscli.gate.steps import spot_check
+from hesscli.gate.steps import StepSweep, spot_check
 from hesscli.network import activations, losses
 from hesscli.network.ops.base import Bilinear
 from hesscli.network.ops.softmax import Softmax
@@ -146,6 +146,21 @@ def test_a_row_past_the_budget_is_cropped():
     (found,) = hesscli.check(model, data=data, budget=5e8).models
     assert found.passed
     assert found.findings.cropped_to[0][0] < 500
+
+
+def test_a_last_digit_of_round_off_leaves_a_zero_block_zero():
+    steps = np.array([1e-4, 1e-5, 1e-6])
+
+    def status(*changes):
+        values, round_off = np.array(changes)[:, None] / steps[:, None], 2e-16 / steps[:, None]
+        return (
+            StepSweep(steps, values, round_off, np.zeros(1), np.zeros(1, int))
+            .results(1e-5, 1e-14)
+            .statuses[0]
+        )
+
+    assert status(0, 1e-16, 1e-16) == BlockStatus.ZERO
+    assert status(1e-14, 1e-15, 0) != BlockStatus.ZERO
 
 
 def test_a_zero_hessian_is_reported_as_zero():
