@@ -151,13 +151,11 @@ def test_a_row_past_the_budget_is_cropped():
 def test_a_last_digit_of_round_off_leaves_a_zero_block_zero():
     steps = np.array([1e-4, 1e-5, 1e-6])
 
+    @np.errstate(all="ignore")  # as in the gate, where a zero block divides
     def status(*changes):
         values, round_off = np.array(changes)[:, None] / steps[:, None], 2e-16 / steps[:, None]
-        return (
-            StepSweep(steps, values, round_off, np.zeros(1), np.zeros(1, int))
-            .results(1e-5, 1e-14)
-            .statuses[0]
-        )
+        sweep = StepSweep(steps, values, round_off, np.zeros(1), np.zeros(1, int))
+        return sweep.results(1e-5, 1e-14).statuses[0]
 
     assert status(0, 1e-16, 1e-16) == BlockStatus.ZERO
     assert status(1e-14, 1e-15, 0) != BlockStatus.ZERO
