@@ -17,7 +17,7 @@ from hesscli.arrays import Array
 from hesscli.engine.operators import CurvatureOperator
 from hesscli.linalg.dense import lapack_threads
 from hesscli.linalg.eigenpairs import zero_tolerance
-from hesscli.linalg.quadrature import coefficients, gauss_rule, has_eigenvalue_above
+from hesscli.linalg.quadrature import coefficients, gauss_rule, has_eigenvalue_above, polynomials_at
 
 _NORM_STEPS = 6  # Lanczos is then within a small factor of the norm, which is all that a tolerance needs
 
@@ -92,14 +92,11 @@ class ScaledHessian:
         r^2 / damping, where r^2 = 1 / sum_j p_j(0)^2 is the least squared residual of A x = v.
         """
         found, checkpoint = [], 1
-        previous, current, coupling, squares = 0.0, 1.0, 0.0, 1.0
+        steps = islice(coefficients(self.matvec, vector), self.max_products)
         with progress.task("Newton step", self.max_products) as advance:
-            for alpha, beta in islice(coefficients(self.matvec, vector), self.max_products):
+            for alpha, beta, _, squares in polynomials_at(steps, 0.0):
                 advance(1)
                 found.append((alpha, beta))
-                if beta:
-                    previous, current = current, (-alpha * current - coupling * previous) / beta
-                    coupling, squares = beta, squares + current * current
                 is_finished = not beta or squares * damping * limit > 100
                 if is_finished or len(found) >= checkpoint:
                     nodes, weights, residuals = gauss_rule(found)

@@ -50,22 +50,27 @@ def gauss_rule(found: Coefficients) -> tuple[Array, Array, Array]:
     return nodes, np.square(vectors[0]), betas[-1] * np.abs(vectors[-1])
 
 
+def polynomials_at(found: Coefficients, x: float) -> Iterator[tuple[float, float, float, float]]:
+    """Yield alpha_j, beta_j, beta_j p_{j+1}(x), and the sum of p(x)^2 over the polynomials so far."""
+    previous, current, coupling, squares = 0.0, 1.0, 0.0, 1.0
+    for alpha, beta in found:
+        following = (x - alpha) * current - coupling * previous
+        if beta:
+            previous, current, coupling = current, following / beta, beta
+            squares += current * current
+        yield alpha, beta, following, squares
+
+
 def has_eigenvalue_above(from_random_start: Coefficients, level: float, size: int) -> bool | None:
     """Return whether some eigenvalue is at least `level`; None if the coefficients run out first.
 
     A p_j that is not positive at the level has a root, a Ritz value, beyond it. Otherwise the mass beyond is
     at most 1 / sum p_j^2, while a random start puts more than FAILURE_CHANCE^2 / size on any eigenvector.
     """
-    previous, current, coupling, squares = 0.0, 1.0, 0.0, 1.0
-    for alpha, beta in from_random_start:
-        following = (level - alpha) * current - coupling * previous
+    for _, beta, following, squares in polynomials_at(from_random_start, level):
         if following <= 0:
             return True
-        if beta == 0:
-            return False
-        previous, current, coupling = current, following / beta, beta
-        squares += current * current
-        if squares > size / FAILURE_CHANCE**2:
+        if beta == 0 or squares > size / FAILURE_CHANCE**2:
             return False
     return None
 
