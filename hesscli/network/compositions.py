@@ -5,10 +5,13 @@ from functools import partial
 from math import prod
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from hesscli.arrays import Indices, Shape
-from hesscli.network.builder import Builder
-from hesscli.network.tensor import Tensor
+from hesscli.network.builder import Builder, require_few_ops
+from hesscli.network.tensor import ShapeError, Tensor
+
+_NEVER_LARGEST = -1e300  # finite, because the winner is picked by multiplying with zeros and a one
 
 
 def sizes_along(x: Tensor, axes: Sequence[int]) -> Shape:
@@ -54,6 +57,50 @@ def pad(builder: Builder, x: Tensor, widths: Sequence[Sequence[int]]) -> Tensor:
             stop = before + x.shape[axis]
             x = builder.spread(x, axis, stop + after, slice(before, stop))
     return x.masked_by(None)
+
+
+def convolve(
+    builder: Builder,
+    x: Tensor,
+    kernel: Indices,
+    bias: Indices | None,
+    strides: Shape,
+    dilation: Shape,
+    margins: Sequence[Sequence[int]],
+    groups: int = 1,
+) -> Tensor:
+    """Return the correlation of (*positions, C) with a kernel of (*size, C / groups, filters).
+
+    `margins` are the zeros (before, after) on each axis. A group is a run of channels, as in Keras and torch.
+    """
+    size, rank = kernel.shape[:-2], kernel.ndim - 2
+    if x.shape[-1] % groups or kernel.shape[-1] % groups:
+        raise ShapeError(f"{x.shape[-1]} channels and {kernel.shape[-1]} filters do not make {groups} groups")
+    if 1 < groups < x.shape[-1]:  # the builder's groups interleave
+        runs = builder.reshape(x, (*x.shape[:-1], groups, x.shape[-1] // groups))
+        x = builder.reshape(builder.transpose(runs, [*range(rank), rank + 1, rank]), x.shape)
+    x = pad(builder, x, margins)
+    if max(*size, *strides) > 1:
+        x = builder.fold(builder.windows(x, size, strides, dilation))
+    return builder.affine(builder.weights(kernel.reshape(-1, kernel.shape[-1]), bias=bias, groups=groups), x)
+
+
+def pool(
+    builder: Builder, x: Tensor, size: Shape, strides: Shape, margins: Sequence[Sequence[int]], largest: bool
+) -> Tensor:
+    """Return each window's maximum, or else its mean, for (*positions, C). The margins take no part."""
+    rank, padded = len(size), pad(builder, x, margins)
+    require_few_ops(prod(size))  # before an array of that size is made
+    inside = np.pad(np.ones(x.shape[:-1]), margins)
+    if largest:
+        if padded.shape != x.shape:
+            padded = builder.scale(padded, offset=_NEVER_LARGEST * (1 - inside[..., None]))
+        pooled = builder.max(builder.windows(padded, size, strides, (1,) * rank), 0)
+    else:
+        total = builder.sum(builder.windows(padded, size, strides, (1,) * rank), [0])
+        windows = sliding_window_view(inside, size)[tuple(slice(None, None, stride) for stride in strides)]
+        pooled = builder.scale(total, 1 / windows.sum(tuple(range(-rank, 0)))[..., None])
+    return builder.reshape(pooled, pooled.shape[1:])
 
 
 def nonzero(builder: Builder, x: Tensor) -> Tensor:

@@ -111,13 +111,17 @@ class Dataset:
     targets: tuple[Array | None, ...]
     source: DataSource = "file"
     notes: tuple[str, ...] = ()  # what was done to the rows, for the head of a report
+    # By output, for those that have them: Keras's `sample_weight`, not negative, (N,) or (N, positions...).
+    sample_weights: Mapping[int, Array] = field(default_factory=dict, kw_only=True)
 
     def __len__(self) -> int:
         return len(self.inputs[0])
 
     def take(self, rows: slice | Array) -> "Dataset":
         targets = tuple(None if target is None else target[rows] for target in self.targets)
-        return Dataset(tuple(x[rows] for x in self.inputs), targets, self.source, self.notes)
+        weights = {output: weight[rows] for output, weight in self.sample_weights.items()}
+        inputs = tuple(x[rows] for x in self.inputs)
+        return Dataset(inputs, targets, self.source, self.notes, sample_weights=weights)
 
 
 def map_all(argument: Any, kind: type | tuple[type, ...], change: Callable[[Any], Any]) -> Any:

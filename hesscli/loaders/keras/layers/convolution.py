@@ -4,7 +4,6 @@ from dataclasses import replace
 from math import prod
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from hesscli.arrays import Indices, Shape
 from hesscli.errors import UnsupportedError
@@ -12,11 +11,10 @@ from hesscli.loaders.keras.layers.axes import in_dimensions
 from hesscli.loaders.keras.layers.registry import BoundLayer, layer_kind, with_bias
 from hesscli.loaders.keras.options import DATA_FORMAT, SIZE, activation, choice, flag, integer, integers
 from hesscli.network.activations import power
-from hesscli.network.builder import Builder, require_few_ops, spans
-from hesscli.network.compositions import pad
-from hesscli.network.tensor import ShapeError, Tensor
+from hesscli.network.builder import Builder, spans
+from hesscli.network.compositions import convolve, pool
+from hesscli.network.tensor import Tensor
 
-_NEVER_LARGEST = -1e300  # finite, because the winner is picked by multiplying with zeros and a one
 _COMMON = {
     "kernel_size": integers(least=1),
     "strides": integers(1, least=1),
@@ -45,13 +43,10 @@ def _kernel(layer: BoundLayer, name: str, *channels: int | None) -> Indices:
 def _convolve(
     builder: Builder, layer: BoundLayer, x: Tensor, kernel: Indices, bias: Indices | None, groups: int = 1
 ) -> Tensor:
-    """Return x times a kernel of (*size, rows, filters). Input channel c is in group c mod `groups`."""
-    size, dilation = kernel.shape[: layer.rank], layer.per_axis("dilation_rate", layer.rank)
-    strides = layer.per_axis("strides", layer.rank)
-    if max(*size, *strides) > 1:
-        padded = pad(builder, x, _margins(layer["padding"], x.shape[:-1], spans(size, dilation), strides))
-        x = builder.fold(builder.windows(padded, size, strides, dilation))
-    return builder.affine(builder.weights(kernel.reshape(-1, kernel.shape[-1]), bias=bias, groups=groups), x)
+    """Return x times a kernel of (*size, rows, filters), with the layer's strides and padding."""
+    dilation, strides = layer.per_axis("dilation_rate", layer.rank), layer.per_axis("strides", layer.rank)
+    margins = _margins(layer["padding"], x.shape[:-1], spans(kernel.shape[:-2], dilation), strides)
+    return convolve(builder, x, kernel, bias, strides, dilation, margins, groups)
 
 
 @layer_kind(
@@ -60,14 +55,8 @@ def _convolve(
     options={**_COMMON, "filters": SIZE, "groups": integer(1, least=1)},
 )
 def convolution(builder: Builder, layer: BoundLayer, x: Tensor) -> Tensor:
-    rank, groups = layer.rank, layer["groups"]
-    kernel = _kernel(layer, "kernel", x.shape[-1] // groups, layer["filters"])
-    if x.shape[-1] % groups or kernel.shape[-1] % groups:
-        raise ShapeError(f"{x.shape[-1]} channels and {kernel.shape[-1]} filters do not make {groups} groups")
-    if groups > 1:  # Keras's groups are runs of channels, and the builder's interleave
-        runs = builder.reshape(x, (*x.shape[:-1], groups, x.shape[-1] // groups))
-        x = builder.reshape(builder.transpose(runs, [*range(rank), rank + 1, rank]), x.shape)
-    return _convolve(builder, layer, x, kernel, layer.bias(kernel.shape[-1]), groups)
+    kernel = _kernel(layer, "kernel", x.shape[-1] // layer["groups"], layer["filters"])
+    return _convolve(builder, layer, x, kernel, layer.bias(kernel.shape[-1]), layer["groups"])
 
 
 @layer_kind(
@@ -149,19 +138,8 @@ def pooling(builder: Builder, layer: BoundLayer, x: Tensor) -> Tensor:
     rank = layer.rank
     size = layer.per_axis("pool_size", rank)
     strides = size if layer["strides"] is None else layer.per_axis("strides", rank)
-    widths = _margins(layer["padding"], x.shape[:-1], size, strides)
-    padded = pad(builder, x, widths)
-    require_few_ops(prod(size))  # before an array of that size is made
-    inside = np.pad(np.ones(x.shape[:-1]), widths)
-    if layer.kind.startswith("Max"):
-        if padded.shape != x.shape:
-            padded = builder.scale(padded, offset=_NEVER_LARGEST * (1 - inside[..., None]))
-        pooled = builder.max(builder.windows(padded, size, strides, (1,) * rank), 0)
-    else:
-        total = builder.sum(builder.windows(padded, size, strides, (1,) * rank), [0])
-        windows = sliding_window_view(inside, size)[tuple(slice(None, None, stride) for stride in strides)]
-        pooled = builder.scale(total, 1 / windows.sum(tuple(range(-rank, 0)))[..., None])
-    return builder.reshape(pooled, pooled.shape[1:])
+    margins = _margins(layer["padding"], x.shape[:-1], size, strides)
+    return pool(builder, x, size, strides, margins, largest=layer.kind.startswith("Max"))
 
 
 @layer_kind(
