@@ -94,7 +94,7 @@ def test_a_loss_that_is_not_known_can_be_replaced(tmp_path):
 @pytest.mark.parametrize(
     ("layers", "attributes", "message"),
     [
-        ([FIRST], {"hesscli_format": 2}, "format 2.*upgrade"),
+        ([FIRST], {"hesscli_format": 3}, "format 3.*upgrade"),
         ([FIRST], {"hesscli_format": "one"}, "hesscli_format should be"),
         ([FIRST], {"weight_decay": 0.1}, "attribute 'weight_decay'"),
         ([FIRST], {"label_smoothing": 0.1}, "label_smoothing but no loss"),

@@ -49,13 +49,14 @@ def read_native(file: h5py.File) -> Model:
 
 
 def _check_format(version: Any) -> None:
-    if version in (spelling.FORMAT, str(spelling.FORMAT), [spelling.FORMAT]):
+    if any(version in (known, str(known), [known]) for known in spelling.FORMATS):
         return
-    if number(version, "hesscli_format") > spelling.FORMAT:
+    known = " or ".join(map(str, spelling.FORMATS))
+    if number(version, "hesscli_format") > max(spelling.FORMATS):
         raise UnsupportedError(
-            f"it is in native format {version}, and this hesscli reads {spelling.FORMAT}; upgrade hesscli"
+            f"it is in native format {version}, and this hesscli reads {known}; upgrade hesscli"
         )
-    raise malformed(version, str(spelling.FORMAT), "hesscli_format")
+    raise malformed(version, known, "hesscli_format")
 
 
 def _attributes(node: h5py.Group, allowed: Collection[str] | None = None) -> Attributes:

@@ -10,7 +10,7 @@ from hesscli.loaders.json_values import constant_array, typed
 from hesscli.loaders.keras.layers import kind_of
 from hesscli.network.records import Layer, Ref, map_all
 
-FORMAT = 1
+FORMATS = (1, 2)  # all are read alike; `writing.format_needed` says which a file gets
 OPEN_SIZE = -1  # in a shape: the data decide
 
 CALL_ATTRIBUTES = frozenset({"name", "inputs", "arguments", "keywords"})

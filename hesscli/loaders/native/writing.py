@@ -28,7 +28,7 @@ def write_native(
     """Write the whole file or nothing. `extras` are further arrays by path, such as "posterior/mean"."""
     # Through a Python file a full disk is an OSError, where HDF5's own driver crashes the process.
     with atomic_output(path) as temporary, temporary.open("r+b") as stream, h5py.File(stream, "w") as file:
-        file.attrs["hesscli_format"] = spelling.FORMAT
+        file.attrs["hesscli_format"] = format_needed(model, data)
         file.attrs.update(remarks or {}, origin=model.origin)
         if model.loss_refusal is not None:
             file.attrs["loss_refusal"] = model.loss_refusal
@@ -37,6 +37,18 @@ def write_native(
             write_data(file, model, data)
         for name, array in (extras or {}).items():
             file[name] = array
+
+
+def format_needed(model: Model, data: Dataset | None) -> int:
+    """Return 2 for a file that a reader of format 1 would take for another function, and otherwise 1.
+
+    Such a reader refuses the attributes, layers and losses that it does not know, but passes over arrays
+    and groups. Each thing that needs format 2 has a line here, and one in docs/native-format.md.
+    """
+    needs_format_2 = [
+        data is not None and bool(data.sample_weights),
+    ]
+    return 2 if any(needs_format_2) else 1
 
 
 def _write_graph(file: h5py.File, model: Model) -> None:
