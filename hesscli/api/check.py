@@ -19,7 +19,7 @@ from hesscli.gate.blocks import UNVERIFIED, BlockStatus, Outcome, block_labels, 
 from hesscli.gate.settings import METHODS, GateKeywords, Settings
 from hesscli.gate.verdict import Findings, judge, require_room
 from hesscli.keywords import Scheduler, with_options
-from hesscli.loaders.keras.lowering import lower
+from hesscli.loaders.lowering import lower
 from hesscli.loaders.matrices import Kind, OrderName, Source, read_supplied, weight_orders
 from hesscli.options import Choice, FileOrValue, Switch
 from hesscli.spelling import option

@@ -16,7 +16,7 @@ from hesscli.loaders.data.options import Data, DataKeywords, DataOptions, RowOpt
 from hesscli.loaders.data.records import PreparedData
 from hesscli.loaders.data.rows import listed, quoted
 from hesscli.loaders.data.synthetic import synthetic_data
-from hesscli.loaders.keras.lowering import lower_at_any_length, weight_layout
+from hesscli.loaders.lowering import lower, weight_layout
 from hesscli.loaders.model import NoArchitectureError, model_files, read_model
 from hesscli.network.loss_choice import canonical_name
 from hesscli.network.records import LossSpec, Model, Reduction
@@ -112,7 +112,7 @@ def _load(source: str | Path | Model, request: Request, data_options: DataOption
     seed = request.seed
     data, network, data_files = chosen_data(path, model, data_options, seed, selected)
     if network is None and not any(None in x.shape for x in model.inputs):
-        network = lower_at_any_length(model, selected)
+        network = lower(model, model.input_shapes(1), selected)
     read = [*(model_files(path) if path else ()), request.architecture, *data_files]
     files = tuple(dict.fromkeys(filter(None, read)))
     data_path = request.data if isinstance(request.data, Path) else None
@@ -173,7 +173,7 @@ def _selected_layers(model: Model, patterns: tuple[str, ...]) -> tuple[str, ...]
     names = tuple(weight_layout(model).layer_spans())
     chosen: set[str] = set()
     for pattern in split_list(patterns, names):
-        matches = [name for name in names if name == pattern or fnmatchcase(name, pattern)]
+        matches = [name for name in names if _matches(name, pattern)]
         if not matches:
             raise InputError(
                 f"{option('layers')} {quoted(pattern)} matches no layer with trainable weights;"
@@ -181,6 +181,11 @@ def _selected_layers(model: Model, patterns: tuple[str, ...]) -> tuple[str, ...]
             )
         chosen.update(matches)
     return tuple(name for name in names if name in chosen)
+
+
+def _matches(layer: str, pattern: str) -> bool:
+    """Return whether a pattern names the layer or, as `encoder` does `encoder.0.norm`, a module around it."""
+    return layer == pattern or fnmatchcase(layer, pattern) or fnmatchcase(layer, f"{pattern}.*")
 
 
 def _with_fallbacks(problem: Problem, reduction: Reduction | None) -> Problem:

@@ -19,7 +19,7 @@ from hesscli.loaders.data.options import Data, DataOptions
 from hesscli.loaders.data.records import Preparation, PreparedData
 from hesscli.loaders.data.rows import listed, shape_text
 from hesscli.loaders.data.targets import Head, suited_loss
-from hesscli.loaders.keras.lowering import lower, weight_layout
+from hesscli.loaders.lowering import lower, weight_layout
 from hesscli.network.graph import Network
 from hesscli.network.layout import Layout
 from hesscli.network.loss_choice import BINARY, canonical_name, choose_loss, reduction_of

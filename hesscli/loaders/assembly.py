@@ -27,6 +27,8 @@ def assembled(model: Model) -> Model:
     for layer in model.layers:
         for name, array in layer.weights.items():
             _check_finite(f"{layer.name}/{name}", array)
+    if model.program is not None:
+        return model
     check_model(model)
     return replace(model, calls=_in_order(model))
 

@@ -29,9 +29,9 @@ class Parameter(NamedTuple):
 class NetworkBuilder(Builder):
     """The trainable parameters, in the order given, are the weights. Each layer's must come together."""
 
-    def __init__(self, parameters: Sequence[Parameter]) -> None:
+    def __init__(self, parameters: Sequence[Parameter], qualified: bool = False) -> None:
         parameters = sorted(parameters, key=lambda parameter: not parameter.trainable)
-        stored = Layout.of((p.layer, p.name, p.values.shape) for p in parameters)
+        stored = Layout.of(((p.layer, p.name, p.values.shape) for p in parameters), qualified)
         self.layout = Layout(stored.tensors[: sum(p.trainable for p in parameters)])
         super().__init__(np.empty(stored.size), self.layout.size)
         self.positions: defaultdict[str, dict[str, Indices]] = defaultdict(dict)  # by layer, then by name

@@ -265,7 +265,7 @@ class Network:
         return replace(
             self,
             graph=replace(self.graph, matrices=matrices),
-            layout=Layout.of((tensor.layer, tensor.name, tensor.shape) for tensor in tensors),
+            layout=Layout.of(((t.layer, t.name, t.shape) for t in tensors), self.layout.qualified),
             weights=self.weights[kept],
             penalty=WeightPenalty(self.penalty.l1[kept], self.penalty.l2[kept]),
         )

@@ -17,10 +17,11 @@ class WeightTensor:
     name: str
     shape: Shape
     start: int
+    qualified: bool = False  # whether the name begins with the layer's, as torch's `fc.weight` does
 
     @property
     def label(self) -> str:
-        return f"{self.layer}/{self.name}"
+        return self.name if self.qualified else f"{self.layer}/{self.name}"
 
     @property
     def size(self) -> int:
@@ -43,12 +44,17 @@ class Layout:
     tensors: tuple[WeightTensor, ...]
 
     @classmethod
-    def of(cls, tensors: Iterable[tuple[str, str, Shape]]) -> "Layout":
+    def of(cls, tensors: Iterable[tuple[str, str, Shape]], qualified: bool = False) -> "Layout":
         """Return the layout of (layer, name, shape), in the order given."""
         placed: list[WeightTensor] = []
         for layer, name, shape in tensors:
-            placed.append(WeightTensor(layer, name, shape, placed[-1].span.stop if placed else 0))
+            placed.append(WeightTensor(layer, name, shape, placed[-1].span.stop if placed else 0, qualified))
         return cls(tuple(placed))
+
+    @property
+    def qualified(self) -> bool:
+        """Whether the tensors have torch's names and shapes, and not Keras's."""
+        return any(tensor.qualified for tensor in self.tensors)
 
     @property
     def size(self) -> int:

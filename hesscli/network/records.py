@@ -3,14 +3,16 @@
 Shapes here are in Keras's order, without the sample axis.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar
 
 from hesscli.arrays import Array, Shape, short_repr
 
 if TYPE_CHECKING:
+    from hesscli.network.graph import Network
+    from hesscli.network.layout import Layout
     from hesscli.network.losses import Loss
 
 T = TypeVar("T")
@@ -43,7 +45,7 @@ class Penalty:
 @dataclass(frozen=True)
 class Layer:
     name: str  # unique in the model
-    kind: str  # a key of `layers.KINDS`: Keras's class name
+    kind: str  # a key of `layers.KINDS`, which is Keras's class name; beside a `Program`, only a label
     options: Mapping[str, Any] = field(default_factory=dict)  # JSON values, in Keras 3's spelling
     weights: Mapping[str, Array] = field(default_factory=dict)  # named as by the kind's `weight_names`
     trainable: bool = True
@@ -84,6 +86,24 @@ class Output:
     loss: LossSpec | None = None
 
 
+class Program(Protocol):
+    """The graph of a model that is not made of Keras's layers. See `loaders/lowering.py` for the methods.
+
+    It stands in for the model's calls. The weights are still those of the model's layers, so whatever reads,
+    changes or freezes them serves both kinds of model.
+    """
+
+    @property
+    def example_shapes(self) -> tuple[Shape, ...]:
+        """Shapes of the inputs that the graph is known to take."""
+
+    def weight_layout(self, model: "Model", selected: Collection[str] | None) -> "Layout": ...
+
+    def lower(
+        self, model: "Model", input_shapes: Sequence[Shape], selected: Collection[str] | None
+    ) -> "Network": ...
+
+
 @short_repr
 @dataclass(frozen=True)
 class Model:
@@ -94,6 +114,7 @@ class Model:
     origin: str = "native"  # for reports, such as "Keras 2.15.0, HDF5"
     # Why the stored loss cannot be used. It is an error only when no other loss is named.
     loss_refusal: str | None = None
+    program: Program | None = field(default=None, kw_only=True)  # in place of the calls
 
     def input_shapes(self, open_size: int) -> tuple[Shape, ...]:
         return tuple(tuple(size or open_size for size in x.shape) for x in self.inputs)

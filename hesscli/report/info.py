@@ -48,7 +48,8 @@ def _weight_order(result: InfoResult) -> Section:
         (tensor.label, dimensions(tensor.shape), f"{tensor.size:,}", f"{tensor.start}:{tensor.span.stop}")
         for tensor in result.layout.tensors
     ]
-    caption = "Each tensor is flattened in C order, and kernels are (in, out)."
+    shapes = "has torch's shape" if result.layout.qualified else "kernels are (in, out)"
+    caption = f"Each tensor is flattened in C order, and {shapes}."
     hint = f" {flag('weight_order')} lists every weight." if result.labels is None else ""
     table = Table(("Tensor", "Shape", "Size", "Positions"), rows, caption + hint, text_columns=(0, 1))
     if result.labels is None:

@@ -10,7 +10,7 @@ from hesscli.errors import InputError
 from hesscli.loaders import limits
 from hesscli.loaders.data.records import FoundData
 from hesscli.loaders.data.rows import Rows, is_index, listed, shape_text
-from hesscli.loaders.keras.lowering import lower
+from hesscli.loaders.lowering import lower
 from hesscli.network.graph import Network
 from hesscli.network.records import Input, Model
 from hesscli.network.tensor import ShapeError

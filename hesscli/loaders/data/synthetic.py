@@ -11,7 +11,7 @@ from hesscli.loaders import limits
 from hesscli.loaders.data.records import PreparedData
 from hesscli.loaders.data.rows import Rows
 from hesscli.loaders.data.targets import Head, require_suited
-from hesscli.loaders.keras.lowering import lower
+from hesscli.loaders.lowering import lower
 from hesscli.network.graph import Network, NetworkInput
 from hesscli.network.loss_choice import BINARY, CATEGORICAL, SPARSE
 from hesscli.network.records import Model
@@ -47,7 +47,8 @@ def _lowered_at_some_size(model: Model, selected: Collection[str] | None) -> Net
     widths = [w.shape[-2] for layer in model.layers for w in layer.weights.values() if w.ndim > 1]
     sizes = dict.fromkeys([*OPEN_SIZES, *widths[:WIDTHS_TRIED]])
     faults: list[ShapeError] = []
-    for shapes in dict.fromkeys(model.input_shapes(size) for size in sizes):
+    known = [model.program.example_shapes] if model.program else []
+    for shapes in dict.fromkeys([*known, *map(model.input_shapes, sizes)]):
         if faults and max(map(prod, shapes)) > limits.MAX_INPUT_VALUES:
             continue
         try:
