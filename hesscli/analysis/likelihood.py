@@ -3,7 +3,8 @@
     -ln p(targets | w) = beta E(w) + constant
 
 For squared error E is half the sum of squares, however the model reduces it, and beta is the noise
-precision. For any other loss E is its plain sum, and beta is 1 unless it is given.
+precision. For any other loss E is its plain sum, and beta is 1 unless it is given. A row with the
+sample weight u counts as u rows.
 """
 
 from dataclasses import dataclass, replace
@@ -13,7 +14,10 @@ import numpy as np
 
 from hesscli.engine.evaluation import evaluate
 from hesscli.engine.objective import Objective
-from hesscli.network.records import LossSpec
+from hesscli.network.records import Dataset, LossSpec
+from hesscli.text import number
+
+_USUAL_WEIGHTS = 2  # a mean weight within this factor of 1 changes a standard deviation by under a half
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +61,18 @@ def likelihood_of(objective: Objective, beta: float | None = None) -> tuple[Obje
     return _with_losses(objective, summed), Likelihood(1.0, 0, constant, precisions, unnormalised)
 
 
+def sample_weight_caution(data: Dataset) -> str | None:
+    """Return a sentence if some sample weights are not counts, and are far from averaging 1."""
+    for weights in data.sample_weights.values():
+        mean = weights.sum(dtype=np.float64) / max(np.count_nonzero(weights), 1)
+        if (weights % 1).any() and not 1 / _USUAL_WEIGHTS <= mean <= _USUAL_WEIGHTS:
+            return (
+                f"Each row counts as many times as its sample weight, and those average {number(mean, 3)};"
+                " if only their ratios are meant, divide them by that."
+            )
+    return None
+
+
 def _summed(objective: Objective, index: int, spec: LossSpec) -> LossSpec:
     formula = objective.chosen_losses[index].formula
     if formula.noise == "gaussian":
@@ -65,9 +81,9 @@ def _summed(objective: Objective, index: int, spec: LossSpec) -> LossSpec:
 
 
 def _count(objective: Objective, index: int) -> float:
-    """Return the count of an output's values in all the rows, less any that are masked."""
-    (term,) = _with_losses(objective, {index: LossSpec("mse")}).shard.terms
-    return round(_channels(objective, index) / term.scale)
+    """Return the count of an output's values in all the rows, by their masks and sample weights."""
+    (term,) = (term for term in objective.shard.terms if term.output == index)
+    return _channels(objective, index) * term.total
 
 
 def _channels(objective: Objective, index: int) -> int:

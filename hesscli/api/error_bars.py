@@ -59,16 +59,18 @@ class Predictor(NamedTuple):
 
     def on_own_rows(self, data: Dataset) -> Predictions:
         """Return the error bars on as many of the fitted rows as is quick, evenly spaced."""
-        network, laplace, total = self.network, self.laplace, len(data)
+        network, laplace, fitted = self.network, self.laplace, np.flatnonzero(data.has_weight())
+        total = len(fitted)
         values = sum(network.graph.size(output.node) for output in network.outputs)
         affordable = planner.affordable_quadratic_forms(network.layout.size) // values if laplace else total
         count = min(max(affordable, _MIN_OWN_ROWS), _MAX_OWN_ROWS, total)
-        rows = data.take(np.arange(count) * total // count)
+        rows = data.take(fitted[np.arange(count) * total // count])
         noisy = [0] if laplace is None else laplace.likelihood.relative_precisions
         targets = {
             index: target.reshape(count, -1)
             for index, target in enumerate(rows.targets)
             if target is not None and index in noisy and network.outputs[index].mask is None
+            if np.all(rows.sample_weights.get(index, 1))  # or padding would be taken for targets
         }
         return self.on_rows(rows.inputs, targets)
 

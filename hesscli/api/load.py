@@ -33,7 +33,12 @@ class ModelKeywords(TypedDict, total=False):
         str | None, Name("Replace the stored loss by one of Keras's, or by sse.", "NAME", then=canonical_name)
     ]
     reduction: Annotated[
-        Reduction | None, Choice("Average or add the rows' losses.", by_default="as the loss does")
+        Reduction | None,
+        Choice(
+            "Reduce the rows' losses by their mean, sum or mean_with_sample_weight.",
+            "NAME",
+            by_default="as the loss does",
+        ),
     ]
     layers: Annotated[
         Words | None, Names("Differentiate only these layers' weights, such as 'dense_*,head'.", "PATTERN")

@@ -8,6 +8,7 @@ import numpy as np
 
 from hesscli.analysis.laplace import Laplace, too_large
 from hesscli.analysis.laplace import laplace as laplace_approximation
+from hesscli.analysis.likelihood import sample_weight_caution
 from hesscli.api.error_bars import Predictions, Predictor
 from hesscli.api.load import LoadOptions, ModelSource, as_problem
 from hesscli.api.outputs import Destination, destination
@@ -41,6 +42,7 @@ class PosteriorResult(Result, command="posterior"):
     why_no_ensemble: str | None
     laplace: Laplace | None  # at `mean`
     why_no_laplace: str | None
+    sample_weight_caution: str | None
     own_rows: Predictions  # on some of the rows that were fitted
     new_rows: Predictions | None  # on those given as `predict`
     saved: Path | None
@@ -77,6 +79,7 @@ class PosteriorResult(Result, command="posterior"):
     def cautions(self) -> list[str]:
         """A sentence for each reason to distrust the result."""
         found = [text for method in (self.ensemble, self.laplace) if method for text in method.cautions()]
+        found += filter(None, [self.sample_weight_caution])
         if reason := self.why_no_laplace:
             return [f"These variances ignore correlations between weights, since {reason}.", *found]
         return found
@@ -185,6 +188,7 @@ def posterior(
         why_no_ensemble=why_no_ensemble,
         laplace=found,
         why_no_laplace=why_no_laplace,
+        sample_weight_caution=sample_weight_caution(objective.data),
         own_rows=predictor.on_own_rows(objective.data),
         new_rows=None if new_inputs is None else predictor.on_rows(new_inputs, {}),
         saved=output.path if output else None,

@@ -69,6 +69,7 @@ class Setting:
     weight_penalty: float | None
     gradient_norm: float | None
     accuracy: Mapping[str, float]  # by output, for classifiers
+    weighted_accuracy: Mapping[str, float]  # for those that have sample weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -214,6 +215,7 @@ class Problem:
             weight_penalty=None if evaluation is None else evaluation.weight_penalty,
             gradient_norm=None if evaluation is None else evaluation.gradient_norm,
             accuracy={} if evaluation is None else evaluation.accuracy,
+            weighted_accuracy={} if evaluation is None else evaluation.weighted_accuracy,
         )
 
     def read_inputs(self, rows: Data) -> tuple[Array, ...]:

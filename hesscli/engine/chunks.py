@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -22,21 +22,33 @@ from hesscli.threads import Item, Result
 class Term:
     formula: Loss
     node: int
-    scale: float  # the loss weight, over the count of terms in all the data if it is a mean
-    output: int | None = None  # whose target it reads; None for a penalty
+    scale: float  # the loss weight over the reduction's divisor, which is that of all the data
+    output: int | None = None  # whose target and sample weights it reads; None for a penalty
     mask: int | None = None
     smoothing: float = 0.0
     classes: int = 1
+    total: float = 0.0  # the count of terms in all the data, each taken by its mask and its sample weight
+
+    def factors(self, trace: Trace, data: Dataset) -> tuple[Array | float, Array | None]:
+        """Return the mask and any sample weights, which broadcast against (positions..., N)."""
+        mask = 1.0 if self.mask is None else trace.value(self.mask)[0]
+        if self.output is None or (weights := data.sample_weights.get(self.output)) is None:
+            return mask, None
+        axes = len(trace.graph.nodes[self.node].shape)
+        return mask, np.moveaxis(weights.reshape((weights.shape + (1,) * axes)[:axes]), 0, -1)
 
     def state(self, trace: Trace, data: Dataset) -> "TermState":
         """Return the term on the rows of a forward pass, in that pass's dtype."""
         prediction = trace.value(self.node)
+        like_prediction = partial(np.asarray, dtype=prediction.dtype, like=prediction)
         rows = None if self.output is None else data.targets[self.output]
         target = prediction if rows is None else _stored_target(rows, prediction.shape[:-1])
         if self.smoothing:
             target = target * (1 - self.smoothing) + self.smoothing / self.classes
-        weight = self.scale if self.mask is None else self.scale * trace.value(self.mask)[0]
-        return TermState(self, prediction, *(np.asarray(x, prediction.dtype) for x in (target, weight)))
+        mask, weights = (x if x is None else like_prediction(x) for x in self.factors(trace, data))
+        assert mask is not None
+        weight = self.scale * mask if weights is None else self.scale * weights * mask
+        return TermState(self, prediction, like_prediction(target), weight, mask, weights)
 
 
 @dataclass(frozen=True)
@@ -46,7 +58,9 @@ class TermState:
     term: Term
     prediction: Array  # (K, positions..., N)
     target: Array  # the same shape
-    weight: Array  # the scale times the mask; broadcasts against (positions..., N)
+    weight: Array  # the scale times the next two. All three broadcast against (positions..., N).
+    mask: Array
+    sample_weights: Array | None
 
     @cached_property
     def branch(self) -> Any:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -25,7 +26,8 @@ class Evaluation:
     loss: float  # penalties included
     weight_penalty: float
     gradient: Array  # (W,)
-    accuracy: dict[str, float]  # for each output that is a classifier with hard labels
+    accuracy: dict[str, float]  # for each output that is a classifier with hard labels, as Keras's `metrics`
+    weighted_accuracy: dict[str, float]  # for those with sample weights, as its `weighted_metrics`
 
     @property
     def gradient_norm(self) -> float:
@@ -44,12 +46,14 @@ def evaluate(objective: Objective) -> Evaluation:
     gradient += network.penalty.gradient(network.weights, signs)
     require_finite(loss + penalty, "loss")
     require_finite(gradient, "gradient")
-    accuracy = {
-        network.outputs[index].name: float(hits / count)
-        for index, (hits, count, soft) in zip(thresholds, counts, strict=True)
-        if count and not soft
-    }
-    return Evaluation(float(loss + penalty), penalty, gradient, accuracy)
+    accuracy, weighted = {}, {}
+    for index, (hits, count, weighted_hits, total, soft) in zip(thresholds, counts, strict=True):
+        name = network.outputs[index].name
+        if count and not soft:
+            accuracy[name] = float(hits / count)
+        if total and not soft:
+            weighted[name] = float(weighted_hits / total)
+    return Evaluation(float(loss + penalty), penalty, gradient, accuracy, weighted)
 
 
 def loss_at(objective: Objective, weights: Array) -> float:
@@ -111,7 +115,7 @@ def _loss_gradient_and_hits(
 
 
 def _hits(state: TermState, threshold: float | None) -> Array:
-    """Return the counts of right answers, of all answers, and of targets that are not hard labels."""
+    """Return the counts of right answers and of all answers, both again weighted, and of soft targets."""
     term = state.term
     floor = term.smoothing / term.classes
     soft = np.count_nonzero((state.target != floor) & (state.target != (1 - term.smoothing) + floor))
@@ -119,8 +123,11 @@ def _hits(state: TermState, threshold: float | None) -> Array:
         right = state.prediction.argmax(0) == state.target.argmax(0)
     else:
         right = (state.prediction > threshold) == (state.target > 0.5)
-    counted = np.broadcast_to(state.weight != 0, right.shape)
-    return np.array([np.count_nonzero(right & counted), np.count_nonzero(counted), soft])
+    counted = np.broadcast_to(state.mask != 0, right.shape)
+    sums: list[Any] = [np.count_nonzero(right & counted), np.count_nonzero(counted), 0, 0, soft]
+    if state.sample_weights is not None:
+        sums[2:4] = ((x * state.sample_weights).sum(dtype=np.float64) for x in (right & counted, counted))
+    return np.array([float(x) for x in sums])
 
 
 def require_not_diverged(weights: Array, layout: Layout, evaluation: Evaluation) -> None:

@@ -5,7 +5,6 @@ congruent to H, so its eigenvalues have the same signs. Whatever must be told fr
 """
 
 from functools import partial
-from math import prod
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,6 +12,7 @@ import numpy as np
 from hesscli.arrays import Array
 from hesscli.engine.chunks import Chunk
 from hesscli.engine.passes import pull_back
+from hesscli.engine.terms import row_weights
 from hesscli.network.graph import Graph
 from hesscli.network.ops.linear import Concatenate
 from hesscli.network.ops.weights import Affine
@@ -27,8 +27,8 @@ _USUAL_GAIN = 100  # of a unit's curvature over the loss's own. Networks with ta
 def input_scales(objective: "Objective") -> Array:
     """Return s, (W,): the root mean square of each weight's input, over its values that are not zero.
 
-    It is 1 for a bias, an embedding and an input that is all zero. It is then only ever raised, so that no
-    round-off is inflated:
+    Rows count by their sample weights. It is 1 for a bias, an embedding and an input that is all zero. It is
+    then only ever raised, so that no round-off is inflated:
 
     - A hidden unit's is at least 1, since the term R(z) d stays as z vanishes.
     - A unit that the outputs magnify, as they do raw targets, has its unusual gain multiplied in.
@@ -38,8 +38,7 @@ def input_scales(objective: "Objective") -> Array:
     rng = np.random.default_rng(0)
     probes = [rng.standard_normal((*shard.graph.nodes[term.node].shape, 1)) for term in shard.terms]
     squares, counts, gains = objective.sum(partial(_sums, objective.size, probes), "Input scales")
-    terms = sum(abs(term.scale) * prod(shard.graph.nodes[term.node].shape[1:]) for term in shard.terms)
-    loss_weight = len(objective.data) * terms or 1.0
+    loss_weight = sum(abs(term.scale) * term.total for term in shard.terms) or 1.0
     with np.errstate(over="ignore"):
         squares = np.divide(squares, counts, out=np.ones(objective.size), where=squares > 0)
         squares = np.maximum(squares, _reads_hidden_unit(shard.graph, objective.size))
@@ -52,7 +51,7 @@ def _sums(size: int, probes: list[Array], chunk: Chunk) -> Array:
 
     The gain (J^T r)(J^T M r), for one normal r at the outputs, estimates the unit's Gauss-Newton curvature.
     """
-    graph = chunk.trace.graph
+    graph, weights = chunk.trace.graph, row_weights(chunk)
     sums, initial = np.zeros((3, size)), []
     for state, probe in zip(chunk.terms, probes, strict=True):
         if state.times_curvature is not None:
@@ -69,10 +68,17 @@ def _sums(size: int, probes: list[Array], chunk: Chunk) -> Array:
         own[2] = gains[step].reshape(use.groups, use.units) if step in gains else 0
         if isinstance(use, Affine):
             for span, z in zip(use.spans, map(use.flat, chunk.trace.states[step].inputs), strict=True):
-                both = np.array([np.einsum("cm,cm->c", z, z), np.count_nonzero(z, axis=1)])
-                own[:2, span] = both.reshape(2, -1, use.groups, 1)
+                own[:2, span] = _squares_and_counts(z, weights).reshape(2, -1, use.groups, 1)
         graph.matrices[use.matrix].add_into(sums, own)
     return sums
+
+
+def _squares_and_counts(z: Array, weights: Array | None) -> Array:
+    """Return (2, C) for z of shape (C, positions times N), and any weights (N,)."""
+    if weights is None:
+        return np.array([np.einsum("cm,cm->c", z, z), np.count_nonzero(z, axis=1)])
+    z = z.reshape(len(z), -1, len(weights))
+    return np.array([np.einsum("cpn,cpn->cn", z, z) @ weights, np.count_nonzero(z, axis=1) @ weights])
 
 
 def _reads_hidden_unit(graph: Graph, size: int) -> Array:

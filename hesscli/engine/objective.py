@@ -3,30 +3,29 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from math import prod
 from typing import Any
 
 import numpy as np
 
 from hesscli.arrays import Array
-from hesscli.engine.chunks import Chunk, Shard, Term
+from hesscli.engine.chunks import Chunk, Shard
 from hesscli.engine.cluster import Cluster
 from hesscli.engine.compute import Compute
 from hesscli.engine.input_scales import input_scales
+from hesscli.engine.terms import activity_terms, loss_term
 from hesscli.errors import InputError
 from hesscli.network.graph import Network, WeightPenalty
 from hesscli.network.loss_choice import ChosenLoss, choose_loss
-from hesscli.network.losses import activity_penalty
 from hesscli.network.records import Dataset, LossSpec
 from hesscli.threads import Result
 
 
 @dataclass(frozen=True, eq=False)
 class Objective:
-    """E(w) = sum_t c_t sum_n l_t(a_t(x_n, w), y_tn) + sum_i (l1_i |w_i| + l2_i w_i^2)
+    """E(w) = sum_t c_t sum_n u_tn l_t(a_t(x_n, w), y_tn) + sum_i (l1_i |w_i| + l2_i w_i^2)
 
-    Each term t is an output's loss or an activity penalty, which reads the node a_t. Its scale c_t is the
-    loss weight, over the count of unmasked rows and positions for a mean. Vary E with `dataclasses.replace`.
+    Each term t is an output's loss or an activity penalty, which reads the node a_t. u is the sample weight
+    times the mask, and c_t the loss weight over a divisor (terms.py). Vary E with `dataclasses.replace`.
     """
 
     network: Network
@@ -92,29 +91,13 @@ class Objective:
     @cached_property
     def shard(self) -> Shard:
         network = self.network
-        terms = [self._loss_term(index, spec) for index, spec in enumerate(self.losses) if spec is not None]
-        for activity in network.activity_penalties:
-            scale = 1 / len(self.data) if activity.reduction == "mean" else 1.0
-            terms.append(Term(activity_penalty(activity.penalty), activity.node, scale))
+        rows = Shard(network.graph, network.weights, self.data, (), self.compute, self.linearised)
+        terms = [loss_term(rows, i, loss, network.outputs[i].mask) for i, loss in self.chosen_losses.items()]
+        terms += activity_terms(network, len(self.data))
         graph = network.graph.pruned(
             node for term in terms for node in (term.node, term.mask) if node is not None
         )
-        return Shard(graph, network.weights, self.data, tuple(terms), self.compute, self.linearised)
-
-    def _loss_term(self, index: int, spec: LossSpec) -> Term:
-        loss, mask = self.chosen_losses[index], self.network.outputs[index].mask
-        count = self._count_terms(loss.node, mask) if loss.reduction == "mean" else 1
-        return Term(loss.formula, loss.node, spec.weight / count, index, mask, loss.smoothing, loss.classes)
-
-    def _count_terms(self, node: int, mask: int | None) -> float:
-        """Return the count of samples and positions that Keras averages over: those not masked."""
-        graph = self.network.graph
-        positions = prod(graph.nodes[node].shape[1:])
-        if mask is None:
-            return len(self.data) * positions
-        masks = Shard(graph.pruned([mask]), self.network.weights, self.data, (), self.compute)
-        count = float(masks.sum(lambda chunk: chunk.trace.value(mask).sum(), "Masks"))
-        return max(count * positions / graph.size(mask), 1)
+        return replace(rows, graph=graph, terms=tuple(terms))
 
 
 @np.errstate(all="ignore")

@@ -34,10 +34,20 @@ class Observations:
     targets: Array  # (outputs, N)
     inputs: Array | None = None  # (features, N); None where they are unknown sources
     compute: Compute = field(default_factory=Compute)
+    sample_weights: Array | None = None  # (N,): a row with the weight u counts as u rows
 
     @property
     def rows(self) -> int:
         return self.targets.shape[1]
+
+    @cached_property
+    def count(self) -> float:
+        """How many observations of each output the rows stand for."""
+        return self.rows if self.sample_weights is None else float(self.sample_weights.sum())
+
+    def weighted(self, values: Array, rows: slice) -> Array:
+        """Return values (..., some rows) times their sample weights."""
+        return values if self.sample_weights is None else values * self.sample_weights[rows]
 
     def weights_of(self, unknowns: Gaussians) -> Gaussians:
         return unknowns.take(slice(self.weight_count))
@@ -67,8 +77,8 @@ class Observations:
 
         def of_chunk(passed: Propagation, rows: slice) -> tuple[Array, Gaussians]:
             errors = passed.output.mean - self.targets[:, rows]
-            to_variance = np.repeat(precision[:, None] / 2, errors.shape[1], 1)
-            weights, sources = passed.gradient(Gaussians(errors * precision[:, None], to_variance))
+            precisions = self.weighted(np.repeat(precision[:, None], errors.shape[1], 1), rows)
+            weights, sources = passed.gradient(Gaussians(errors * precisions, precisions / 2))
             if self.inputs is None:
                 to_sources.mean[:, rows], to_sources.variance[:, rows] = sources.mean, sources.variance[:, 0]
             return self._misfit(passed, rows), weights
@@ -90,19 +100,20 @@ class Observations:
         """Return the sum over rows of (t - f)^2 at these values of the unknowns: (outputs,)."""
 
         def of_chunk(trace: Trace, rows: slice) -> Array:
-            return np.square(trace.value(self.stack.steps[-1]) - self.targets[:, rows]).sum(1)
+            errors = trace.value(self.stack.steps[-1]) - self.targets[:, rows]
+            return self.weighted(errors * errors, rows).sum(1)
 
         return sum(self.map_values(values, of_chunk), self._round_off)
 
     def _misfit(self, passed: Propagation, rows: slice) -> Array:
         errors = passed.output.mean - self.targets[:, rows]
-        return (errors * errors + passed.output.variance).sum(1)
+        return self.weighted(errors * errors + passed.output.variance, rows).sum(1)
 
     @cached_property
     def _round_off(self) -> Array:
         """The misfit that float64 cannot resolve. Without it an exact fit would drive the noise to zero."""
         unit = float(np.abs(self.targets).max()) or 1.0
-        return np.full(len(self.targets), self.rows * (np.finfo(np.float64).eps * unit) ** 2)
+        return np.full(len(self.targets), self.count * (np.finfo(np.float64).eps * unit) ** 2)
 
     def _by_chunk(self, work: Callable[[slice], Result]) -> Iterator[Result]:
         sources = self.stack.size(self.stack.inputs[0]) if self.inputs is None else 0
@@ -125,7 +136,7 @@ class Ensemble:
     @cached_property
     def cost(self) -> float:
         priors = sum(prior.cost(self.unknowns.take(positions)) for positions, prior in self.groups)
-        noise = self.noise.cost_of(self.misfit, self.observations.rows)
+        noise = self.noise.cost_of(self.misfit, self.observations.count)
         return noise + priors - entropy(self.unknowns.variance)
 
     def at(self, unknowns: Gaussians) -> "Ensemble":

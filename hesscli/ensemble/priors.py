@@ -71,7 +71,7 @@ class Prior:
     def cost(self, children: Gaussians) -> float:
         return self.cost_of(self.squares(children), children.mean.shape[1])
 
-    def cost_of(self, squares: Array, count: int) -> float:
+    def cost_of(self, squares: Array, count: float) -> float:
         """Return the terms of `count` children a row, and of the hyperparameters."""
         own = self.location.cost + self.log_std.cost
         return float(squares @ self.precision) / 2 + count * self._cost_a_column + own
@@ -85,7 +85,7 @@ class Prior:
             prior = replace(self, location=self.location.moved(mean, variance))
         return prior if prior.log_std.prior is None else prior.rescaled(prior.squares(children), count)
 
-    def rescaled(self, squares: Array, count: int) -> "Prior":
+    def rescaled(self, squares: Array, count: float) -> "Prior":
         """Return the prior with log-stds from Newton's method, each kept only if it lowers the cost."""
         old, above = self.log_std, self.log_std.prior
         if above is None:

@@ -101,7 +101,8 @@ def _effects(ensemble: Ensemble, nodes: frozenset[int], seed: int) -> dict[int, 
         found = {}
         for node, g in pull_back(trace, [(trace.graph.steps[-1], scale * signs)], nodes):
             if node in nodes:
-                found[node] = np.array([(g * g * trace.value(node) ** power).sum(1) for power in range(3)])
+                squares = observations.weighted(g * g, rows)
+                found[node] = np.array([(squares * trace.value(node) ** power).sum(1) for power in range(3)])
         return found
 
     chunks = list(observations.map_values(ensemble.unknowns.mean, sums))

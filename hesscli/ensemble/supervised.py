@@ -132,6 +132,8 @@ class WeightPosterior:
 
 def weight_posterior(objective: Objective, stack: Graph, settings: PosteriorSettings) -> WeightPosterior:
     """Return the posterior of the weights of `stack`, the trainable part of the objective's network."""
+    if not (has_weight := objective.data.has_weight()).all():  # or such rows would set the priors' units
+        objective = replace(objective, data=objective.data.take(has_weight))
     schedule = Schedule(settings.sweeps, settings.fit, _HOLD_HYPERPARAMETERS)
     with progress.task("Ensemble learning", schedule.sweeps) as advance:
         learned = learn(starting_ensemble(objective, stack, settings), schedule, advance)
@@ -151,6 +153,8 @@ def starting_ensemble(objective: Objective, stack: Graph, settings: PosteriorSet
     assert targets is not None
     weights, features = network.weights, stack_inputs(network, stack, objective.data.inputs)
     observations = Observations(stack, RULES[settings.rule], weights.size, to_stored(targets), features)
+    if (sample_weights := objective.data.sample_weights.get(0)) is not None:
+        observations = replace(observations, sample_weights=sample_weights.ravel().astype(np.float64))
     variance = np.full(weights.size, _FIRST_VARIANCE)
     # Large inputs would turn even that variance into saturated units.
     _, first = next(affine_steps(stack))
@@ -170,7 +174,7 @@ def starting_ensemble(objective: Objective, stack: Graph, settings: PosteriorSet
 
 def _first_noise_std(observations: Observations, weights: Array, fit: bool) -> Array:
     """Return the errors' std, (outputs,). A fit starts lower, or a poor network would learn only noise."""
-    errors = np.sqrt(observations.squared_errors(weights) / observations.rows)
+    errors = np.sqrt(observations.squared_errors(weights) / observations.count)
     ceiling = _FIRST_NOISE_SHARE * observations.targets.std(1)
     return np.where(fit & (ceiling > 0), np.minimum(errors, ceiling), errors)
 

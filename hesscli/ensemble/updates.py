@@ -131,6 +131,6 @@ def _line_search(start: Ensemble, direction: Array, slope: float, length: float)
 def _update_hyperparameters(ensemble: Ensemble) -> Ensemble:
     """Return the ensemble with refitted priors. They change no moment, so no row is read."""
     groups = tuple(PriorGroup(at, prior.updated(ensemble.unknowns.take(at))) for at, prior in ensemble.groups)
-    noise = ensemble.noise.rescaled(ensemble.misfit, ensemble.observations.rows)
+    noise = ensemble.noise.rescaled(ensemble.misfit, ensemble.observations.count)
     trial = replace(ensemble, groups=groups, noise=noise)
     return trial if trial.cost <= ensemble.cost else ensemble

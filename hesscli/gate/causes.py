@@ -58,6 +58,9 @@ def _candidates(trial: Trial) -> Iterator[_Hypothesis]:
         )
         yield _Hypothesis("factor", f"the {name} with its data term", data, exact - data)
         yield _Hypothesis("penalty", f"the {name} with its penalties", exact - data, data)
+    if objective.data.sample_weights:
+        unweighted = trial.ours(Hessian(replace(objective, data=replace(objective.data, sample_weights={}))))
+        yield _Hypothesis("sample-weights", f"the {name} without the sample weights", unweighted)
     if kind == "gradient":
         return
     outer = "the Gauss-Newton (outer-product) matrix, which lacks the terms in the residuals"

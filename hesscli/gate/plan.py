@@ -169,10 +169,13 @@ def _affordable_layers(one_row: Objective, budget: float) -> list[str]:
 
 
 def _on_rows(objective: Objective, count: int, settings: Settings) -> Objective:
+    """Return it on random rows. Those of zero weight test nothing, and are taken last."""
     if count >= len(objective.data):
         return objective
-    rows = np.sort(np.random.default_rng(settings.seed).choice(len(objective.data), count, replace=False))
-    return replace(objective, data=objective.data.take(rows))
+    has_weight = objective.data.has_weight()
+    useful, rng = np.flatnonzero(has_weight), np.random.default_rng(settings.seed)
+    rows = np.append(rng.choice(useful, min(count, len(useful)), replace=False), np.flatnonzero(~has_weight))
+    return replace(objective, data=objective.data.take(np.sort(rows[:count])))
 
 
 def _cropped_until(objective: Objective, relower: Relower, fits: Callable[[Objective], bool]) -> Objective:
@@ -192,12 +195,16 @@ def _cropped_until(objective: Objective, relower: Relower, fits: Callable[[Objec
             None if y is None else _middle(y, a.shape, b.shape)
             for y, a, b in zip(data.targets, old.outputs, new.outputs, strict=True)
         ]
-        objective = replace(objective, network=new, data=Dataset(tuple(inputs), tuple(targets), data.source))
+        weights = {
+            i: _middle(u, old.outputs[i].shape, new.outputs[i].shape) for i, u in data.sample_weights.items()
+        }
+        data = Dataset(tuple(inputs), tuple(targets), data.source, sample_weights=weights)
+        objective = replace(objective, network=new, data=data)
     return objective
 
 
 def _middle(rows: Array, old: Shape, new: Shape) -> Array:
-    """Return rows (N, *old) cropped to (N, *new). Integer labels have one value for the class axis."""
-    rows = rows.reshape(len(rows), *old[:-1], -1) if old else rows
-    spans = [slice((a - b) // 2, (a + b) // 2) for a, b in zip(old, new, strict=True)]
+    """Return rows (N, *old) cropped to (N, *new). Labels and weights lack axes, or have size 1 there."""
+    sizes = zip(rows.shape[1:], old, new, strict=False)
+    spans = [slice((a - b) // 2, (a + b) // 2) if size == a else slice(None) for size, a, b in sizes]
     return rows[(slice(None), *spans)]

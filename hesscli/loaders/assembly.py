@@ -1,10 +1,10 @@
 """Every model loader's last step: put the calls in order, and refuse records that do not hold together."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
 from math import prod
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import numpy as np
 
@@ -48,19 +48,23 @@ def checked_loss(name: Any, options: Mapping[str, Any], weight: Any, reduction: 
     name = canonical_name(typed(name, str, "the loss"))
     checked: dict[str, Any] = {}
     for option, value in options.items():
-        if option not in OPTIONS.get(name, {}):
+        if option not in OPTIONS[name]:
             raise UnsupportedError(f"the loss {name} has the option {option!r}, which hesscli does not know")
         read = number if isinstance(OPTIONS[name][option], float) else flag
         checked[option] = read(value, f"the loss's {option}")
     if not (0 <= checked.get("label_smoothing", 0) <= 1 and checked.get("delta", 1) > 0):
         raise InputError("a loss's label_smoothing must be from 0 to 1, and its delta positive")
-    reduction = None if reduction is None else checked_reduction(reduction, "the loss's reduction")
+    reduction = (
+        None
+        if reduction is None
+        else checked_reduction(reduction, "the loss's reduction", get_args(Reduction))
+    )
     return LossSpec(name, checked, number(weight, "the loss's weight"), reduction)
 
 
-def checked_reduction(value: Any, what: str) -> Reduction:
-    if value not in ("mean", "sum"):
-        raise malformed(value, "mean or sum", what)
+def checked_reduction(value: Any, what: str, known: Sequence[Reduction] = ("mean", "sum")) -> Reduction:
+    if value not in known:
+        raise malformed(value, " or ".join(known), what)
     return value
 
 

@@ -22,12 +22,16 @@ NAMES = (*losses.WITHOUT_OPTIONS, "huber", BINARY, CATEGORICAL, SPARSE)
 # shortcut     Keras on TensorFlow reads the logits under any final sigmoid or softmax, even one that does
 #              not suit the loss, and even with from_logits. Without it, only under the one that suits.
 _CROSS_ENTROPY: dict[str, Any] = {"from_logits": None, "label_smoothing": 0.0, "shortcut": True}
-OPTIONS: dict[str, dict[str, Any]] = {
+# counts_masked       A mean divides by the count of all the terms, as in Keras 2.3 to 2.10.
+# skips_zero_weights  A mean also divides by the share of sample weights that are not zero, as before 2.3.
+_SHARED: dict[str, Any] = {"counts_masked": False, "skips_zero_weights": False}
+_OWN: dict[str, dict[str, Any]] = {
     "huber": {"delta": 1.0},
     BINARY: {**_CROSS_ENTROPY, "second_epsilon": False},  # Keras 2 adds 1e-7 again inside each logarithm
     CATEGORICAL: _CROSS_ENTROPY,
     SPARSE: _CROSS_ENTROPY,
 }
+OPTIONS = {name: _SHARED | _OWN.get(name, {}) for name in NAMES}
 
 _SPELLINGS = {name.replace("_", ""): name for name in NAMES} | {
     "meansquarederror": "mse",
@@ -48,6 +52,9 @@ class ChosenLoss:
     formula: losses.Loss
     node: int  # the output, or the logits beneath it
     reduction: Reduction
+    weight: float
+    counts_masked: bool
+    skips_zero_weights: bool
     from_logits: bool = False
     # Label smoothing: y becomes y * (1 - smoothing) + smoothing / classes.
     smoothing: float = 0.0
@@ -91,14 +98,14 @@ def _holds_probabilities(graph: Graph, output: int) -> bool:
 def choose_loss(spec: LossSpec, graph: Graph, output: NetworkOutput) -> ChosenLoss:
     """Return the formula for this output, and the node that it reads."""
     name = canonical_name(spec.loss)
-    options = {**OPTIONS.get(name, {}), **spec.options}
-    reduction = reduction_of(spec)
+    options = {**OPTIONS.get(name, _SHARED), **spec.options}
+    reduction = (reduction_of(spec), spec.weight, options["counts_masked"], options["skips_zero_weights"])
     if isinstance(spec.loss, losses.Loss):
-        return ChosenLoss(spec.loss, output.node, reduction)
+        return ChosenLoss(spec.loss, output.node, *reduction)
     if name == "huber":
-        return ChosenLoss(losses.huber(options["delta"]), output.node, reduction)
+        return ChosenLoss(losses.huber(options["delta"]), output.node, *reduction)
     if name in losses.WITHOUT_OPTIONS:
-        return ChosenLoss(losses.without_options(name), output.node, reduction)
+        return ChosenLoss(losses.without_options(name), output.node, *reduction)
 
     logits = _logits(graph, output, "sigmoid" if name == BINARY else "softmax", options)
     formula: losses.Loss
@@ -110,7 +117,7 @@ def choose_loss(spec: LossSpec, graph: Graph, output: NetworkOutput) -> ChosenLo
         formula = losses.ClippedCrossEntropy(clip_first=name == SPARSE and options["shortcut"])
     node = output.node if logits is None else logits
     classes = 2 if name == BINARY else graph.nodes[node].shape[0]
-    return ChosenLoss(formula, node, reduction, logits is not None, options["label_smoothing"], classes)
+    return ChosenLoss(formula, node, *reduction, logits is not None, options["label_smoothing"], classes)
 
 
 def _logits(

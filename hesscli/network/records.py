@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar
 
+import numpy as np
+
 from hesscli.arrays import Array, Shape, short_repr
 
 if TYPE_CHECKING:
@@ -16,7 +18,7 @@ if TYPE_CHECKING:
     from hesscli.network.losses import Loss
 
 T = TypeVar("T")
-Reduction = Literal["mean", "sum"]
+Reduction = Literal["mean", "sum", "mean_with_sample_weight"]  # the last is for losses alone
 DataSource = Literal["file", "model", "synthetic"]
 
 
@@ -143,6 +145,12 @@ class Dataset:
         weights = {output: weight[rows] for output, weight in self.sample_weights.items()}
         inputs = tuple(x[rows] for x in self.inputs)
         return Dataset(inputs, targets, self.source, self.notes, sample_weights=weights)
+
+    def has_weight(self) -> Array:
+        """Return (N,): False for the rows whose sample weights are zero for every output with a target."""
+        weights = [self.sample_weights.get(i) for i, target in enumerate(self.targets) if target is not None]
+        given = [u.reshape(len(self), -1).any(1) for u in weights if u is not None]
+        return np.any(given, 0) if 0 < len(given) == len(weights) else np.ones(len(self), bool)
 
 
 def map_all(argument: Any, kind: type | tuple[type, ...], change: Callable[[Any], Any]) -> Any:

@@ -34,7 +34,7 @@ def setting_keys(setting: Setting) -> dict[str, Any]:
         "selected_layers": setting.layers,
         "losses": [pick(loss, "output name reduction weight from_logits options") for loss in setting.losses],
         **pick(setting, "loss_source data_source data_path samples classes seed"),
-        **pick(setting, "loss weight_penalty gradient_norm accuracy notes"),
+        **pick(setting, "loss weight_penalty gradient_norm accuracy weighted_accuracy notes"),
     }
 
 
@@ -94,6 +94,12 @@ def _fit(setting: Setting) -> Iterator[Fact]:
         f", of which {number(setting.weight_penalty)} is weight penalty" if setting.weight_penalty else ""
     )
     yield "Loss value", number(setting.loss, 6) + penalty
-    form = "{:.1%} ({})" if len(setting.losses) > 1 else "{:.1%}"
-    yield from named("Accuracy", (form.format(share, output) for output, share in setting.accuracy.items()))
+    yield from named("Accuracy", (_accuracy(setting, output) for output in setting.accuracy))
     yield "Gradient norm", number(setting.gradient_norm)
+
+
+def _accuracy(setting: Setting, output: str) -> str:
+    text = f"{setting.accuracy[output]:.1%}"
+    if output in setting.weighted_accuracy:
+        text += f" unweighted, {setting.weighted_accuracy[output]:.1%} weighted"
+    return f"{text} ({output})" if len(setting.losses) > 1 else text

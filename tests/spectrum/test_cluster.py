@@ -50,6 +50,14 @@ def test_commands_give_what_they_give_in_process(address, model):
         assert there["accuracy"] == here["accuracy"]
 
 
+def test_the_workers_weigh_their_rows(address):
+    objective = random_problem(rows=31).objective()
+    objective = replace(objective, data=replace(objective.data, sample_weights={0: np.arange(31) // 9}))
+    with connected(address) as cluster:
+        there = exact_hessian(replace(objective, cluster=cluster))
+    assert relative_error(there, exact_hessian(objective)) < 1e-13
+
+
 def test_the_gate_passes(address, model):
     assert run_json("check", model, "--scheduler", address)["passed"]
 

@@ -17,6 +17,7 @@ from hesscli.engine.chunks import Chunk, TermState
 from hesscli.engine.evaluation import add_gradient
 from hesscli.engine.objective import Objective
 from hesscli.engine.passes import Trace, forward_held
+from hesscli.engine.terms import row_weights
 from hesscli.network.ops.base import OpState
 from hesscli.network.ops.selection import Max
 
@@ -134,7 +135,8 @@ def _crossings(shifts: Array, chunk: Chunk) -> int:
     for some in _batches(chunk, shifts):
         for place, off_branch in _off_their_branches(chunk, _shifted_trace(chunk.trace, some)):
             crossed[place] = np.logical_or(off_branch.any(0), crossed.get(place, False))
-    return int(sum(map(np.count_nonzero, crossed.values())))
+    counts = True if (weights := row_weights(chunk)) is None else weights > 0
+    return int(sum(np.count_nonzero(marks & counts) for marks in crossed.values()))
 
 
 def _off_their_branches(chunk: Chunk, trace: Trace) -> Iterator[tuple[int, Array]]:
@@ -149,7 +151,8 @@ def _off_their_branches(chunk: Chunk, trace: Trace) -> Iterator[tuple[int, Array
     for index, state in enumerate(chunk.terms):
         prediction = trace.value(state.term.node)
         if state.branch is not None and prediction is not state.prediction:
-            yield ~index, state.term.formula.branch(prediction, state.target) != state.branch
+            off_branch = state.term.formula.branch(prediction, state.target) != state.branch
+            yield ~index, off_branch & (state.weight != 0)
 
 
 def _slices(objective: Objective, count: int, copies: int) -> list[slice]:

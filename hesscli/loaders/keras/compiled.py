@@ -13,7 +13,7 @@ from hesscli.loaders.keras.writer import Writer
 from hesscli.network.loss_choice import BINARY, CATEGORICAL, OPTIONS, canonical_name
 from hesscli.network.records import LossSpec, Model
 
-_MEANS = ("auto", "sum_over_batch_size", "mean", "mean_with_sample_weight")
+_MEANS = ("auto", "sum_over_batch_size", "mean")
 _DEFAULTS = {"axis": -1, "ignore_class": None}  # of options that we reproduce only at these values
 _REMARKS = ("name", "dtype", "fn", "reduction")
 
@@ -76,27 +76,35 @@ def _loss(entry: Any, weight: Any, model: Model, index: int, writer: Writer) -> 
         name = BINARY if lower_at_any_length(model).outputs[index].shape[-1:] == (1,) else CATEGORICAL
     name = _built_in(name, writer)
     reduction = config.get("reduction", "auto")
-    if reduction != "sum" and reduction not in _MEANS:
+    if reduction not in (*_MEANS, "sum", "mean_with_sample_weight"):
         raise UnsupportedError(f"the stored loss has the reduction {reduction!r}, so it is not one number")
     options = {
         key: value
         for key, value in config.items()
         if key not in _REMARKS and not (key in _DEFAULTS and value == _DEFAULTS[key])
     }
-    if "from_logits" in OPTIONS.get(name, {}):
+    if "from_logits" in OPTIONS[name]:
         options = {"from_logits": False} | options | _cross_entropy_habits(name, writer)
     if name == "huber":  # Keras 3.0 to 3.15 do not store it, and load it as 1; the report shows which is used
         options.setdefault("delta", 1.0)
-    return checked_loss(name, options, 1 if weight is None else weight, "sum" if reduction == "sum" else None)
+    if writer.version < (2, 11):
+        options["counts_masked" if _has_loss_classes(writer) else "skips_zero_weights"] = True
+    return checked_loss(
+        name, options, 1 if weight is None else weight, None if reduction in _MEANS else reduction
+    )
+
+
+def _has_loss_classes(writer: Writer) -> bool:
+    """Return whether it has the classes that brought today's reductions: from 2.3, or from 2.2.4-tf."""
+    return writer.version >= ((2, 3) if writer.standalone else (2, 2))
 
 
 def _built_in(name: str, writer: Writer) -> str:
     """Return the canonical name. One that this Keras did not have is a user's function, and is refused."""
     canonical = canonical_name(name)
-    had_it = writer.version >= (2, 3) or not writer.standalone
     if (
         canonical == "sse"
-        or (canonical == "huber" and not had_it)
+        or (canonical == "huber" and not _has_loss_classes(writer))
         or (name == "huber_loss" and writer.keras_3)
     ):
         raise UnsupportedError(
