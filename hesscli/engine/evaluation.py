@@ -96,11 +96,12 @@ def _classifiers(objective: Objective) -> dict[int, float | None]:
     """Return, by output, the threshold between two classes, or None where the largest entry is the class."""
     found: dict[int, float | None] = {}
     for index, loss in objective.chosen_losses.items():
-        final = final_activation(objective.network.graph, objective.network.outputs[index])
+        output = objective.network.outputs[index]
+        final = final_activation(objective.network.graph, output)
         if loss.formula.noise == "categorical" or final == "softmax":
             found[index] = None
         elif loss.formula.noise == "bernoulli" or final == "sigmoid":
-            found[index] = 0.0 if loss.from_logits else 0.5
+            found[index] = 0.0 if loss.from_logits or loss.node != output.node else 0.5
     return found
 
 

@@ -46,7 +46,7 @@ class NetworkBuilder(Builder):
     def network(self, input_names: Sequence[str], outputs: Mapping[str, Tensor]) -> Network:
         """Return the network from the inputs, named in the order that they were made, to these outputs."""
         ends = tuple(
-            NetworkOutput(name, y.shape, self._output_node(y), self.arranged(y.mask).node if y.mask else None)
+            NetworkOutput(name, y.shape, self._output_node(y), self._node(y.mask), self._node(y.logits))
             for name, y in outputs.items()
         )
         graph, size = self.graph(), self.trainable
@@ -59,13 +59,14 @@ class NetworkBuilder(Builder):
         penalty = WeightPenalty(self._l1[:size], self._l2[:size], float(constant))
         return Network(graph, self.layout, weights, inputs, ends, penalty, tuple(self.activity_penalties))
 
+    def _node(self, x: Tensor | None) -> int | None:
+        return None if x is None else self.arranged(x).node
+
     def _output_node(self, y: Tensor) -> int:
-        """Return y's node in the default order. A final activation stays last, for a loss to read beneath."""
+        """Return y's node in the default order. A final activation stays last, for `final_activation`."""
         node, made = self.nodes[y.node], self.tensors[y.node]
         if not isinstance(node.op, Elementwise) or made.order == stored_order(len(made.shape)):
             return self.arranged(y).node
-        if y.masked_by(None) != made:  # a later transposition is the last op, even where it moves nothing
-            return self.scale(self.arranged(y)).node
         logits = self.arranged(replace(y, node=node.inputs[0]))
         return y.node if logits.node == node.inputs[0] else self.apply(node.op, logits).node
 

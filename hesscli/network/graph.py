@@ -210,6 +210,9 @@ class NetworkOutput:
     shape: Shape  # in the reader's order
     node: int
     mask: int | None = None  # a node of (1, positions...): 1 where a term counts
+    # The node beneath a final sigmoid or softmax, where the framework's cross-entropies read it in place of
+    # the output. The reader states it, since the graph does not show what the framework could see.
+    logits: int | None = None
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from hesscli.errors import UnsupportedError
 from hesscli.network import losses
 from hesscli.network.activations import SIGMOID
+from hesscli.network.clipped_logits import ClippedSoftmaxCrossEntropy, clipped_sigmoid_cross_entropy
 from hesscli.network.graph import Graph, NetworkOutput
 from hesscli.network.ops.base import Elementwise, Linear
 from hesscli.network.ops.linear import Add, Concatenate
@@ -107,15 +108,25 @@ def choose_loss(spec: LossSpec, graph: Graph, output: NetworkOutput) -> ChosenLo
     if name in losses.WITHOUT_OPTIONS:
         return ChosenLoss(losses.without_options(name), output.node, *reduction)
 
-    logits = _logits(graph, output, "sigmoid" if name == BINARY else "softmax", options)
+    suited: FinalActivation = "sigmoid" if name == BINARY else "softmax"
+    logits = _logits(graph, output, suited, options)
+    guard, clip_first = (
+        losses.EPSILON * options.get("second_epsilon", 0),
+        name == SPARSE and options["shortcut"],
+    )
+    node = output.node if logits is None else logits
     formula: losses.Loss
     if logits is not None:
         formula = losses.sigmoid_cross_entropy() if name == BINARY else losses.SoftmaxCrossEntropy()
+    elif final_activation(graph, output) == suited:
+        formula = (
+            clipped_sigmoid_cross_entropy(guard) if name == BINARY else ClippedSoftmaxCrossEntropy(clip_first)
+        )
+        (node,) = graph.nodes[node].inputs
     elif name == BINARY:
-        formula = losses.clipped_binary_cross_entropy(losses.EPSILON * options["second_epsilon"])
+        formula = losses.clipped_binary_cross_entropy(guard)
     else:
-        formula = losses.ClippedCrossEntropy(clip_first=name == SPARSE and options["shortcut"])
-    node = output.node if logits is None else logits
+        formula = losses.ClippedCrossEntropy(clip_first)
     classes = 2 if name == BINARY else graph.nodes[node].shape[0]
     return ChosenLoss(formula, node, *reduction, logits is not None, options["label_smoothing"], classes)
 
@@ -125,6 +136,6 @@ def _logits(
 ) -> int | None:
     """Return the node that a cross-entropy reads as logits; None if it reads the output as probabilities."""
     final, from_logits = final_activation(graph, output), options["from_logits"]
-    if final in ("softmax", "sigmoid") and (options["shortcut"] or (final == suited and not from_logits)):
-        return graph.nodes[output.node].inputs[0]
+    if output.logits is not None and (options["shortcut"] or (final == suited and not from_logits)):
+        return output.logits
     return output.node if from_logits or (from_logits is None and final == "linear") else None

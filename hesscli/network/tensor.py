@@ -27,6 +27,7 @@ class Tensor:
     shape: Shape
     order: Shape  # its axes as they are stored, the channel first
     mask: "Tensor | None" = None  # of shape (*leading axes, 1). Operations drop it; layers carry it on.
+    logits: "Tensor | None" = None  # on an output: see `NetworkOutput.logits`. Only a reader sets it.
 
     def __post_init__(self) -> None:
         if len(self.shape) > MAX_AXES:
@@ -34,6 +35,9 @@ class Tensor:
 
     def masked_by(self, mask: "Tensor | None") -> "Tensor":
         return replace(self, mask=mask)
+
+    def with_logits(self, logits: "Tensor | None") -> "Tensor":
+        return self if logits is self.logits else replace(self, logits=logits)
 
     @property
     def stored(self) -> Shape:

@@ -13,6 +13,7 @@ from hesscli.engine.exact import exact_hessian
 from hesscli.engine.products import hessian_product
 from hesscli.network import losses
 from hesscli.network.activations import ACTIVATIONS, FUNCTIONS
+from hesscli.network.clipped_logits import ClippedSoftmaxCrossEntropy, clipped_sigmoid_cross_entropy
 from hesscli.network.records import LossSpec, dense_stack
 from tests.layers.keras_fixtures import MEMBERS, fixture
 from tests.networks import dense_objective, relative_error
@@ -25,6 +26,8 @@ CURVED = [
     losses.SoftmaxCrossEntropy(),
     losses.ClippedCrossEntropy(clip_first=True),
     losses.ClippedCrossEntropy(clip_first=False),
+    clipped_sigmoid_cross_entropy(1e-7),
+    ClippedSoftmaxCrossEntropy(renormalises=False),
 ]
 
 
@@ -48,6 +51,17 @@ def test_the_root_of_a_saturated_softmax_keeps_its_digits():
     expected = np.exp(-60) * np.array([[1, -1, 0], [-1, 1, 0], [0, 0, 0]])
     np.testing.assert_allclose(roots[..., 0].T @ roots[..., 0], expected, rtol=1e-13)
     assert signs.ravel().tolist() == [1, 0, 0]
+
+
+@pytest.mark.parametrize("loss", ["binary_crossentropy", "sparse_categorical_crossentropy"])
+def test_hiding_the_logits_keeps_the_gauss_newton_matrix_and_the_accuracy(loss):
+    final = "sigmoid" if loss.startswith("binary") else "softmax"
+    seen = dense_objective([3, 4, 3], final=final, loss=loss, linearised=True)
+    outputs = (replace(seen.network.outputs[0], logits=None),)
+    hidden = replace(seen, network=replace(seen.network, outputs=outputs))
+    assert seen.chosen_losses[0].from_logits and not hidden.chosen_losses[0].from_logits
+    assert relative_error(exact_hessian(hidden), exact_hessian(seen)) < 1e-13
+    assert evaluate(hidden).accuracy == evaluate(seen).accuracy
 
 
 class Quartic(losses.Loss):

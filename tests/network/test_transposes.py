@@ -69,14 +69,15 @@ def test_a_final_sigmoid_stays_final_and_nodes_know_their_layer():
     network = lower(chain(conv), [(2, 5)])
     assert final_activation(network.graph, network.outputs[0]) == "sigmoid"
     assert network.graph.nodes[network.outputs[0].node].layer == ("conv1d", "Conv1D")
+    assert network.graph.nodes[network.outputs[0].node].inputs == (network.outputs[0].logits,)
 
 
-def test_a_sigmoid_is_not_final_beneath_a_permutation_that_moves_nothing():
+def test_no_logits_are_stated_beneath_a_permutation_that_moves_nothing():
     """Keras then sees only probabilities, so its cross-entropy clips them."""
     options = {"kernel_size": 1, "use_bias": False, "data_format": "channels_first", "activation": "sigmoid"}
     conv = layer("Conv1D", shapes={"kernel": (1, 2, 3)}, **options)
     network = lower(chain(conv, layer("Permute", dims=[2, 1])), [(2, 5)])
-    assert final_activation(network.graph, network.outputs[0]) == "other"
+    assert network.outputs[0].logits is None
 
 
 def random_step(rng, builder, x, value):

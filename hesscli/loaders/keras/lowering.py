@@ -14,7 +14,7 @@ from hesscli.network.builder import Builder
 from hesscli.network.construction import NetworkBuilder, Parameter
 from hesscli.network.graph import ActivityPenalty, LayerLabel, Network
 from hesscli.network.layout import Layout
-from hesscli.network.records import Call, Layer, Model, Penalty, Ref, map_all
+from hesscli.network.records import Call, Layer, Model, Penalty, Ref, find_all, map_all
 from hesscli.network.tensor import Tensor
 
 _ANY_LENGTH = 32  # long enough for the usual stack of windows and pools
@@ -108,12 +108,19 @@ def _lower_call(builder: Builder, layer: BoundLayer, call: Call, tensors: dict[R
             "it is called with training=True, which makes its output random or dependent on the batch; "
             "save the model without that argument"
         )
-    outputs = apply_layer(builder, layer, arguments, keywords)
+    given = find_all([arguments, keywords], Tensor)
+    outputs = [_without_stale_logits(y, given) for y in apply_layer(builder, layer, arguments, keywords)]
     if layer.kind == "MultiHeadAttention" and layer.since(3, 8):
         # It takes the masks off its inputs in place, so the layers that read them later find none.
         stripped = {x for x in (*arguments, *keywords.values()) if isinstance(x, Tensor) and x.mask}
         tensors.update({ref: x.masked_by(None) for ref, x in tensors.items() if x in stripped})
     return outputs
+
+
+def _without_stale_logits(y: Tensor, given: Sequence[Tensor]) -> Tensor:
+    """Return an output without its argument's logits, unless it is that argument itself."""
+    is_copy = any(y.logits is x.logits for x in given) and not any(y is x for x in given)
+    return y.with_logits(None) if is_copy else y
 
 
 def _activity_penalty(layer: Layer, bound: BoundLayer, call: Call) -> Penalty:

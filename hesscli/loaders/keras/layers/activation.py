@@ -9,7 +9,7 @@ from hesscli.errors import UnsupportedError
 from hesscli.loaders.keras.layers.axes import axes_of
 from hesscli.loaders.keras.layers.masks import EmptyRows, masked_softmax
 from hesscli.loaders.keras.layers.registry import KINDS, BoundLayer, layer_kind
-from hesscli.loaders.keras.options import LayerOption, activation, integers, listed, number
+from hesscli.loaders.keras.options import LayerOption, activation, integers, listed, number, or_null
 from hesscli.network.activations import ACTIVATIONS, RELU, Line, elu, leaky_relu, piecewise_linear
 from hesscli.network.builder import Builder
 from hesscli.network.compositions import gather_last, only_along, scale_and_shift, scatter_last
@@ -38,13 +38,13 @@ def activate(builder: Builder, layer: BoundLayer, x: Tensor, option: str = "acti
     if chosen == "glu":
         return _gated_linear_unit(builder, x)
     if chosen in ALONG_LAST_AXIS:
-        return builder.softmax(x, log=chosen == "log_softmax")
+        return builder.softmax(x, log=chosen == "log_softmax").with_logits(x if chosen == "softmax" else None)
     if chosen in KERAS_2_ACTIVATIONS and not layer.since(3):
         return builder.apply(KERAS_2_ACTIVATIONS[chosen], x)
     if chosen not in ACTIVATIONS:
         known = ", ".join(sorted(["linear", *ACTIVATIONS, *ALONG_LAST_AXIS]))
         raise UnsupportedError(f"the activation {chosen!r} is not one that hesscli knows: {known}")
-    return builder.apply(ACTIVATIONS[chosen], x)
+    return builder.apply(ACTIVATIONS[chosen], x).with_logits(x if chosen == "sigmoid" else None)
 
 
 def _gated_linear_unit(builder: Builder, x: Tensor) -> Tensor:
@@ -57,7 +57,8 @@ def _gated_linear_unit(builder: Builder, x: Tensor) -> Tensor:
 
 @layer_kind("Activation", positionwise=True, options={"activation": activation()})
 def activation_layer(builder: Builder, layer: BoundLayer, x: Tensor) -> Tensor:
-    return activate(builder, layer, x).masked_by(x.mask)
+    y = activate(builder, layer, x)
+    return x if y is x else y.masked_by(x.mask)
 
 
 def _relu(layer: BoundLayer) -> Elementwise:
@@ -102,13 +103,13 @@ def parametric_relu(builder: Builder, layer: BoundLayer, x: Tensor) -> Tensor:
     return builder.add(builder.apply(RELU, x), leak).masked_by(x.mask)
 
 
-@layer_kind("Softmax", positionwise=True, options={"axis": integers(-1)})
+@layer_kind("Softmax", positionwise=True, options={"axis": or_null(integers(-1))})
 def softmax_layer(builder: Builder, layer: BoundLayer, x: Tensor, mask: Tensor | None = None) -> Tensor:
     if (mask is None and x.mask is not None) or (mask is not None and len(mask.shape) != len(x.shape)):
         raise UnsupportedError("its mask has fewer axes than its input, so Keras aligns it with the samples")
-    axes = axes_of(listed(layer["axis"]), len(x.shape))
+    axes = axes_of(layer["axis"], len(x.shape))
     if mask is None and len(axes) == 1:
-        return builder.softmax(x, axes[0])
+        return builder.softmax(x, axes[0]).with_logits(x)
     scores = gather_last(builder, x, axes)
     if mask is None:
         return scatter_last(builder, builder.softmax(scores), axes, x.shape)

@@ -21,9 +21,9 @@ def axis_of(axis: int, rank: int) -> int:
     return axis % (rank + 1) - 1
 
 
-def axes_of(axes: int | Sequence[int], rank: int) -> list[int]:
-    """Return several of Keras's axes, in ascending order."""
-    found = sorted(axis_of(axis, rank) for axis in listed(axes))
+def axes_of(axes: int | Sequence[int] | None, rank: int) -> list[int]:
+    """Return several of Keras's axes, in ascending order. None is all of them, the samples' included."""
+    found = sorted(axis_of(axis, rank) for axis in listed(0 if axes is None else axes))
     if len(set(found)) < len(found):
         raise InputError(f"the axes {axes} name one axis twice")
     return found

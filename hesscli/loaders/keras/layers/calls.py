@@ -102,7 +102,8 @@ def _over_time(
         ]
         outputs = [_stacked(builder, parts, tensors[0].mask) for parts in zip(*steps, strict=True)]
     # A mask within each step belongs to a nested model, and goes on to its next layer.
-    return [y if passes_masks_on(layer) or len(y.shape) > 2 else y.masked_by(None) for y in outputs]
+    outputs = [y if passes_masks_on(layer) or len(y.shape) > 2 else y.masked_by(None) for y in outputs]
+    return [y.with_logits(None) for y in outputs]
 
 
 def _at(builder: Builder, time: int, x: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Dense layers, embeddings, and the layers that change nothing at inference."""
 
 import re
+from dataclasses import replace
 from functools import partial
 from math import prod
 from string import ascii_letters
@@ -115,7 +116,8 @@ def einsum_terms(equation: str, ranks: list[int | None]) -> list[str]:
     "ActivityRegularization", positionwise=True, options={"l1": number(0.0, 0), "l2": number(0.0, 0)}
 )
 def inactive(builder: Builder, layer: BoundLayer, x: Tensor) -> Tensor:
-    return x
+    copies = layer.kind.startswith(("Dropout", "SpatialDropout")) and not layer.since(3)
+    return replace(x) if copies else x
 
 
 @layer_kind("Identity", positionwise=True)

@@ -8,16 +8,25 @@ import numpy as np
 from hesscli.arrays import Array
 from hesscli.errors import InputError, UnsupportedError
 from hesscli.loaders.keras.layers.activation import elementwise_kind
-from hesscli.loaders.keras.layers.axes import as_array, as_constant, axes_of, axis_of
+from hesscli.loaders.keras.layers.axes import as_array, as_constant, axes_of
 from hesscli.loaders.keras.layers.core import einsum_terms
 from hesscli.loaders.keras.layers.masks import any_along, differs, equals
 from hesscli.loaders.keras.layers.merging import largest_of
 from hesscli.loaders.keras.layers.normalization import unit_length
 from hesscli.loaders.keras.layers.registry import BoundLayer, layer_kind
-from hesscli.loaders.keras.options import REQUIRED, flag, integer, integers, number, text, unsupported
+from hesscli.loaders.keras.options import (
+    REQUIRED,
+    flag,
+    integer,
+    integers,
+    number,
+    or_null,
+    text,
+    unsupported,
+)
 from hesscli.network.activations import ACTIVATIONS, FUNCTIONS, Line, elu, leaky_relu, piecewise_linear, power
 from hesscli.network.builder import Builder
-from hesscli.network.compositions import gather_last, nonzero, where, without_axes
+from hesscli.network.compositions import gather_last, nonzero, scatter_last, where, without_axes
 from hesscli.network.ops.base import Elementwise, Op
 from hesscli.network.ops.linear import Scale
 from hesscli.network.ops.selection import Fixed
@@ -55,6 +64,7 @@ _COMPARISONS: dict[str, Callable[..., Array]] = {
     "ops.LogicalAnd": np.logical_and,
     "ops.LogicalOr": np.logical_or,
 }
+_AXES = or_null(integers(-1))
 _REDUCTION = {"axis": integers(0), "keepdims": flag(False)}  # without an axis it sums over the samples
 
 
@@ -72,7 +82,7 @@ def _tensors(builder: Builder, *values: Any) -> list[Tensor]:
 
 @layer_kind(*_UNARY)
 def unary(builder: Builder, layer: BoundLayer, x: Tensor) -> Tensor:
-    return builder.apply(_UNARY[layer.kind], x)
+    return builder.apply(_UNARY[layer.kind], x).with_logits(x if layer.kind == "ops.Sigmoid" else None)
 
 
 @layer_kind(*_COMPARISONS)
@@ -97,12 +107,15 @@ elementwise_kind("ops.LeakyRelu", lambda op: leaky_relu(op["negative_slope"]), n
 elementwise_kind("ops.Elu", lambda op: elu(op["alpha"]), alpha=number(1.0))
 
 
-@layer_kind("ops.Softmax", "ops.LogSoftmax", options={"axis": integer(-1)})
+@layer_kind("ops.Softmax", "ops.LogSoftmax", options={"axis": _AXES})
 def softmax(builder: Builder, layer: BoundLayer, x: Tensor) -> Tensor:
-    return builder.softmax(x, axis_of(layer["axis"], len(x.shape)), log=layer.kind == "ops.LogSoftmax")
+    axes, log = axes_of(layer["axis"], len(x.shape)), layer.kind == "ops.LogSoftmax"
+    if isinstance(layer["axis"], int):
+        return builder.softmax(x, axes[0], log).with_logits(None if log else x)
+    return scatter_last(builder, builder.softmax(gather_last(builder, x, axes), log=log), axes, x.shape)
 
 
-@layer_kind("ops.Normalize", options={"axis": integers(-1), "order": integer(2), "epsilon": number(1e-7, 0)})
+@layer_kind("ops.Normalize", options={"axis": _AXES, "order": integer(2), "epsilon": number(1e-7, 0)})
 def normalize(builder: Builder, layer: BoundLayer, x: Tensor) -> Tensor:
     if layer["order"] != 2:
         raise UnsupportedError("hesscli normalises only in the norm of order 2")
@@ -111,6 +124,8 @@ def normalize(builder: Builder, layer: BoundLayer, x: Tensor) -> Tensor:
 
 @layer_kind("ops.Cast", "ops.ConvertToTensor", ignored=("sparse", "ragged"), options={"dtype": text("float")})
 def cast(builder: Builder, layer: BoundLayer, x: Tensor) -> Tensor:
+    if layer["dtype"] in ("float32", "float64"):  # taken to be the type that it has already
+        return x
     if "float" in layer["dtype"]:
         return x.masked_by(None)
     if layer["dtype"] == "bool":

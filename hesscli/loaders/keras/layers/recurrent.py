@@ -156,7 +156,7 @@ def _run(
     if layer["return_sequences"]:
         joined = builder.concatenate(outputs[::-1] if backwards_output else outputs, 0)
         output = builder.reshape(joined, (length, units))
-    return [output, *state]
+    return [y if layer["unroll"] else y.with_logits(None) for y in (output, *state)]
 
 
 def _mask_and_complement(builder: Builder, mask: Tensor, units: int) -> list[Tensor]:
@@ -189,7 +189,7 @@ def _recurrent_kind(name: str, **own_options: LayerOption) -> Callable[[Lowering
         name,
         weights=with_bias("kernel", "recurrent_kernel"),
         ignored=(
-            *("dropout", "recurrent_dropout", "seed", "unroll", "implementation", "use_cudnn"),
+            *("dropout", "recurrent_dropout", "seed", "implementation", "use_cudnn"),
             *("unit_forget_bias", "enable_caching_device", "input_dim", "input_length"),
         ),
         differs_in_training=True,
@@ -201,6 +201,7 @@ def _recurrent_kind(name: str, **own_options: LayerOption) -> Callable[[Lowering
             "return_state": flag(False),
             "go_backwards": flag(False),
             "zero_output_for_mask": flag(False),
+            "unroll": flag(False),  # without a loop, the last step's own tensor is returned, with its logits
             "stateful": unsupported("a row's result would depend on earlier batches; save it stateless"),
             "time_major": unsupported("the samples must be the first axis"),
             **own_options,

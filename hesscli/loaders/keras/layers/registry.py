@@ -18,6 +18,10 @@ LoweringT = TypeVar("LoweringT", bound=Lowering)
 
 @dataclass(frozen=True)
 class LayerKind:
+    """Keras keeps masks and logits on the tensor object. So `lower` returns its very argument where Keras's
+    layer does, as Dropout does at inference, and otherwise a new `Tensor`.
+    """
+
     lower: Lowering  # (builder, layer, *arguments, **keywords), whose annotations are enforced
     options: Mapping[str, LayerOption]  # every option that changes the numbers
     weights: Callable[[Options], Sequence[str]] = lambda _: ()  # names, in the order of `layer.weights`

@@ -1,0 +1,88 @@
+"""Cross-entropies that clip a final softmax or sigmoid as Keras does, stated in the logits beneath it.
+
+Keras clips where it cannot see the logits, as after TimeDistributed. The loss is then that of the clipped
+probabilities, but stated this way its Gauss-Newton matrix is still the Fisher matrix.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from hesscli.arrays import Array
+from hesscli.network import losses
+from hesscli.network.activations import sigmoid, sigmoid_derivative
+from hesscli.network.losses import EPSILON, Pointwise, SoftmaxCrossEntropy, TimesCurvature
+from hesscli.network.ops.base import pickled_as_call
+from hesscli.network.ops.softmax import Distribution, log_softmax, softmax
+
+
+@dataclass(frozen=True)
+class ClippedSoftmaxCrossEntropy(SoftmaxCrossEntropy):
+    """-sum_k y_k log c_k, for c = clip(softmax a). If it `renormalises`, plus (sum y) log S, for S = sum c.
+
+    A clipped class is a constant, so the first term is the plain loss without that class's target. With o = 1
+    for the clipped classes and J = diag p - p p^T, S has the gradient -J o, which is below 1e-7 K.
+    """
+
+    renormalises: bool
+
+    def branch(self, a: Array, y: Array) -> Array:
+        return losses.ClippedCrossEntropy(clip_first=True).branch(softmax(a, -y.ndim), y)
+
+    def value(self, a: Array, y: Array, branch: Any) -> Array:
+        logs = np.choose(branch + 1, [np.log(EPSILON), log_softmax(a, -y.ndim), np.log1p(-EPSILON)])
+        terms = -(y * logs).sum(-y.ndim)
+        return terms + y.sum(0) * np.log(np.exp(logs).sum(-y.ndim)) if self.renormalises else terms
+
+    def gradient(self, a: Array, y: Array, branch: Any) -> Array:
+        distribution = Distribution.of(a, -y.ndim)
+        gradient = distribution.excess_over(y * (branch == 0))
+        if not (self.renormalises and branch.any()):
+            return gradient
+        return gradient - y.sum(0) * distribution.p * _centred_share(distribution, branch)
+
+    def curvature(self, a: Array, y: Array, branch: Any, weight: Array) -> TimesCurvature:
+        plain = super().curvature(a, y * (branch == 0), None, weight)
+        if not (self.renormalises and branch.any()):
+            return plain
+        distribution, scale = Distribution.of(a, -y.ndim), weight * y.sum(0)
+        u = _centred_share(distribution, branch)
+        r = distribution.p * u  # minus the gradient of log S
+
+        def times_curvature(t: Array) -> Array:
+            of_total = distribution.jacobian_times(u * distribution.centred(t))
+            return plain(t) - scale * (of_total + r * (r * t).sum(-y.ndim, keepdims=True))
+
+        return times_curvature
+
+    def curvature_root(self, a: Array, y: Array, branch: Any, weight: Array) -> tuple[Array, Array]:
+        """Return the root of the first term. That of log S is below 1e-7 K, and would cost K^3 a position."""
+        return super().curvature_root(a, y * (branch == 0), None, weight)
+
+
+def _centred_share(distribution: Distribution, branch: Array) -> Array:
+    """Return (o - <p, o>) / S, in the shape of p."""
+    p = distribution.p
+    total = np.choose(branch + 1, [EPSILON, p, 1 - EPSILON]).sum(distribution.axis, keepdims=True)
+    return distribution.centred((branch != 0) * np.ones_like(p)) / total
+
+
+@pickled_as_call
+def clipped_sigmoid_cross_entropy(guard: float) -> Pointwise:
+    """Return f(sigmoid a), for f the clipped binary cross-entropy, with its derivatives by the chain rule."""
+    f = losses.clipped_binary_cross_entropy(guard)
+    find_branch, curvature = f.find_branch, f.second_derivative
+    assert find_branch is not None and curvature is not None
+
+    def second_derivative(a: Array, y: Array, side: Array) -> Array:
+        p, slope = sigmoid(a), sigmoid_derivative(a)
+        return slope * (curvature(p, y, side) * slope + f.derivative(p, y, side) * (1 - 2 * p))
+
+    return replace(
+        losses.sigmoid_cross_entropy(),
+        each=lambda a, y, side: f.each(sigmoid(a), y, side),
+        derivative=lambda a, y, side: f.derivative(sigmoid(a), y, side) * sigmoid_derivative(a),
+        second_derivative=second_derivative,
+        find_branch=lambda a, y: find_branch(sigmoid(a), y),
+    )
