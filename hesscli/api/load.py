@@ -43,7 +43,7 @@ class ModelKeywords(TypedDict, total=False):
     layers: Annotated[
         Words | None, Names("Differentiate only these layers' weights, such as 'dense_*,head'.", "PATTERN")
     ]
-    architecture: Annotated[FilePath, File("Keras's JSON, for a file of weights only.", "FILE.json")]
+    architecture: Annotated[FilePath, File("A whole model, or Keras's JSON, for a file of weights.", "FILE")]
 
 
 @under("Plain weight files")
@@ -118,7 +118,10 @@ def _load(source: str | Path | Model, request: Request, data_options: DataOption
     data, network, data_files = chosen_data(path, model, data_options, seed, selected)
     if network is None and not any(None in x.shape for x in model.inputs):
         network = lower(model, model.input_shapes(1), selected)
-    read = [*(model_files(path) if path else ()), request.architecture, *data_files]
+    read = [
+        *(file for named in (path, request.architecture) if named for file in model_files(named)),
+        *data_files,
+    ]
     files = tuple(dict.fromkeys(filter(None, read)))
     data_path = request.data if isinstance(request.data, Path) else None
     text_format = {"decimal": request.decimal, "encoding": request.encoding}

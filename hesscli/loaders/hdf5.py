@@ -26,6 +26,7 @@ _BUILT_IN_FILTERS = {
     h5py.h5z.FILTER_SHUFFLE,
     h5py.h5z.FILTER_FLETCHER32,
     h5py.h5z.FILTER_SZIP,
+    h5py.h5z.FILTER_NBIT,
     h5py.h5z.FILTER_SCALEOFFSET,
     h5py.h5z.FILTER_LZF,
 }

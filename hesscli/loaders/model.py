@@ -25,7 +25,7 @@ class NoArchitectureError(InputError):
 
 
 def read_model(path: Path, architecture: Path | None = None) -> Model:
-    """Return a native or Keras model. `architecture` is JSON for Keras weights, in place of any stored."""
+    """Return a native or Keras model. `architecture` is JSON or a whole model, for Keras weights."""
     try:
         return _read(path, architecture)
     except InputError as error:
@@ -45,7 +45,7 @@ def model_files(path: Path) -> list[Path]:
 
 
 def _read(path: Path, architecture: Path | None) -> Model:
-    contents = _folder_contents(path) if os.path.isdir(path) else _file_contents(path)  # noqa: PTH112
+    contents = _contents(path)
     if not isinstance(contents, containers.Saved):
         if architecture is not None:
             raise InputError(
@@ -55,16 +55,33 @@ def _read(path: Path, architecture: Path | None) -> Model:
             raise NoArchitectureError(f"{path} holds arrays but no architecture")
         return assembled(contents)
     if architecture is not None:
-        contents = containers.with_architecture(contents, architecture)
+        contents = containers.with_architecture(contents, _keras_architecture(architecture))
     if contents.config is None:
         raise NoArchitectureError(
-            f"{path} holds Keras weights without an architecture; add {option('architecture', 'FILE.json')},"
-            " with the text of `model.to_json()`, or save the whole model with `model.save`",
+            f"{path} holds Keras weights without an architecture; add {option('architecture', 'FILE')} with a"
+            " whole saved model or the text of `model.to_json()`, or for a stack of Dense layers name their"
+            f" {option('activations')}",
             keras_weights=True,
         )
     from hesscli.loaders.keras.model import keras_model  # a native file starts sooner without it
 
     return keras_model(contents)
+
+
+def _keras_architecture(path: Path) -> containers.Saved:
+    if not os.path.isdir(path) and container_of(path) in ("json", "other"):  # noqa: PTH112
+        return containers.from_json(path)
+    whole = _contents(path)
+    if not isinstance(whole, containers.Saved) or whole.config is None:
+        raise InputError(
+            f"{path} holds no Keras architecture; {option('architecture')} takes what `model.save` or"
+            " `model.to_json()` wrote"
+        )
+    return whole
+
+
+def _contents(path: Path) -> Model | containers.Saved | None:
+    return _folder_contents(path) if os.path.isdir(path) else _file_contents(path)  # noqa: PTH112
 
 
 def _file_contents(path: Path) -> Model | containers.Saved | None:

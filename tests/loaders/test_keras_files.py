@@ -103,6 +103,42 @@ def test_weights_with_each_form_of_architecture(tmp_path, architecture, encoding
     assert_reads_the_stack(weights, architecture=json_file(tmp_path / "a.json", architecture, encoding))
 
 
+@pytest.mark.parametrize("container", ["hdf5", "zip", "folder"])
+def test_a_whole_model_lends_its_architecture_and_loss_to_a_checkpoint(tmp_path, container):
+    whole, checkpoint = tmp_path / "whole", tmp_path / "epoch-3.weights.h5"
+    checkpoint.write_bytes(
+        walked_weights({"layers/dense/vars/0": 2 * KERNEL, "layers/dense/vars/1": 2 * BIAS})
+    )
+    members = keras_members(STACK | {"compile_config": {"loss": "mae"}})
+    if container == "hdf5":
+        keras_hdf5(whole, STACK, loss="mae")
+    elif container == "zip":
+        zip_file(whole, members)
+    else:
+        shutil.unpack_archive(zip_file(tmp_path / "m.zip", members), whole)
+    assert loss_of(checkpoint, architecture=whole) == pytest.approx(np.mean(np.abs(2 * LOGITS - Y)))
+    with pytest.raises(InputError, match="holds no Keras architecture"):
+        read_model(whole, checkpoint)
+
+
+@pytest.mark.parametrize(
+    "storage",
+    [
+        {"compression": "gzip", "shuffle": True, "fletcher32": True},
+        {"compression": "szip", "compression_opts": ("nn", 2)},
+        {"compression": "lzf"},
+        {"compression": h5py.h5z.FILTER_NBIT, "allow_unknown_filter": True},
+        {"scaleoffset": 12},
+    ],
+)
+def test_the_filters_built_into_hdf5_are_read(tmp_path, storage):
+    with h5py.File(keras_hdf5(tmp_path / "m.h5", STACK, loss="mse"), "r+") as file:
+        del file["model_weights/dense/kernel:0"]
+        kernel = file.create_dataset("model_weights/dense/kernel:0", data=KERNEL, chunks=True, **storage)
+        assert kernel.id.get_create_plist().get_nfilters()
+    assert loss_of(tmp_path / "m.h5") == pytest.approx(np.mean((LOGITS - Y) ** 2))
+
+
 def test_weights_alone_ask_for_the_architecture(tmp_path):
     (tmp_path / "m.weights.h5").write_bytes(walked_weights())
     for path in (keras_hdf5(tmp_path / "weights.h5", None), tmp_path / "m.weights.h5"):
@@ -324,7 +360,7 @@ def test_refusals_name_their_cause(tmp_path, config, message):
 def test_versions_other_than_2_and_3_are_refused(tmp_path):
     unmarked = keras_hdf5(tmp_path / "w.h5", None, {"dense": {"dense_W": KERNEL, "dense_b": BIAS}}, None)
     for path in (keras_hdf5(tmp_path / "old.h5", STACK, version="1.2.2"), unmarked):
-        with pytest.raises(InputError, match=r"Keras 1.*save it again"):
+        with pytest.raises(InputError, match=r"Keras 1.*load_weights"):
             read_model(path)
     with pytest.raises(InputError, match=r"Keras 4\.0\.0"):
         read_model(keras_hdf5(tmp_path / "new.h5", STACK, version="4.0.0"))

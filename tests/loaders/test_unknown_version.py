@@ -12,7 +12,9 @@ from tests.layers.keras_fixtures import MEMBERS
 def inferred_range(name):
     archive, member = MEMBERS[name]
     with zipfile.ZipFile(archive) as packed, zipfile.ZipFile(packed.open(member)) as model:
-        writer = identify_writer(json.loads(model.read("config.json")), version=None, backend=None)
+        writer = identify_writer(
+            json.loads(model.read("config.json")), compiled=None, version=None, backend=None
+        )
     return writer.oldest, writer.version
 
 

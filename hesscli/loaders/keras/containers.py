@@ -17,7 +17,7 @@ from hesscli.loaders.archives import from_bfloat16
 from hesscli.loaders.hdf5 import arrays_in, open_hdf5, read_array, read_attribute
 from hesscli.loaders.json_values import parse_json, read_json, typed
 from hesscli.loaders.keras.serialized import flatten
-from hesscli.loaders.keras.writer import KERAS_1_ADVICE
+from hesscli.loaders.keras.writer import JAX_OR_TORCH, KERAS_1_ADVICE
 from hesscli.loaders.naming import is_storable
 from hesscli.spelling import flag
 
@@ -49,7 +49,7 @@ def from_hdf5(file: h5py.File) -> Saved | None:
         if "model_config" in file.attrs:
             raise InputError("it holds an architecture, but no list of its weights (layer_names)")
         arrays = _walked_arrays(file)
-        return Saved("weights", arrays) if arrays else None
+        return Saved("weights", arrays, backend=_backend_of_optimizer(file)) if arrays else None
     limits.check_count(len(layer_names), limits.MAX_LAYERS, "layers in one model")
     unread = arrays_in(group)
     groups = {name: _listed_arrays(group, name, unread) for name in layer_names}
@@ -84,8 +84,9 @@ def from_archive(
         for name in ("config.json", "metadata.json")
     )
     with open_weights(f"{folder}model.weights.h5") as file:
-        arrays = _walked_arrays(file)
-    return Saved(".keras", arrays, None, config, config.get("compile_config"), metadata.get("keras_version"))
+        arrays, backend = _walked_arrays(file), _backend_of_optimizer(file)
+    compiled, version = config.get("compile_config"), metadata.get("keras_version")
+    return Saved(".keras", arrays, None, config, compiled, version, backend)
 
 
 def shards_of(index: Path) -> list[Path]:
@@ -101,25 +102,40 @@ def shards_of(index: Path) -> list[Path]:
 
 def from_shards(shards: list[Path]) -> Saved:
     arrays: dict[str, Array] = {}
+    backend = None
     for shard in shards:
         with open_hdf5(shard) as file:
             arrays |= _walked_arrays(file)
-    return Saved("sharded weights", arrays)
+            backend = backend or _backend_of_optimizer(file)
+    return Saved("sharded weights", arrays, backend=backend)
 
 
-def with_architecture(saved: Saved, path: Path) -> Saved:
-    """Return the contents with the config of a JSON file, in place of any saved with the weights."""
+def from_json(path: Path) -> Saved:
+    """Return what the text of `model.to_json()` holds."""
     config = read_json(path)
     if isinstance(config, str):  # `json.dump(model.to_json(), file)` encodes it twice
         config = parse_json(config, str(path))
     config = typed(config, dict, f"the architecture in {path}")
+    compiled, version, backend = map(config.get, ("compile_config", "keras_version", "backend"))
+    return Saved("JSON", {}, None, config, compiled, version, backend)
+
+
+def with_architecture(saved: Saved, architecture: Saved) -> Saved:
+    """Return the contents with another file's config. A loss that was saved with the weights is kept."""
     return saved._replace(
         container=f"{saved.container} and {flag('architecture')}",
-        config=config,
-        compiled=saved.compiled or config.get("compile_config"),
-        version=config.get("keras_version") or saved.version,
-        backend=saved.backend or config.get("backend"),
+        config=architecture.config,
+        compiled=saved.compiled or architecture.compiled,
+        version=architecture.version or saved.version,
+        backend=saved.backend or architecture.backend,
     )
+
+
+def _backend_of_optimizer(file: h5py.File) -> str | None:
+    """Return the backend's name, as far as the step count tells: it is int64 on TensorFlow alone."""
+    count = file.get("optimizer/vars/0")
+    is_int32 = isinstance(count, h5py.Dataset) and count.shape == () and count.dtype == np.int32
+    return JAX_OR_TORCH if is_int32 else None
 
 
 def _json_attribute(file: h5py.File, name: str) -> Any:

@@ -17,7 +17,7 @@ from hesscli.network.records import Model
 
 def keras_model(saved: Saved) -> Model:
     """Return the records: read the config as a tree, hang the arrays on its leaves, and flatten it."""
-    writer = identify_writer(saved.config, saved.version, saved.backend)
+    writer = identify_writer(saved.config, saved.compiled, saved.version, saved.backend)
     tree = read_architecture(saved.config, writer)
     if saved.listed is not None:
         attach_listed(tree, saved.listed, writer)

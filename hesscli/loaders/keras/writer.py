@@ -7,13 +7,18 @@ from typing import Any, NamedTuple
 from hesscli.errors import UnsupportedError
 from hesscli.loaders.json_values import malformed
 
-KERAS_1_ADVICE = "load it in Keras 2, which converts Keras 1 files, and save it again"
+# Keras 2 converts the arrays, but `load_model` fails on the config; in 2.2.4 too, if it holds a regulariser.
+KERAS_1_ADVICE = (
+    "rebuild the model in Keras 2.15 (recurrent layers with recurrent_activation='hard_sigmoid'),"
+    " call its `load_weights` on this file, and save that"
+)
+JAX_OR_TORCH = "jax or torch"
 
 
 class Writer(NamedTuple):
     label: str
     version: tuple[int, int]
-    backend: str = "tensorflow"  # Keras's default: a .keras archive does not record it
+    backend: str = "tensorflow"  # Keras's default, for a file that does not tell
     oldest: tuple[int, int] | None = None  # where no version is recorded: any from this one to `version`
 
     @property
@@ -31,9 +36,14 @@ class Writer(NamedTuple):
         return self.version < (2, 4) and not self.label.endswith("-tf")
 
 
-def identify_writer(config: Any, version: Any, backend: Any) -> Writer:
-    if version is None:
-        return _inferred_writer(config)
+def identify_writer(config: Any, compiled: Any, version: Any, backend: Any) -> Writer:
+    writer = _inferred_writer(config) if version is None else _stated_writer(version)
+    if backend in (None, JAX_OR_TORCH) and "keras.src.backend.torch.optimizers" in str(compiled):
+        backend = "torch"  # which has optimisers of its own
+    return writer._replace(backend=backend) if isinstance(backend, str) else writer
+
+
+def _stated_writer(version: Any) -> Writer:
     if not (numbers := re.fullmatch(r"([0-9]{1,3})\.([0-9]{1,3})[\w.+-]{0,40}", str(version), re.ASCII)):
         raise malformed(version, "a version such as 3.5.0", "keras_version")
     major, minor = map(int, numbers.groups())
@@ -41,7 +51,7 @@ def identify_writer(config: Any, version: Any, backend: Any) -> Writer:
         raise UnsupportedError(f"it was written by Keras 1 ({version}), which is not read; {KERAS_1_ADVICE}")
     if major > 3:
         raise UnsupportedError(f"it was written by Keras {version}; this hesscli reads Keras 2 and 3")
-    return Writer(str(version), (major, minor), backend if isinstance(backend, str) else "tensorflow")
+    return Writer(str(version), (major, minor))
 
 
 def _inferred_writer(config: Any) -> Writer:
