@@ -1,11 +1,13 @@
 """Names for the array types, the one way to cut an axis into pieces, and how records of arrays print."""
 
+import sys
 from inspect import signature
 from textwrap import shorten
+from types import ModuleType
 from typing import Any, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 Array = NDArray[Any]
 Indices = NDArray[np.intp]
@@ -21,6 +23,21 @@ def tiles(start: int, stop: int, most: int, multiple: int = 1) -> list[slice]:
     count = -(-length // max(1, most))
     count = min(length, count + -count % multiple)
     return [slice(start + length * k // count, start + length * (k + 1) // count) for k in range(count)]
+
+
+def matching(constant: ArrayLike, x: Array) -> Array:
+    """Return a constant in x's dtype and on its device, so that it widens nothing."""
+    return np.asarray(constant, x.dtype, like=x)
+
+
+def namespace(x: Array) -> ModuleType:
+    """Return NumPy, or CuPy for its arrays: for the few functions that NumPy does not pass on to CuPy."""
+    return sys.modules[type(x).__module__.partition(".")[0]]
+
+
+def on_host(x: Any) -> Array:
+    """Return a NumPy array, for one of NumPy's or CuPy's."""
+    return x.get() if hasattr(x, "__cuda_array_interface__") else x
 
 
 def short_repr(record_type: RecordType) -> RecordType:

@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from contextvars import copy_context
@@ -107,13 +107,23 @@ def ordered_sum(work: Callable[[Item], Result], items: Sequence[Item], threads: 
 
 
 def accumulate(total: Any, part: Any) -> Any:
-    """Return total + part, in place, for arrays or tuples of them. The first total is None."""
+    """Return total + part, in place, for arrays, or tuples or dicts of them. The first total is None."""
     if total is None:
         return part
     if isinstance(total, tuple):
         return tuple(map(accumulate, total, part))
+    if isinstance(total, dict):
+        return sums_by_key([*total.items(), *part.items()])
     total += part
     return total
+
+
+def sums_by_key(parts: Iterable[tuple[Item, Result]]) -> dict[Item, Result]:
+    """Return the sum of the parts with each key, added in place to the first."""
+    totals: dict[Item, Result] = {}
+    for key, part in parts:
+        totals[key] = accumulate(totals.get(key), part)
+    return totals
 
 
 @cache

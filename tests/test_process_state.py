@@ -99,5 +99,5 @@ def test_a_limit_of_one_thread_is_honoured_after_a_call_on_more():
         seen.clear()
         with threadpool_limits(limit):
             assert objective.compute.workers == limit
-            objective.sum(lambda chunk: seen.append(threading.current_thread()) or 0, "Threads", keep=False)
+            objective.sum(lambda chunk: seen.append(threading.current_thread()) or 0, "Threads")
     assert (len(seen), len(set(seen))) == (300, 1)

@@ -14,6 +14,7 @@ from hesscli.arrays import Array, short_repr
 from hesscli.engine.evaluation import Evaluation, loss_at
 from hesscli.engine.objective import Objective
 from hesscli.engine.operators import CurvatureOperator, Formed
+from hesscli.engine.optimised.replay import drop_kept
 from hesscli.linalg.eigenpairs import Eigenpairs
 from hesscli.linalg.stochastic import Density, estimate_density
 from hesscli.progress import Stopwatch
@@ -67,7 +68,7 @@ def spectrum_of(operator: CurvatureOperator, evaluation: Evaluation, wanted: Wan
     if wanted.density or wanted.figures:
         with watch("density"):
             density = _density(operator, curvature, wanted)
-    operator.objective.shard.drop_kept()  # each layer's block keeps forward passes of its own
+    drop_kept(operator.objective.shard)  # each layer's block keeps forward passes of its own
     if wanted.layers:
         with watch("layers"):
             flops = max(wanted.layer_flops, planner.layer_flops(operator, curvature.complete))

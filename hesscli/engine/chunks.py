@@ -1,14 +1,14 @@
-"""Sums over chunks of samples: this splits the rows, keeps forward passes and reports progress."""
+"""Sums over chunks of samples: this splits the rows, runs forward passes and reports progress."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property, partial
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from hesscli import progress, threads
-from hesscli.arrays import Array, Shape, tiles
+from hesscli.arrays import Array, Shape, matching, tiles
 from hesscli.engine.compute import MAX_ROWS, Compute
 from hesscli.engine.passes import ByNode, Trace, forward, pull_back
 from hesscli.network.graph import Graph, to_stored
@@ -37,18 +37,22 @@ class Term:
         axes = len(trace.graph.nodes[self.node].shape)
         return mask, np.moveaxis(weights.reshape((weights.shape + (1,) * axes)[:axes]), 0, -1)
 
+    @property
+    def nodes(self) -> tuple[int, ...]:
+        """The nodes that it reads."""
+        return (self.node,) if self.mask is None else (self.node, self.mask)
+
     def state(self, trace: Trace, data: Dataset) -> "TermState":
         """Return the term on the rows of a forward pass, in that pass's dtype."""
         prediction = trace.value(self.node)
-        like_prediction = partial(np.asarray, dtype=prediction.dtype, like=prediction)
         rows = None if self.output is None else data.targets[self.output]
         target = prediction if rows is None else _stored_target(rows, prediction.shape[:-1])
         if self.smoothing:
             target = target * (1 - self.smoothing) + self.smoothing / self.classes
-        mask, weights = (x if x is None else like_prediction(x) for x in self.factors(trace, data))
+        mask, weights = (x if x is None else matching(x, prediction) for x in self.factors(trace, data))
         assert mask is not None
         weight = self.scale * mask if weights is None else self.scale * weights * mask
-        return TermState(self, prediction, like_prediction(target), weight, mask, weights)
+        return TermState(self, prediction, matching(target, prediction), weight, mask, weights)
 
 
 @dataclass(frozen=True)
@@ -98,29 +102,40 @@ class Chunk:
         """Return this chunk's share of the loss, for its own trace or one from `forward_held`."""
         return np.asarray(sum(state.value(trace.value(state.term.node)) for state in self.terms))
 
-    def loss_gradients(self, trace: Trace) -> list[tuple[int, Array]]:
-        """Return each term's node and dE/da there: the initial cotangents of a gradient pass."""
-        return [(state.term.node, state.gradient(trace.value(state.term.node))) for state in self.terms]
+    def loss_gradients(self, trace: Trace | None = None) -> list[tuple[int, Array]]:
+        """Return each term's node and dE/da there, for its own pass or one from `forward_held`.
+
+        These are the initial cotangents of a gradient pass. The terms are in float64 whatever the pass is in.
+        """
+        gradients = []
+        for state in self.terms:
+            value = (trace or self.trace).value(state.term.node)
+            gradient = state.gradient(state.prediction if trace is None else value)
+            gradients.append((state.term.node, matching(gradient, value)))
+        return gradients
 
     def loss_curvature(self, tangents: ByNode) -> list[tuple[int, Array]]:
         """Return each term's node and M R(a) there: the initial cotangents of a pass for R(d)."""
         return [
-            (state.term.node, state.times_curvature(tangents[state.term.node]))
+            (node, matching(state.times_curvature(tangents[node]), tangents[node]))
             for state in self.terms
-            if state.term.node in tangents and state.times_curvature is not None
+            if (node := state.term.node) in tangents and state.times_curvature is not None
         ]
 
     @property
     def differentiated(self) -> Trace:
         """The trace, with the cotangents that second derivatives need: at weight uses and curved ops."""
-        trace = self.trace
-        if not (self._has_cotangents or self.linearised):
-            uses = trace.graph.use_steps
-            for node, cotangent in pull_back(trace, self.loss_gradients(trace), uses):
-                if isinstance(op := trace.graph.op(node), WeightUse) or op.curved:
-                    trace.states[node].cotangent = cotangent
+        if not self._has_cotangents:
+            self.find_cotangents(self.trace.graph.use_steps)
             self._has_cotangents = True
-        return trace
+        return self.trace
+
+    def find_cotangents(self, uses: frozenset[int]) -> None:
+        """Store those cotangents in the trace, from the loss back to some uses."""
+        trace = self.trace
+        for node, cotangent in () if self.linearised else pull_back(trace, self.loss_gradients(), uses):
+            if isinstance(op := trace.graph.op(node), WeightUse) or op.curved:
+                trace.states[node].cotangent = cotangent
 
 
 @dataclass(frozen=True)
@@ -152,28 +167,35 @@ class Shard:
     terms: tuple[Term, ...]
     compute: Compute = field(default_factory=Compute)
     linearised: bool = False
-    _kept: dict[tuple[int, int], Chunk] = field(default_factory=dict, init=False, repr=False)
+    origin: "Shard | None" = field(default=None, init=False, repr=False)  # see `varied`
 
     @cached_property
-    def matrices(self) -> list[Array]:
-        return [np.asarray(m.values(self.weights), self.compute.dtype) for m in self.graph.matrices]
+    def matrices(self) -> dict[int, Array]:
+        """The values of those that the graph uses."""
+        used = {op.matrix for op in map(self.graph.op, self.graph.steps) if isinstance(op, WeightUse)}
+        return {m: self.converted(self.graph.matrices[m].values(self.weights)) for m in used}
 
-    def chunk(self, rows: slice, keep: bool = False) -> Chunk:
-        """Return the forward pass on some rows. With `keep`, later calls may reuse it."""
-        key = (rows.start, rows.stop)
-        if (kept := self._kept.get(key)) is not None:
-            return kept
+    @property
+    def split(self) -> tuple[list[slice], int]:
+        """The chunks' rows, and the count of threads to run them on."""
+        return self._split(copies=1)
+
+    def varied(self, compute: Compute, linearised: bool) -> "Shard":
+        """Return the same function in other arithmetic, or linearised. The two share their first pass."""
+        other = replace(self, compute=compute, linearised=linearised)
+        vars(other)["origin"] = self.origin or self
+        return other
+
+    def converted(self, array: Array) -> Array:
+        """Return a float64 array in the dtype, and on the device, of this shard's passes."""
+        return array
+
+    def chunk(self, rows: slice) -> Chunk:
+        """Return the forward pass on some rows."""
         data = self.data.take(rows)
-        inputs = [np.asarray(to_stored(x), self.compute.dtype) for x in data.inputs]
-        trace = forward(self.graph, inputs, self.matrices)
+        trace = forward(self.graph, [self.converted(to_stored(x)) for x in data.inputs], self.matrices)
         terms = tuple(term.state(trace, data) for term in self.terms)
-        chunk = Chunk(rows, trace, terms, self.compute, self.linearised)
-        if keep and self.can_keep:
-            self._kept[key] = chunk
-        return chunk
-
-    def drop_kept(self) -> None:
-        self._kept.clear()
+        return Chunk(rows, trace, terms, self.compute, self.linearised)
 
     def map(self, work: Callable[[Chunk], Result], description: str, copies: int = 1) -> Iterator[Result]:
         """Yield each chunk's result in order. `work` holds about `copies` passes at once."""
@@ -183,12 +205,16 @@ class Shard:
                 advance(1)
                 yield result
 
-    def sum(self, work: Callable[[Chunk], Result], description: str, keep: bool = False) -> Result:
-        """Return the sum of the chunks' results, each a new array or a tuple of them."""
-        spans, workers = self._split(copies=1)
+    def sum(self, work: Callable[[Chunk], Result], description: str) -> Result:
+        """Return the sum of the chunks' results, each a new array, or a tuple or dict of them."""
+        return self.sum_rows(lambda rows: work(self.chunk(rows)), description)
+
+    def sum_rows(self, work: Callable[[slice], Result], description: str) -> Result:
+        """Return the same sum, for work that takes a chunk's rows."""
+        spans, workers = self.split
 
         def of_rows(rows: slice) -> Result:
-            result = work(self.chunk(rows, keep))
+            result = work(rows)
             advance(1)
             return result
 
@@ -207,15 +233,6 @@ class Shard:
             for start in starts:
                 chunks = threads.parallel_map(self._differentiated, spans[start : start + count], workers)
                 yield ChunkGroup(chunks, advance, workers)
-
-    @property
-    def can_keep(self) -> bool:
-        """Whether passes are kept. With far more rows than weights the matrix is formed, and few recur."""
-        rows = len(self.data)
-        return (
-            rows <= max(MAX_ROWS, 10 * self.weights.size)
-            and rows * self.graph.values_per_sample <= self.compute.kept_values
-        )
 
     def _differentiated(self, rows: slice) -> Chunk:
         chunk = self.chunk(rows)

@@ -1,10 +1,12 @@
 """How an objective's sums are computed: the arithmetic, the threads, and how the work is split."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from hesscli import threads
+from hesscli import memory, threads
+from hesscli.arrays import Array
 
 MAX_ROWS = 4096  # held at once, however narrow the network: by then Python's share of the time is small
 
@@ -17,13 +19,13 @@ class Compute:
     drivers take, were tuned by timing `make bench` on two cores of a Zen 3.
     """
 
-    dtype: type[np.floating] = np.float64  # of values, gradients and products; never of the whole matrix
+    dtype: type[np.floating] = np.float64  # of products; everything else is in float64
     threads: int | None = None  # None: as many as BLAS may use at the time of each call
     chunk_rows: int = MAX_ROWS  # the most in one chunk
     batch_values: int = 1 << 18  # 2 MB, for one op: enough to hide Python's time, and still in cache
     chunk_values: int = 1 << 20  # 8 MB, for one pass: a core's share of the last cache
     workspace_values: int = 1 << 23  # 64 MB, for all that a task holds: this bounds the memory
-    kept_values: int = 1 << 25  # 256 MB of forward passes, in all; their derivatives take as much again
+    kept_share: float = 0.25  # of the memory, for all the forward passes that the process keeps
     tile_rows: int = 384  # of a factor that is formed for BLAS: enough for a product to near its peak rate
     always_prune: bool = False  # take out dead units even where that does not pay, so that `check` tests it
 
@@ -31,3 +33,11 @@ class Compute:
     def workers(self) -> int:
         """The count of threads to use now."""
         return self.threads or threads.count()
+
+    @cached_property
+    def kept_bytes(self) -> float:
+        return self.kept_share * memory.total_bytes()
+
+    def converted(self, array: Array) -> Array:
+        """Return an array of floats in this dtype, and any other as it is."""
+        return array.astype(self.dtype, copy=False) if array.dtype.kind == "f" else array

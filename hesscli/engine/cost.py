@@ -10,7 +10,9 @@ from math import comb, prod
 import numpy as np
 
 from hesscli.engine.objective import Objective
+from hesscli.engine.optimised.replay import fast_shard
 from hesscli.engine.ties import untied_size
+from hesscli.network.graph import Graph
 
 _PER_VALUE = 25  # one elementwise pass over one value
 _PER_EXPONENTIAL = 175  # on top of that, where an op or a loss takes an exponential or the like
@@ -26,16 +28,17 @@ def forward_cost(objective: Objective, rows: int) -> float:
     """Return the cost of the loss on so many rows, at one of a batch of shifted weights."""
     shard, graph = objective.shard, objective.shard.graph
     weights_read = sum(len(uses) * shard.matrices[matrix].size for matrix, uses in graph.uses.items())
-    per_row = _pass_cost(objective) + _exponentials_cost(objective, graph.steps)
+    per_row = _pass_cost(graph) + _exponentials_cost(objective, graph.steps)
     return rows * per_row + _PER_VALUE * (objective.size + weights_read) + _PER_CALL / 10 * len(graph.steps)
 
 
 def hvp_cost(objective: Objective) -> float:
     """Return the cost of one Hessian-vector product within an iteration."""
-    shard = objective.shard
-    passes = _PASSES_PER_HVP * (1.0 if shard.can_keep else 1.5)  # or each repeats the first passes
+    shard = fast_shard(objective.shard)
+    passes = _PASSES_PER_HVP * (1.0 if shard.fits else 1.5)  # or each repeats the first passes
     overhead = 10 * _PER_CALL * len(shard.graph.steps) + _PER_WEIGHT * objective.size
-    return passes * len(objective.data) * _pass_cost(objective) + overhead
+    speed = np.dtype(np.float64).itemsize / np.dtype(objective.compute.dtype).itemsize
+    return passes * len(objective.data) * _pass_cost(shard.graph) / speed + overhead
 
 
 def hessian_cost(objective: Objective) -> float:
@@ -46,7 +49,7 @@ def hessian_cost(objective: Objective) -> float:
         use = graph.use(first)
         reused = bool(others) or prod(use.positions) > 1
         tangents += use.groups * use.units * (use.rows if reused else 1)
-    return (rows + 100) * size**2 + tangents * _PASSES_PER_HVP / 4 * rows * _pass_cost(objective)
+    return (rows + 100) * size**2 + tangents * _PASSES_PER_HVP / 4 * rows * _pass_cost(graph)
 
 
 def four_pass_cost(objective: Objective, rows: int) -> float:
@@ -63,9 +66,8 @@ def four_pass_cost(objective: Objective, rows: int) -> float:
     return cost
 
 
-def _pass_cost(objective: Objective) -> int:
+def _pass_cost(graph: Graph) -> int:
     """Return the cost of one row's pass through the graph, given each op's derivatives."""
-    graph = objective.shard.graph
     return graph.products_per_sample + _PER_VALUE * graph.values_per_sample
 
 

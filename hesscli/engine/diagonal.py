@@ -7,14 +7,16 @@ D_j = d2E/da_j^2 is a quadratic form in the tangents due to unit j, so it needs 
 Where the loss reads few values, its term comes for all the units at once from two backward passes for each.
 """
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from hesscli.arrays import Array, tiles
 from hesscli.engine.channelwise import ChannelwisePrefix, channelwise_prefix
-from hesscli.engine.chunks import Chunk
+from hesscli.engine.chunks import Chunk, Shard
 from hesscli.engine.objective import Objective, require_finite
+from hesscli.engine.optimised.replay import fast_shard
 from hesscli.engine.passes import pull_back, push_forward
 
 
@@ -23,23 +25,32 @@ def exact_diagonal(objective: Objective) -> tuple[Array, Array]:
 
     The other entries hold only the weight penalty's share.
     """
-    shard, graph = objective.shard, objective.shard.graph
+    graph = objective.shard.graph
     known = np.ones(objective.size, bool)
     for matrix in graph.uses.keys() - set(graph.dense_matrices()):
         positions = graph.positions[matrix]
         known[positions[positions >= 0]] = False
-    prefixes = [channelwise_prefix(shard, graph.uses[matrix][0]) for matrix in graph.dense_matrices()]
-    scored = [term.node for term in shard.terms]
-    outputs = sum(map(graph.size, scored))
-    wide = frozenset(p.use for p in prefixes if p.units > 2 * outputs and p.next_linear not in scored)
-    diagonal = objective.sum(partial(_diagonal, objective.size, prefixes, wide), "Diagonal")
-    diagonal += objective.network.penalty.curvature
+    diagonal = objective.total(_of_dense_layers) + objective.network.penalty.curvature
     require_finite(diagonal, "Hessian")
     return diagonal, known
 
 
+def _of_dense_layers(shard: Shard) -> Array:
+    uses = [shard.graph.uses[matrix][0] for matrix in shard.graph.dense_matrices()]
+    if not uses:
+        return np.zeros(shard.weights.size)
+    fast = fast_shard(shard.varied(replace(shard.compute, dtype=np.float64), shard.linearised))
+    prefixes = [channelwise_prefix(fast, use) for use in uses]
+    scored = [term.node for term in shard.terms]
+    outputs = sum(map(shard.graph.size, scored))
+    wide = frozenset(p.use for p in prefixes if p.units > 2 * outputs and p.next_linear not in scored)
+    work = partial(_diagonal, shard.weights.size, prefixes, wide)
+    return fast.sum_rows(lambda rows: work(fast.whole_chunk(rows)), "Diagonal")
+
+
 def _diagonal(size: int, prefixes: list[ChannelwisePrefix], wide: frozenset[int], chunk: Chunk) -> Array:
     graph, diagonal = chunk.trace.graph, np.zeros(size)
+    chunk.find_cotangents(frozenset(prefix.use for prefix in prefixes))
     from_outputs = _loss_terms_backward(chunk, wide)
     for prefix in prefixes:
         use = graph.use(prefix.use)
@@ -68,7 +79,7 @@ def _loss_terms_backward(chunk: Chunk, uses: frozenset[int]) -> dict[int, Array]
 
 def _forward_terms(chunk: Chunk, prefix: ChannelwisePrefix, with_loss: bool) -> Array:
     """Return D as (units, N), from the curved ops, and from the loss if asked."""
-    trace = chunk.differentiated
+    trace = chunk.trace
     graph, second = trace.graph, np.zeros((prefix.units, len(chunk)))
     joint = prefix.unit_tangents(trace)
     if (curvature := prefix.curvature(trace, joint)) is not None:

@@ -1,20 +1,22 @@
 """The loss, its gradient, the accuracy and the predictions at the saved weights."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from hesscli.arrays import Array
+from hesscli.arrays import Array, on_host
 from hesscli.engine.chunks import Chunk, Shard, TermState
 from hesscli.engine.objective import Objective, require_finite
+from hesscli.engine.optimised.replay import direct_shard
 from hesscli.engine.passes import Trace, cotangent_terms, pull_back
 from hesscli.errors import InputError
 from hesscli.network.graph import Network, from_stored
 from hesscli.network.layout import Layout
 from hesscli.network.loss_choice import final_activation
+from hesscli.network.ops.base import sum_present
 from hesscli.network.records import Dataset
 
 # Saliencies, Newton steps and the evidence multiply up to six such sizes, and a float ends at 1e308.
@@ -39,8 +41,7 @@ def evaluate(objective: Objective) -> Evaluation:
     """Return the loss, its gradient (W,) and the accuracies, from one pass. Refuse any that overflows."""
     network = objective.network
     thresholds = _classifiers(objective)
-    work = partial(_loss_gradient_and_hits, objective.size, thresholds)
-    loss, gradient, counts = objective.sum(work, "Loss and gradient", keep=False)
+    gradient, loss, counts = objective.total(_gradient_and, partial(_loss_and_hits, thresholds))
     signs = np.sign(network.weights)
     penalty = float(network.penalty.value(network.weights, signs))
     gradient += network.penalty.gradient(network.weights, signs)
@@ -59,19 +60,38 @@ def evaluate(objective: Objective) -> Evaluation:
 def loss_at(objective: Objective, weights: Array) -> float:
     """Return the true loss there, with no op held on its branch. It may be infinite or NaN."""
     penalty = objective.network.penalty.value(weights, np.sign(weights))
-    loss = objective.at(weights).sum(lambda chunk: chunk.loss(chunk.trace), "Loss", keep=False)
+    loss = objective.at(weights).total(_sum_of_terms, _loss)
     return float(loss + penalty)
 
 
 def loss_floor(objective: Objective) -> float:
     """Return the part of the loss that perfect predictions would leave, with the frozen weights' penalty."""
-    return float(objective.sum(_floor, "Loss")) + objective.network.penalty.constant
+    return float(objective.total(_sum_of_terms, _floor)) + objective.network.penalty.constant
 
 
-def _floor(chunk: Chunk) -> Array:
-    states = [state for state in chunk.terms if state.term.output is not None]
+def _gradient_and(shard: Shard, work: Callable[[Chunk], tuple[Array, ...]]) -> tuple[Array, ...]:
+    """Return the gradient (W,), and the sums of `work` on the same passes."""
+    direct, gradient = direct_shard(shard), np.zeros(shard.weights.size)
+    sums = direct.differentiate(work)
+    for matrix, term in direct.gradient_terms().items():
+        direct.graph.matrices[matrix].add_into(gradient, on_host(term))
+    return gradient, *map(on_host, sums)
+
+
+def _sum_of_terms(shard: Shard, work: Callable[[Sequence[TermState]], Array]) -> Array:
+    """Return the sum of `work` on each chunk's loss terms, which need no new pass where a record was kept."""
+    direct = direct_shard(shard)
+    return on_host(direct.sum_rows(lambda rows: work(direct.term_states(rows)), "Loss"))
+
+
+def _loss(terms: Sequence[TermState]) -> Array:
+    return sum_present([state.value(state.prediction) for state in terms])
+
+
+def _floor(terms: Sequence[TermState]) -> Array:
+    states = [state for state in terms if state.term.output is not None]
     best = [replace(state, prediction=state.term.formula.best_prediction(state.target)) for state in states]
-    return np.asarray(sum(state.value(state.prediction) for state in best))
+    return _loss(best)
 
 
 def add_gradient(gradient: Array, trace: Trace, initial: Sequence[tuple[int, Array]]) -> None:
@@ -105,14 +125,10 @@ def _classifiers(objective: Objective) -> dict[int, float | None]:
     return found
 
 
-def _loss_gradient_and_hits(
-    size: int, thresholds: dict[int, float | None], chunk: Chunk
-) -> tuple[Array, ...]:
-    gradient = np.zeros(size, chunk.compute.dtype)
-    add_gradient(gradient, chunk.trace, chunk.loss_gradients(chunk.trace))
+def _loss_and_hits(thresholds: dict[int, float | None], chunk: Chunk) -> tuple[Array, ...]:
     by_output = {state.term.output: state for state in chunk.terms}
     hits = [_hits(by_output[output], threshold) for output, threshold in thresholds.items()]
-    return chunk.loss(chunk.trace), gradient, np.array(hits)
+    return _loss(chunk.terms), np.array(hits)
 
 
 def _hits(state: TermState, threshold: float | None) -> Array:

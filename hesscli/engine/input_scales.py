@@ -4,13 +4,15 @@ H_ij / (s_i s_j) does not change when an input column is rescaled and its weight
 congruent to H, so its eigenvalues have the same signs. Whatever must be told from round-off is judged there.
 """
 
+from dataclasses import replace
 from functools import partial
+from math import prod
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from hesscli.arrays import Array
-from hesscli.engine.chunks import Chunk
+from hesscli.engine.chunks import Chunk, Shard
 from hesscli.engine.passes import pull_back
 from hesscli.engine.terms import row_weights
 from hesscli.network.graph import Graph
@@ -21,6 +23,8 @@ if TYPE_CHECKING:
     from hesscli.engine.objective import Objective
 
 _RANGE = (1e-100, 1e100)  # keeps s_i s_j within a float
+# A scale need only be right to a small factor. These take about a tenth of a second.
+_ENOUGH_VALUES, _MIN_ROWS = 1 << 24, 8
 _USUAL_GAIN = 100  # of a unit's curvature over the loss's own. Networks with targets near 1 stay within it.
 
 
@@ -37,13 +41,23 @@ def input_scales(objective: "Objective") -> Array:
     shard = objective.shard
     rng = np.random.default_rng(0)
     probes = [rng.standard_normal((*shard.graph.nodes[term.node].shape, 1)) for term in shard.terms]
-    squares, counts, gains = objective.sum(partial(_sums, objective.size, probes), "Input scales")
+    squares, counts, gains = objective.total(_sums_on_enough_rows, probes)
     loss_weight = sum(abs(term.scale) * term.total for term in shard.terms) or 1.0
     with np.errstate(over="ignore"):
         squares = np.divide(squares, counts, out=np.ones(objective.size), where=squares > 0)
         squares = np.maximum(squares, _reads_hidden_unit(shard.graph, objective.size))
         squares *= np.fmax(np.abs(gains) / (_USUAL_GAIN * loss_weight), 1)
         return np.sqrt(squares + objective.network.penalty.curvature / loss_weight).clip(*_RANGE)
+
+
+def _sums_on_enough_rows(shard: Shard, probes: list[Array]) -> Array:
+    """Return `_sums` as if on all the rows. Where each has many positions, some stand for all."""
+    graph, rows = shard.graph, len(shard.data)
+    positions = max((prod(graph.use(step).positions) for step in graph.use_steps), default=1)
+    spacing = max(1, min(positions, rows // _MIN_ROWS, rows * graph.values_per_sample // _ENOUGH_VALUES))
+    if spacing > 1 and not shard.data.sample_weights:
+        shard = replace(shard, data=shard.data.take(slice(None, None, spacing)))
+    return shard.sum(partial(_sums, shard.weights.size, probes), "Input scales") * (rows / len(shard.data))
 
 
 def _sums(size: int, probes: list[Array], chunk: Chunk) -> Array:

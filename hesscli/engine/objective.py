@@ -46,10 +46,15 @@ class Objective:
     def at(self, weights: Array) -> "Objective":
         return replace(self, network=replace(self.network, weights=weights))
 
-    def in_float64(self) -> "Objective":
-        """Return the same function for the exact matrix and the differences, which need every digit."""
-        compute = replace(self.compute, dtype=np.float64)
-        return self if compute == self.compute else replace(self, compute=compute)
+    def varied(self, *, linearised: bool | None = None, **compute: Any) -> "Objective":
+        """Return the same function, linearised or with some fields of `compute` changed.
+
+        Unlike a copy from `replace`, it shares the first forward pass with this one.
+        """
+        linearised = self.linearised if linearised is None else linearised
+        other = replace(self, compute=replace(self.compute, **compute), linearised=linearised)
+        vars(other)["shard"] = self.shard.varied(other.compute, linearised)
+        return other
 
     def without_penalties(self) -> "Objective":
         nothing = WeightPenalty(np.zeros(self.size), np.zeros(self.size))
@@ -69,9 +74,9 @@ class Objective:
         with np.errstate(all="ignore"):
             return job(self.shard, *arguments)
 
-    def sum(self, work: Callable[[Chunk], Result], description: str, keep: bool = True) -> Result:
-        """Return the `total` of `work` on each chunk. With `keep`, later sums reuse the forward passes."""
-        return self.total(Shard.sum, work, description, keep)
+    def sum(self, work: Callable[[Chunk], Result], description: str) -> Result:
+        """Return the `total` of `work` on each chunk, in float64 on the graph as it was read."""
+        return self.total(Shard.sum, work, description)
 
     @cached_property
     def scales(self) -> Array:
@@ -94,9 +99,7 @@ class Objective:
         rows = Shard(network.graph, network.weights, self.data, (), self.compute, self.linearised)
         terms = [loss_term(rows, i, loss, network.outputs[i].mask) for i, loss in self.chosen_losses.items()]
         terms += activity_terms(network, len(self.data))
-        graph = network.graph.pruned(
-            node for term in terms for node in (term.node, term.mask) if node is not None
-        )
+        graph = network.graph.pruned(node for term in terms for node in term.nodes)
         return replace(rows, graph=graph, terms=tuple(terms))
 
 

@@ -6,7 +6,6 @@ quicker way than products.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -116,7 +115,7 @@ class GaussNewton(Hessian):
     title, is_hessian = "Gauss-Newton matrix", False
 
     def __init__(self, objective: Objective) -> None:
-        super().__init__(replace(objective, linearised=True))
+        super().__init__(objective.varied(linearised=True))
 
 
 class FromCallable(CurvatureOperator):

@@ -15,6 +15,7 @@ from hesscli.network.ops.linear import Slice
 from hesscli.network.ops.weights import Affine, WeightUse
 
 ByNode = Mapping[int, Array]
+ByMatrix = dict[int, Array]
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,13 +29,21 @@ class Trace:
         return self.states[node].output
 
 
-def forward(graph: Graph, inputs: Sequence[Array], matrices: Sequence[Array]) -> Trace:
-    """Return every node's value, for inputs (C, positions..., N) and matrices (I, G, J), in their dtype."""
+def forward(
+    graph: Graph,
+    inputs: Sequence[Array],
+    matrices: Sequence[Array] | ByMatrix,
+    branches: ByNode | None = None,
+) -> Trace:
+    """Return every node's value, for inputs (C, positions..., N) and matrices (I, G, J), in their dtype.
+
+    The ops are held on the `branches` of an earlier pass, if those are given.
+    """
     states = {node: OpState((), output=x) for node, x in zip(graph.inputs, inputs, strict=True)}
     for step in graph.steps:
         op = graph.op(step)
         state = states[step] = OpState([states[source].output for source in graph.nodes[step].inputs])
-        state.branch = op.branch(state.inputs)
+        state.branch = op.branch(state.inputs) if branches is None else branches.get(step)
         if isinstance(op, WeightUse):
             state.matrix = matrices[op.matrix]
         state.output = op.forward(state)
@@ -123,6 +132,15 @@ def cotangent_terms(
         if step in uses:
             use = trace.graph.use(step)
             yield use.matrix, use.weight_gradient(trace.states[step].inputs, cotangent)
+
+
+def cross_terms(trace: Trace, tangents: ByNode, uses: frozenset[int]) -> Iterator[tuple[int, Array]]:
+    """Yield (matrix, R(z) d^T as (T, I, G, J)) at each of some uses."""
+    for step in sorted(uses):
+        use, cotangent = trace.graph.use(step), trace.states[step].cotangent
+        incoming = [tangents.get(source) for source in trace.graph.nodes[step].inputs]
+        if isinstance(use, Affine) and cotangent is not None and any(t is not None for t in incoming):
+            yield use.matrix, use.weight_gradient(incoming, cotangent, with_bias=False)
 
 
 class _Totals:

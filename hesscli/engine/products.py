@@ -7,56 +7,78 @@ With d = 0, as on a linearised objective, what is left is the Gauss-Newton produ
 
 from collections.abc import Iterator
 from functools import partial
-from itertools import chain
 
 import numpy as np
 
-from hesscli.arrays import Array, tiles
-from hesscli.engine.chunks import Chunk
+from hesscli import threads
+from hesscli.arrays import Array, on_host, tiles
+from hesscli.engine.chunks import Chunk, Shard
 from hesscli.engine.objective import Objective, require_finite
-from hesscli.engine.passes import ByNode, Trace, cotangent_terms, pull_back, push_forward
-from hesscli.network.ops.weights import Affine
+from hesscli.engine.optimised.matrices import FoldedMatrix
+from hesscli.engine.optimised.replay import FastShard, fast_shard
+from hesscli.engine.passes import ByMatrix, cotangent_terms, cross_terms, pull_back
 
 
 def hessian_product(objective: Objective, directions: Array) -> Array:
     """Return H v for directions (W,) or (T, W), in the objective's dtype. The forward pass is kept."""
     stacked = np.atleast_2d(np.asarray(directions, objective.compute.dtype))
-    # One size of chunk whatever the count of directions, so that the kept passes serve every call.
-    products = objective.sum(partial(_products, stacked), "Hessian products")
-    products += objective.network.penalty.curvature * stacked
+    products = objective.total(_products, stacked)
+    if objective.network.penalty.is_curved:
+        products += objective.network.penalty.curvature * stacked
     require_finite(products, "Hessian")
     return products.reshape(directions.shape)
 
 
-def cross_terms(trace: Trace, tangents: ByNode, uses: frozenset[int]) -> Iterator[tuple[int, Array]]:
-    """Yield (matrix, R(z) d^T as (T, I, G, J)) at each of some uses."""
-    for step in sorted(uses):
-        use, cotangent = trace.graph.use(step), trace.states[step].cotangent
-        incoming = [tangents.get(source) for source in trace.graph.nodes[step].inputs]
-        if isinstance(use, Affine) and cotangent is not None and any(t is not None for t in incoming):
-            yield use.matrix, use.weight_gradient(incoming, cotangent, with_bias=False)
+def _products(shard: Shard, directions: Array) -> Array:
+    fast = fast_shard(shard)
+    directions = fast.converted(directions)
+    products = np.zeros_like(directions)
+    # The matrices' tangents, and each thread's sums, are held for this many directions at once.
+    values = sum(fast.matrices[matrix].size for matrix in fast.graph.uses)
+    for some in tiles(0, len(directions), 8 * shard.compute.workspace_values // max(values, 1)):
+        _add_products(products[some], fast, directions[some])
+    return on_host(products)
 
 
-def _products(directions: Array, chunk: Chunk) -> Array:
-    products = np.zeros(directions.shape, directions.dtype)
-    values = max(len(chunk) * chunk.trace.graph.values_per_sample, directions.shape[1])
-    for some in tiles(0, len(directions), chunk.compute.workspace_values // values):
-        _add_products(products[some], chunk, directions[some])
-    return products
-
-
-def _add_products(products: Array, chunk: Chunk, directions: Array) -> None:
-    trace = chunk.differentiated
-    graph = trace.graph
-    along = {matrix: graph.matrices[matrix].tangent(directions) for matrix in graph.uses}
+def _add_products(products: Array, shard: FastShard, directions: Array) -> None:
+    matrices, direct = shard.graph.matrices, shard.direct
+    for matrix in () if shard.linearised else direct.graph.uses:
+        folded = direct.graph.matrices[matrix]
+        if isinstance(folded, FoldedMatrix) and folded.gain and matrix in direct.gradient_terms():
+            folded.add_second_order(products, direct.gradient_terms()[matrix], directions)
+    along = {matrix: matrices[matrix].tangent(directions) for matrix in shard.graph.uses}
     along = {matrix: direction for matrix, direction in along.items() if direction.any()}
-    initial = {
-        step: graph.use(step).apply(direction, trace.states[step].inputs)
-        for matrix, direction in along.items()
-        for step in graph.uses[matrix]
-    }
-    tangents = push_forward(trace, initial)
-    uses = graph.use_steps
-    backward = pull_back(trace, chunk.loss_curvature(tangents), uses, tangents, along)
-    for matrix, term in chain(cotangent_terms(trace, backward, uses), cross_terms(trace, tangents, uses)):
-        graph.matrices[matrix].add_into(products, term)
+    for matrix, term in shard.sum(partial(_chunk_terms, along, len(directions)), "Hessian products").items():
+        matrices[matrix].add_into(products, term)
+
+
+def _chunk_terms(along: ByMatrix, count: int, chunk: Chunk) -> ByMatrix:
+    """Return a chunk's share of H v by matrix, for the matrices' tangents along `count` directions."""
+    at_once = chunk.compute.workspace_values // (len(chunk) * chunk.trace.graph.values_per_sample)
+    parts = [
+        threads.sums_by_key(_terms({matrix: tangent[some] for matrix, tangent in along.items()}, chunk))
+        for some in tiles(0, count, at_once)
+    ]
+    return parts[0] if len(parts) == 1 else {m: np.concatenate([part[m] for part in parts]) for m in parts[0]}
+
+
+def _terms(along: ByMatrix, chunk: Chunk) -> Iterator[tuple[int, Array]]:
+    """Yield (matrix, term). R(z) d^T is taken on the way forward, while R(z) is in the cache."""
+    trace, graph = chunk.differentiated, chunk.trace.graph
+    uses, scored, tangents = graph.use_steps, {state.term.node for state in chunk.terms}, dict[int, Array]()
+    for step, finished in graph.tangent_order:
+        op, state = graph.op(step), trace.states[step]
+        incoming = [tangents.get(source) for source in graph.nodes[step].inputs]
+        if any(tangent is not None for tangent in incoming):
+            tangents[step] = op.tangent(state, incoming)
+        if step in uses:
+            yield from cross_terms(trace, tangents, frozenset([step]))
+            if (use := graph.use(step)).matrix in along:
+                own = use.apply(along[use.matrix], state.inputs)
+                tangents[step] = np.add(own, tangents[step], out=own) if step in tangents else own
+        for node in finished:
+            if node not in scored:
+                tangents.pop(node, None)
+    yield from cotangent_terms(
+        trace, pull_back(trace, chunk.loss_curvature(tangents), uses, tangents, along), uses
+    )

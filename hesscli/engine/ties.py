@@ -24,7 +24,7 @@ def untied(shard: Shard) -> tuple[Shard, Indices]:
     graph = shard.graph
     if not graph.tied:
         return shard, np.arange(shard.weights.size)
-    matrices, stop = [WeightMatrix(None, values) for values in shard.matrices], 0
+    matrices, stop = list(graph.matrices), 0
     for index, positions in graph.positions.items():
         matrices[index] = WeightMatrix(
             np.arange(stop, stop := stop + positions.size).reshape(positions.shape)

@@ -4,7 +4,7 @@ No derivative subtracts nearly equal numbers (1 - tanh^2, s(1 - s)), so a satura
 At a kink the derivative is the one that TensorFlow gives.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from math import pi, sqrt
 from typing import NamedTuple
@@ -12,16 +12,30 @@ from typing import NamedTuple
 import numpy as np
 
 from hesscli.arrays import Array
-from hesscli.network.ops.base import Elementwise, pickled_as_call
+from hesscli.network.ops.base import Elementwise, pickled_as_call, sum_present
 
 Function = Callable[[Array], Array]
 
-_LARGEST_EXPONENT = 700.0  # exp overflows a little above
 _FLAT_BEYOND = 40.0  # the normal density has underflowed there
 
 
+def _below_overflow(x: Array) -> Array:
+    """Return x, capped a little below where its exponential would overflow."""
+    return np.minimum(x, 80.0 if x.dtype == np.float32 else 700.0)
+
+
+def _by_branch(values: Sequence[float], branch: Array, x: Array) -> Array:
+    """Return values[branch] in x's dtype, or as Booleans. A few comparisons are quicker than a gather."""
+    terms = [
+        branch == index if value == 1 else (branch == index) * x.dtype.type(value)
+        for index, value in enumerate(values)
+        if value
+    ]
+    return sum_present(terms) if terms else np.zeros_like(branch, bool)
+
+
 def sigmoid(x: Array) -> Array:
-    return 1 / (1 + np.exp(np.minimum(-x, _LARGEST_EXPONENT)))
+    return 1 / (1 + np.exp(_below_overflow(-x)))
 
 
 def sigmoid_derivative(x: Array) -> Array:
@@ -63,19 +77,18 @@ class Line(NamedTuple):
 @pickled_as_call
 def piecewise_linear(name: str, slope: float, offset: float, *lines: Line) -> Elementwise:
     """Return the function made of a leftmost line, then the others in order of their starts."""
-    slopes = np.array([slope, *(line.slope for line in lines)], np.float64)
-    offsets = np.array([offset, *(line.offset for line in lines)], np.float64)
+    slopes, offsets = [slope, *(line.slope for line in lines)], [offset, *(line.offset for line in lines)]
 
     def find_branch(x: Array) -> Array:
-        branch = np.zeros(x.shape, np.int8)
+        branch = np.zeros_like(x, np.int8)
         for line in lines:
             branch += x >= line.start if line.closed else x > line.start
         return branch
 
     return Elementwise(
         name,
-        lambda x, branch: x * slopes[branch] + offsets[branch],
-        lambda _, branch: slopes[branch],
+        lambda x, branch: x * _by_branch(slopes, branch, x) + _by_branch(offsets, branch, x),
+        lambda x, branch: _by_branch(slopes, branch, x),
         find_branch=find_branch,
     )
 
@@ -104,17 +117,20 @@ def power(exponent: float) -> Elementwise:
 @pickled_as_call
 def _exponential_linear(name: str, below: float, at_zero: float | None, above: float) -> Elementwise:
     """Return below * (e^x - 1) for x < 0, and above * x for x > 0. At 0, a line of its own or the curve."""
-    slopes = np.array([at_zero or 0.0, above, 0.0])  # by the sign of x
+    curve, slopes = [below], [0, at_zero or 0, above]  # by branch: the curve, zero, and the line
 
-    def second_derivative(x: Array, sign: Array) -> Array:
-        return np.exp(np.minimum(x, _LARGEST_EXPONENT)) * (below * (sign < 0))
+    def second_derivative(x: Array, branch: Array) -> Array:
+        return np.exp(_below_overflow(x)) * _by_branch(curve, branch, x)
+
+    def value(x: Array, branch: Array) -> Array:
+        return np.expm1(_below_overflow(x)) * _by_branch(curve, branch, x) + x * _by_branch(slopes, branch, x)
 
     return Elementwise(
         name,
-        lambda x, sign: np.expm1(np.minimum(x, _LARGEST_EXPONENT)) * (below * (sign < 0)) + x * slopes[sign],
-        lambda x, sign: second_derivative(x, sign) + slopes[sign],
+        value,
+        lambda x, branch: second_derivative(x, branch) + _by_branch(slopes, branch, x),
         second_derivative,
-        lambda x: (x > 0).astype(np.int8) - (x <= 0 if at_zero is None else x < 0),
+        lambda x: (x > 0).astype(np.int8) + (x > 0 if at_zero is None else x >= 0),
     )
 
 
@@ -122,7 +138,7 @@ def _times_x(name: str, gate: Elementwise) -> Elementwise:
     """Return f = x g, so f' = g + x g' and f'' = 2 g' + x g''."""
 
     def second_derivative(x: Array, branch: Array) -> Array:
-        return 2 * gate.derivative(x, branch) + (
+        return x.dtype.type(2) * gate.derivative(x, branch) + (
             0 if gate.second_derivative is None else x * gate.second_derivative(x, branch)
         )
 
@@ -196,7 +212,7 @@ def _table(*functions: Elementwise) -> dict[str, Elementwise]:
     return {function.name: _named(function.name) for function in functions}
 
 
-SQUARE = smooth("square", np.square, lambda x: 2 * x, lambda x: np.full(x.shape, 2.0))
+SQUARE = smooth("square", np.square, lambda x: 2 * x, lambda x: np.full_like(x, 2))
 TANH = smooth("tanh", np.tanh, tanh_derivative, _tanh_second_derivative)
 SIGMOID = smooth("sigmoid", sigmoid, sigmoid_derivative, _sigmoid_second_derivative)
 ONE_MINUS_SIGMOID = smooth(
@@ -205,9 +221,7 @@ ONE_MINUS_SIGMOID = smooth(
     lambda x: -sigmoid_derivative(x),
     lambda x: -_sigmoid_second_derivative(x),
 )
-RELU = Elementwise(
-    "relu", lambda x, on: x * on, lambda _, on: on.astype(np.float64), find_branch=lambda x: x > 0
-)
+RELU = Elementwise("relu", lambda x, on: x * on, lambda _, on: on, find_branch=lambda x: x > 0)
 HARD_SIGMOID = piecewise_linear("hard_sigmoid", 0, 0, Line(-3, 1 / 6, 0.5), Line(3, 0, 1, closed=True))
 
 
@@ -267,7 +281,7 @@ ACTIVATIONS = _table(
         "sparse_plus",
         lambda x, branch: np.square((x + 1) * (branch == 1)) / 4 + x * (branch == 2),
         lambda x, branch: (x + 1) * (branch == 1) / 2 + (branch == 2),
-        lambda _, branch: (branch == 1) / 2,
+        lambda x, branch: _by_branch([0, 0.5], branch, x),
         lambda x: (x > -1).astype(np.int8) + (x >= 1),
     ),
 )

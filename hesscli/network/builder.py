@@ -23,6 +23,7 @@ from hesscli.network.ops.bilinear import Contract, Multiply
 from hesscli.network.ops.selection import Fixed, Max, TokenIds, for_each_sample
 from hesscli.network.ops.softmax import LogSoftmax, Softmax
 from hesscli.network.ops.weights import Affine, Lookup
+from hesscli.network.ops.windows import Sliding, Windows, spans
 from hesscli.network.tensor import ShapeError, Tensor, common_shape, in_order, stored_constant, stored_order
 
 # A tiny file can ask for any size, so the graph is checked as it grows.
@@ -238,18 +239,28 @@ class Builder:
         x = self.arranged(x)
         return self._emit(linear.AlongAxis(matrix, x.stored_axis(axis)), [x], x.resized([axis], len(matrix)))
 
-    def windows(self, x: Tensor, size: Shape, strides: Shape, dilation: Shape) -> Tensor:
-        """Return (taps, *placements, C) from (*positions, C). `fold` then gives patches."""
+    def windows(
+        self,
+        x: Tensor,
+        size: Shape,
+        strides: Shape,
+        dilation: Shape,
+        margins: Sequence[Sequence[int]] = (),
+        lowest_margins: bool = False,
+    ) -> Tensor:
+        """Return (taps, *placements, C) from (*positions, C) and its margins. `fold` then gives patches."""
         if len(x.shape) != len(size) + 1:
             raise ShapeError(f"a window of {size} cannot slide over shape {x.shape}")
-        extents = spans(size, dilation)
-        if any(extent > length for extent, length in zip(extents, x.shape, strict=False)):
-            raise ShapeError(f"its window of {extents} is larger than its input of {x.shape[:-1]}")
+        padding = tuple((before, after) for before, after in margins) or ((0, 0),) * len(size)
+        sliding = Sliding(x.shape[:-1], tuple(size), tuple(strides), tuple(dilation), padding)
+        if min(sliding.placements) < 1:
+            extents, lengths = spans(size, dilation), sliding.padded_lengths
+            raise ShapeError(f"its window of {extents} is larger than its input of {lengths}")
         self._ops += prod(size)  # each tap is a slice of its own
         require_few_ops(self._ops)
-        x = self.arranged(x)
-        op = linear.Windows(x.stored, size, strides, dilation)
-        return self._emit(op, [x], (prod(size), *op.placements, x.shape[-1]))
+        self._count_values((*sliding.padded_lengths, x.shape[-1]))
+        shape = (prod(size), *sliding.placements, x.shape[-1])
+        return self._emit(Windows(sliding, lowest_margins), [self.arranged(x)], shape)
 
     def _with_rank(self, x: Tensor, rank: int) -> Tensor:
         return self.reshape(x, (1,) * (rank - len(x.shape)) + x.shape)
@@ -278,25 +289,23 @@ class Builder:
 
     def _add_node(self, op: Op | None, sources: tuple[int, ...], shape: Shape, order: Shape) -> Tensor:
         self._ops += 1
-        self._values_per_sample += prod(shape)
         require_few_ops(self._ops)
-        if self._values_per_sample > MAX_VALUES:
-            raise LimitError(f"one row would need more than {MAX_VALUES:,} values, at shape {shape}")
+        self._count_values(shape)
         if min(shape, default=1) < 1:
             raise ShapeError(f"it would give an empty result, of shape {shape}")
         self.tensors.append(made := Tensor(len(self.nodes), shape, order))
         self.nodes.append(Node(op, sources, made.stored, self.layer))
         return made
 
+    def _count_values(self, shape: Shape) -> None:
+        self._values_per_sample += prod(shape)
+        if self._values_per_sample > MAX_VALUES:
+            raise LimitError(f"one row would need more than {MAX_VALUES:,} values, at shape {shape}")
+
 
 def require_few_ops(count: int) -> None:
     if count > MAX_OPS:
         raise LimitError(f"unrolled, the model has more than {MAX_OPS:,} ops; use shorter sequences")
-
-
-def spans(size: Shape, dilation: Shape) -> Shape:
-    """Return the lengths that a dilated window covers."""
-    return tuple(gap * (width - 1) + 1 for width, gap in zip(size, dilation, strict=True))
 
 
 def _slice_of(x: Tensor, axis: int, part: slice) -> tuple[linear.Slice, Shape]:

@@ -5,13 +5,11 @@ from functools import partial
 from math import prod
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from hesscli.arrays import Indices, Shape
-from hesscli.network.builder import Builder, require_few_ops
+from hesscli.network.builder import Builder
+from hesscli.network.ops.windows import Windows
 from hesscli.network.tensor import ShapeError, Tensor
-
-_NEVER_LARGEST = -1e300  # finite, because the winner is picked by multiplying with zeros and a one
 
 
 def sizes_along(x: Tensor, axes: Sequence[int]) -> Shape:
@@ -79,9 +77,8 @@ def convolve(
     if 1 < groups < x.shape[-1]:  # the builder's groups interleave
         runs = builder.reshape(x, (*x.shape[:-1], groups, x.shape[-1] // groups))
         x = builder.reshape(builder.transpose(runs, [*range(rank), rank + 1, rank]), x.shape)
-    x = pad(builder, x, margins)
-    if max(*size, *strides) > 1:
-        x = builder.fold(builder.windows(x, size, strides, dilation))
+    if max(*size, *strides) > 1 or max(map(max, margins)) > 0:
+        x = builder.fold(builder.windows(x, size, strides, dilation, margins))
     return builder.affine(builder.weights(kernel.reshape(-1, kernel.shape[-1]), bias=bias, groups=groups), x)
 
 
@@ -89,17 +86,14 @@ def pool(
     builder: Builder, x: Tensor, size: Shape, strides: Shape, margins: Sequence[Sequence[int]], largest: bool
 ) -> Tensor:
     """Return each window's maximum, or else its mean, for (*positions, C). The margins take no part."""
-    rank, padded = len(size), pad(builder, x, margins)
-    require_few_ops(prod(size))  # before an array of that size is made
-    inside = np.pad(np.ones(x.shape[:-1]), margins)
+    windows = builder.windows(x, size, strides, (1,) * len(size), margins, lowest_margins=largest)
     if largest:
-        if padded.shape != x.shape:
-            padded = builder.scale(padded, offset=_NEVER_LARGEST * (1 - inside[..., None]))
-        pooled = builder.max(builder.windows(padded, size, strides, (1,) * rank), 0)
+        pooled = builder.max(windows, 0)
     else:
-        total = builder.sum(builder.windows(padded, size, strides, (1,) * rank), [0])
-        windows = sliding_window_view(inside, size)[tuple(slice(None, None, stride) for stride in strides)]
-        pooled = builder.scale(total, 1 / windows.sum(tuple(range(-rank, 0)))[..., None])
+        op = builder.nodes[windows.node].op
+        assert isinstance(op, Windows)
+        counts = op.apply(np.ones((1, *x.shape[:-1], 1)))[0].sum(0)
+        pooled = builder.scale(builder.sum(windows, [0]), 1 / counts)
     return builder.reshape(pooled, pooled.shape[1:])
 
 

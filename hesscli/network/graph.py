@@ -168,6 +168,16 @@ class Graph:
         return readers
 
     @cached_property
+    def tangent_order(self) -> list[tuple[int, list[int]]]:
+        """Each step that has a tangent, with the inputs whose tangents nothing reads after it."""
+        varying, read, order = self.downstream(self.use_steps), set[int](), []
+        curved = {source for step in varying if self.op(step).curved for source in self.nodes[step].inputs}
+        for step in sorted(varying, reverse=True):
+            order.append((step, [x for x in self.nodes[step].inputs if x not in read and x not in curved]))
+            read.update(self.nodes[step].inputs)
+        return order[::-1]
+
+    @cached_property
     def values_per_sample(self) -> int:
         return sum(self.size(node) for node in (*self.inputs, *self.steps))
 
@@ -241,6 +251,10 @@ class WeightPenalty:
     def curvature(self) -> Array:
         """Its Hessian's diagonal, which is all of it."""
         return 2 * self.l2
+
+    @cached_property
+    def is_curved(self) -> bool:
+        return bool(self.l2.any())
 
 
 @dataclass(frozen=True, eq=False)

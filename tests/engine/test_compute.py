@@ -1,4 +1,4 @@
-"""`Compute` sets the arithmetic of values, gradients and products, and never that of the whole matrix."""
+"""`Compute` sets the arithmetic of products, and of nothing else."""
 
 from dataclasses import replace
 
@@ -12,10 +12,9 @@ from hesscli.engine.differences.gradient import gradient_difference_hessian
 from hesscli.engine.evaluation import evaluate
 from hesscli.engine.exact import exact_hessian
 from hesscli.engine.products import hessian_product
-from tests.networks import dense_objective, relative_error
-
-# Those whose every op and loss keeps float32.
-NETWORKS = [("tanh", "linear", "mse"), ("softplus", "sigmoid", "binary_crossentropy")]
+from hesscli.network.records import LossSpec, dense_stack
+from tests.networks import dense_objective, objective_of, relative_error
+from tests.random_graphs import RandomGraph
 
 
 def in_both(hidden="tanh", final="linear", loss="mse"):
@@ -23,32 +22,37 @@ def in_both(hidden="tanh", final="linear", loss="mse"):
     return replace(double, compute=Compute(np.float32, chunk_rows=7)), double
 
 
-@pytest.mark.parametrize("network", NETWORKS)
-def test_float32_reaches_every_value_and_cotangent(network):
-    chunk = in_both(*network)[0].shard.chunk(slice(0, 5))
-    states = chunk.differentiated.states.values()
-    arrays = [state.output for state in states] + [s.cotangent for s in states if s.cotangent is not None]
-    assert {array.dtype for array in arrays} == {np.dtype(np.float32)}
-
-
-@pytest.mark.parametrize("network", NETWORKS)
-def test_gradients_and_products_have_float32s_error(network):
-    single, double = in_both(*network)
+@pytest.mark.parametrize("seed", range(12))
+def test_products_have_float32s_error(seed):
+    double = RandomGraph(seed).objective()
     directions = np.random.default_rng(0).normal(size=(2, double.size))
-    for of in (lambda objective: evaluate(objective).gradient, lambda o: hessian_product(o, directions)):
-        assert of(single).dtype == np.float32
-        assert 1e-9 < relative_error(of(single), of(double)) < 1e-5
+    single = hessian_product(double.varied(dtype=np.float32), directions)
+    assert single.dtype == np.float32
+    assert 1e-9 < relative_error(single, hessian_product(double, directions)) < 1e-5
+
+
+def test_float32_takes_its_branches_from_float64():
+    """The unit's input is 1e-9, and is 0 in float32, where the ReLU would be off and the products zero."""
+    layers = [(np.array([[1.0], [-1.0]]), None, "relu"), (np.array([[1.0]]), None, "linear")]
+    double = objective_of(
+        dense_stack(layers, LossSpec("mse")), [np.array([[1 + 1e-9, 1]])], [np.ones((1, 1))]
+    )
+    expected = [[2, 2, -2], [2, 2, -2], [-2, -2, 0]]
+    np.testing.assert_allclose(
+        hessian_product(double.varied(dtype=np.float32), np.eye(3)), expected, atol=1e-6
+    )
 
 
 @pytest.mark.parametrize(
     "method",
     [
         exact_hessian,
+        lambda objective: evaluate(objective).gradient,
         lambda objective: four_pass_hessian(objective, 1e-2),
         lambda objective: gradient_difference_hessian(objective, 1e-3),
         lambda objective: gradient_differences(objective, 1e-3 * np.eye(objective.size)),
     ],
 )
-def test_the_matrix_and_the_differences_stay_in_float64(method):
+def test_the_matrix_the_gradient_and_the_differences_stay_in_float64(method):
     single, double = in_both()
     assert relative_error(method(single), method(double)) < 1e-10

@@ -9,18 +9,23 @@ import numpy as np
 import pytest
 
 from hesscli.network import ops
-from hesscli.network.activations import RELU, TANH
+from hesscli.network.activations import ACTIVATIONS, FUNCTIONS, RELU, TANH, power
 from hesscli.network.ops import linear
 from hesscli.network.ops.base import NotDifferentiable, Op, OpState
 from hesscli.network.ops.bilinear import Contract, Multiply
+from hesscli.network.ops.convolution import ChannelsLast, Depthwise, Tiles, Winograd
 from hesscli.network.ops.selection import Fixed, Max
 from hesscli.network.ops.softmax import LogSoftmax, Softmax
 from hesscli.network.ops.weights import Affine, Lookup, WeightUse
+from hesscli.network.ops.windows import MaxPool, Sliding, Windows
 
 SAMPLES, STEP = 2, 1e-5
 CONSTANTS = np.random.default_rng(0).normal(size=(5, 4))
 EVERY_OTHER = linear.Slice((3, 4), [slice(1, None), slice(None, None, 2)])
 LOOKUP = Lookup(0, (3, 1, 2), (4,))
+STRIDED = Sliding((4, 5), (2, 2), (1, 2), (1, 2), ((0, 0), (0, 1)))
+SAME = Sliding((4, 5), (3, 2), (1, 1), (1, 1), ((1, 1), (0, 1)))
+LIFT, DROP = Tiles.around(SAME)
 
 # Each op, with the shapes of its inputs.
 CASES = [
@@ -34,7 +39,17 @@ CASES = [
     (linear.Sum((3, 4), (3, 1)), (3, 4)),
     (linear.Transposed(linear.Sum((3, 4), (1, 4))), (1, 4)),
     (linear.AlongAxis(CONSTANTS, -3), (3, 4, 2)),
-    (linear.Windows((2, 4, 5), (2, 2), (1, 2), (1, 2)), (2, 4, 5)),
+    (Windows(STRIDED), (2, 4, 5)),
+    (Windows(SAME, channels_last=True), (2, 4, 5)),
+    (MaxPool(STRIDED), (2, 4, 5)),
+    (MaxPool(SAME), (2, 4, 5)),
+    (LIFT, (2, 4, 5)),
+    (linear.Transposed(DROP), (2, *DROP.positions)),
+    (Winograd(0, (3, 2), 2, 3, (36, 1, 1)), (2, 36, 1, 1)),
+    (ChannelsLast(0, (4, 1, 2), (4, 2), 3), (3, 4, 2)),
+    (Depthwise(0, (5, 2, 1), STRIDED), (2, 4, 5)),
+    (Depthwise(0, (6, 2, 1), SAME), (2, 4, 5)),
+    (Depthwise(0, (2, 3, 1), Sliding((4,), (1,), (1,), (1,), ((0, 0),))), (3, 4)),
     (Multiply(), (3, 4), (3, 4)),
     (Contract("dhq", "dhk", "khq"), (3, 2, 4), (3, 2, 2)),
     (TANH, (3, 4)),
@@ -57,9 +72,12 @@ class Point:
         self.inputs = [self.rng.normal(size=(*shape, SAMPLES)) for shape in shapes]
         if op is LOOKUP:
             self.inputs = [self.rng.integers(op.rows, size=self.inputs[0].shape)]
-        self.matrix = (
-            self.rng.normal(size=(op.rows, op.groups, op.units)) if isinstance(op, WeightUse) else None
-        )
+        self.kernel = self.matrix = None
+        if isinstance(op, Winograd):
+            self.kernel = self.rng.normal(size=(op.transform.shape[1] * op.channels + 1, 1, op.units))
+            self.matrix = op.transformed(self.kernel)
+        elif isinstance(op, WeightUse):
+            self.kernel = self.matrix = self.rng.normal(size=(op.rows, op.groups, op.units))
         self.state = self.moved(0, 0)
         self.state.cotangent = self.cotangent = self.rng.normal(size=self.state.output.shape)
 
@@ -82,7 +100,8 @@ class Point:
 
 def points(cases):
     ids = [type(op).__name__ for op, *_ in cases]
-    return pytest.mark.parametrize("point", [Point(*case) for case in cases], ids=ids)
+    with np.errstate(invalid="ignore"):  # of a logarithm, whose test takes positive inputs
+        return pytest.mark.parametrize("point", [Point(*case) for case in cases], ids=ids)
 
 
 def test_no_op_is_left_out():
@@ -146,10 +165,46 @@ def test_the_squared_transpose_is_the_diagonal_of_the_second_derivative(point):
 
 @points([case for case in CASES + WITHOUT_DERIVATIVE if isinstance(case[0], WeightUse)])
 def test_the_rules_for_weights_follow_from_the_outputs_for_unit_matrices(point):
-    op, d, shape = point.op, point.cotangent, point.matrix.shape
-    jacobian = op.apply(np.eye(point.matrix.size).reshape(-1, *shape), point.inputs).reshape(*shape, -1)
-    np.testing.assert_allclose(op.weight_gradient(point.inputs, d), jacobian @ d.ravel(), atol=1e-13)
-    np.testing.assert_allclose(op.weight_diagonal(point.inputs, d), jacobian**2 @ d.ravel(), atol=1e-13)
+    op, d, shape = point.op, point.cotangent, point.kernel.shape
+    units, gradient = np.eye(point.kernel.size).reshape(-1, *shape), op.weight_gradient(point.inputs, d)
+    if is_winograd := isinstance(op, Winograd):
+        units, gradient = op.transformed(units), op.untransformed(gradient)
+    jacobian = op.apply(units, point.inputs).reshape(*shape, -1)
+    np.testing.assert_allclose(gradient, jacobian @ d.ravel(), atol=1e-13)
+    if not is_winograd:
+        np.testing.assert_allclose(op.weight_diagonal(point.inputs, d), jacobian**2 @ d.ravel(), atol=1e-13)
+
+
+def rules(op, state, v, u):
+    """Return what each rule that a product uses gives, for tangents v and a cotangent u."""
+    found = [op.tangent(state, v)]
+    for towards in range(len(v)):
+        found += [op.transpose(state, u, towards), op.curvature(state, v, towards)]
+    if isinstance(op, WeightUse):
+        found.append(op.weight_gradient(state.inputs, u))
+    return [array for array in found if array is not None]
+
+
+@points(CASES + [(f, (3, 4)) for f in (*ACTIVATIONS.values(), *FUNCTIONS.values(), power(-0.5))])
+def test_no_op_widens_float32_or_minds_the_layout_and_its_residuals_are_enough(point):
+    def narrow(x):
+        return np.moveaxis(np.moveaxis(x, 0, -1).astype(np.float32, order="C"), -1, 0)
+
+    op, inputs = point.op, [np.abs(x) if point.op.curved else x for x in point.inputs]
+    states = []
+    for convert in (np.asarray, narrow):
+        given = [convert(x) for x in inputs]
+        state = OpState(
+            given, op.branch(given), point.matrix is not None and point.matrix.astype(given[0].dtype)
+        )
+        state.output, state.cotangent = op.forward(state), convert(point.cotangent)
+        states.append(state)
+    v, u = [x for _, (x, *_), _ in point.directions()], point.rng.normal(size=point.cotangent.shape)
+    expected = [states[0].output, *rules(op, states[0], v, u)]
+    found = [states[1].output, *rules(op, op.residuals(states[1]), [narrow(x) for x in v], narrow(u))]
+    for single, double in zip(found, expected, strict=True):
+        assert single.dtype == np.float32
+        np.testing.assert_allclose(single, double, atol=1e-5 * np.abs(double).max())
 
 
 @points(CASES + WITHOUT_DERIVATIVE)

@@ -12,6 +12,7 @@ import hesscli
 from hesscli.engine import cluster as clusters
 from hesscli.engine.cluster import connected
 from hesscli.engine.exact import exact_hessian
+from hesscli.engine.optimised.replay import fast_shard
 from hesscli.engine.products import hessian_product
 from hesscli.network.records import Dataset
 from tests.commands import run, run_json
@@ -85,7 +86,7 @@ def test_rows_travel_once_and_workers_keep_their_forward_passes(address, monkeyp
         objective = replace(random_problem(rows=31).objective(), cluster=cluster)
         for other in (objective, objective, objective.at(objective.network.weights / 2)):
             hessian_product(other, np.ones(objective.size))
-        assert objective.total(lambda shard: np.array(len(shard._kept))) == 2
+        assert objective.total(lambda shard: np.array(len(fast_shard(shard).residuals.values))) == 2
     assert sent == [15, 16]
 
 

@@ -77,14 +77,14 @@ def measure_round_off(objective: Objective, rng: np.random.Generator, nudges: in
 def losses_at(objective: Objective, shifts: Array) -> Array:
     """Return E(w + shift), (B,), for shifts (B, W)."""
     weights, penalty = objective.network.weights, objective.network.penalty
-    losses = objective.in_float64().sum(partial(_at_shifts, shifts, _losses), "Differences")
+    losses = objective.sum(partial(_at_shifts, shifts, _losses), "Differences")
     return losses + penalty.value(weights + shifts, np.sign(weights))
 
 
 def gradients_at(objective: Objective, shifts: Array) -> Array:
     """Return g(w + shift), (B, W), for shifts (B, W)."""
     weights, penalty = objective.network.weights, objective.network.penalty
-    gradients = objective.in_float64().sum(partial(_at_shifts, shifts, _gradients), "Differences")
+    gradients = objective.sum(partial(_at_shifts, shifts, _gradients), "Differences")
     if penalty.l1.any() or penalty.l2.any():
         gradients += penalty.gradient(weights + shifts, np.sign(weights))
     return gradients
@@ -95,7 +95,7 @@ def count_crossings(objective: Objective, shifts: Array) -> int:
     weights, penalty = objective.network.weights, objective.network.penalty
     penalised = penalty.l1 > 0
     crossed = (np.sign(weights[penalised] + shifts[:, penalised]) != np.sign(weights[penalised])).any(0)
-    return objective.in_float64().sum(partial(_crossings, shifts), "Kinks") + int(np.count_nonzero(crossed))
+    return objective.sum(partial(_crossings, shifts), "Kinks") + int(np.count_nonzero(crossed))
 
 
 def _at_shifts(shifts: Array, measure: Callable[[Chunk, Array], Array], chunk: Chunk) -> Array:

@@ -29,7 +29,7 @@ from hesscli.engine.ties import through_untied
 def four_pass_hessian(objective: Objective, steps: Array | float) -> Array:
     """Return H, (W, W), for one step or one for each weight."""
     steps = np.broadcast_to(steps, objective.size)
-    matrix = objective.in_float64().total(_mixed_differences, steps)
+    matrix = objective.total(_mixed_differences, steps)
     with np.errstate(all="ignore"):
         diagonal = 2 * matrix.diagonal() + _penalty_differences(objective, steps)
         matrix += matrix.T

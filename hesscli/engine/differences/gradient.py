@@ -28,7 +28,7 @@ def gradient_difference_hessian(objective: Objective, steps: Array | float) -> A
     """Return H, (W, W), with row q from weight q. It is not symmetrised, so its asymmetry shows its error."""
     steps = np.broadcast_to(steps, objective.size)
     weights, penalty = objective.network.weights, objective.network.penalty
-    matrix = objective.in_float64().total(_differences, steps)
+    matrix = objective.total(_differences, steps)
     with np.errstate(all="ignore"):
         # Each entry of the penalty's gradient reads one weight, so all can move at once.
         up, down = (penalty.gradient(weights + shift, np.sign(weights)) for shift in (steps, -steps))

@@ -23,8 +23,7 @@ from hesscli.arrays import Array, tiles
 from hesscli.engine.chunks import Chunk, ChunkGroup, Shard
 from hesscli.engine.exact.blocks import Gram, HessianBlocks
 from hesscli.engine.exact.sample_sums import PackedBlock
-from hesscli.engine.passes import Trace, cotangent_terms, pull_back, push_forward
-from hesscli.engine.products import cross_terms
+from hesscli.engine.passes import Trace, cotangent_terms, cross_terms, pull_back, push_forward
 from hesscli.network.graph import Graph
 
 _CHUNK_ROWS = 50  # tuned as `Compute`'s budgets were: a sweep holds S for every row of its chunk

@@ -17,8 +17,7 @@ from hesscli.arrays import Array, tiles
 from hesscli.engine.channelwise import ChannelwisePrefix, channelwise_prefix
 from hesscli.engine.chunks import Chunk, Shard
 from hesscli.engine.exact.blocks import Gram, HessianBlocks
-from hesscli.engine.passes import Trace, cotangent_terms, pull_back, push_forward
-from hesscli.engine.products import cross_terms
+from hesscli.engine.passes import Trace, cotangent_terms, cross_terms, pull_back, push_forward
 
 _MIN_TANGENTS = 8  # in a pass: where they fit, a chunk's rows give way to them
 _MIN_ROWS = 32  # but not below this, or the sums over samples are too short for BLAS

@@ -19,7 +19,7 @@ _MAX_DENSE_USES = 3
 
 def exact_hessian(objective: Objective) -> Array:
     """Return H, (W, W), in float64 and exactly symmetric, with the weight penalty's curvature."""
-    matrix = objective.in_float64().total(_matrix)
+    matrix = objective.total(_matrix)
     np.einsum("ii->i", matrix)[...] += objective.network.penalty.curvature
     return matrix
 

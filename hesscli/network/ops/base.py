@@ -13,7 +13,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
-from hesscli.arrays import Array, Shape
+from hesscli.arrays import Array, Shape, matching
 
 Arguments = ParamSpec("Arguments")
 Made = TypeVar("Made")
@@ -46,6 +46,7 @@ class Op(ABC):
     differentiable = True
     curved = False  # whether it has a second derivative
     keeps_channels = False  # one input, and output channel c reads only input channel c mod C
+    is_linear_on_branch = False  # whether its derivative rules read nothing of a state but its branch
 
     def branch(self, inputs: Sequence[Array]) -> Array | None:
         """Return which smooth branch the inputs are on; None for a smooth op."""
@@ -71,6 +72,10 @@ class Op(ABC):
     def squared_transpose(self, state: OpState, diagonal: Array, towards: int, /) -> Array:
         """Return (J * J)^T D plus the diagonal of `curvature`, for a diagonal D of d2E/dy2 (Bishop 5.81)."""
 
+    def residuals(self, state: OpState) -> OpState:
+        """Return a state to keep, with only what `tangent`, `transpose` and `curvature` read."""
+        return OpState((), state.branch, memo=state.memo) if self.is_linear_on_branch else state
+
 
 class NotDifferentiable(Op):
     """An op that has no derivative with respect to its inputs, so that no pass asks for one."""
@@ -84,11 +89,17 @@ class NotDifferentiable(Op):
 class Linear(Op):
     """y = A x. It states A and A^T, and is its own tangent."""
 
+    is_linear_on_branch = True
+
     @abstractmethod
     def apply(self, x: Array) -> Array: ...
 
     @abstractmethod
     def apply_transpose(self, y: Array) -> Array: ...
+
+    @abstractmethod
+    def squared(self) -> "Linear":
+        """Return the op whose matrix is A * A."""
 
     def forward(self, state: OpState) -> Array:
         return self.apply(state.inputs[0])
@@ -99,11 +110,15 @@ class Linear(Op):
     def transpose(self, state: OpState, cotangent: Array, towards: int) -> Array:
         return self.apply_transpose(cotangent)
 
+    def squared_transpose(self, state: OpState, diagonal: Array, towards: int) -> Array:
+        return self.squared().apply_transpose(diagonal)
+
 
 class Copying(Linear):
     """A linear op that only copies and adds: A holds zeros and ones, so A * A = A."""
 
-    squared_transpose = Linear.transpose
+    def squared(self) -> Linear:
+        return self
 
 
 class Bilinear(Op):
@@ -141,6 +156,9 @@ class Bilinear(Op):
 
     def squared_transpose(self, state: OpState, diagonal: Array, towards: int) -> Array:
         return self.apply_transpose(diagonal, np.square(state.inputs[1 - towards]), towards)
+
+    def residuals(self, state: OpState) -> OpState:
+        return OpState(state.inputs, cotangent=state.cotangent)
 
 
 class PickledAsCall:
@@ -189,19 +207,31 @@ class Elementwise(Op, PickledAsCall):
         return self.transpose(state, only(tangents), 0)
 
     def transpose(self, state: OpState, cotangent: Array, towards: int) -> Array:
-        return cotangent * state.once("derivative", lambda: self.derivative(state.inputs[0], state.branch))
+        slope = self._slope(state)  # Booleans would be cast again for each of several tangents
+        return cotangent * (slope if cotangent.size == slope.size else matching(slope, cotangent))
 
     def curvature(self, state: OpState, tangents: Tangents, towards: int) -> Array | None:
-        second_derivative, cotangent = self.second_derivative, state.cotangent
-        if second_derivative is None or cotangent is None:
-            return None
-        return only(tangents) * state.once(
-            "second_derivative", lambda: cotangent * second_derivative(state.inputs[0], state.branch)
-        )
+        factor = self._curvature_factor(state)
+        return None if factor is None else only(tangents) * factor
 
     def squared_transpose(self, state: OpState, diagonal: Array, towards: int) -> Array:
-        carried = self.transpose(state, self.transpose(state, diagonal, 0), 0)
-        return sum_present([carried, self.curvature(state, [np.ones(diagonal.shape)], 0)])
+        return sum_present(
+            [diagonal * self._slope(state) * self._slope(state), self._curvature_factor(state)]
+        )
+
+    def residuals(self, state: OpState) -> OpState:
+        self._slope(state), self._curvature_factor(state)
+        return OpState((), memo=state.memo)
+
+    def _slope(self, state: OpState) -> Array:
+        """Return f', which may be Boolean."""
+        return state.once("slope", lambda: self.derivative(state.inputs[0], state.branch))
+
+    def _curvature_factor(self, state: OpState) -> Array | None:
+        """Return d f'', or None where it is zero."""
+        if self.second_derivative is not None and state.cotangent is not None and "factor" not in state.memo:
+            state.memo["factor"] = state.cotangent * self.second_derivative(state.inputs[0], state.branch)
+        return state.memo.get("factor")
 
 
 def only(tangents: Tangents) -> Array:

@@ -8,17 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from hesscli.arrays import Array, Shape
+from hesscli.arrays import Array, Shape, matching
 from hesscli.network.ops.base import Copying, Linear, Op, OpState, Tangents, sum_present
-
-
-def zeros_like_with(x: Array, shape: Shape) -> Array:
-    """Return zeros with x's leading and sample axes, and `shape` between them."""
-    return np.zeros((*x.shape[: -len(shape) - 1], *shape, x.shape[-1]))
+from hesscli.network.ops.layouts import zeros_like_with
 
 
 class Add(Op):
     """The sum of inputs of one shape."""
+
+    is_linear_on_branch = True
 
     def forward(self, state: OpState) -> Array:
         return sum_present(state.inputs)
@@ -33,6 +31,8 @@ class Add(Op):
 
 
 class Concatenate(Op):
+    is_linear_on_branch = True
+
     def __init__(self, shape: Shape, axis: int, sizes: Sequence[int]) -> None:
         self.shape, self.axis = shape, axis
         after = (slice(None),) * (-axis - 1)
@@ -67,16 +67,16 @@ class Scale(Linear):
 
     def forward(self, state: OpState) -> Array:
         scaled = self.apply(state.inputs[0])
-        return scaled if self.offset is None else scaled + self.offset
+        return scaled if self.offset is None else scaled + matching(self.offset, scaled)
 
     def apply(self, x: Array) -> Array:
-        return x if self.factor is None else x * self.factor
+        return x if self.factor is None else x * matching(self.factor, x)
 
     def apply_transpose(self, y: Array) -> Array:
         return self.apply(y)
 
-    def squared_transpose(self, state: OpState, diagonal: Array, towards: int) -> Array:
-        return self.apply(self.apply(diagonal))
+    def squared(self) -> Linear:
+        return Scale(None if self.factor is None else np.square(self.factor), None)
 
 
 class Rearrange(Copying):
@@ -139,10 +139,10 @@ class Sum(Copying):
 
 
 @dataclass(eq=False)
-class Transposed(Copying):
+class Transposed(Linear):
     """A^T as an op: broadcasting is a transposed sum, and zero padding a transposed slice."""
 
-    op: Slice | Sum
+    op: Linear
 
     def __post_init__(self) -> None:
         self.keeps_channels = self.op.keeps_channels
@@ -152,6 +152,9 @@ class Transposed(Copying):
 
     def apply_transpose(self, y: Array) -> Array:
         return self.op.apply(y)
+
+    def squared(self) -> Linear:
+        return Transposed(self.op.squared())
 
 
 @dataclass(eq=False)
@@ -163,42 +166,10 @@ class AlongAxis(Linear):
     keeps_channels = True
 
     def apply(self, x: Array) -> Array:
-        return (self.matrix @ x.swapaxes(self.axis, -2)).swapaxes(self.axis, -2)
+        return (matching(self.matrix, x) @ x.swapaxes(self.axis, -2)).swapaxes(self.axis, -2)
 
     def apply_transpose(self, y: Array) -> Array:
-        return (self.matrix.T @ y.swapaxes(self.axis, -2)).swapaxes(self.axis, -2)
+        return (matching(self.matrix.T, y) @ y.swapaxes(self.axis, -2)).swapaxes(self.axis, -2)
 
-    def squared_transpose(self, state: OpState, diagonal: Array, towards: int) -> Array:
-        return AlongAxis(np.square(self.matrix), self.axis).apply_transpose(diagonal)
-
-
-class Windows(Copying):
-    """Sliding windows without padding: (C, *positions, N) to (C, taps, *placements, N)."""
-
-    keeps_channels = True
-
-    def __init__(self, shape: Shape, size: Shape, strides: Shape, dilation: Shape) -> None:
-        self.shape = shape
-        self.placements = tuple(
-            (length - gap * (width - 1) - 1) // stride + 1
-            for length, width, stride, gap in zip(shape[1:], size, strides, dilation, strict=True)
-        )
-
-        def read_by(tap: Shape) -> Slice:
-            axes = zip(tap, dilation, strides, self.placements, strict=True)
-            spans = (slice(k * gap, k * gap + step * (count - 1) + 1, step) for k, gap, step, count in axes)
-            return Slice(shape, (slice(None), *spans))
-
-        self.taps = [read_by(tap) for tap in np.ndindex(*size)]
-
-    def apply(self, x: Array) -> Array:
-        # Taps come first in memory, so that folding them into the channels copies nothing.
-        axis = -len(self.shape) - 2
-        return np.stack([tap.apply(x) for tap in self.taps], axis).swapaxes(axis, axis + 1)
-
-    def apply_transpose(self, y: Array) -> Array:
-        by_tap = np.moveaxis(y, -len(self.shape) - 1, 0)
-        whole = zeros_like_with(by_tap[0], self.shape)
-        for tap, values in zip(self.taps, by_tap, strict=True):
-            whole[tap.part] += values
-        return whole
+    def squared(self) -> Linear:
+        return AlongAxis(np.square(self.matrix), self.axis)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hesscli.arrays import Array
+from hesscli.arrays import Array, matching
 from hesscli.errors import InputError
 from hesscli.network.ops.base import NotDifferentiable, Op, OpState, Tangents, only
 
@@ -14,9 +14,9 @@ def first_largest(x: Array, axis: int) -> Array:
     """Return 1.0 at the first largest entry along a negative axis, and 0.0 elsewhere."""
     largest = x == x.max(axis, keepdims=True)
     if np.count_nonzero(largest) * x.shape[axis] > x.size:
-        positions = np.arange(x.shape[axis]).reshape(-1, *(1,) * (-axis - 1))
+        positions = np.arange(x.shape[axis], like=x).reshape(-1, *(1,) * (-axis - 1))
         largest = positions == largest.argmax(axis, keepdims=True)
-    return largest.astype(np.float64)
+    return largest.astype(x.dtype)
 
 
 @dataclass(eq=False)
@@ -26,12 +26,13 @@ class Max(Op):
     axis: int
     share_ties: bool  # as a global maximum does in Keras; a pooling window takes the first
     keeps_channels: bool
+    is_linear_on_branch = True
 
     def branch(self, inputs: Sequence[Array]) -> Array:
         if not self.share_ties:
             return first_largest(inputs[0], self.axis)
         largest = inputs[0] == inputs[0].max(self.axis, keepdims=True)
-        return largest / largest.sum(self.axis, keepdims=True)
+        return largest / largest.sum(self.axis, inputs[0].dtype, keepdims=True)
 
     def forward(self, state: OpState) -> Array:
         return self.tangent(state, state.inputs)
@@ -52,9 +53,10 @@ class Fixed(NotDifferentiable):
 
     function: Callable[..., Array]  # no lambda, so that the op can be pickled
     differentiable = False
+    is_linear_on_branch = True
 
     def branch(self, inputs: Sequence[Array]) -> Array:
-        return np.asarray(self.function(*inputs), np.float64)
+        return matching(self.function(*inputs), inputs[0])
 
     def forward(self, state: OpState) -> Array:
         return state.branch
@@ -75,7 +77,7 @@ class TokenIds:
 
 def for_each_sample(constant: Array, x: Array) -> Array:
     """Return a constant (..., 1) as (..., N), for the N samples of x."""
-    return np.broadcast_to(constant, (*constant.shape[:-1], x.shape[-1]))
+    return np.broadcast_to(matching(constant, x), (*constant.shape[:-1], x.shape[-1]))
 
 
 def weighted_sum(x: Array, weights: Array, axis: int) -> Array:

@@ -44,6 +44,9 @@ class WeightUse(Op):
     def design(self, inputs: Sequence[Array], rows: slice) -> Array:
         """Return some rows of z, the bias's ones included: (..., rows, G, positions * N)."""
 
+    def residuals(self, state: OpState) -> OpState:
+        return OpState(state.inputs, matrix=state.matrix, cotangent=state.cotangent)
+
     def flat(self, x: Array) -> Array:
         """Return (..., C, positions * N) from (..., C, *positions, N)."""
         return x.reshape(*x.shape[: -len(self.positions) - 1], -1)
@@ -88,12 +91,14 @@ class Affine(WeightUse):
         d = self._by_unit(cotangent)  # (..., G, J, M)
         grouped = [None if z is None else self._by_group(z) for z in inputs]  # (..., G, I, M)
         lead = max((x.shape[:-3] for x in (d, *grouped) if x is not None), key=len)
-        gradient = np.zeros((*lead, self.rows, self.groups, self.units))
+        gradient = np.empty((*lead, self.rows, self.groups, self.units), d.dtype, like=d)
         for span, z in zip(self.spans, grouped, strict=True):
-            if z is not None:
-                gradient[..., span, :, :] = _sum_over_samples(z, d).swapaxes(-3, -2)
-        if self.has_bias and with_bias:
-            gradient[..., -1, :, :] = d.sum(-1)
+            if z is None:
+                gradient[..., span, :, :] = 0
+            else:
+                _sum_over_samples(z, d, gradient[..., span, :, :].swapaxes(-3, -2))
+        if self.has_bias:
+            gradient[..., -1, :, :] = d.sum(-1) if with_bias else 0
         return gradient
 
     def design(self, inputs: Sequence[Array], rows: slice) -> Array:
@@ -138,18 +143,22 @@ class Affine(WeightUse):
 class Lookup(WeightUse, NotDifferentiable):
     """An embedding: z is the one-hot code of the ids in a single input channel."""
 
-    def __init__(self, matrix: int, matrix_shape: Shape, positions: Shape) -> None:
+    def __init__(
+        self, matrix: int, matrix_shape: Shape, positions: Shape, channels_last: bool = False
+    ) -> None:
         super().__init__(matrix, matrix_shape, positions)
         self.multiplications //= self.rows
+        self.channels_last = channels_last
 
     def apply(self, matrix: Array, inputs: Sequence[Array]) -> Array:
-        return self.unflat(np.ascontiguousarray(matrix[..., self._ids(inputs), 0, :].mT))
+        found = matrix[..., 0, :].take(self._ids(inputs), axis=-2).mT
+        return self.unflat(found if self.channels_last else np.ascontiguousarray(found))
 
     def weight_gradient(self, inputs: Sequence[Array], cotangent: Array) -> Array:
         ids, d = self._ids(inputs), self.flat(cotangent)
         order = np.argsort(ids, kind="stable")
         seen, starts = np.unique(ids[order], return_index=True)
-        gradient = np.zeros((*d.shape[:-2], self.rows, 1, self.units))
+        gradient = np.zeros((*d.shape[:-2], self.rows, 1, self.units), d.dtype, like=d)
         gradient[..., seen, 0, :] = np.add.reduceat(d[..., order], starts, axis=-1).mT
         return gradient
 
@@ -169,10 +178,11 @@ def matrix_product(left: Array, right: Array, out: Array | None = None) -> Array
     return np.multiply(left, right, out=out) if left.shape[-1] == 1 else np.matmul(left, right, out=out)
 
 
-def _sum_over_samples(z: Array, d: Array) -> Array:
-    """Return z @ d^T for (..., G, I, M) and (..., G, J, M), as one product where only one side is stacked."""
-    if z.shape[-3] > 1 or z.ndim == d.ndim:
-        return z @ d.mT
-    if z.ndim < d.ndim:
-        return _sum_over_samples(d, z).mT
-    return (z.reshape(-1, z.shape[-1]) @ d[0].T).reshape(*z.shape[:-1], -1)
+def _sum_over_samples(z: Array, d: Array, out: Array) -> None:
+    """Write z @ d^T for (..., G, I, M) and (..., G, J, M), as one product where only one side is stacked."""
+    if z.shape[-3] > 1 or prod(z.shape[:-3]) == prod(d.shape[:-3]):
+        np.matmul(z, d.mT, out=out)
+    elif z.ndim < d.ndim:
+        _sum_over_samples(d, z, out.mT)
+    else:
+        out[...] = (z.reshape(-1, z.shape[-1]) @ d[0].T).reshape(*z.shape[:-1], -1)

@@ -11,8 +11,9 @@ from hesscli.loaders.keras.layers.axes import in_dimensions
 from hesscli.loaders.keras.layers.registry import BoundLayer, layer_kind, with_bias
 from hesscli.loaders.keras.options import DATA_FORMAT, SIZE, activation, choice, flag, integer, integers
 from hesscli.network.activations import power
-from hesscli.network.builder import Builder, spans
+from hesscli.network.builder import Builder
 from hesscli.network.compositions import convolve, pool
+from hesscli.network.ops.windows import spans
 from hesscli.network.tensor import Tensor
 
 _COMMON = {

@@ -1,0 +1,290 @@
+"""Forward passes that many products share, and how much of them is kept.
+
+A chunk's first pass is in float64 on the direct graph. It leaves a small *record*: every op's branch, what
+the loss reads, and what the frozen first layers give. Later passes start from the record, in any dtype and on
+the fast graph, so that all differentiate the same smooth piece. What products read of such a pass, its
+*residuals*, is kept too. Both stop at a share of the memory, and a chunk that was not kept is computed again.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from threading import Lock
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary, WeakSet
+
+import numpy as np
+
+from hesscli import threads
+from hesscli.arrays import Array
+from hesscli.engine.chunks import Chunk, Shard, TermState
+from hesscli.engine.compute import MAX_ROWS
+from hesscli.engine.optimised.rewrite import rewritten
+from hesscli.engine.passes import ByMatrix, Trace, cotangent_terms, forward, pull_back
+from hesscli.network.graph import Graph, to_stored
+from hesscli.network.ops.base import OpState
+from hesscli.network.ops.weights import Lookup, WeightUse
+from hesscli.network.records import Dataset
+
+Kept = TypeVar("Kept")
+
+_RESIDUAL_SHARE = 0.9  # of the budget. The rest is left for records, which save more for each byte.
+
+
+class _Store(Generic[Kept]):
+    """Values by their chunk's rows. All the stores of the process share one budget."""
+
+    every: ClassVar["WeakSet[_Store[Any]]"] = WeakSet()
+    lock = Lock()
+
+    def __init__(self) -> None:
+        self.values: dict[tuple[int, int], Kept] = {}
+        self.bytes = 0
+
+    def get(self, rows: slice) -> Kept | None:
+        return self.values.get((rows.start, rows.stop))
+
+    def offer(self, rows: slice, value: Kept, arrays: Iterable[Any], budget: float) -> None:
+        """Keep a value that holds these arrays, if all that is kept then stays within the budget."""
+        owners = (_owner(array) for array in arrays if hasattr(array, "nbytes"))
+        size = sum({id(owner): owner.nbytes for owner in owners}.values())
+        with self.lock:
+            if size + sum(store.bytes for store in self.every) <= budget:
+                self.values[rows.start, rows.stop] = value
+                self.bytes += size
+                self.every.add(self)
+
+
+class _Record(NamedTuple):
+    values: dict[int, Array]  # by node, in float64
+    branches: dict[int, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class DirectShard(Shard):
+    """The first passes: in float64 on the direct graph, each of which leaves a record."""
+
+    fast: Graph = field(kw_only=True)
+    frozen: frozenset[int] = field(kw_only=True)
+    records: _Store[_Record] = field(default_factory=_Store, init=False, repr=False)
+    _gradient_terms: list[ByMatrix] = field(default_factory=list, init=False, repr=False)
+
+    def converted(self, array: Array) -> Array:
+        return self.compute.converted(array)
+
+    def chunk(self, rows: slice) -> Chunk:
+        if (record := self.records.get(rows)) is None:
+            return self.recorded(rows)[0]
+        return self.replayed(self, self.after_frozen(self.graph), rows, record)
+
+    def differentiate(self, work: Callable[[Chunk], tuple[Array, ...]]) -> tuple[Array, ...]:
+        """Find the `gradient_terms`, and return the sums of `work` on the same passes."""
+
+        def of_chunk(chunk: Chunk) -> tuple[ByMatrix, tuple[Array, ...]]:
+            trace, uses = chunk.trace, self.graph.use_steps
+            terms = cotangent_terms(trace, pull_back(trace, chunk.loss_gradients(), uses), uses)
+            return threads.sums_by_key(terms), work(chunk)
+
+        terms, sums = self.sum(of_chunk, "Loss and gradient")
+        self._gradient_terms[:] = [terms]
+        return sums
+
+    def gradient_terms(self) -> ByMatrix:
+        """Return dE/dU for each matrix U that the loss depends on."""
+        if not self._gradient_terms:
+            self.differentiate(lambda chunk: ())
+        return self._gradient_terms[0]
+
+    def term_states(self, rows: slice, record: _Record | None = None) -> tuple[TermState, ...]:
+        """Return the loss terms on some rows, in float64, from the record if there is one."""
+        data = self.data.take(rows)
+        values = self._values(data, record or self.records.get(rows) or self.recorded(rows)[1], self._scored)
+        scored = Trace(self.graph, {node: OpState((), output=value) for node, value in values.items()})
+        return tuple(term.state(scored, data) for term in self.terms)
+
+    def recorded(self, rows: slice) -> tuple[Chunk, _Record]:
+        """Return a whole pass on some rows, and its record."""
+        chunk = super().chunk(rows)
+        states, steps = chunk.trace.states, self.after_frozen(self.graph).steps
+        record = _Record(
+            {node: states[node].output for node in self._recorded_nodes},
+            {step: states[step].branch for step in steps if states[step].branch is not None},
+        )
+        if self.rows_recur:
+            arrays = (*record.values.values(), *record.branches.values())
+            self.records.offer(rows, record, arrays, self.compute.kept_bytes)
+        return chunk, record
+
+    def replayed(self, shard: Shard, graph: Graph, rows: slice, record: _Record) -> Chunk:
+        """Return a pass of the direct or the fast graph from a record, in the shard's dtype."""
+        values = self._values(self.data.take(rows), record, graph.inputs)
+        inputs = [value if node in self._ids else shard.converted(value) for node, value in values.items()]
+        branches = {step: shard.converted(branch) for step, branch in record.branches.items()}
+        trace = forward(graph, inputs, shard.matrices, branches)
+        return Chunk(rows, trace, self.term_states(rows, record), shard.compute, shard.linearised)
+
+    def _values(self, data: Dataset, record: _Record, nodes: Iterable[int]) -> dict[int, Array]:
+        """Return some nodes' values, from the record or else from the data."""
+        given, kept = dict(zip(self.graph.inputs, data.inputs, strict=True)), record.values
+        return {x: kept[x] if x in kept else self.converted(to_stored(given[x])) for x in nodes}
+
+    def after_frozen(self, graph: Graph) -> Graph:
+        """Return the direct or the fast graph without the frozen steps, whose results become its inputs."""
+        if graph not in self._after_frozen:
+            steps = tuple(step for step in graph.steps if step not in self.frozen)
+            self._after_frozen[graph] = Graph(graph.nodes, graph.matrices, self._frontier, steps)
+        return self._after_frozen[graph]
+
+    @cached_property
+    def rows_recur(self) -> bool:
+        """Whether keeping pays. With far more rows than weights the matrix is formed, and few recur."""
+        has_frozen_layers = any(isinstance(self.graph.op(step), WeightUse) for step in self.frozen)
+        return has_frozen_layers or len(self.data) <= max(MAX_ROWS, 10 * self.weights.size)
+
+    @property
+    def split(self) -> tuple[list[slice], int]:
+        """The chunks' rows, which stay as they first were, and the count of threads to run them on."""
+        spans, workers = self._first_split
+        return spans, min(workers, self.compute.workers)
+
+    @cached_property
+    def _first_split(self) -> tuple[list[slice], int]:
+        """A product holds few of its values at once, so that the size of each op decides."""
+        batch, workspace = self.compute.batch_values // 2, 4 * self.compute.workspace_values
+        compute = replace(self.compute, batch_values=batch, workspace_values=workspace)
+        return Shard(self.fast, self.weights, self.data, (), compute).split
+
+    @cached_property
+    def _after_frozen(self) -> dict[Graph, Graph]:
+        return {}
+
+    @cached_property
+    def _scored(self) -> frozenset[int]:
+        return frozenset(node for term in self.terms for node in term.nodes)
+
+    @cached_property
+    def _frontier(self) -> tuple[int, ...]:
+        """The inputs and frozen steps that the loss or a later step reads."""
+        readers = self.graph.readers
+        early = (*self.graph.inputs, *(step for step in self.graph.steps if step in self.frozen))
+        return tuple(
+            node for node in early if node in self._scored or not self.frozen.issuperset(readers[node])
+        )
+
+    @cached_property
+    def _recorded_nodes(self) -> frozenset[int]:
+        return self._scored.union(self._frontier).difference(self.graph.inputs)
+
+    @cached_property
+    def _ids(self) -> frozenset[int]:
+        """The nodes that hold an embedding's ids, which float32 could not count."""
+        lookups = (step for step in self.graph.steps if isinstance(self.graph.op(step), Lookup))
+        return frozenset(self.graph.nodes[step].inputs[0] for step in lookups)
+
+
+@dataclass(frozen=True, eq=False)
+class FastShard(Shard):
+    """The passes that products read: on the fast graph, in the dtype of `compute`."""
+
+    direct: DirectShard = field(kw_only=True)
+    residuals: _Store[Chunk] = field(default_factory=_Store, init=False, repr=False)
+    visited: set[int] = field(default_factory=set, init=False, repr=False)  # the chunks' first rows
+
+    @property
+    def split(self) -> tuple[list[slice], int]:
+        return self.direct.split
+
+    def converted(self, array: Array) -> Array:
+        return self.compute.converted(array)
+
+    def chunk(self, rows: slice) -> Chunk:
+        if (chunk := self.residuals.get(rows)) is not None:
+            return chunk
+        chunk = self.whole_chunk(rows)
+        # Float32 is for searches. In float64 one call may be all, and fresh memory costs as much as a pass.
+        if self.direct.rows_recur and (self.compute.dtype != np.float64 or rows.start in self.visited):
+            chunk = _with_residuals_only(chunk)
+            self.residuals.offer(rows, chunk, _arrays_of(chunk), _RESIDUAL_SHARE * self.compute.kept_bytes)
+        self.visited.add(rows.start)
+        return chunk
+
+    def whole_chunk(self, rows: slice) -> Chunk:
+        """Return a new pass with all its values, of which `chunk` may keep only the residuals."""
+        direct, record = self.direct, self.direct.records.get(rows)
+        if record is None:
+            first, record = direct.recorded(rows)
+            if direct.fast is direct.graph and self.compute.dtype == np.float64:
+                trace = Trace(self.graph, first.trace.states)
+                return Chunk(rows, trace, first.terms, self.compute, self.linearised)
+        return direct.replayed(self, self.graph, rows, record)
+
+    @property
+    def fits(self) -> bool:
+        """Whether all the residuals are expected to be kept. They take 0.6 to 1.4 times a pass's values."""
+        values = 1.4 * len(self.data) * self.graph.values_per_sample
+        budget = _RESIDUAL_SHARE * self.compute.kept_bytes
+        return self.direct.rows_recur and values * np.dtype(self.compute.dtype).itemsize <= budget
+
+
+_direct_shards: WeakKeyDictionary[Shard, DirectShard] = WeakKeyDictionary()
+_fast_shards: WeakKeyDictionary[Shard, FastShard] = WeakKeyDictionary()
+
+
+def direct_shard(shard: Shard) -> DirectShard:
+    """Return the shard's first passes, which it shares with those that `varied` made of it."""
+    shard = shard.origin or shard
+    if shard not in _direct_shards:
+        roots = {node for term in shard.terms for node in term.nodes}
+        graph, fast, frozen = rewritten(shard.graph, shard.weights, roots, len(shard.data))
+        compute = replace(shard.compute, dtype=np.float64)
+        _direct_shards[shard] = DirectShard(
+            graph, shard.weights, shard.data, shard.terms, compute, fast=fast, frozen=frozen
+        )
+    return _direct_shards[shard]
+
+
+def fast_shard(shard: Shard) -> FastShard:
+    """Return the shard's passes for products. What they keep lasts until `drop_kept`, or the shard's end."""
+    if shard not in _fast_shards:
+        direct = direct_shard(shard)
+        graph = direct.after_frozen(direct.fast)
+        _fast_shards[shard] = FastShard(
+            graph, shard.weights, shard.data, shard.terms, shard.compute, shard.linearised, direct=direct
+        )
+    return _fast_shards[shard]
+
+
+def drop_kept(shard: Shard) -> None:
+    """Free the shard's residuals."""
+    _fast_shards.pop(shard, None)
+
+
+def _with_residuals_only(chunk: Chunk) -> Chunk:
+    trace = chunk.differentiated
+    graph, varying = trace.graph, trace.graph.downstream(trace.graph.use_steps)
+    states = {}
+    for step in varying:
+        op = graph.op(step)
+        state = states[step] = op.residuals(trace.states[step])
+        if isinstance(
+            op, WeightUse
+        ):  # its cross terms pair the tangent of its weights with that of its inputs
+            if step not in graph.use_steps:
+                state.inputs = ()
+            if step not in graph.use_steps or varying.isdisjoint(graph.nodes[step].inputs):
+                state.cotangent = None
+    return replace(chunk, trace=Trace(graph, states))
+
+
+def _arrays_of(chunk: Chunk) -> Iterator[Any]:
+    for state in chunk.trace.states.values():
+        yield from (*state.inputs, state.branch, state.output, state.cotangent, *state.memo.values())
+    for term in chunk.terms:  # a loss's curvature holds about two more of the prediction's size
+        yield from (term.prediction, term.target, np.empty((2, *term.prediction.shape)))
+
+
+def _owner(array: Any) -> Any:
+    """Return the array whose memory a view keeps alive."""
+    while hasattr(base := getattr(array, "base", None), "shape") or hasattr(base, "base"):
+        array = base
+    return array
