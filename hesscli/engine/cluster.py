@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from hesscli import progress, threads
+from hesscli import memory, progress, threads
 from hesscli.arrays import tiles
 from hesscli.engine.chunks import Shard
 from hesscli.errors import InputError
@@ -83,7 +83,7 @@ class Cluster:
         if shard not in self._parts:
             if self._rows is None or self._rows[0] is not shard.data:
                 self._rows = shard.data, self._deal(shard.data)
-            model = _with_rows(shard, shard.data.take(slice(0)))
+            model = replace(shard, data=shard.data.take(slice(0)))
             self._parts[shard] = self._on_each(self._rows[1], partial(_with_rows, model))
         return self._parts[shard]
 
@@ -126,8 +126,15 @@ class Cluster:
 
 
 def _with_rows(model: Shard, rows: Dataset) -> Shard:
-    """Return it on other rows. The terms keep their scales, so the parts' sums add up to the whole."""
-    return replace(model, data=rows)
+    """Return it on a worker's rows. The terms keep their scales, so the parts' sums add up to the whole."""
+    from distributed import get_worker
+
+    # The workers of one machine share its memory, and each has a limit of its own.
+    total = memory.total_bytes()
+    own = min(get_worker().memory_manager.memory_limit or total, total) / total
+    return replace(
+        model, data=rows, compute=replace(model.compute, kept_share=own * model.compute.kept_share)
+    )
 
 
 def _run(job: Callable[..., object], arguments: tuple[Any, ...], part: Shard) -> object:

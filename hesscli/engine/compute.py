@@ -9,6 +9,7 @@ from hesscli import memory, threads
 from hesscli.arrays import Array
 
 MAX_ROWS = 4096  # held at once, however narrow the network: by then Python's share of the time is small
+_LEAST_MEMORY = 256 << 20  # that any machine has, so that a small run need not import what measures it
 
 
 @dataclass(frozen=True)
@@ -34,9 +35,13 @@ class Compute:
         """The count of threads to use now."""
         return self.threads or threads.count()
 
+    def can_keep(self, size: float) -> bool:
+        """Return whether so many bytes of forward passes, in the whole process, are within their share."""
+        return size <= self.kept_share * _LEAST_MEMORY or size <= self.kept_share * self._memory
+
     @cached_property
-    def kept_bytes(self) -> float:
-        return self.kept_share * memory.total_bytes()
+    def _memory(self) -> int:
+        return memory.total_bytes()
 
     def converted(self, array: Array) -> Array:
         """Return an array of floats in this dtype, and any other as it is."""

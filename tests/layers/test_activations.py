@@ -23,7 +23,7 @@ def rules(f, x, held_at=None):
     branch = f.branch([x if held_at is None else held_at])
     return (
         f.value(x, branch),
-        f.derivative(x, branch),
+        f.derivative(x, branch).astype(float),
         np.zeros(x.shape) if f.second_derivative is None else f.second_derivative(x, branch),
     )
 

@@ -18,7 +18,7 @@ import numpy as np
 from hesscli import threads
 from hesscli.arrays import Array
 from hesscli.engine.chunks import Chunk, Shard, TermState
-from hesscli.engine.compute import MAX_ROWS
+from hesscli.engine.compute import MAX_ROWS, Compute
 from hesscli.engine.optimised.rewrite import rewritten
 from hesscli.engine.passes import ByMatrix, Trace, cotangent_terms, forward, pull_back
 from hesscli.network.graph import Graph, to_stored
@@ -44,12 +44,14 @@ class _Store(Generic[Kept]):
     def get(self, rows: slice) -> Kept | None:
         return self.values.get((rows.start, rows.stop))
 
-    def offer(self, rows: slice, value: Kept, arrays: Iterable[Any], budget: float) -> None:
-        """Keep a value that holds these arrays, if all that is kept then stays within the budget."""
+    def offer(
+        self, rows: slice, value: Kept, arrays: Iterable[Any], compute: Compute, share: float = 1
+    ) -> None:
+        """Keep a value that holds these arrays, if all that is kept stays within a share of the budget."""
         owners = (_owner(array) for array in arrays if hasattr(array, "nbytes"))
         size = sum({id(owner): owner.nbytes for owner in owners}.values())
         with self.lock:
-            if size + sum(store.bytes for store in self.every) <= budget:
+            if compute.can_keep((size + sum(store.bytes for store in self.every)) / share):
                 self.values[rows.start, rows.stop] = value
                 self.bytes += size
                 self.every.add(self)
@@ -112,7 +114,7 @@ class DirectShard(Shard):
         )
         if self.rows_recur:
             arrays = (*record.values.values(), *record.branches.values())
-            self.records.offer(rows, record, arrays, self.compute.kept_bytes)
+            self.records.offer(rows, record, arrays, self.compute)
         return chunk, record
 
     def replayed(self, shard: Shard, graph: Graph, rows: slice, record: _Record) -> Chunk:
@@ -204,7 +206,7 @@ class FastShard(Shard):
         # Float32 is for searches. In float64 one call may be all, and fresh memory costs as much as a pass.
         if self.direct.rows_recur and (self.compute.dtype != np.float64 or rows.start in self.visited):
             chunk = _with_residuals_only(chunk)
-            self.residuals.offer(rows, chunk, _arrays_of(chunk), _RESIDUAL_SHARE * self.compute.kept_bytes)
+            self.residuals.offer(rows, chunk, _arrays_of(chunk), self.compute, _RESIDUAL_SHARE)
         self.visited.add(rows.start)
         return chunk
 
@@ -221,9 +223,8 @@ class FastShard(Shard):
     @property
     def fits(self) -> bool:
         """Whether all the residuals are expected to be kept. They take 0.6 to 1.4 times a pass's values."""
-        values = 1.4 * len(self.data) * self.graph.values_per_sample
-        budget = _RESIDUAL_SHARE * self.compute.kept_bytes
-        return self.direct.rows_recur and values * np.dtype(self.compute.dtype).itemsize <= budget
+        size = 1.4 * len(self.data) * self.graph.values_per_sample * np.dtype(self.compute.dtype).itemsize
+        return self.direct.rows_recur and self.compute.can_keep(size / _RESIDUAL_SHARE)
 
 
 _direct_shards: WeakKeyDictionary[Shard, DirectShard] = WeakKeyDictionary()
