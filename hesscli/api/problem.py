@@ -14,7 +14,7 @@ from hesscli.arrays import Array
 from hesscli.engine.evaluation import Evaluation, evaluate
 from hesscli.engine.objective import Objective
 from hesscli.errors import InputError
-from hesscli.loaders.data.choice import read_new_inputs
+from hesscli.loaders.data.choice import chosen_data, held_out_options, read_new_inputs
 from hesscli.loaders.data.options import Data, DataOptions
 from hesscli.loaders.data.records import Preparation, PreparedData
 from hesscli.loaders.data.rows import listed, shape_text
@@ -222,6 +222,24 @@ class Problem:
         """Return new inputs from a file or memory, with the columns, shape and scaling of this problem's."""
         done = Preparation() if self.data is None else self.data.preparation
         return read_new_inputs(DataOptions.parse({"data": rows, **self.text_format}), self.model, done)
+
+    def held_out(self, rows: Data) -> "Problem":
+        """Return the same problem on other rows and targets, with this one's columns, scaling and classes.
+
+        Its `files` include theirs. Of a file with splits, the validation split is read, or else the test one.
+        """
+        done = Preparation() if self.data is None else self.data.preparation
+        options = held_out_options(rows, self.text_format)
+        data, network, files = chosen_data(self.path, self.model, options, self.seed, self.selected, done)
+        path = files[0] if files else None
+        problem = replace(self, data=data, network=network, files=(*self.files, *files), data_path=path)
+        if problem._outputs_without_targets():
+            columns = f", or the column {listed(done.target)}" if done.target else ""
+            raise InputError(
+                f"the held-out rows{f' in {path}' if path else ''} have no targets: they need"
+                f" {self._expected_arrays()}{columns}"
+            )
+        return problem
 
     @cached_property
     def _objective(self) -> Objective:

@@ -1,4 +1,4 @@
-"""The ways in: a model's data (made up, the user's, its own or none), new inputs, and rows alone."""
+"""The ways in: a model's data (made up, given, its own or none), held-out or new rows, and rows alone."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -10,11 +10,11 @@ from hesscli.arrays import Array
 from hesscli.errors import InputError
 from hesscli.loaders.data.following import following, in_recorded_order, recorded_shape
 from hesscli.loaders.data.inputs import fit_inputs, lowered_for
-from hesscli.loaders.data.options import THE_INPUT, DataOptions
+from hesscli.loaders.data.options import THE_INPUT, Data, DataOptions
 from hesscli.loaders.data.prepare import prepare, sampled_and_scaled
 from hesscli.loaders.data.records import FoundData, Preparation, PreparedData, Scaling, stored_preparation
 from hesscli.loaders.data.rows import evenly_spaced
-from hesscli.loaders.data.sources import find_data
+from hesscli.loaders.data.sources import find_data, held_out_split
 from hesscli.loaders.data.synthetic import synthetic_data
 from hesscli.loaders.data.tables.table import table_format
 from hesscli.network.graph import Network, NetworkInput
@@ -23,10 +23,19 @@ from hesscli.spelling import option
 
 
 def chosen_data(
-    model_path: Path | None, model: Model, options: DataOptions, seed: int, selected: Collection[str] | None
+    model_path: Path | None,
+    model: Model,
+    options: DataOptions,
+    seed: int,
+    selected: Collection[str] | None,
+    training: Preparation | None = None,
 ) -> tuple[PreparedData | None, Network | None, tuple[Path, ...]]:
-    """Return the data, the network at their sizes, and the files that they came from."""
-    packed = stored_preparation(model_path, model)
+    """Return the data, the network at their sizes, and the files that they came from.
+
+    Held-out rows follow the `training` rows' preparation, and others any that the model's file records.
+    """
+    stored = stored_preparation(model_path, model)
+    packed = training or stored
     if options.synthetic is not None:
         others = [name for name in options.given() if name != "synthetic"]
         options.refuse(*others, to=f"{option('synthetic')} rows")
@@ -47,10 +56,19 @@ def chosen_data(
         options.refuse("classes", to="labels that were numbered when they were packed")
     scalings: Mapping[int, Scaling] = {}
     if packed and options.data is not None:
-        found, options, scalings = following(
-            packed, partial(_packed_rows, model_path, model), found, model, options
-        )
+        packed_rows = partial(_packed_rows, model_path, model) if stored and stored.scalings else None
+        found, options, scalings = following(packed, packed_rows, found, model, options)
     return *prepare(found, model, options, seed, selected, scalings), found.files
+
+
+def held_out_options(rows: Data, text_format: Mapping[str, object]) -> DataOptions:
+    """Return the options that read held-out rows: a text table's format, or a file's held-out split."""
+    options = DataOptions.parse({"data": rows})
+    if (source := _path(options)) is None:
+        return options
+    if kind := table_format(source):
+        return DataOptions.parse({"data": rows, **text_format}) if kind == "text" else options
+    return replace(options, split=held_out_split(source))
 
 
 def read_new_inputs(options: DataOptions, model: Model, done: Preparation) -> tuple[Array, ...]:

@@ -24,14 +24,14 @@ _MAX_WIDTH = 1 << 20  # past any real table, so that a damaged record costs noth
 
 def following(
     packed: Preparation,
-    packed_rows: Callable[[], list[Array]],
+    packed_rows: Callable[[], list[Array]] | None,
     found: FoundData,
     model: Model,
     options: DataOptions,
 ) -> tuple[FoundData, DataOptions, Mapping[int, Scaling]]:
     """Return the data and options as the record amends them, and the scalings to apply, by input.
 
-    `packed_rows` gives a sample of each input's stored rows.
+    `packed_rows` gives a sample of each input's stored rows. Without it, the new ones are taken to be raw.
     """
     found = in_recorded_order(found, packed)
     classes = _classes(packed, found, model, options)
@@ -39,7 +39,7 @@ def following(
     scalings = {} if found.preparation.scalings or options.scale else packed.scalings
     if options.standardize and any(scaling.factor is not None for scaling in scalings.values()):
         scalings = {}
-    if scalings and _is_scaled_already(found, packed, packed_rows, model, options):
+    if scalings and packed_rows and _is_scaled_already(found, packed, packed_rows, model, options):
         scalings, note = {}, "The inputs are used as they are: by their size, they have been scaled already."
         found = replace(found, notes=(*found.notes, note))
     if scalings:

@@ -117,6 +117,16 @@ def _open_arrays(path: Path) -> Iterator[tuple["_NamedArrays", Mapping[str, Any]
             yield _NamedArrays(rows or arrays_in(file), str(path), read_array), record
 
 
+def held_out_split(path: Path) -> str | None:
+    """Return the validation split of a file of arrays, or else its test split; None if it has neither."""
+    if not path.is_file() or container_of(path) not in ("zip", "hdf5"):
+        return None
+    with _open_arrays(path) as (arrays, _):
+        names = [re.split("[_/]", name.lower()) for name in arrays.arrays]
+    splits = {end for parts in names if len(parts) > 1 for end in (parts[0], parts[-1])}
+    return next((split for split in ("val", "valid", "validation", "test") if split in splits), None)
+
+
 def _the_only_array(path: Path, ends: Sequence[str], verb: str) -> tuple[Rows]:
     if len(ends) > 1:
         raise InputError(f"{path} holds one array, and the model {verb} {listed(ends)}; use an .npz file")
