@@ -6,9 +6,10 @@ import sys
 
 from click.testing import CliRunner
 
-from hesscli.cli import main
+from hesscli.cli import main, progress_bar
 
 PROGRAM = [sys.executable, "-m", "hesscli"]
+progress_bar.FIRST_ROW_SECONDS = progress_bar.FIRST_LINE_SECONDS = 3600  # a busy machine changes no output
 
 
 def run(*words, charset="utf-8", **settings):

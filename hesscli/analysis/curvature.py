@@ -8,7 +8,8 @@ import numpy as np
 from hesscli.analysis import planner
 from hesscli.analysis.planner import Route
 from hesscli.analysis.scaled_hessian import ScaledHessian
-from hesscli.analysis.traces import Diagonal
+from hesscli.analysis.search import Precision, SearchCost, search
+from hesscli.analysis.traces import Diagonal, informative
 from hesscli.analysis.verdict import CurvatureVerdict, judge
 from hesscli.arrays import Array, short_repr
 from hesscli.engine.evaluation import Evaluation
@@ -16,8 +17,6 @@ from hesscli.engine.operators import CurvatureOperator, Formed
 from hesscli.errors import LimitError
 from hesscli.linalg.dense import dense_extremes
 from hesscli.linalg.eigenpairs import Bounds, Extremes, Signs
-from hesscli.linalg.extremes import basis_length
-from hesscli.linalg.scaled_search import scaled_extremes
 from hesscli.spelling import option
 
 TOP, BOTTOM = 5, 1  # how many eigenvalues are sought from each end by default
@@ -33,12 +32,14 @@ class Ends(NamedTuple):
     route: Route | None = None  # None: the planner's
     max_products: int | None = None  # None: the planner's
     seed: int = 0
+    precision: Precision = "float64"
 
 
 class Solution(NamedTuple):
     extremes: Extremes
     operator: CurvatureOperator  # `Formed`, if the matrix was
-    products: int  # that the search took
+    cost: SearchCost
+    single: CurvatureOperator | None = None  # the same in float32, if the search could stay in that
 
 
 @short_repr
@@ -54,17 +55,18 @@ class Curvature:
     signs: Signs
     zero_tolerance: float  # an eigenvalue of at most this magnitude is round-off
     condition: Bounds | None  # largest over smallest magnitude among the non-zero; None if all are zero
-    trace: float
-    trace_error: float  # half the 95% interval; 0 when exact
+    trace: float | None  # None if it was not sought, or its error bar says nothing
+    trace_error: float | None  # half the 95% interval; 0 when exact
     verdict: CurvatureVerdict | None  # None for a matrix that cannot tell a saddle from a minimum
 
     @classmethod
-    def of(cls, found: Extremes, diagonal: Diagonal, verdict: CurvatureVerdict | None) -> "Curvature":
+    def of(cls, found: Extremes, diagonal: Diagonal | None, verdict: CurvatureVerdict | None) -> "Curvature":
+        size = found.top.vectors.shape[1]
         ends = np.sort(np.concatenate([found.bottom.values, found.top.values]))
         return cls(
-            size=diagonal.values.size,
+            size=size,
             eigenvalues=ends if found.eigenvalues is None else found.eigenvalues,
-            bottom_count=len(found.bottom) if found.eigenvalues is None else diagonal.values.size // 2,
+            bottom_count=len(found.bottom) if found.eigenvalues is None else size // 2,
             complete=found.eigenvalues is not None,
             converged=found.converged,
             smallest=found.smallest,
@@ -72,8 +74,8 @@ class Curvature:
             signs=found.signs,
             zero_tolerance=found.zero_tolerance,
             condition=found.condition,
-            trace=diagonal.trace,
-            trace_error=diagonal.trace_error,
+            trace=diagonal and informative(diagonal.trace, diagonal.trace_error),
+            trace_error=diagonal and diagonal.trace_error,
             verdict=verdict,
         )
 
@@ -98,44 +100,27 @@ def solve(operator: CurvatureOperator, ends: Ends) -> Solution:
         raise LimitError(f"the matrix of {operator.size:,} weights does not fit in memory; {advice}")
     if route is None and ends.max_products:
         route = "products"
-    usual = min(60 + 6 * (top + bottom), most)  # products, on trained networks
+    usual = min(planner.usual_products(top, bottom), most)
     route = route or planner.choose_route(operator, work, usual, ends.all_within)
-    products = 0
+    cost = SearchCost()
     if route != "matrix":
         most = most if route == "products" else planner.products_before_matrix(operator, work, most)
-        found, products = _search(operator, top, bottom, most, ends.seed)
+        found, single = search(operator, top, bottom, most, ends.precision, ends.seed, cost)
         if found.converged or route == "products":
-            return Solution(found, operator, products)
+            return Solution(found, operator, cost, single)
     formed = operator if isinstance(operator, Formed) else Formed(operator)
     counts = (top, bottom) if ends.vectors else (0, 0)
-    return Solution(dense_extremes(formed.matrix, formed.scales, *counts), formed, products)
+    return Solution(dense_extremes(formed.matrix, formed.scales, *counts), formed, cost)
 
 
-def verdict_on(solution: Solution, evaluation: Evaluation, ends: Ends) -> CurvatureVerdict:
+def verdict_on(
+    operator: CurvatureOperator, extremes: Extremes, cost: SearchCost, evaluation: Evaluation, ends: Ends
+) -> CurvatureVerdict:
     """Return the verdict. Its questions go to Lanczos for as long as that is cheaper than the matrix."""
-    extremes, operator, products = solution
     most = ends.max_products or planner.search_budget(operator, TOP + BOTTOM)
     if not (ends.bottom or ends.max_products):  # the top alone was asked for, so the verdict may cost no more
-        most = planner.affordable_products(operator, planner.NEGLIGIBLE_FLOPS, max(products, 2), most)
+        most = planner.affordable_products(operator, planner.NEGLIGIBLE_FLOPS, max(cost.products, 2), most)
     is_free = isinstance(operator, Formed) or (ends.bottom and not ends.route and not ends.max_products)
     may_form = bool(is_free) and planner.choose_route(operator, planner.EIGENVECTORS, 0) != "products"
     most = planner.products_before_matrix(operator, planner.EIGENVECTORS, most) if may_form else most
-    return judge(evaluation, ScaledHessian(operator, most, may_form), extremes)
-
-
-def _search(operator: CurvatureOperator, top: int, bottom: int, most: int, seed: int) -> tuple[Extremes, int]:
-    size, count, products = operator.size, top + bottom, 0
-    if not planner.fits_in_memory((basis_length(size, count) + 3 * count) * size):
-        raise LimitError(f"{count:,} eigenvectors of {size:,} weights do not fit in memory; ask for fewer")
-
-    def counted(direction: Array) -> Array:
-        nonlocal products
-        products += 1
-        return operator.matmat(direction)
-
-    found = scaled_extremes(counted, operator.scales, top, bottom, most, seed)
-    if not bottom or size > planner.affordable_products(operator, planner.NEGLIGIBLE_FLOPS, 0, most):
-        return found, products
-    # A product for each weight costs next to nothing here, and makes the counts exact.
-    whole = dense_extremes(operator.matmat(np.eye(size)), operator.scales, top, bottom)
-    return whole._replace(top=found.top, bottom=found.bottom) if found.converged else whole, products + size
+    return judge(evaluation, ScaledHessian(operator, most, may_form), extremes, cost.first)

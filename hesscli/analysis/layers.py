@@ -1,6 +1,7 @@
 """Which layer is sharp, and which is ill-conditioned: the curvature of each one's diagonal block."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from math import isfinite
 from textwrap import shorten
 from typing import NamedTuple
@@ -9,25 +10,26 @@ import numpy as np
 
 from hesscli import progress
 from hesscli.analysis import planner
-from hesscli.analysis.traces import Diagonal
+from hesscli.analysis.traces import Diagonal, informative
 from hesscli.arrays import Array
 from hesscli.engine.operators import CurvatureOperator, Formed
 from hesscli.linalg.dense import dense_extremes
-from hesscli.linalg.eigenpairs import DIGITS, Eigenpairs, Extremes
+from hesscli.linalg.eigenpairs import DIGITS, Extremes, LowRank
 from hesscli.linalg.extremes import largest_eigenpair
 
-# Residuals at which a layer's search stops. The error of the value is nearer to their square.
-_ROUGH, _FINE = 3e-2, 1e-5
-_ROUGH_PRODUCTS, _FINE_PRODUCTS = 12, 200  # limits that a search from a good guess seldom meets
+_TOLERANCE = (
+    DIGITS / 2
+)  # the residual at which a layer's search stops. The value's error is nearer to its square.
+_FEW_PRODUCTS, _MAX_PRODUCTS = 4, 200  # from a good guess, the first gives about three digits
 
 
 class LayerCurvature(NamedTuple):
     name: str
     weights: int
-    trace: float
+    trace: float | None  # None if its error bar says nothing
     trace_error: float  # half the 95% interval; 0 when exact
     largest: float | None = None  # eigenvalue of its diagonal block. An estimate is never too high.
-    largest_residual: float | None = None  # 0 when exact
+    largest_residual: float | None = None  # 0 when exact, and None for a bare Rayleigh quotient
     share: float | None = None  # of the top eigenvector's squared norm, where that was found
     # The rest is None unless every eigenvalue of the block was found.
     smallest: float | None = None
@@ -37,7 +39,9 @@ class LayerCurvature(NamedTuple):
     @property
     def is_estimate(self) -> bool:
         """Whether a printed digit of `largest` may be wrong."""
-        return (self.largest_residual or 0.0) > DIGITS * abs(self.largest or 0.0)
+        if self.largest is None:
+            return False
+        return self.largest_residual is None or self.largest_residual > DIGITS * abs(self.largest)
 
     @property
     def is_singular(self) -> bool:
@@ -57,7 +61,7 @@ class Layers(tuple[LayerCurvature, ...]):
     @property
     def trace_shares(self) -> Array:
         """Each layer's share of the summed magnitudes of the traces: (layers,)."""
-        sizes = np.abs([layer.trace for layer in self])
+        sizes = np.abs([layer.trace or 0.0 for layer in self])
         return sizes / (sizes.sum() or 1.0)
 
     @property
@@ -67,38 +71,51 @@ class Layers(tuple[LayerCurvature, ...]):
         return max(measured, key=lambda layer: layer.condition or 0) if len(measured) > 1 else None
 
 
-def by_layer(operator: CurvatureOperator, whole: Extremes, diagonal: Diagonal, flops: float | None) -> Layers:
-    """Return the table. Blocks are solved, the cheapest first, within `flops`; the others are searched.
+class _Largest(NamedTuple):
+    value: float
+    residual: float | None
 
-    Without `flops` it has only the traces.
+
+def by_layer(
+    operator: CurvatureOperator,
+    probed: CurvatureOperator,
+    whole: Extremes,
+    diagonal: Diagonal,
+    solving_flops: float,
+    searching_flops: float | None,
+) -> Layers:
+    """Return the table. Blocks are solved, the cheapest first, and the others are searched with `probed`.
+
+    Without `searching_flops` it has only the traces.
     """
-    spans = operator.objective.network.layout.layer_spans()
-    diagonals = {name: diagonal.values[span] for name, span in spans.items()}
-    rows = [
-        LayerCurvature(name, len(values), float(values.sum()), diagonal.layer_errors.get(name, 0.0))
-        for name, values in diagonals.items()
-    ]
-    if flops is None:
-        return Layers(rows)
-    blocks = {name: operator.block(name) for name in spans}
-    solved = planner.cheapest(blocks, planner.EIGENVALUES, flops)
+    spans, rows = operator.objective.network.layout.layer_spans(), {}
+    for name, span in spans.items():
+        values, error = diagonal.values[span], diagonal.layer_errors.get(name, 0.0)
+        share = float(np.square(whole.top.vectors[0, span]).sum()) if len(whole.top) else None
+        rows[name] = LayerCurvature(
+            name, len(values), informative(float(values.sum()), error), error, share=share
+        )
+    if searching_flops is None:
+        return Layers(rows.values())
+    if len(spans) == 1 and whole.eigenvalues is not None:
+        return Layers(_solved(row, whole) for row in rows.values())
+    blocks = {name: operator.block(name) for name in spans} if solving_flops else {}
+    solved = planner.cheapest(blocks, planner.EIGENVALUES, solving_flops)
+    others = {name: span for name, span in spans.items() if name not in solved}
     with progress.task("Layers", len(spans)) as advance:
-        for index, (name, span) in enumerate(spans.items()):
-            block, row = blocks.pop(name), rows[index]  # its forward passes go with it
-            if len(spans) == 1 and whole.eigenvalues is not None:
-                row = _solved(row, whole)
-            elif name in solved:
-                matrix = block.dense()
-                row = _solved(row, dense_extremes(matrix, block.scales))
-                row = row._replace(trace=float(np.trace(matrix)), trace_error=0.0)
-            else:
-                guess = _guess(whole.leading, span)
-                pair = whole.top if len(spans) == 1 else _search(block, guess, flops, len(spans))
-                row = row._replace(largest=float(pair.values[0]), largest_residual=float(pair.residuals[0]))
-            share = float(np.square(whole.top.vectors[0, span]).sum()) if len(whole.top) else None
-            rows[index] = row._replace(share=share)
+        for name in filter(solved.__contains__, spans):
+            block = blocks.pop(name)
+            matrix = block.dense()
+            row = _solved(rows[name], dense_extremes(matrix, block.scales))
+            rows[name] = row._replace(trace=float(np.trace(matrix)), trace_error=0.0)
             advance(1)
-    return _with_sharpest(rows, whole.largest.low - whole.zero_tolerance)
+        if len(spans) == 1 and others:
+            found = dict.fromkeys(others, _Largest(float(whole.top.values[0]), float(whole.top.errors[0])))
+        else:
+            found = _searched(probed, others, whole.low_rank, searching_flops, advance)
+    for name, (largest, residual) in found.items():
+        rows[name] = rows[name]._replace(largest=largest, largest_residual=residual)
+    return _with_sharpest(list(rows.values()), whole.largest.low - whole.zero_tolerance)
 
 
 def _solved(row: LayerCurvature, block: Extremes) -> LayerCurvature:
@@ -114,23 +131,52 @@ def _solved(row: LayerCurvature, block: Extremes) -> LayerCurvature:
     )
 
 
-def _search(block: CurvatureOperator, guess: Array, flops: float, layers: int) -> Eigenpairs:
-    """Return the block's top pair: finely from a matrix or within its share of `flops`, or else roughly."""
-    share = np.inf if isinstance(block, Formed) else max(flops, planner.NEGLIGIBLE_FLOPS) / layers
-    fine = planner.affordable_products(block, share, 0, _FINE_PRODUCTS)
-    rough = planner.affordable_products(block, planner.MAX_FLOPS / 4 / layers, 1, _ROUGH_PRODUCTS)
-    return largest_eigenpair(block.matmat, guess, _FINE if fine > rough else _ROUGH, max(fine, rough))
+def _searched(
+    operator: CurvatureOperator,
+    spans: Mapping[str, slice],
+    low_rank: LowRank,
+    flops: float,
+    advance: progress.Advance,
+) -> dict[str, _Largest]:
+    """Return by layer a lower bound on its block's top eigenvalue.
+
+    Where there are too few products to go round, every layer gets its guess's Rayleigh quotient, and the
+    sharpest get the products.
+    """
+    guesses, found = np.zeros(operator.size), dict[str, _Largest]()
+    for span in spans.values():
+        guesses[span] = _guess(low_rank, span)
+    most, order = _MAX_PRODUCTS * len(spans), list(spans)
+    left = most if isinstance(operator, Formed) else planner.affordable_products(operator, flops, 0, most)
+    if left < _FEW_PRODUCTS * len(spans):
+        quotients = operator.block_quotients(list(spans.values()), guesses)
+        found = {
+            name: _Largest(float(quotient), None) for name, quotient in zip(spans, quotients, strict=True)
+        }
+        order.sort(key=lambda name: -found[name].value)
+        left -= round(len(spans) * operator.quotient_products)
+    for place, name in enumerate(order):
+        if left >= _FEW_PRODUCTS:
+            share = int(np.clip(left // (len(order) - place), _FEW_PRODUCTS, _MAX_PRODUCTS))
+            matvec = partial(_block_product, operator, spans[name])
+            pair, products = largest_eigenpair(matvec, guesses[spans[name]], _TOLERANCE, share)
+            found[name], left = _Largest(float(pair.values[0]), float(pair.residuals[0])), left - products
+        advance(1)
+    return found
 
 
-def _guess(leading: Eigenpairs, span: slice) -> Array:
-    """Return the top eigenvector of a block of  sum value x x^T,  with a little of every other direction."""
-    noise = np.random.default_rng(0).standard_normal(span.stop - span.start)
-    if not len(leading):
-        return noise
-    sizes = np.sqrt(np.maximum(leading.values / (abs(leading.values[0]) or 1.0), 0))
-    factors = sizes[:, None] * leading.vectors[:, span]
-    guess = np.linalg.eigh(factors @ factors.T).eigenvectors[:, -1] @ factors
-    return guess + noise * (np.linalg.norm(guess) / 100 or 1.0) / np.sqrt(guess.size)
+def _block_product(operator: CurvatureOperator, span: slice, direction: Array) -> Array:
+    return operator.block_product(span, direction).astype(np.float64)
+
+
+def _guess(low_rank: LowRank, span: slice) -> Array:
+    """Return a unit vector: the top eigenvector of a block of L, with a little of every other direction."""
+    guess, noise = (
+        low_rank.top_direction(span),
+        np.random.default_rng(0).standard_normal(span.stop - span.start),
+    )
+    guess += noise * (np.linalg.norm(guess) / 100 or 1.0) / np.sqrt(guess.size)
+    return guess / np.linalg.norm(guess)
 
 
 def _with_sharpest(rows: Sequence[LayerCurvature], largest: float) -> Layers:

@@ -16,6 +16,7 @@ from hesscli.linalg.eigenpairs import are_far_apart
 NEGLIGIBLE_FLOPS = 1e10  # a few tenths of a second on two cores
 MAX_FLOPS = 3e12  # about a minute
 
+_MIN_FLOAT32_FLOPS = 3e8  # of a product: thirty of them then take a few tenths of a second
 _WORKSPACE_BYTES = 500 << 20
 _UNPROBED_BYTES = 64 << 20  # less than the interpreter and NumPy already hold
 _MAX_JACOBIAN_VALUES = 1 << 24  # of one row: 128 MB
@@ -29,6 +30,14 @@ class MatrixWork(NamedTuple):
 
     copies: float  # of it in memory at the peak
     cubes: float  # its cost, over W^3
+
+
+class LesserFlops(NamedTuple):
+    """What the estimates beside the eigenvalues may cost."""
+
+    trace: float
+    layers: float  # for searching them; solving the small ones may take half as much again
+    blocks: float
 
 
 FORMING = MatrixWork(1.5, 0)
@@ -63,9 +72,28 @@ def affordable_products(operator: CurvatureOperator, flops: float, least: int, m
     return int(min(max(flops / operator.product_cost, least), most))
 
 
+def usual_products(top: int, bottom: int) -> int:
+    """Return about how many products a search takes on a trained network. The bottom is the more crowded."""
+    return 12 + 4 * top + (bottom and 40 + 6 * bottom)
+
+
 def search_budget(operator: CurvatureOperator, count: int) -> int:
-    """Return the products that a search for `count` extreme eigenvalues may take by default."""
-    return affordable_products(operator, 2 * MAX_FLOPS, least=2 * count + 1, most=2000 + 10 * count)
+    """Return the products that a search for `count` extreme eigenvalues may take by default.
+
+    However long a product takes, that is several times what trained networks need.
+    """
+    return affordable_products(operator, 2 * MAX_FLOPS, least=240 + 10 * count, most=2000 + 10 * count)
+
+
+def gains_from_float32(operator: CurvatureOperator) -> bool:
+    """Return whether a search in float64 takes a time worth saving."""
+    return operator.product_cost > _MIN_FLOAT32_FLOPS
+
+
+def lesser_flops(search_flops: float) -> LesserFlops:
+    """Return shares of what the search cost. A tenth is left for the input scales and the exact diagonal."""
+    flops = max(search_flops, 5 * NEGLIGIBLE_FLOPS)
+    return LesserFlops(trace=0.25 * flops, layers=0.2 * flops, blocks=0.35 * flops)
 
 
 def products_before_matrix(operator: CurvatureOperator, work: MatrixWork, most: int) -> int:
@@ -73,10 +101,10 @@ def products_before_matrix(operator: CurvatureOperator, work: MatrixWork, most: 
     return affordable_products(operator, matrix_cost(operator, work), 1, most)
 
 
-def layer_flops(operator: CurvatureOperator, is_solved: bool) -> float:
-    """Return what a formed matrix's blocks may cost: one of 2,300 weights, or a third of the whole's work."""
+def layer_flops(operator: CurvatureOperator, is_solved: bool, lesser: LesserFlops) -> float:
+    """Return what solving layers may cost: with a matrix, one of 2,300 weights or a third of its work."""
     if not isinstance(operator, Formed):
-        return 0
+        return lesser.layers / 2
     return EIGENVALUES.cubes * max(2300**3, is_solved * operator.size**3 / 3)
 
 

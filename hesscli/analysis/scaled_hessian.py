@@ -68,7 +68,7 @@ class ScaledHessian:
                 image[positions] += units * (units * vector[positions]).sum(1, keepdims=True)
             return -image
 
-        with progress.task("Lowest curvature", self.max_products) as advance:
+        with progress.task("Lowest curvature", self.max_products, usual=0) as advance:
             steps = islice(coefficients(negated, self.probe), self.max_products)
             is_reached = has_eigenvalue_above(steps, -level, self.scales.size)
         if is_reached is not None or self._matrix is None:
@@ -93,7 +93,7 @@ class ScaledHessian:
         """
         found, checkpoint = [], 1
         steps = islice(coefficients(self.matvec, vector), self.max_products)
-        with progress.task("Newton step", self.max_products) as advance:
+        with progress.task("Newton step", self.max_products, usual=0) as advance:
             for alpha, beta, _, squares in polynomials_at(steps, 0.0):
                 advance(1)
                 found.append((alpha, beta))

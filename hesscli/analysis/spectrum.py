@@ -7,6 +7,7 @@ import numpy as np
 
 from hesscli import progress
 from hesscli.analysis import planner
+from hesscli.analysis.blocks import BlockNorms, block_norms
 from hesscli.analysis.curvature import Curvature, Ends, solve, verdict_on
 from hesscli.analysis.layers import Layers, by_layer
 from hesscli.analysis.traces import Diagonal, diagonal_of
@@ -14,19 +15,21 @@ from hesscli.arrays import Array, short_repr
 from hesscli.engine.evaluation import Evaluation, loss_at
 from hesscli.engine.objective import Objective
 from hesscli.engine.operators import CurvatureOperator, Formed
-from hesscli.engine.optimised.replay import drop_kept
-from hesscli.linalg.eigenpairs import Eigenpairs
+from hesscli.linalg.eigenpairs import Eigenpairs, Extremes
 from hesscli.linalg.stochastic import Density, estimate_density
 from hesscli.progress import Stopwatch
 
 _DENSITY_STEPS = 60  # Gauss quadrature then matches the first 119 moments of a probe's spectrum
+_LONE_TRACE_PROBES = 48  # where no eigenvalue is sought, if they take no more than a few seconds
 _PROFILE_POINTS = 21  # odd, so that the saved weights are among them
 
 
 class Wanted(NamedTuple):
     ends: Ends = Ends()
-    layers: bool = True
-    layer_flops: float = 0  # for solving whole blocks, if more than the planner's share
+    trace: bool = True
+    layers: bool = True  # only with the trace
+    blocks: bool = False
+    solve_layers: bool = False  # find every eigenvalue of each one's block, whatever that costs
     density: bool = False
     figures: bool = False  # the profile, and the density too unless it would take long
     probes: int | None = None  # None: the planner's
@@ -46,33 +49,50 @@ class Spectrum:
     top: Eigenpairs
     bottom: Eigenpairs
     curvature: Curvature
-    diagonal: Diagonal
+    diagonal: Diagonal | None  # None, and no layers, if the eigenvalues alone were wanted
     layers: Layers
+    blocks: BlockNorms | None
     density: Density | None
     profile: Profile | None
     route: Literal["matrix", "products"]
+    precision: Literal["float32", "float64"]  # of the products that found the eigenvalues
     products: int  # taken by the search for eigenvalues
+    float32_products: int  # among them
     timings: dict[str, float]
 
 
 def spectrum_of(operator: CurvatureOperator, evaluation: Evaluation, wanted: Wanted) -> Spectrum:
-    """Return the eigenvalues with their verdict, the diagonal, and whatever else is `wanted`."""
-    watch, ends, layers, density = Stopwatch(), wanted.ends, Layers(), None
+    """Return the eigenvalues with their verdict, then what else is `wanted`, for no more than they cost."""
+    watch, ends, layers = Stopwatch(), wanted.ends, Layers()
+    diagonal = blocks = density = None
     with watch("eigenvalues"):
-        extremes, operator, products = solution = solve(operator, ends)
-    with watch("verdict"):
-        verdict = verdict_on(solution, evaluation, ends) if operator.is_hessian else None
-    with watch("trace"):
-        diagonal = diagonal_of(operator, extremes.leading, wanted.probes, ends.seed)
-    curvature = Curvature.of(extremes, diagonal, verdict)
+        extremes, operator, cost, single = solve(operator, ends)
+    # Estimates have few digits, so they too take float32 products, on the passes that the search has kept.
+    probed, flops = single or operator, planner.lesser_flops(cost.flops)
+    precision: Literal["float32", "float64"] = "float64" if single is None else "float32"
+    if not (ends.top or ends.bottom):  # then the trace is the answer
+        alone = min(_LONE_TRACE_PROBES * operator.product_cost, planner.MAX_FLOPS / 10)
+        flops = flops._replace(trace=max(flops.trace, alone))
+    if wanted.trace:
+        with watch("trace"):
+            diagonal = diagonal_of(operator, probed, extremes.low_rank, flops.trace, wanted.probes, ends.seed)
+    if wanted.layers and diagonal:
+        with watch("layers"):
+            solving = planner.layer_flops(operator, extremes.eigenvalues is not None, flops)
+            solving = np.inf if wanted.solve_layers else solving
+            layers = by_layer(
+                operator, probed, extremes, diagonal, solving, flops.layers if ends.top else None
+            )
+    if wanted.blocks:
+        with watch("blocks"):
+            blocks = block_norms(probed, flops.blocks, wanted.probes, ends.seed)
     if wanted.density or wanted.figures:
         with watch("density"):
-            density = _density(operator, curvature, wanted)
-    drop_kept(operator.objective.shard)  # each layer's block keeps forward passes of its own
-    if wanted.layers:
-        with watch("layers"):
-            flops = max(wanted.layer_flops, planner.layer_flops(operator, curvature.complete))
-            layers = by_layer(operator, extremes, diagonal, flops if ends.top else None)
+            density = _density(probed, extremes, wanted)
+    del probed, single  # and with them their passes, since the verdict may keep some in float64
+    with watch("verdict"):
+        verdict = verdict_on(operator, extremes, cost, evaluation, ends) if operator.is_hessian else None
+    curvature = Curvature.of(extremes, diagonal, verdict)
     has_profile = wanted.figures and ends.top
     return Spectrum(
         top=extremes.top,
@@ -80,18 +100,21 @@ def spectrum_of(operator: CurvatureOperator, evaluation: Evaluation, wanted: Wan
         curvature=curvature,
         diagonal=diagonal,
         layers=layers,
+        blocks=blocks,
         density=density,
         profile=_profile(operator.objective, evaluation, extremes.top) if has_profile else None,
         route="matrix" if isinstance(operator, Formed) else "products",
-        products=products,
+        precision=precision,
+        products=cost.products,
+        float32_products=cost.float32_products,
         timings=watch.seconds,
     )
 
 
-def _density(operator: CurvatureOperator, curvature: Curvature, wanted: Wanted) -> Density | None:
+def _density(operator: CurvatureOperator, extremes: Extremes, wanted: Wanted) -> Density | None:
     size = operator.size
-    if curvature.complete:
-        return Density(curvature.eigenvalues[None], np.full((1, size), 1 / size), exact=True)
+    if extremes.eigenvalues is not None:
+        return Density(extremes.eigenvalues[None], np.full((1, size), 1 / size), exact=True)
     share = planner.MAX_FLOPS / 4 / _DENSITY_STEPS
     probes = wanted.probes or planner.affordable_products(operator, share, least=4, most=10)
     if not wanted.density and probes * operator.product_cost > 2 * share:

@@ -4,12 +4,14 @@ No rule here changes when the loss is multiplied by a constant or has one added,
 rescaled with its weights. Weights, gradient and Hessian are taken as w s, g / s and H / (s s^T).
 """
 
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from hesscli.analysis.scaled_hessian import ScaledHessian
 from hesscli.analysis.symmetries import symmetries
+from hesscli.arrays import Array
 from hesscli.engine.differences.directions import count_crossings, losses_at
 from hesscli.engine.evaluation import Evaluation, loss_at, loss_floor
 from hesscli.engine.objective import Objective
@@ -45,14 +47,17 @@ _KINKED = CurvatureVerdict(
 
 
 @np.errstate(all="ignore")  # a diverged network's squares may overflow, and then compare as they should
-def judge(evaluation: Evaluation, hessian: ScaledHessian, found: Extremes) -> CurvatureVerdict:
-    """Return the verdict. A positive one is given only by tests that finished."""
+def judge(
+    evaluation: Evaluation, hessian: ScaledHessian, found: Extremes, sample: tuple[Array, Array] | None
+) -> CurvatureVerdict:
+    """Return the verdict. A positive one is given only by tests that finished.
+
+    `sample` is a random unit vector with its product, if the search took one. Most trained networks then need
+    no further product, and no input scales.
+    """
     objective = hessian.operator.objective
     verdict = _Point(evaluation, hessian, found).verdict()
-    image = hessian.probe_image
-    from_data = image - objective.network.penalty.curvature / hessian.scales**2 * hessian.probe
-    # A loss's own curvature is about 1, so a diverged row does not make the others dead.
-    dead = int((np.abs(from_data) <= zero_tolerance(1, min(np.abs(image).max(), 1))).sum())
+    dead = _count_dead(hessian, sample)
     if dead < _NEARLY_ALL * objective.size:
         return verdict
     detail = (
@@ -64,36 +69,103 @@ def judge(evaluation: Evaluation, hessian: ScaledHessian, found: Extremes) -> Cu
     )
 
 
+def _count_dead(hessian: ScaledHessian, sample: tuple[Array, Array] | None) -> int:
+    """Return how many weights get no curvature from the data. Short of nearly all, it may be too few."""
+    curvature, size = hessian.operator.objective.network.penalty.curvature, hessian.operator.size
+
+    def count(image: Array, from_penalty: Array, tolerance: float) -> int:
+        rounding = 4 * np.finfo(image.dtype).eps * np.abs(from_penalty)
+        return int((np.abs(image - from_penalty) <= tolerance + rounding).sum())
+
+    def negligible(image: Array, unit: float) -> float:
+        """A loss's own curvature is about 1, so a diverged row does not make the others dead."""
+        return zero_tolerance(1, min(float(np.abs(image).max()), unit))
+
+    if sample is not None:  # in the weights' own units, a faint row may only belong to a small column
+        probe, image = sample
+        zero, faint = (count(image, curvature * probe, level) for level in (0, negligible(image, size**-0.5)))
+        if not zero < _NEARLY_ALL * size <= faint:
+            return zero
+    image = hessian.probe_image
+    return count(image, curvature / hessian.scales**2 * hessian.probe, negligible(image, 1))
+
+
 class _Point:
-    """The saved weights with their gradient and curvature, in scaled units."""
+    """The saved weights with their gradient and curvature. All but the `raw_gradient` are in scaled units."""
 
     def __init__(self, evaluation: Evaluation, hessian: ScaledHessian, found: Extremes) -> None:
         objective = hessian.operator.objective
         self.objective, self.hessian, self.found, self.loss = objective, hessian, found, evaluation.loss
         weights, l1, gradient = objective.network.weights, objective.network.penalty.l1, evaluation.gradient
         # An L1 penalty holds a weight at zero against any slope up to its own: take the least subgradient.
-        self.gradient = (gradient - (weights == 0) * gradient.clip(-l1, l1)) / hessian.scales
-        self.slope = np.float64(safe_norm(self.gradient))
-        self.radius = np.float64(max(safe_norm(weights * hessian.scales), 1.0))  # the weights' norm, or 1
-        self.frobenius_norm = safe_norm(hessian.probe_image)  # an estimate
+        self.raw_gradient = gradient - (weights == 0) * gradient.clip(-l1, l1)
+        self.share_of_loss = _NEGLIGIBLE_FALL * abs(self.loss - loss_floor(objective))
+
+    @cached_property
+    def gradient(self) -> Array:
+        return self.raw_gradient / self.hessian.scales
+
+    @cached_property
+    def slope(self) -> np.float64:
+        return np.float64(safe_norm(self.gradient))
+
+    @cached_property
+    def radius(self) -> np.float64:
+        """The weights' norm, or 1."""
+        return np.float64(max(safe_norm(self.objective.network.weights * self.hessian.scales), 1.0))
+
+    @cached_property
+    def frobenius_norm(self) -> float:
+        """An estimate."""
+        return safe_norm(self.hessian.probe_image)
+
+    @cached_property
+    def least_fall(self) -> float:
+        """A lower bound on what a Newton step promises in the weights' own units, which needs no product.
+
+        That is  g^T |H|^-1 g / 2,  where beside the top eigenvectors |H| is at most the last of their values,
+        or the magnitude of the lowest.
+        """
+        top, rest = self.found.top, self.found.norm.high
+        if not (len(top) and top.converged.all() and top.values[-1] > self.found.zero_tolerance):
+            return float(np.square(safe_norm(self.raw_gradient) / np.sqrt(2 * rest)))
+        along, rest = top.vectors @ self.raw_gradient, max(top.values[-1], -self.found.smallest.low)
+        across = safe_norm(self.raw_gradient - along @ top.vectors)
+        return float(np.square(np.append(along, across) / np.sqrt(2 * np.append(top.values, rest))).sum())
 
     def verdict(self) -> CurvatureVerdict:
-        falls = self._newton_step_falls(self._negligible_fall())
         shape = _shape(self.found.signs)
+        sloping = CurvatureVerdict(
+            "not stationary", "Not at a stationary point", f"the loss still slopes, and {shape}."
+        )
+        if self._plainly_slopes():
+            return sloping
+        falls = self._newton_step_falls(self._negligible_fall())
         if falls is None:
             detail = f"the search for a lower loss ran out of products. The loss {shape}."
             return CurvatureVerdict("undecided", "Undecided", detail)
         if not falls:
             return self._at_stationary_point()
-        if self._is_stopped_by_kink():
-            return _KINKED
-        return CurvatureVerdict(
-            "not stationary", "Not at a stationary point", f"the loss still slopes, and {shape}."
+        return _KINKED if self._is_stopped_by_kink() else sloping
+
+    def _plainly_slopes(self) -> bool:
+        """Return whether the search's findings and one loss show it, with no need of the input scales.
+
+        Moving the weights' last digits downhill must gain half of what the gradient says: no kink stops it.
+        """
+        weights = self.objective.network.weights
+        step = -_WEIGHT_PRECISION * np.abs(weights) * np.sign(self.raw_gradient)
+        negligible = max(
+            self.share_of_loss, self.found.norm.high * _WEIGHT_PRECISION**2 * (weights @ weights) / 2
         )
+        expected = -step @ self.raw_gradient
+        if not (self.least_fall > negligible and expected / _WEIGHT_PRECISION * _REACH > negligible):
+            return False
+        return bool(self.loss - loss_at(self.objective, weights + step) > expected / 2)
 
     def _negligible_fall(self) -> float:
         """Return a share of the loss, or near a perfect fit what the weights' own precision costs."""
-        share = _NEGLIGIBLE_FALL * abs(self.loss - loss_floor(self.objective))
+        share = self.share_of_loss
         errors = _WEIGHT_PRECISION * self.objective.network.weights * np.sign(self.hessian.probe)
         if self.frobenius_norm * np.square(errors * self.hessian.scales).sum() / 2 <= share:
             return share
@@ -107,9 +179,7 @@ class _Point:
         """
         if self.slope * _REACH * self.radius <= negligible:
             return False
-        # In the weights' own units the step promises at least |g|^2 / (2 |H|), which needs no product.
-        raw_slope = safe_norm(self.gradient * self.hessian.scales)
-        if raw_slope > np.sqrt(2 * negligible) * np.sqrt(self.found.norm.high):
+        if self.least_fall > negligible:
             return True
         # Along the gradient alone it promises |g|^3 / (2 |H g|), which settles most points with one product.
         curvature = safe_norm(self.hessian.matvec(self.gradient / self.slope))

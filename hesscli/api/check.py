@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, Unpack
 
+from hesscli import progress
 from hesscli.api.load import LoadOptions, ModelSource, Request, as_problem
 from hesscli.api.problem import Problem, Setting
 from hesscli.api.result import Result
@@ -201,6 +202,7 @@ def check(
     chosen = models_to_check(models)
     with connected(scheduler) as cluster:
         checks: list[ModelCheck | UnusableModel] = []
+        show_row = progress.sweep(len(chosen))
         for model in chosen:
             try:
                 checks.append(_check_one(model, options, settings, given, against_order, cluster))
@@ -208,6 +210,7 @@ def check(
                 if len(chosen) == 1:
                     raise
                 checks.append(UnusableModel(_name(model), str(error)))
+            show_row(f"{checks[-1].path}: {checks[-1].cause or 'passed'}")
     return CheckResult(tuple(checks), settings)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from hesscli import memory
 from hesscli.analysis import planner
-from hesscli.analysis.blocks import BlockNorms, block_norms
+from hesscli.analysis.blocks import BlockNorms
 from hesscli.analysis.curvature import Curvature, Ends
 from hesscli.analysis.layers import Layers
 from hesscli.analysis.spectrum import Wanted, spectrum_of
@@ -25,15 +25,14 @@ from hesscli.errors import LimitError
 from hesscli.gate.steps import SpotCheck, spot_check
 from hesscli.keywords import Force, Scheduler, with_options
 from hesscli.network.layout import Layout
-from hesscli.options import FilePath, OutputFile, Switch
+from hesscli.options import Count, FilePath, OutputFile, Switch
 from hesscli.progress import Stopwatch
 from hesscli.spelling import flag, option
 
 STAGES = ("load", "hessian", "eigenvalues", "blocks", "layers", "differences", "save")
 
 _ALL_EIGENVALUES_FLOPS = planner.EIGENVALUES.cubes * 5000**3  # beyond, they cost far more than the matrix did
-_LAYER_FLOPS = 5 * planner.NEGLIGIBLE_FLOPS  # a model too large for its matrix has layers that are not
-_PRODUCTS_INSTEAD = 1000  # about what the report takes without the matrix
+_PRODUCTS_INSTEAD = 200  # about what the report takes without the matrix
 _SUSPICIOUS = 1e-5  # a relative discrepancy ten times that at which the differences count as settled
 
 
@@ -57,7 +56,7 @@ class ExactResult(Result, command="exact"):
         return self.curvature.eigenvalues
 
     @property
-    def trace(self) -> float:
+    def trace(self) -> float | None:
         return self.curvature.trace
 
     @property
@@ -76,6 +75,15 @@ def exact(
             "5,000 weights gets only both ends."
         ),
     ] = False,
+    probes: Annotated[
+        int | None,
+        Count(
+            "Without the matrix: random vectors for the trace, and for each tensor's blocks.",
+            "N",
+            least=4,
+            by_default="by size",
+        ),
+    ] = None,
     save: Annotated[
         FilePath,
         OutputFile("Write the matrix: H.npy alone, or H.h5 with labels, gradient, eigenvalues and settings."),
@@ -96,19 +104,20 @@ def exact(
     with connected(scheduler) as cluster:
         objective = replace(objective, cluster=cluster)
         hessian: CurvatureOperator = Hessian(objective)
-        if obstacle:
-            wanted = Wanted(Ends(route="products", seed=problem.seed), layer_flops=_LAYER_FLOPS)
-        else:
+        ends = Ends(route="products", seed=problem.seed, precision="auto")
+        if not obstacle:
             with watch("hessian"):  # first, so that the forward pass is part of the time
                 hessian = Formed(hessian, matrix := hessian.dense())
             ends = Ends(vectors=False, all_within=np.inf if all_eigenvalues else _ALL_EIGENVALUES_FLOPS)
-            wanted = Wanted(ends, layer_flops=np.inf if all_eigenvalues else 0)
         evaluation = evaluate(objective)
-        with watch("blocks"):
-            norms = block_norms(hessian, problem.seed)
-        with watch("differences"):
-            discrepancy = spot_check(objective, matrix, problem.seed)
-        found = spectrum_of(hessian, evaluation, wanted)
+        found = spectrum_of(
+            hessian,
+            evaluation,
+            Wanted(ends, blocks=True, solve_layers=all_eigenvalues and not obstacle, probes=probes),
+        )
+        assert found.blocks is not None
+        with watch("differences"):  # each direction costs about ten of the search's products
+            discrepancy = spot_check(objective, matrix, problem.seed, count=1 if obstacle else 2)
     setting, curvature = problem.setting(evaluation), found.curvature
     if output is not None and matrix is not None:
         with watch("save"):
@@ -127,7 +136,7 @@ def exact(
         layout=problem.layout,
         gradient=evaluation.gradient,
         curvature=curvature,
-        blocks=norms,
+        blocks=found.blocks,
         layers=found.layers,
         discrepancy=discrepancy,
         timings={stage: seconds[stage] for stage in STAGES if stage in seconds},

@@ -6,7 +6,9 @@ from typing import Annotated, Any, Literal, NamedTuple, Unpack
 
 import numpy as np
 
+from hesscli import progress
 from hesscli.analysis.curvature import BOTTOM, TOP, Curvature, Ends
+from hesscli.analysis.search import Precision
 from hesscli.analysis.spectrum import Spectrum, Wanted, spectrum_of
 from hesscli.api.load import LoadOptions, ModelSource, as_problem
 from hesscli.api.outputs import Destination, savable, save_arrays
@@ -20,6 +22,7 @@ from hesscli.errors import InputError
 from hesscli.keywords import Force, Scheduler, with_options
 from hesscli.options import Choice, Count, FilePath, OutputFile, Switch
 from hesscli.spelling import option
+from hesscli.text import number
 
 
 @short_repr
@@ -28,6 +31,17 @@ class Checkpoint(NamedTuple):
     top: Array
     bottom: Array
     curvature: Curvature
+
+    @property
+    def summary(self) -> str:
+        """Its row, as one line. A tilde marks an estimate."""
+        curvature, figures = self.curvature, [f"loss {number(self.setting.loss)}"]
+        for name, values in (("top", self.top), ("bottom", self.bottom)):
+            mark = "" if curvature.converged else "~"
+            figures += [f"{name} {mark}{number(value)}" for value in curvature.without_round_off(values[:1])]
+        if curvature.trace is not None:
+            figures.append(f"trace {'~' if curvature.trace_error else ''}{number(curvature.trace)}")
+        return f"{self.setting.path}: {', '.join(figures)}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +76,14 @@ def spectrum(
     matrix: Annotated[
         str, Choice("Which matrix; gauss-newton is the outer-product approximation.", among=MATRICES)
     ] = "hessian",
+    eigenvalues_only: Annotated[bool, Switch("Leave out the trace and the table by layer.")] = False,
+    precision: Annotated[
+        Precision,
+        Choice(
+            "The arithmetic of the search, whose values are always finished in float64. auto takes float32 "
+            "for a large model, unless the eigenvectors are saved."
+        ),
+    ] = "auto",
     density: Annotated[bool, Switch("Also estimate how all the eigenvalues are distributed.")] = False,
     figures: Annotated[bool, Switch("Also find what a page draws.")] = False,
     route: Annotated[
@@ -97,8 +119,14 @@ def spectrum(
     kind = MATRICES[matrix]
     if top is None and bottom is None:
         top, bottom = TOP, BOTTOM if kind.is_hessian else 0
-    ends = Ends(top=top or 0, bottom=bottom or 0, route=route, max_products=products)
-    wanted = Wanted(ends, density=density, figures=figures, probes=probes)
+    if eigenvalues_only and not (top or bottom or density):
+        raise InputError(
+            f"{option('eigenvalues_only', True)} leaves nothing to find: no eigenvalue was asked for"
+        )
+    if precision == "auto" and save is not None:  # float32 gives a vector only half of its value's digits
+        precision = "float64"
+    ends = Ends(top=top or 0, bottom=bottom or 0, route=route, max_products=products, precision=precision)
+    wanted = Wanted(ends, trace=not eigenvalues_only, density=density, figures=figures, probes=probes)
     for source in earlier:  # read now to refuse a bad one early, and again later so that few are in memory
         as_problem(source, options)
     problem = as_problem(last, options)
@@ -106,9 +134,13 @@ def spectrum(
     values = (vectors + 2) * problem.layout.size
     output = savable(save, "spectrum", "the eigenvectors", values, problem.files, force)
     brief = wanted._replace(layers=False, density=False, figures=False)
+    rows, show_row = [], progress.sweep(len(models))
     with connected(scheduler) as cluster:
-        rows = [_analysed(as_problem(source, options), kind, brief, cluster)[0] for source in earlier]
+        for source in earlier:
+            rows.append(_analysed(as_problem(source, options), kind, brief, cluster)[0])
+            show_row(rows[-1].summary)
         row, found = _analysed(problem, kind, wanted, cluster)
+        show_row(row.summary)
     if output is not None:
         _save(output, found, row.setting, matrix)
     fields: dict[str, Any] = {**vars(found), "timings": {"load": problem.load_seconds, **found.timings}}
@@ -132,7 +164,7 @@ def _save(output: Destination, found: Spectrum, setting: Setting, matrix: str) -
         "eigenvalues": np.concatenate([end.values for end in ends]),
         "residuals": np.concatenate([end.residuals for end in ends]),
         "converged": np.concatenate([end.converged for end in ends]),
-        "diagonal": found.diagonal.values,
-        "diagonal_exact": found.diagonal.exact,
     }
+    if found.diagonal is not None:
+        arrays |= {"diagonal": found.diagonal.values, "diagonal_exact": found.diagonal.exact}
     save_arrays(output, arrays, setting, matrix=matrix, top=len(found.top), bottom=len(found.bottom))

@@ -11,7 +11,6 @@ from hesscli import __version__
 from hesscli.cli.failures import exit_status_of_failures
 from hesscli.cli.manual import COMMANDS, WithExamples
 from hesscli.cli.process import import_quickly, owning_the_process
-from hesscli.cli.progress_bar import progress_bars
 from hesscli.spelling import typed_words
 
 
@@ -34,7 +33,7 @@ class _Commands(WithExamples, click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         ctx.call_on_close(partial(typed_words.reset, typed_words.set(ctx.meta["typed"])))
-        with exit_status_of_failures(), progress_bars():
+        with exit_status_of_failures():
             return super().invoke(ctx)
 
     def __call__(self, args: Sequence[str] | None = None, **settings: Any) -> NoReturn:

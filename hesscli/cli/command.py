@@ -13,6 +13,7 @@ from hesscli.api.outputs import JUNIT, PAGE, require_replaceable, result_of
 from hesscli.cli.failures import ExitStatus, complain
 from hesscli.cli.manual import COMMANDS, WithExamples
 from hesscli.cli.process import import_quickly
+from hesscli.cli.progress_bar import progress_bars
 from hesscli.errors import InputError
 from hesscli.files import atomic_output
 from hesscli.keywords import REQUIRED, Force, declared_options
@@ -21,6 +22,11 @@ from hesscli.options import Choice, Choices, File, Heading, Names, Number, Optio
 from hesscli.spelling import flag
 
 _PATH = click.Path(path_type=Path, readable=False)
+_SHORTENING = (
+    "rows",
+    "layers",
+    "sweeps",
+)  # the options that a notice of long work names, where there are any
 
 
 class _Shown(TypedDict):
@@ -70,7 +76,9 @@ class Command(WithExamples):
         keywords = {name: value for name, value in given.items() if name in self.keywords}
         if "figures" in self.keywords:
             keywords["figures"] = "html" in given
-        self.show(self.run(paths, keywords), given)
+        with progress_bars([flag(name) for name in _SHORTENING if name in self.keywords]):
+            result = self.run(paths, keywords)
+        self.show(result, given)
 
     def run(self, paths: Any, keywords: dict[str, Any]) -> Any:
         return self.function(paths, **keywords)

@@ -68,7 +68,7 @@ COMMANDS = {
         run, give a row each in the order given, and the last is reported in full.""",
         """hesscli spectrum model.h5
         hesscli spectrum model.keras --data train.npz --top 10 --density
-        hesscli spectrum epoch-*.keras --data train.npz --top 1""",
+        hesscli spectrum epoch-*.keras --data d.npz --top 1 --eigenvalues-only""",
     ),
     "approx": Page(
         "MODEL",

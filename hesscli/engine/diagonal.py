@@ -9,6 +9,7 @@ Where the loss reads few values, its term comes for all the units at once from t
 
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from hesscli.engine.chunks import Chunk, Shard
 from hesscli.engine.objective import Objective, require_finite
 from hesscli.engine.optimised.replay import fast_shard
 from hesscli.engine.passes import pull_back, push_forward
+from hesscli.engine.quadratic_forms import curved_terms
 
 
 def exact_diagonal(objective: Objective) -> tuple[Array, Array]:
@@ -95,17 +97,8 @@ def _forward_terms(chunk: Chunk, prefix: ChannelwisePrefix, with_loss: bool) -> 
     count = chunk.compute.chunk_values // (len(chunk) * sum(map(graph.size, [start, *after])))
     for units in tiles(0, prefix.units, count):
         tangents = push_forward(trace, {start: prefix.separate(trace, joint[prefix.end], units)}, after)
-        terms: list[tuple[int, Array | None]] = [*chunk.loss_curvature(tangents)] if with_loss else []
-        for step in curved:
-            sources = graph.nodes[step].inputs
-            incoming = [tangents.get(source) for source in sources]
-            terms += [
-                (source, graph.op(step).curvature(trace.states[step], incoming, towards))
-                for towards, source in enumerate(sources)
-                if source in tangents
-            ]
-        for node, term in terms:
-            if term is not None:
-                flat = (len(term), -1, len(chunk))
-                second[units] += np.einsum("tvn,tvn->tn", tangents[node].reshape(flat), term.reshape(flat))
+        terms = chunk.loss_curvature(tangents) if with_loss else []
+        for node, term in chain(terms, curved_terms(trace, tangents, curved)):
+            flat = (len(term), -1, len(chunk))
+            second[units] += np.einsum("tvn,tvn->tn", tangents[node].reshape(flat), term.reshape(flat))
     return second

@@ -5,8 +5,9 @@ quicker way than products.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from copy import copy
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from hesscli.engine.diagonal import exact_diagonal
 from hesscli.engine.exact import exact_hessian
 from hesscli.engine.objective import Objective
 from hesscli.engine.products import hessian_product
+from hesscli.engine.quadratic_forms import quadratic_forms
 from hesscli.engine.ties import untied_size
 from hesscli.linalg.dense import live_rows
 
@@ -27,6 +29,7 @@ class CurvatureOperator(ABC):
 
     title = "matrix"  # as in "eigenvalues of the ..."
     is_hessian = False  # whether its eigenvalues tell a saddle from a minimum
+    quotient_products = 1.0  # what one of `block_quotients` costs, in products
     held_values = 0  # of another matrix, which stays in memory while this one is worked on
 
     def __init__(self, objective: Objective) -> None:
@@ -54,6 +57,21 @@ class CurvatureOperator(ABC):
         block.scales = self.scales[span]
         return block
 
+    def block_product(self, span: slice, direction: Array) -> Array:
+        """Return a diagonal block's product with a direction, from a product with the whole."""
+        return self.matmat(np.pad(direction, (span.start, self.size - span.stop)))[span]
+
+    def block_quotients(self, spans: Sequence[slice], vector: Array) -> Array:
+        """Return  v^T H v  for the part v of a vector (W,) in each span: (spans,)."""
+        return np.array([vector[span] @ self.block_product(span, vector[span]) for span in spans])
+
+    def in_float32(self) -> "CurvatureOperator | None":
+        """Return the same matrix with products in float32, or None if they do not come from the objective."""
+        single = copy(self)
+        single.objective = self.objective.varied(dtype=np.float32)
+        vars(single).pop("product_cost", None)
+        return single
+
     @cached_property
     def scales(self) -> Array:
         """What to divide row and column i by, before anything is told from round-off: (W,)."""
@@ -73,10 +91,7 @@ class CurvatureOperator(ABC):
         return self.size
 
     def _block(self, restricted: Objective, span: slice) -> "CurvatureOperator":
-        def matvec(direction: Array) -> Array:
-            return self.matmat(np.pad(direction, (span.start, self.size - span.stop)))[span]
-
-        block = FromCallable(restricted, matvec)
+        block = FromCallable(restricted, partial(self.block_product, span))
         block.product_cost = self.product_cost
         return block
 
@@ -85,9 +100,13 @@ class Hessian(CurvatureOperator):
     """H = d2E / dw2, for the objective E."""
 
     title, is_hessian = "Hessian", True
+    quotient_products = 0.15  # one of a product's six multiplications, and the curved ops, from the layer on
 
     def matmat(self, directions: Array) -> Array:
         return hessian_product(self.objective, directions)
+
+    def block_quotients(self, spans: Sequence[slice], vector: Array) -> Array:
+        return quadratic_forms(self.objective, spans, vector)
 
     def dense(self) -> Array:
         return exact_hessian(self.objective)
@@ -128,6 +147,9 @@ class FromCallable(CurvatureOperator):
     def matmat(self, directions: Array) -> Array:
         return np.array([self.matvec(row) for row in np.atleast_2d(directions)]).reshape(directions.shape)
 
+    def in_float32(self) -> None:
+        return None
+
 
 class Formed(CurvatureOperator):
     """Another operator, whose matrix is in memory. Products come from whichever of the two is quicker."""
@@ -145,6 +167,15 @@ class Formed(CurvatureOperator):
 
     def dense(self) -> Array:
         return self.matrix
+
+    def block_product(self, span: slice, direction: Array) -> Array:
+        block = self.matrix[span, span]
+        if cost.PER_ENTRY_READ * block.size < self.source.product_cost:
+            return block @ direction
+        return self.source.block_product(span, direction)
+
+    def in_float32(self) -> None:
+        return None
 
     def diagonal(self) -> tuple[Array, Array]:
         return self.matrix.diagonal().copy(), np.ones(self.size, bool)

@@ -40,12 +40,18 @@ def _products(shard: Shard, directions: Array) -> Array:
     return on_host(products)
 
 
-def _add_products(products: Array, shard: FastShard, directions: Array) -> None:
-    matrices, direct = shard.graph.matrices, shard.direct
+def add_folding_curvature(products: Array, shard: FastShard, directions: Array) -> None:
+    """Add the part of H v, (T, W), that is due to folded matrices being bilinear in the weights."""
+    direct = shard.direct
     for matrix in () if shard.linearised else direct.graph.uses:
         folded = direct.graph.matrices[matrix]
         if isinstance(folded, FoldedMatrix) and folded.gain and matrix in direct.gradient_terms():
             folded.add_second_order(products, direct.gradient_terms()[matrix], directions)
+
+
+def _add_products(products: Array, shard: FastShard, directions: Array) -> None:
+    matrices = shard.graph.matrices
+    add_folding_curvature(products, shard, directions)
     along = {matrix: matrices[matrix].tangent(directions) for matrix in shard.graph.uses}
     along = {matrix: direction for matrix, direction in along.items() if direction.any()}
     for matrix, term in shard.sum(partial(_chunk_terms, along, len(directions)), "Hessian products").items():

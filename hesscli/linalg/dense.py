@@ -7,7 +7,7 @@ import numpy as np
 
 from hesscli import progress, threads
 from hesscli.arrays import Array, Indices, tiles
-from hesscli.linalg.eigenpairs import DIGITS, Bounds, Eigenpairs, Extremes, Signs
+from hesscli.linalg.eigenpairs import DIGITS, Bounds, Eigenpairs, Extremes, LowRank, Signs
 from hesscli.linalg.graded import resolve
 from hesscli.linalg.quadrature import safe_norm
 
@@ -40,7 +40,10 @@ def dense_extremes(matrix: Array, scales: Array, top: int = 0, bottom: int = 0) 
         live = np.arange(size)
     dead = np.delete(np.arange(size), live)
     part = matrix[np.ix_(live, live)] if dead.size else matrix
-    with progress.task("Eigenvalues", 1), lapack_threads(len(live)):
+    with (
+        progress.task("Eigenvalues", 1, flops=(4 if top or bottom else 2) * len(live) ** 3),
+        lapack_threads(len(live)),
+    ):
         if top or bottom:
             values, columns = np.linalg.eigh(part)
         else:
@@ -61,7 +64,7 @@ def dense_extremes(matrix: Array, scales: Array, top: int = 0, bottom: int = 0) 
             vectors[np.ix_(found, live)] = columns[:, chosen[found]].T
         vectors[~found, dead[chosen[~found] - len(live)]] = 1
         residuals = np.array([safe_norm(left) for left in vectors @ matrix - values[chosen, None] * vectors])
-        return Eigenpairs(values[chosen], vectors, residuals, is_accurate[chosen])
+        return Eigenpairs(values[chosen], vectors, residuals, is_accurate[chosen], residuals)
 
     highest, lowest = pairs(order[::-1][:top]), pairs(order[:bottom])
     largest, smallest = bounds(values.argmax()), bounds(values.argmin())
@@ -69,7 +72,8 @@ def dense_extremes(matrix: Array, scales: Array, top: int = 0, bottom: int = 0) 
     signs = Signs(negative, size - negative - positive, positive, exact=True)
     least = bounds(np.where(np.abs(values) > tolerance, np.abs(values), np.inf).argmin())
     nearest = Bounds(min(map(abs, least)) if has_gap else 0.0, max(map(abs, least)))
-    return Extremes(highest, lowest, highest, largest, smallest, signs, tolerance, nearest, values[order])
+    low_rank = LowRank(np.diag(highest.values), highest.vectors)
+    return Extremes(highest, lowest, low_rank, largest, smallest, signs, tolerance, nearest, values[order])
 
 
 def sequential_inverse(start: Array, terms: Iterable[tuple[Array, Array]]) -> Array:

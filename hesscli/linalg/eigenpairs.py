@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hesscli.arrays import Array, short_repr
+from hesscli.arrays import Array, short_repr, tiles
+from hesscli.linalg.quadrature import COLUMNS_AT_ONCE
 
 DIGITS = 1e-4  # the relative error at which the four digits that reports print are true
 
@@ -19,6 +20,7 @@ class Eigenpairs:
     vectors: Array  # (K, W), orthonormal
     residuals: Array  # (K,): |H x - value x|. An eigenvalue lies within this of the value.
     converged: Array  # (K,) of bool
+    errors: Array  # (K,): a bound on each value's error, which is the residual unless a gap makes it less
 
     def __len__(self) -> int:
         return len(self.values)
@@ -34,6 +36,30 @@ class Eigenpairs:
         """Return both sets, in descending order."""
         both = Eigenpairs(*map(np.concatenate, zip(vars(self).values(), vars(other).values(), strict=True)))
         return both[np.argsort(-both.values, kind="stable")]
+
+
+class LowRank(NamedTuple):
+    """L = basis^T core basis: as much of H as was found, and exactly H between the rows of `basis`."""
+
+    core: Array  # (K, K), symmetric
+    basis: Array  # (K, W), orthonormal
+
+    def matmat(self, directions: Array) -> Array:
+        return directions @ self.basis.T @ self.core @ self.basis
+
+    def diagonal(self) -> Array:
+        parts = (self.basis[:, span] for span in tiles(0, self.basis.shape[1], COLUMNS_AT_ONCE))
+        return np.concatenate([np.einsum("kw,kw->w", self.core @ part, part) for part in parts])
+
+    def top_direction(self, span: slice) -> Array:
+        """Return the top eigenvector of a diagonal block, at any length; zeros if L has no such block."""
+        part, core = self.basis[:, span], self.core / (np.abs(self.core).max(initial=0) or 1.0)
+        if not len(part):
+            return np.zeros(part.shape[1])
+        # With R R^T = part part^T, the block has the non-zero eigenvalues of R^T core R.
+        squares, axes = np.linalg.eigh(part @ part.T)
+        root = axes * np.sqrt(squares.clip(min=0))
+        return core @ root @ np.linalg.eigh(root.T @ core @ root).eigenvectors[:, -1] @ part
 
 
 class Bounds(NamedTuple):
@@ -60,7 +86,7 @@ class Extremes(NamedTuple):
 
     top: Eigenpairs  # descending
     bottom: Eigenpairs  # ascending
-    leading: Eigenpairs  # `top` and the next few, converged or not: a rough low-rank part of H
+    low_rank: LowRank  # from every pair that was found, converged or not
     largest: Bounds
     smallest: Bounds
     signs: Signs

@@ -6,26 +6,20 @@ so can report the wrong values as converged.
 """
 
 from dataclasses import dataclass, replace
-from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
-from hesscli import progress, threads
+from hesscli import threads
 from hesscli.arrays import Array, Indices
 from hesscli.linalg.eigenpairs import Bounds, Eigenpairs, Extremes, Signs, zero_tolerance
 from hesscli.linalg.lanczos import Lanczos, Ritz
-from hesscli.linalg.quadrature import (
-    BREAKDOWN,
-    FAILURE_CHANCE,
-    Matvec,
-    coefficients,
-    has_eigenvalue_above,
-    upper_bound,
-)
+from hesscli.linalg.quadrature import BREAKDOWN, FAILURE_CHANCE, Matvec, upper_bound
 
-# The residual of a converged pair is within this share of the matrix's norm, and within 100 times this share
-# of its own value. A zero has no scale of its own, so its residual must reach round-off.
+TOP_SIDE, BOTTOM_SIDE = 1, -1  # an end is the top of the spectrum times its side
+
+# The error of a converged value is within this share of the matrix's norm, and within 100 times this share
+# of itself. A zero has no scale of its own, so its error must reach round-off.
 TOLERANCE = 1e-8
 _OF_ITS_VALUE = 100
 _USUAL_OVERLAP = 3  # over sqrt(W): a random start seldom has more in common with one eigenvector
@@ -48,164 +42,168 @@ def extreme_eigenpairs(
     `max_products` limits the matrix-vector products of the main run. Each end may take as many again to find
     the further copies of a repeated eigenvalue.
     """
-    search = _Eigensolver(size, np.random.default_rng(seed), TOLERANCE)
-    with progress.task("Eigenvalues", max_products) as advance, threads.single_threaded_blas():
-
-        def announced(vector: Array) -> Array:
-            advance(1)
-            return matvec(vector)
-
-        run = search.run(announced, top, bottom, max(max_products, top, bottom))
-        highest = search.with_copies(announced, run.highest, top, max_products)
-        lowest = -search.with_copies(lambda v: -announced(v), -run.lowest, bottom, max_products)
-    mirrored = [(-alpha, beta) for alpha, beta in run.coefficients]
-    largest = search.bounds(run.highest, run.excess_residuals[-1], run.coefficients)
-    smallest = -search.bounds(-run.lowest, run.excess_residuals[0], mirrored)
-    values, tolerance = run.ritz.values, zero_tolerance(size, search.scale)
-    if smallest.low > tolerance:
-        signs, nearest = Signs(0, 0, size, exact=True), smallest
-    else:
-        # Ritz values interlace the eigenvalues, and each has an eigenvalue within its residual.
-        found = (values, highest.values, lowest.values)
-        negative, positive = (max(int((sign * v > tolerance).sum()) for v in found) for sign in (-1, 1))
-        signs, errors = Signs(negative, 0, positive, exact=False), run.ritz.residuals + search.round_off
-        clear = np.abs(values) - errors > tolerance
-        nearest = Bounds(0.0, float((np.abs(values) + errors)[clear].min(initial=np.inf)))
-    return Extremes(highest, lowest, run.highest, largest, smallest, signs, tolerance, nearest)
-
-
-def largest_eigenpair(matvec: Matvec, guess: Array, tolerance: float, max_products: int) -> Eigenpairs:
-    """Return the top Ritz pair from a good guess (W,). Its value is never above the largest eigenvalue."""
-    search = _Eigensolver(guess.size, np.random.default_rng(0), tolerance)
+    search = Eigensolver(matvec, size, np.random.default_rng(seed))
     with threads.single_threaded_blas():
-        return search.run(matvec, 1, 0, max_products, guess=guess).highest[:1]
+        run = search.run(top, bottom, max(max_products, top, bottom))
+        highest = search.with_copies(run, TOP_SIDE, top, max_products)
+        lowest = search.with_copies(run, BOTTOM_SIDE, bottom, max_products)
+    return search.extremes(
+        run, highest, -lowest, search.bounds(run, TOP_SIDE), -search.bounds(run, BOTTOM_SIDE)
+    )
 
 
-class _LanczosRun(NamedTuple):
-    highest: Eigenpairs  # both with spare pairs
-    lowest: Eigenpairs
+def largest_eigenpair(
+    matvec: Matvec, guess: Array, tolerance: float, max_products: int
+) -> tuple[Eigenpairs, int]:
+    """Return the top Ritz pair from a good guess (W,), and its products. Its value is never too high."""
+    search = Eigensolver(matvec, guess.size, np.random.default_rng(0), tolerance)
+    with threads.single_threaded_blas():
+        return search.pairs(search.run(1, 0, max_products, guess=guess), TOP_SIDE, 1), search.products
+
+
+class LanczosRun(NamedTuple):
+    lanczos: Lanczos
     ritz: Ritz
-    excess_residuals: Array
-    coefficients: list[tuple[float, float]]
+    converged: Array  # (m,) of bool
 
 
 @dataclass
-class _Eigensolver:
+class Eigensolver:
+    """The steps of a search. Each gives an end as the top of H times its side."""
+
+    matvec: Matvec
     size: int
     rng: np.random.Generator
-    tolerance: float
+    tolerance: float = TOLERANCE
+    noise: float = BREAKDOWN  # the round-off of any eigenvalue that products give, over the norm
     scale: float = 0.0
     products: int = 0
 
     @property
     def round_off(self) -> float:
-        """Of any eigenvalue that products give."""
-        return BREAKDOWN * self.scale
+        return self.noise * self.scale
 
     def run(
         self,
-        matvec: Matvec,
         top: int,
         bottom: int,
         max_products: int,
         avoided: Array | None = None,
         guess: Array | None = None,
-    ) -> _LanczosRun:
+    ) -> LanczosRun:
+        """Return Lanczos once the wanted pairs have converged, or the products have run out."""
         start = self.rng.standard_normal(self.size) if guess is None else guess
         avoided = np.empty((0, self.size)) if avoided is None else avoided
         capacity = min(basis_length(self.size, top + bottom), max_products)
-        lanczos = Lanczos(matvec, start, capacity, self.rng, avoided)
+        lanczos = Lanczos(self._counted, start, capacity, self.rng, avoided)
         for step in range(1, max_products + 1):
             lanczos.step()
-            self.products += 1
             last, full = lanczos.complete or step == max_products, lanczos.length == lanczos.capacity
-            # In a long basis the projected problem costs as much as a product, so it is solved less often.
-            if not (last or full) and (step < max(top, bottom) or step % (1 + lanczos.length // 32)):
+            # A long basis's projected problem costs as much as a small product, so it is solved less often.
+            period = 1 + min(lanczos.length // 32, lanczos.length**2 // self.size)
+            if not (last or full) and (step < max(top, bottom) or step % period):
                 continue
             ritz = lanczos.ritz()
+            if guess is not None:  # then a large overlap is no sign of a blend
+                ritz = ritz._replace(overlaps=np.zeros(lanczos.length))
             self.scale = max(self.scale, lanczos.scale)
-            excess = self._excess_residuals(ritz, random_start=guess is None)
-            converged = excess <= self._allowed(ritz.values)
+            converged = self.converged(ritz, top, bottom)
             if last or (converged[::-1][:top].all() and converged[:bottom].all()):
                 break
             if full:
                 lanczos.restart(ritz, _kept_at_restart(converged, top, bottom))
+        return LanczosRun(lanczos, ritz, converged)
 
-        def end(inwards: Indices, count: int) -> Eigenpairs:
-            chosen = inwards[: count + min(_SPARE, capacity // 6) if count else 1]
-            vectors = lanczos.vectors(ritz.coordinates[chosen])
-            residuals = np.maximum(ritz.residuals[chosen], self.round_off)
-            return Eigenpairs(ritz.values[chosen], vectors, residuals, converged[chosen])
+    def converged(self, ritz: Ritz, top: int, bottom: int) -> Array:
+        """Return which Ritz values need no further step: (m,) of bool."""
+        return self._excess_residuals(ritz) <= self.allowed(ritz.values)
 
-        order = np.arange(lanczos.length)
-        return _LanczosRun(end(order[::-1], top), end(order, bottom), ritz, excess, lanczos.coefficients)
+    def allowed(self, values: Array) -> Array:
+        """Return the error within which each value has converged."""
+        return self.tolerance * np.minimum(self.scale, _OF_ITS_VALUE * np.abs(values))
 
-    def with_copies(self, matvec: Matvec, pairs: Eigenpairs, count: int, max_products: int) -> Eigenpairs:
-        """Return the top `count`, with the copies that the run which found `pairs` could not see."""
-        limit = self.products + max_products
-        while pairs.converged[:count].all():
-            hidden = self._hides_copy(matvec, pairs, count, limit - self.products)
-            if hidden is False:
+    def pairs(self, run: LanczosRun, side: int, count: int) -> Eigenpairs:
+        """Return a run's outermost Ritz pairs."""
+        chosen, ritz = np.arange(run.lanczos.length)[::-side][:count], run.ritz
+        vectors = run.lanczos.vectors(ritz.coordinates[chosen])
+        residuals = np.maximum(ritz.residuals[chosen], self.round_off)
+        return Eigenpairs(side * ritz.values[chosen], vectors, residuals, run.converged[chosen], residuals)
+
+    def with_copies(self, run: LanczosRun, side: int, count: int, max_products: int) -> Eigenpairs:
+        """Return the outermost `count` pairs, with the copies that the run could not see."""
+        limit, spare = self.products + max_products, min(_SPARE, run.lanczos.capacity // 6)
+        pairs = latest = self.pairs(run, side, count and count + spare)
+        while count and pairs.converged[:count].all():
+            # Further copies of the last value would change nothing, so the level lies below the one before.
+            values = pairs.values[:count]
+            above = values[values > values[-1] + 2 * (self.allowed(values) + self.round_off)]
+            if not above.size:
                 break
-            known = pairs[pairs.converged]
-            more = None
+            level = float(above[-1] + values[-1]) / 2
+            is_listed = np.sum(side * run.ritz.values > level) == np.sum(latest.values > level)
+            if (
+                is_listed
+                and run.lanczos.hides_eigenvalue(run.ritz, side, side * level, limit - self.products) is False
+            ):
+                break
+            known, more = pairs[pairs.converged], None
             if self.products < limit:
-                more = self.run(matvec, 1, 0, limit - self.products, known.vectors).highest
+                run = self.run(
+                    int(side == TOP_SIDE), int(side == BOTTOM_SIDE), limit - self.products, known.vectors
+                )
+                more = self.pairs(run, side, 1 + spare)
             if more is None or not more.converged[0]:
                 # Each value is an eigenvalue, but only the first is sure of its place.
                 return replace(pairs[:count], converged=np.arange(count) == 0)
-            pairs = known.merged(more[more.converged])
+            latest = more[more.converged]
+            pairs = known.merged(latest)
         return pairs[:count]
 
-    def bounds(self, pairs: Eigenpairs, residual: float, from_start: list[tuple[float, float]]) -> Bounds:
-        """Return bounds on the largest eigenvalue. No Ritz value is above it.
+    def bounds(self, run: LanczosRun, side: int) -> Bounds:
+        """Return bounds on the outermost eigenvalue. No Ritz value is beyond it.
 
         A residual locates only some eigenvalue. But the Ritz vector is q(H) start, for a polynomial that
         grows beyond its value. An eigenvalue d further out, whose eigenvector overlaps the start by c,
         would thus leave a residual of at least d c / |x . start|, and c > FAILURE_CHANCE / sqrt(W).
         """
-        seen = float(pairs.values[0])
+        seen, residual = (
+            side * float(run.ritz.values[::-side][0]),
+            self._excess_residuals(run.ritz)[::-side][0],
+        )
+        from_start = [(side * alpha, beta) for alpha, beta in run.lanczos.coefficients]
         high = upper_bound(from_start, seen, self.scale, self.size)
-        if pairs.converged[0]:
+        if run.converged[::-side][0]:
             high = min(high, seen + float(residual) * _USUAL_OVERLAP / FAILURE_CHANCE)
         return Bounds(seen - self.round_off, high + self.round_off)
 
-    def _excess_residuals(self, ritz: Ritz, random_start: bool) -> Array:
+    def extremes(
+        self, run: LanczosRun, highest: Eigenpairs, lowest: Eigenpairs, largest: Bounds, smallest: Bounds
+    ) -> Extremes:
+        """Return both ends, as those of H itself, with what the run says of the signs."""
+        values, tolerance = run.ritz.values, zero_tolerance(self.size, self.scale)
+        if smallest.low > tolerance:
+            signs, nearest = Signs(0, 0, self.size, exact=True), smallest
+        else:
+            # Ritz values interlace the eigenvalues, and each has an eigenvalue within its residual.
+            found = (values[np.abs(values) > self.round_off], highest.values, lowest.values)
+            negative, positive = (max(int((sign * v > tolerance).sum()) for v in found) for sign in (-1, 1))
+            signs, errors = Signs(negative, 0, positive, exact=False), run.ritz.residuals + self.round_off
+            clear = np.abs(values) - errors > tolerance
+            nearest = Bounds(0.0, float((np.abs(values) + errors)[clear].min(initial=np.inf)))
+        return Extremes(highest, lowest, run.lanczos.low_rank(), largest, smallest, signs, tolerance, nearest)
+
+    def _counted(self, vector: Array) -> Array:
+        self.products += 1
+        return self.matvec(vector)
+
+    def _excess_residuals(self, ritz: Ritz) -> Array:
         """Return the residuals (m,) beyond round-off, raised where a vector may be a blend.
 
         A vector that blends n close eigenvectors shows each one's distance only 1 / sqrt(n) as large.
         Its overlap with a random start is about sqrt(n / W), which tells how much stricter to be.
         """
-        blend = np.maximum(1, ritz.overlaps * np.sqrt(self.size) / _USUAL_OVERLAP) if random_start else 1
+        blend = np.maximum(1, ritz.overlaps * np.sqrt(self.size) / _USUAL_OVERLAP)
         return np.maximum(ritz.residuals * blend - np.finfo(float).eps * self.scale, 0)
-
-    def _allowed(self, values: Array) -> Array:
-        """Return the residual at which each value has converged."""
-        return self.tolerance * np.minimum(self.scale, _OF_ITS_VALUE * np.abs(values))
-
-    def _hides_copy(self, matvec: Matvec, pairs: Eigenpairs, count: int, max_products: int) -> bool | None:
-        """Return whether H, deflated by the pairs, has a value that belongs above the last one wanted."""
-        values = pairs.values
-        resolution = 2 * (self._allowed(values[:count]) + self.round_off)
-        above = values[:count][values[:count] > values[count - 1] + resolution]
-        if not above.size or np.count_nonzero(pairs.converged) == self.size:
-            return False
-        margin = float(above[-1] - values[count - 1]) / 2
-        # Taking out a rough pair lowers a copy by at most residual^2 / distance, and shortens the run.
-        lowering = pairs.residuals[count:] / (above[-1] - values[count:]) * pairs.residuals[count:]
-        known = pairs.vectors[: min(count + np.count_nonzero(np.cumsum(lowering) < margin), self.size - 1)]
-        level, shift = float(above[-1]) - margin, 2 * self.scale  # the shift leaves the known ones lowest
-
-        def without_known(vector: Array) -> Array:
-            return vector - (known @ vector) @ known
-
-        def deflated(vector: Array) -> Array:
-            self.products += 1
-            vector = without_known(vector)
-            return without_known(matvec(vector)) + shift * vector
-
-        steps = coefficients(deflated, without_known(self.rng.standard_normal(self.size)))
-        return has_eigenvalue_above(islice(steps, max(max_products, 0)), level + shift, self.size)
 
 
 def _kept_at_restart(converged: Array, top: int, bottom: int) -> Indices:

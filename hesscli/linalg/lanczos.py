@@ -4,14 +4,22 @@ After m steps,  H V^T = V^T T + q b^T,  with the rows of V (m, W) and the next v
 An eigenpair (theta, s) of T gives the Ritz pair (theta, V^T s), whose residual is |b . s|.
 """
 
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
 from hesscli.arrays import Array, Indices
-from hesscli.linalg.quadrature import BREAKDOWN, Matvec, safe_norm
-
-_COLUMNS_AT_ONCE = 1 << 14  # of the basis, in a restart: its temporary is then about 16 MB
+from hesscli.linalg.eigenpairs import LowRank
+from hesscli.linalg.quadrature import (
+    BREAKDOWN,
+    COLUMNS_AT_ONCE,
+    Matvec,
+    coefficients,
+    has_eigenvalue_above,
+    project_out,
+    safe_norm,
+)
 
 
 class Ritz(NamedTuple):
@@ -69,11 +77,39 @@ class Lanczos:
     def vectors(self, coordinates: Array) -> Array:
         return coordinates @ self._basis[: self.length]
 
+    def low_rank(self) -> LowRank:
+        """Return V^T T V, the sum of  theta x x^T  over every Ritz pair. It holds the basis and no copy."""
+        lower = self._projected[: self.length, : self.length]
+        return LowRank(lower + np.tril(lower, -1).T, self._basis[: self.length])
+
+    def hides_eigenvalue(self, ritz: Ritz, side: int, level: float, max_products: int) -> bool | None:
+        """Return whether H has more eigenvalues beyond a level than T has; None if the products run out.
+
+        `side` is 1 for above and -1 for below. By Haynsworth's inertia formula, the others are those of
+        the Schur complement  C + q q^T b^T (level - T)^-1 b,  where C is H on the space orthogonal to V.
+        That has no outliers left, so a second random start soon tells.
+        """
+        if self.complete:
+            return False
+        known, q = (self._avoided, self._basis[: self.length]), self._basis[self.length]
+        gain = ritz.residuals @ (ritz.residuals / (level - ritz.values))
+
+        def complement(vector: Array) -> Array:
+            image = self._matvec(vector)
+            image += gain * (q @ vector) * q
+            return image
+
+        start = self._rng.standard_normal(q.size)
+        for rows in known:
+            project_out(start, rows)
+        steps = islice(coefficients(complement, start, known), max(max_products, 0))
+        return has_eigenvalue_above(((side * alpha, beta) for alpha, beta in steps), side * level, q.size)
+
     def restart(self, ritz: Ritz, kept: Indices) -> None:
         """Shrink the basis to some Ritz vectors, in place. T becomes diagonal, and q stays."""
         m, count, rotation = self.length, len(kept), ritz.coordinates[kept]
-        for start in range(0, self._basis.shape[1], _COLUMNS_AT_ONCE):
-            columns = self._basis[:, start : start + _COLUMNS_AT_ONCE]
+        for start in range(0, self._basis.shape[1], COLUMNS_AT_ONCE):
+            columns = self._basis[:, start : start + COLUMNS_AT_ONCE]
             columns[:count] = rotation @ columns[:m]
         self._basis[count] = self._basis[m]
         couplings = rotation @ self._projected[m, :m]
@@ -89,7 +125,7 @@ class Lanczos:
         for _ in range(3):  # Gram-Schmidt is repeated when it cancels most of the vector
             for known in (self._avoided, self._basis[:place]):
                 if len(known):
-                    vector -= (known @ vector) @ known
+                    project_out(vector, known)
             before, norm = norm, safe_norm(vector)
             if norm >= before / 2:
                 break

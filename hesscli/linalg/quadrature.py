@@ -4,11 +4,12 @@ A unit vector v puts the mass (u_i . v)^2 on each eigenvalue. The coefficients f
 orthonormal polynomials:  beta_j p_{j+1}(x) = (x - alpha_j) p_j(x) - beta_{j-1} p_{j-1}(x).
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from hesscli.arrays import Array
+from hesscli import threads
+from hesscli.arrays import Array, tiles
 
 Matvec = Callable[[Array], Array]  # H v, in a new array, for (W,) or (T, W)
 Coefficients = Iterable[tuple[float, float]]
@@ -17,23 +18,49 @@ Coefficients = Iterable[tuple[float, float]]
 BREAKDOWN = 1e-14
 # The chance that a random start is so nearly orthogonal to an eigenvector that the bounds overlook it.
 FAILURE_CHANCE = 1e-4
+COLUMNS_AT_ONCE = 1 << 14  # of a basis: at most 16 MB, so that temporaries are small
+_SHARED_VALUES = 1 << 20  # a smaller basis is read before a second thread has woken
 
 
 def safe_norm(vector: Array) -> float:
     """Return the 2-norm, also where the squares leave the range of a float, as in a saturated network."""
+    with np.errstate(over="ignore", under="ignore"):
+        norm = float(np.linalg.norm(vector))
+    if 1e-100 < norm < 1e100:
+        return norm
     largest = float(max(vector.max(), -vector.min()))
-    unit = largest if largest and not 1e-100 < largest < 1e100 else None
-    return float(np.linalg.norm(vector) if unit is None else unit * np.linalg.norm(vector / unit))
+    return largest and largest * float(np.linalg.norm(vector / largest))
 
 
-def coefficients(matvec: Matvec, start: Array) -> Iterator[tuple[float, float]]:
-    """Yield Lanczos's (alpha_j, beta_j), one product each, from three vectors. A breakdown has beta = 0."""
+def project_out(vector: Array, known: Array) -> None:
+    """Remove in place a vector's parts along the orthonormal rows of `known`, (K, W), on all the cores."""
+    if known.size < _SHARED_VALUES:
+        vector -= (known @ vector) @ known
+        return
+    spans, workers = tiles(0, vector.size, 4 * COLUMNS_AT_ONCE, multiple=8), threads.count()
+    overlaps = threads.ordered_sum(lambda span: known[:, span] @ vector[span], spans, workers)
+
+    def subtract(span: slice) -> None:
+        vector[span] -= overlaps @ known[:, span]
+
+    threads.parallel_map(subtract, spans, workers)
+
+
+def coefficients(
+    matvec: Matvec, start: Array, avoided: Sequence[Array] = ()
+) -> Iterator[tuple[float, float]]:
+    """Yield Lanczos's (alpha_j, beta_j), one product each, from three vectors. A breakdown has beta = 0.
+
+    The matrix is taken on the space orthogonal to the rows of each of `avoided`, in which `start` lies.
+    """
     previous, current = np.zeros_like(start), start / safe_norm(start)
     beta = scale = 0.0
     while True:
-        following = matvec(current) - beta * previous
+        following = matvec(current) - beta * previous  # in float64, whatever the product is in
         alpha = float(following @ current)
         following -= alpha * current
+        for known in avoided:
+            project_out(following, known)
         beta = safe_norm(following)
         scale = max(scale, abs(alpha), beta)
         if beta <= BREAKDOWN * scale:

@@ -12,14 +12,11 @@ from hesscli.linalg.quadrature import BREAKDOWN, Matvec, safe_norm
 _MAX_SHIFTS = 40  # about one for each decade that the scales span, and three to converge
 
 
-def scaled_extremes(
-    matvec: Matvec, scales: Array, top: int, bottom: int, max_products: int, seed: int = 0
-) -> Extremes:
-    """Return `extreme_eigenpairs`, without the claims that round-off in the largest scale would void.
+def with_scales(found: Extremes, matvec: Matvec, scales: Array, max_products: int, seed: int = 0) -> Extremes:
+    """Return what a search `found`, without the claims that round-off in the largest scale would void.
 
     A lowest eigenvalue that is lost so is sought again through A, in as many products once more.
     """
-    found = extreme_eigenpairs(matvec, scales.size, top, bottom, max_products, seed)
     if not are_far_apart(scales):
         return found
 
@@ -32,7 +29,7 @@ def scaled_extremes(
         bottom=with_digits(found.bottom),
         zero_tolerance=found.zero_tolerance * float(scales.min() / scales.max()) ** 2,
     )
-    if bottom and not found.bottom.converged[0]:
+    if len(found.bottom) and not found.bottom.converged[0]:
         return _with_lowest(found, matvec, scales, max_products, seed)
     return found
 
@@ -75,7 +72,8 @@ def _with_lowest(found: Extremes, matvec: Matvec, scales: Array, max_products: i
 
     bottom = found.bottom[np.arange(len(found.bottom))]  # a copy
     bottom.values[:] = np.maximum(bottom.values, min(value, high))
-    bottom.values[0], bottom.vectors[0], bottom.residuals[0] = min(value, high), vector, high - low
+    bottom.values[0], bottom.vectors[0] = min(value, high), vector
+    bottom.residuals[0] = bottom.errors[0] = high - low
     bottom.converged[0] = high - low <= DIGITS * abs(value)
     smallest, nearest = Bounds(low, high), Bounds(0.0, found.nearest_zero.high)
     signs = Signs._make(map(max, found.signs, scaled.signs))  # each is a lower bound, or true

@@ -8,13 +8,13 @@ import numpy as np
 
 from hesscli import progress, threads
 from hesscli.arrays import Array, short_repr
-from hesscli.linalg.eigenpairs import Eigenpairs
+from hesscli.linalg.eigenpairs import LowRank
 from hesscli.linalg.quadrature import Matvec, coefficients, gauss_rule
 
 # Student's 97.5% quantile in powers of 1 / (degrees of freedom): Abramowitz and Stegun, 26.7.5. It is within
 # 0.2% from four samples on. Importing SciPy's would add half to the time of a small run.
 _STUDENT_T = (1.959964, 2.372272, 2.822500, 2.555850, 1.589534)
-_PROBES_AT_ONCE = 4  # the fewest that give an error bar, so that stopping early wastes little
+PROBES_AT_ONCE = 4  # the fewest that give an error bar, so that stopping early wastes little
 # Of a histogram, below the largest magnitude. Quadrature cannot tell smaller eigenvalues from zero.
 _EXACT_DECADES, _ESTIMATED_DECADES = 7, 4
 
@@ -52,17 +52,16 @@ def error_bar(samples: Array) -> Array:
     return student_t * deviation / np.sqrt(len(samples))
 
 
-def diagonal_samples(matvec: Matvec, wanted: Array, leading: Eigenpairs, seed: int) -> Iterator[Array]:
+def diagonal_samples(matvec: Matvec, wanted: Array, low_rank: LowRank, seed: int) -> Iterator[Array]:
     """Yield Hutchinson's samples (probes, W), whose mean is the diagonal within a mask and zero outside it.
 
-    With L = sum value x x^T over the leading pairs,  diag H = diag L + mean of z * (H - L) z.  That holds for
-    any L, and most of the variance goes with the largest eigenvalues.
+    diag H = diag L + mean of z * (H - L) z.  That holds for any L, and most of the variance goes with the
+    eigenvalues of largest magnitude.
     """
-    rng, vectors = np.random.default_rng([seed, 1]), leading.vectors
-    known = np.einsum("k,kw,kw->w", leading.values, vectors, vectors) * wanted
+    rng, known = np.random.default_rng([seed, 1]), low_rank.diagonal() * wanted
     while True:
-        signs = random_signs(rng, _PROBES_AT_ONCE, wanted.size) * wanted
-        yield known + signs * (matvec(signs) - (signs @ vectors.T * leading.values) @ vectors)
+        signs = random_signs(rng, PROBES_AT_ONCE, wanted.size) * wanted
+        yield known + signs * (matvec(signs) - low_rank.matmat(signs))
 
 
 def estimate_density(matvec: Matvec, size: int, probes: int, steps: int, seed: int) -> Density:

@@ -13,6 +13,7 @@ from hesscli.linalg.eigenpairs import Bounds
 from hesscli.report.document import Fact, Facts, Note, Part, Section
 from hesscli.report.figures import Axis, Plot, Series
 from hesscli.report.formats import pick
+from hesscli.spelling import flag
 from hesscli.text import MISSING, Tone, Verdict, number
 
 _AT_EACH_END = 5
@@ -58,8 +59,12 @@ def curvature_facts(curvature: Curvature) -> Iterator[Fact]:
     elif curvature.condition and signs.zero:
         condition += f" over the non-zero eigenvalues (rank {curvature.size - signs.zero:,})"
     yield "Signs", counts
-    error_bar = f" +/- {number(curvature.trace_error, 2)} (estimate)" if curvature.trace_error else ""
-    yield "Trace", number(curvature.trace) + error_bar
+    if curvature.trace is not None:
+        error_bar = f" +/- {number(curvature.trace_error, 2)} (estimate)" if curvature.trace_error else ""
+        yield "Trace", number(curvature.trace) + error_bar
+    elif curvature.trace_error:
+        reason = f"its error bar, {number(curvature.trace_error, 2)}, exceeds it"
+        yield "Trace", Note(f"left out: {reason}; more {flag('probes')} narrow that", "muted")
     yield "Condition", condition
     if step:
         yield "Rate ceiling", f"{number(step)}: full-batch gradient descent is unstable here above it"

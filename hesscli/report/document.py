@@ -6,6 +6,8 @@ Every string is plain text, to be shown as it is: the renderers do the escaping.
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from hesscli.arrays import Array
 from hesscli.report.figures import Figure
 from hesscli.text import Tone, Verdict
@@ -40,12 +42,16 @@ class BlockGrid(NamedTuple):
 
     labels: Sequence[str]
     sizes: Sequence[int]
-    values: Array  # (tensors, tensors), symmetric and not negative
+    values: Array  # (tensors, tensors), symmetric and not negative; NaN for one that is left out
     caption: str = ""
 
     @property
     def as_numbers(self) -> bool:
         return len(self.labels) <= 12
+
+    @property
+    def largest(self) -> float:
+        return float(np.nanmax(self.values))
 
 
 class Listing(NamedTuple):

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from itertools import product
 from typing import Any
 
+import numpy as np
+
 from hesscli.api.exact import STAGES, ExactResult
 from hesscli.report.curvature import curvature_keys, curvature_verdict, eigenvalue_section
 from hesscli.report.document import BlockGrid, Document, Fact, Facts, Note, Section
@@ -75,6 +77,8 @@ def _blocks(result: ExactResult) -> Section:
     caption = "The Frobenius norm of each block."
     if error:
         caption = f"Estimates of each block's Frobenius norm, with standard errors of up to {error:.0%}."
+    if np.isnan(result.blocks.norms).any():
+        caption += f" Those between the smaller tensors would cost too much; {flag('probes', 4)} gives them."
     caption += " A block's shape is its row's size by its column's."
     labels, sizes = [tensor.label for tensor in tensors], [tensor.size for tensor in tensors]
     return Section("Blocks", [BlockGrid(labels, sizes, result.blocks.norms, caption)])

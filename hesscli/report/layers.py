@@ -39,6 +39,8 @@ def layer_section(layers: Layers, unsolved_hint: str = "") -> Section:
         captions.append(">= marks a lower bound from a few products.")
     if any(layer.trace_error for layer in layers):
         captions.append("A trace with +/- is an estimate, with its 95% error bar.")
+    if any(layer.trace is None for layer in layers):
+        captions.append("One that is smaller than its error bar is left out.")
     rows = [[cell(layer) for cell in columns.values()] for layer in layers]
     parts: list[Part] = [Table(list(columns), rows, " ".join(captions))]
     if facts := list(_standouts(layers)):
@@ -70,7 +72,7 @@ def _standouts(layers: Layers) -> Iterator[Fact]:
 
 
 def _trace(layer: LayerCurvature) -> str:
-    if layer.trace_error:
+    if layer.trace is not None and layer.trace_error:
         return f"{number(layer.trace, 3)} +/- {number(layer.trace_error, 2)}"
     return number(layer.trace)
 

@@ -24,7 +24,9 @@ def document(result: SpectrumResult) -> Document:
     several = len(result.checkpoints) > 1
     sections = [_checkpoints(result.checkpoints)] if several else []
     sections.append(opening(result.setting, "The last checkpoint" if several else "Setting"))
-    sections += [_eigenvalues(result), layer_section(result.layers)]
+    sections.append(_eigenvalues(result))
+    if result.layers:
+        sections.append(layer_section(result.layers))
     if result.density is not None:
         sections.append(_density(result.density, result.curvature.size))
     if result.profile is not None:
@@ -44,14 +46,16 @@ def json_keys(result: SpectrumResult) -> dict[str, Any]:
         "bottom": result.bottom.values,
         "top_residuals": result.top.residuals,
         "bottom_residuals": result.bottom.residuals,
+        "top_errors": result.top.errors,
+        "bottom_errors": result.bottom.errors,
         "top_converged": result.top.converged,
         "bottom_converged": result.bottom.converged,
         **curvature_keys(result.curvature),
         "converged": result.converged,
         **layer_keys(result.layers),
         "density": result.density and _density_keys(result.density),
-        **pick(result, "route products"),
-        "probes": result.diagonal.probes,
+        **pick(result, "route precision products float32_products"),
+        "probes": result.diagonal.probes if result.diagonal else 0,
         "checkpoints": [
             setting_keys(row.setting) | pick(row, "top bottom") | curvature_keys(row.curvature)
             for row in result.checkpoints
@@ -63,13 +67,15 @@ def json_keys(result: SpectrumResult) -> dict[str, Any]:
 def _eigenvalues(result: SpectrumResult) -> Section:
     parts: list[Part] = []
     if rows := list(_pairs(result)):
-        parts.append(Table(("", "Eigenvalue", "Residual", "Converged"), rows))
+        parts.append(Table(("", "Eigenvalue", "Error bound", "Residual", "Converged"), rows))
     if not result.curvature.converged:
         advice = f"Try {flag('products', 4 * result.products)}, or fewer {flag('rows')}."
         parts.append(Note(f"A value that has not converged is an estimate of its end. {advice}", "warn"))
     route = (
         "from the whole matrix" if result.route == "matrix" else f"from {counted(result.products, 'product')}"
     )
+    if result.precision == "float32":
+        route += f": {result.float32_products:,} in float32, and the last in float64"
     parts.append(Facts([*curvature_facts(result.curvature), ("Found", route), *time_facts(result.timings)]))
     kind = MATRICES[result.matrix]
     return Section("Eigenvalues" if kind.is_hessian else f"Eigenvalues of the {kind.title}", parts)
@@ -79,9 +85,20 @@ def _pairs(result: SpectrumResult) -> Iterator[Sequence[Cell]]:
     """Yield a row for each eigenvalue, in descending order throughout."""
     for name, pairs, order in (("Top", result.top, 1), ("Bottom", result.bottom, -1)):
         for index in range(len(pairs))[::order]:
-            value = number(result.curvature.without_round_off(pairs.values)[index], 8)
+            value, error = result.curvature.without_round_off(pairs.values)[index], pairs.errors[index]
             converged = "yes" if pairs.converged[index] else Note("no", "warn")
-            yield f"{name} {index + 1}", value, number(pairs.residuals[index], 1), converged
+            yield (
+                f"{name} {index + 1}",
+                _true_digits(value, error),
+                number(error, 1),
+                number(pairs.residuals[index], 1),
+                converged,
+            )
+
+
+def _true_digits(value: float, error: float) -> str:
+    """Return up to eight digits, of which the last is within one of the truth. An estimate gets four."""
+    return number(value, next((digits for digits in range(8, 4, -1) if error <= abs(value) / 10**digits), 4))
 
 
 def _checkpoints(checkpoints: Sequence[Checkpoint]) -> Section:
@@ -98,7 +115,7 @@ def _checkpoints(checkpoints: Sequence[Checkpoint]) -> Section:
             number(row.setting.gradient_norm, 2),
             end(row, row.top),
             end(row, row.bottom),
-            number(row.curvature.trace) + ("*" if row.curvature.trace_error else ""),
+            number(row.curvature.trace) + ("*" if row.curvature.trace and row.curvature.trace_error else ""),
         )
         for place, row in enumerate(checkpoints, start=1)
     ]
@@ -117,14 +134,17 @@ def _courses(checkpoints: Sequence[Checkpoint]) -> list[Plot]:
         for name, rows in ends.items()
         if len(rows[0])
     ]
-    traces, errors = np.array([(row.curvature.trace, row.curvature.trace_error) for row in checkpoints]).T
-    trace = Series("", places, traces, "line-points", errors if errors.any() else None)
+    traces, errors = np.array(
+        [(row.curvature.trace, row.curvature.trace_error) for row in checkpoints], float
+    ).T
+    known = ~np.isnan(traces)
+    trace = Series("", places[known], traces[known], "line-points", errors[known] if errors.any() else None)
     losses = Series("", places, np.array([row.setting.loss for row in checkpoints]), "line-points")
     plots = [
         Plot(
             "Sharpness over the checkpoints", across, Axis("eigenvalue"), series, in_terminal=len(places) > 3
         ),
-        Plot("Trace over the checkpoints", across, Axis("trace"), [trace]),
+        Plot("Trace over the checkpoints", across, Axis("trace"), [trace] if known.any() else []),
         Plot("Loss over the checkpoints", across, Axis("loss"), [losses]),
     ]
     return [plot for plot in plots if plot.series]

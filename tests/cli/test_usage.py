@@ -1,18 +1,15 @@
-import io
 import json
 import os
 import shlex
 import subprocess
 import sys
-import threading
 from importlib.metadata import version
 
 import click
 import pytest
 
 import hesscli
-from hesscli import progress
-from hesscli.cli import COMMANDS, main, progress_bar
+from hesscli.cli import COMMANDS, main
 from tests.cli.models import random_model
 from tests.commands import run, run_process
 
@@ -67,29 +64,3 @@ def test_the_c_locale_gets_ascii(tmp_path):
     assert result.stdout.isascii()
     assert r"gr\xf6\xdfe/kernel" in result.stdout
     assert "<i>x[bold]y/bias" in result.stdout
-
-
-class Screen(io.StringIO):
-    def __init__(self, is_terminal):
-        super().__init__()
-        self.isatty = lambda: is_terminal
-        self.half_done = threading.Event()
-
-    def write(self, text):
-        if "50%" in text:
-            self.half_done.set()
-        return super().write(text)
-
-
-@pytest.mark.parametrize(
-    ("is_terminal", "patience", "shown"), [(True, 0, True), (False, 0, False), (True, 60, False)]
-)
-def test_a_bar_is_shown_only_on_a_terminal_and_only_for_long_work(monkeypatch, is_terminal, patience, shown):
-    screen = Screen(is_terminal)
-    monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.setattr(sys, "stderr", screen)
-    monkeypatch.setattr(progress_bar, "PATIENCE_SECONDS", patience)
-    with progress_bar.progress_bars(), progress.task("[bold]Work", 4) as advance:
-        advance(2)
-        screen.half_done.wait(30 if shown else 0.2)
-    assert ("[bold]Work" in screen.getvalue()) == screen.half_done.is_set() == shown

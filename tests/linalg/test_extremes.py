@@ -4,6 +4,7 @@ from scipy.sparse.linalg import eigsh
 
 from hesscli.linalg import dense, extremes
 from hesscli.linalg.extremes import extreme_eigenpairs, largest_eigenpair
+from hesscli.linalg.stochastic import diagonal_samples
 
 
 def planted(values, seed=0):
@@ -97,9 +98,19 @@ def test_outliers_take_few_products():
     assert len(calls) <= 26
 
 
+def test_every_ritz_pair_deflates_the_diagonal():
+    """The top two have converged only when the other ten non-zero eigenvalues are in the basis too."""
+    matrix = planted(np.r_[np.linspace(-1, 1, 12), np.zeros(100)])
+    low_rank = extreme_eigenpairs(matrix.__matmul__, 112, 2, 0, 100).low_rank
+    samples = next(diagonal_samples(lambda signs: signs @ matrix, np.ones(112, bool), low_rank, 0))
+    assert np.abs(samples - matrix.diagonal()).max() < 1e-10
+    direction, columns = low_rank.top_direction(slice(40)), np.linalg.eigh(matrix[:40, :40]).eigenvectors
+    assert abs(direction @ columns[:, -1]) == pytest.approx(np.linalg.norm(direction))
+
+
 def test_a_guess_gives_a_lower_bound_of_the_largest():
     values = np.r_[2, 1, BULK]
-    found = largest_eigenpair(lambda v: v * values, np.exp(values), 1e-3, 20)
+    found, _ = largest_eigenpair(lambda v: v * values, np.exp(values), 1e-3, 20)
     assert 2 - 1e-5 < found.values[0] <= 2
 
 

@@ -7,7 +7,11 @@ import pytest
 
 from hesscli.linalg.dense import dense_extremes
 from hesscli.linalg.extremes import extreme_eigenpairs
-from hesscli.linalg.scaled_search import scaled_extremes
+from hesscli.linalg.scaled_search import with_scales
+
+
+def scaled_extremes(matvec, scales, top, bottom, most):
+    return with_scales(extreme_eigenpairs(matvec, scales.size, top, bottom, most), matvec, scales, most)
 
 
 def graded(seed):

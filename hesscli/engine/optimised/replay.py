@@ -245,7 +245,7 @@ def direct_shard(shard: Shard) -> DirectShard:
 
 
 def fast_shard(shard: Shard) -> FastShard:
-    """Return the shard's passes for products. What they keep lasts until `drop_kept`, or the shard's end."""
+    """Return the shard's passes for products. What they keep lasts as long as the shard."""
     if shard not in _fast_shards:
         direct = direct_shard(shard)
         graph = direct.after_frozen(direct.fast)
@@ -253,11 +253,6 @@ def fast_shard(shard: Shard) -> FastShard:
             graph, shard.weights, shard.data, shard.terms, shard.compute, shard.linearised, direct=direct
         )
     return _fast_shards[shard]
-
-
-def drop_kept(shard: Shard) -> None:
-    """Free the shard's residuals."""
-    _fast_shards.pop(shard, None)
 
 
 def _with_residuals_only(chunk: Chunk) -> Chunk:

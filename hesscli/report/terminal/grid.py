@@ -10,6 +10,7 @@ from hesscli.report.document import BlockGrid
 from hesscli.report.terminal.pen import Pen
 from hesscli.text import number, shortened
 
+_LEFT_OUT = "?"
 _NUMBER_WIDTH, _BESIDE_A_LABEL = 9, 10  # typical widths, by which labels get their room
 
 
@@ -65,8 +66,8 @@ def _numbers(grid: BlockGrid) -> list[list[Text]]:
 
 
 def _shades(pen: Pen, grid: BlockGrid, width: int) -> list[list[Text]]:
-    shades = [Text(shade * width) for shade in " " + pen.glyphs.shades]
-    levels = np.searchsorted([0, *_shade_floors(pen, grid)], np.nan_to_num(grid.values))
+    shades = [Text(shade * width) for shade in f" {pen.glyphs.shades}{_LEFT_OUT}"]
+    levels = np.where(np.isnan(grid.values), -1, np.searchsorted([0, *_shade_floors(pen, grid)], grid.values))
     return [[shades[level] for level in row] for row in levels]
 
 
@@ -81,4 +82,5 @@ def _shade_floors(pen: Pen, grid: BlockGrid) -> list[float]:
 
 def _key(pen: Pen, grid: BlockGrid) -> str:
     floors = zip(pen.glyphs.shades, [0, *_shade_floors(pen, grid)], strict=True)
-    return "   ".join(f"{shade} > {number(floor)}" for shade, floor in reversed(list(floors))) + "   blank: 0"
+    keys = [*(f"{shade} > {number(floor)}" for shade, floor in reversed(list(floors))), "blank: 0"]
+    return "   ".join([*keys, f"{_LEFT_OUT} left out"] if np.isnan(grid.values).any() else keys)
