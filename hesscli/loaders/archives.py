@@ -5,6 +5,7 @@ An extension proves nothing. Sizes are checked first, and nothing is unpickled.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from io import BytesIO
 from math import prod
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Literal, NamedTuple
@@ -74,17 +75,19 @@ def decoding(path: object, what: str, errors: tuple[type[Exception], ...] = (Exc
 
 
 @contextmanager
-def open_zip(path: Path) -> Iterator["ZipFile"]:
+def open_zip(path: Path, content: bytes | None = None) -> Iterator["ZipFile"]:
+    """Yield the archive at a path or, given its `content`, one that the path only names."""
     import zipfile  # it costs milliseconds that an HDF5 model need not wait
 
-    if container_of(path) != "zip":
+    if content is None and container_of(path) != "zip":
         raise InputError(f"{path} is not a zip archive")
     with decoding(path, "zip archive"):
-        archive = zipfile.ZipFile(path)
+        archive = zipfile.ZipFile(path if content is None else BytesIO(content))
+        archive.filename = str(path)
     with archive:
         members = archive.infolist()
         limits.check_count(len(members), limits.MAX_ENTRIES, f"members in {path}")
-        limits.check_unpacked_size(path, sum(member.file_size for member in members))
+        limits.check_unpacked_size(path, sum(member.file_size for member in members), len(content or b""))
         for member in members:
             if member.filename.rpartition("/")[2] == "data.pkl":
                 raise UnsupportedError(f"{path} is a PyTorch file, which is a pickle: {_PICKLE_ADVICE}")

@@ -15,6 +15,8 @@ from hesscli.loaders.native import is_native, read_native
 from hesscli.network.records import Model
 from hesscli.spelling import option
 
+_MEMBERS_OF_PT2 = ("archive_format", "serialized_exported_program.json")  # the second, before torch 2.8
+
 
 class NoArchitectureError(InputError):
     """A sound file of arrays that does not say how they are connected."""
@@ -95,6 +97,10 @@ def _file_contents(path: Path) -> Model | containers.Saved | None:
                 names = archive.namelist()
                 read = partial(read_member, archive)
                 saved = containers.from_archive(set(names), read, lambda name: open_hdf5(path, read(name)))
+            if any(name.rpartition("/")[2] in _MEMBERS_OF_PT2 for name in names):
+                from hesscli.loaders.torch.archive import read_pt2
+
+                return read_pt2(path)
             if saved is None and names and not any(name.endswith(".npy") for name in names):
                 raise InputError(f"{path} is a zip archive, but neither a .keras model nor an .npz file")
             return saved

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hesscli.arrays import Array
-from hesscli.network.ops.base import Elementwise, pickled_as_call, sum_present
+from hesscli.network.ops.base import Elementwise, Rule, pickled_as_call, sum_present
 
 Function = Callable[[Array], Array]
 
@@ -115,6 +115,31 @@ def power(exponent: float) -> Elementwise:
 
 
 @pickled_as_call
+def root(degree: float) -> Elementwise:
+    """Return x^(1 / degree), as a norm takes it. At 0 it is held flat, which is torch's subgradient."""
+    plain = power(1 / degree)
+
+    def where_positive(rule: Rule | None) -> Rule:
+        assert rule is not None
+        return lambda x, positive: rule(np.where(positive, x, 1), None) * positive
+
+    rules = map(where_positive, (plain.value, plain.derivative, plain.second_derivative))
+    return Elementwise("root", next(rules), next(rules), next(rules), lambda x: x > 0)
+
+
+@pickled_as_call
+def softplus_below(threshold: float) -> Elementwise:
+    """Return torch's softplus, which is x itself above a threshold."""
+    return Elementwise(
+        "softplus",
+        lambda x, above: np.where(above, x, softplus(x)),
+        lambda x, above: np.where(above, 1, sigmoid(x)),
+        lambda x, above: sigmoid_derivative(x) * ~above,
+        lambda x: x > threshold,
+    )
+
+
+@pickled_as_call
 def _exponential_linear(name: str, below: float, at_zero: float | None, above: float) -> Elementwise:
     """Return below * (e^x - 1) for x < 0, and above * x for x > 0. At 0, a line of its own or the curve."""
     curve, slopes = [below], [0, at_zero or 0, above]  # by branch: the curve, zero, and the line
@@ -159,6 +184,14 @@ def _normal_cdf(x: Array) -> Array:
 
 def _normal_density(x: Array) -> Array:
     return np.exp(-np.square(np.minimum(np.abs(x), _FLAT_BEYOND)) / 2) / sqrt(2 * pi)
+
+
+def _erf(x: Array) -> Array:
+    return 2 * _normal_cdf(sqrt(2) * x) - 1
+
+
+def _erf_derivative(x: Array) -> Array:
+    return sqrt(8) * _normal_density(sqrt(2) * x)
 
 
 def _sigmoid_of_cubic(linear: float, cubic: float) -> Elementwise:
@@ -222,10 +255,11 @@ ONE_MINUS_SIGMOID = smooth(
     lambda x: -_sigmoid_second_derivative(x),
 )
 RELU = Elementwise("relu", lambda x, on: x * on, lambda _, on: on, find_branch=lambda x: x > 0)
+NEGATIVE_PART = piecewise_linear("min(x, 0)", 1, 0, Line(0, 0, closed=True))
 HARD_SIGMOID = piecewise_linear("hard_sigmoid", 0, 0, Line(-3, 1 / 6, 0.5), Line(3, 0, 1, closed=True))
 
 
-_SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772  # Klambauer and others, 2017
+SELU_SCALE, SELU_ALPHA = 1.0507009873554805, 1.6732632423543772  # Klambauer and others, 2017
 _NORMAL_CDF = smooth("normal cdf", _normal_cdf, _normal_density, lambda x: -x * _normal_density(x))
 _MISH_GATE = smooth(
     "tanh of softplus",
@@ -243,7 +277,7 @@ ACTIVATIONS = _table(
     leaky_relu(0.2),
     elu(1.0),
     replace(elu(1.0), name="celu"),
-    _exponential_linear("selu", _SELU_SCALE * _SELU_ALPHA, at_zero=_SELU_SCALE, above=_SELU_SCALE),
+    _exponential_linear("selu", SELU_SCALE * SELU_ALPHA, at_zero=SELU_SCALE, above=SELU_SCALE),
     _times_x("gelu", _NORMAL_CDF),
     _times_x("mish", _MISH_GATE),
     _times_x("silu", SIGMOID),
@@ -295,6 +329,8 @@ FUNCTIONS = _table(
     smooth("expm1", np.expm1, np.exp, np.exp),
     smooth("log", np.log, np.reciprocal, lambda x: -(x**-2.0)),
     smooth("log1p", np.log1p, lambda x: 1 / (1 + x), lambda x: -((1 + x) ** -2.0)),
+    smooth("atan", np.arctan, lambda x: 1 / (1 + x * x), lambda x: -2 * x / np.square(1 + x * x)),
+    smooth("erf", _erf, _erf_derivative, lambda x: -2 * x * _erf_derivative(x)),
     smooth("sin", np.sin, np.cos, lambda x: -np.sin(x)),
     smooth("cos", np.cos, lambda x: -np.sin(x), lambda x: -np.cos(x)),
 )

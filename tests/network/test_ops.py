@@ -16,6 +16,7 @@ from hesscli.network.ops.bilinear import Contract, Multiply
 from hesscli.network.ops.convolution import ChannelsLast, Depthwise, Tiles, Winograd
 from hesscli.network.ops.selection import Fixed, Max
 from hesscli.network.ops.softmax import LogSoftmax, Softmax
+from hesscli.network.ops.take import Take
 from hesscli.network.ops.weights import Affine, Lookup, WeightUse
 from hesscli.network.ops.windows import MaxPool, Sliding, Windows
 
@@ -50,6 +51,7 @@ CASES = [
     (Depthwise(0, (5, 2, 1), STRIDED), (2, 4, 5)),
     (Depthwise(0, (6, 2, 1), SAME), (2, 4, 5)),
     (Depthwise(0, (2, 3, 1), Sliding((4,), (1,), (1,), (1,), ((0, 0),))), (3, 4)),
+    (Take((3, 4), -2, np.array([3, 0, 3, 1, 1])), (3, 4)),
     (Multiply(), (3, 4), (3, 4)),
     (Contract("dhq", "dhk", "khq"), (3, 2, 4), (3, 2, 2)),
     (TANH, (3, 4)),

@@ -30,6 +30,9 @@ def is_native(file: h5py.File) -> bool:
 def read_native(file: h5py.File) -> Model:
     _check_format(read_attribute(file, "hesscli_format"))
     root = _attributes(file, _LOSS_ATTRIBUTES | spelling.ROOT_ATTRIBUTES | spelling.RECORDS)
+    ends = [_attributes(g, _LOSS_ATTRIBUTES | {"name", "source"}) for g in _numbered(file, "outputs")]
+    if "program" in file:
+        return _program(file["program"], ends, root)
     groups = _numbered(file, "layers")
     if not groups:
         raise InputError("it has no layers: they are the groups /layers/0, /layers/1, ...")
@@ -43,9 +46,18 @@ def read_native(file: h5py.File) -> Model:
     names = {x.name for x in inputs} | {entry["name"] for entry in entries}
     sources = [inputs[0].name, *(entry["name"] for entry in entries)]
     calls = [_call(entry, layers, source, names) for entry, source in zip(entries, sources, strict=False)]
-    ends = [_attributes(g, _LOSS_ATTRIBUTES | {"name", "source"}) for g in _numbered(file, "outputs")]
     outputs, refusal = _outputs(ends or [{"source": sources[-1]}], root, names)
     return Model(inputs, tuple(layers.values()), tuple(calls), outputs, "native", refusal)
+
+
+def _program(group: h5py.Group, ends: list[Attributes], root: Attributes) -> Model:
+    from hesscli.loaders.native.programs import read_program  # only it needs torch's reader
+
+    model = read_program(group)
+    outputs, refusal = _outputs(ends, root, ())
+    if [(y.name, y.tensor) for y in outputs] != [(y.name, y.tensor) for y in model.outputs]:
+        raise InputError("/outputs does not list the outputs of /program")
+    return replace(model, outputs=outputs, loss_refusal=refusal)
 
 
 def _check_format(version: Any) -> None:

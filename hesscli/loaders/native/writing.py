@@ -32,7 +32,13 @@ def write_native(
         file.attrs.update(remarks or {}, origin=model.origin)
         if model.loss_refusal is not None:
             file.attrs["loss_refusal"] = model.loss_refusal
-        _write_graph(file, model)
+        if model.program is None:
+            _write_layers(file, model)
+        else:
+            from hesscli.loaders.native.programs import write_program  # only it needs torch's reader
+
+            write_program(file.create_group("program"), model)
+        _write_outputs(file, model)
         if data is not None:
             write_data(file, model, data)
         for name, array in (extras or {}).items():
@@ -46,12 +52,13 @@ def format_needed(model: Model, data: Dataset | None) -> int:
     and groups. Each thing that needs format 2 has a line here, and one in docs/native-format.md.
     """
     needs_format_2 = [
+        model.program is not None,
         data is not None and bool(data.sample_weights),
     ]
     return 2 if any(needs_format_2) else 1
 
 
-def _write_graph(file: h5py.File, model: Model) -> None:
+def _write_layers(file: h5py.File, model: Model) -> None:
     for index, x in enumerate(model.inputs):
         shape = np.array([spelling.OPEN_SIZE if size is None else size for size in x.shape], np.int64)
         file.create_group(f"inputs/{index}").attrs.update(name=x.name, shape=shape)
@@ -59,6 +66,9 @@ def _write_graph(file: h5py.File, model: Model) -> None:
         group = file.create_group(f"layers/{index}")
         group.attrs.update(attributes)
         group.update(weights)
+
+
+def _write_outputs(file: h5py.File, model: Model) -> None:
     for index, output in enumerate(model.outputs):
         group = file.create_group(f"outputs/{index}")
         group.attrs.update(name=output.name, source=spelling.spell_tensor(output.tensor))

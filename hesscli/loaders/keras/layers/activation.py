@@ -10,7 +10,15 @@ from hesscli.loaders.keras.layers.axes import axes_of
 from hesscli.loaders.keras.layers.masks import EmptyRows, masked_softmax
 from hesscli.loaders.keras.layers.registry import KINDS, BoundLayer, layer_kind
 from hesscli.loaders.keras.options import LayerOption, activation, integers, listed, number, or_null
-from hesscli.network.activations import ACTIVATIONS, RELU, Line, elu, leaky_relu, piecewise_linear
+from hesscli.network.activations import (
+    ACTIVATIONS,
+    NEGATIVE_PART,
+    RELU,
+    Line,
+    elu,
+    leaky_relu,
+    piecewise_linear,
+)
 from hesscli.network.builder import Builder
 from hesscli.network.compositions import gather_last, only_along, scale_and_shift, scatter_last
 from hesscli.network.ops.base import Elementwise
@@ -22,7 +30,6 @@ KERAS_2_ACTIVATIONS = {  # those that it defines otherwise
     "hard_sigmoid": piecewise_linear("hard_sigmoid", 0, 0, Line(-2.5, 0.2, 0.5, True), Line(2.5, 0, 1)),
     "elu": elu(1.0, curved_at_zero=False),
 }
-_NEGATIVE_PART = piecewise_linear("min(x, 0)", 1, 0, Line(0, 0, closed=True))
 
 
 def activate(builder: Builder, layer: BoundLayer, x: Tensor, option: str = "activation") -> Tensor:
@@ -99,7 +106,7 @@ def parametric_relu(builder: Builder, layer: BoundLayer, x: Tensor) -> Tensor:
     shared = axes_of(layer["shared_axes"], len(x.shape))
     axes = [axis for axis in range(len(x.shape)) if axis not in shared]
     alpha = layer.weight("alpha", *only_along(x, axes))
-    leak = scale_and_shift(builder, builder.apply(_NEGATIVE_PART, x), axes, alpha)
+    leak = scale_and_shift(builder, builder.apply(NEGATIVE_PART, x), axes, alpha)
     return builder.add(builder.apply(RELU, x), leak).masked_by(x.mask)
 
 

@@ -1,16 +1,15 @@
 """Upsampling, resizing and cropping, and the augmentations that act only in training."""
 
-from collections.abc import Callable
-
 import numpy as np
 
-from hesscli.arrays import Array, Shape
+from hesscli.arrays import Shape
 from hesscli.errors import LimitError, UnsupportedError
 from hesscli.loaders.keras.layers.axes import in_dimensions
 from hesscli.loaders.keras.layers.registry import BoundLayer, layer_kind
 from hesscli.loaders.keras.options import DATA_FORMAT, REQUIRED, choice, flag, integer, integers, unsupported
 from hesscli.network.builder import Builder
 from hesscli.network.compositions import repeat
+from hesscli.network.interpolation import FILTERS, normalized_filter
 from hesscli.network.tensor import Tensor
 
 LONGEST_RESIZED_SIDE = 4096  # its dense (new, old) matrix is then at most 128 MiB
@@ -24,17 +23,6 @@ AUGMENTATIONS = (
 )
 
 
-def _keys_cubic(d: Array) -> Array:
-    return np.where(d < 1, (1.5 * d - 2.5) * d * d + 1, (((2.5 - 0.5 * d) * d - 4) * d + 2) * (d < 2))
-
-
-# The weight of an input pixel, by its distance from the point that is sampled.
-_FILTERS: dict[str, Callable[[Array], Array]] = {
-    "bilinear": lambda d: np.maximum(1 - d, 0),
-    "bicubic": _keys_cubic,
-    "lanczos3": lambda d: np.sinc(d) * np.sinc(d / 3) * (d < 3),
-    "lanczos5": lambda d: np.sinc(d) * np.sinc(d / 5) * (d < 5),
-}
 _TARGET = {
     "height": integer(REQUIRED, least=1),
     "width": integer(REQUIRED, least=1),
@@ -51,7 +39,7 @@ def augmentation(builder: Builder, layer: BoundLayer, x: Tensor) -> Tensor:
     *in_dimensions("UpSampling{}D"),
     options={
         "size": integers(2, least=1),
-        "interpolation": choice("nearest", *_FILTERS),
+        "interpolation": choice("nearest", *FILTERS),
         "data_format": DATA_FORMAT,
     },
 )
@@ -69,7 +57,7 @@ def upsampling(builder: Builder, layer: BoundLayer, x: Tensor) -> Tensor:
     ignored=("fill_mode", "fill_value"),  # read only with pad_to_aspect_ratio
     options={
         **_TARGET,
-        "interpolation": choice(*_FILTERS, "nearest"),
+        "interpolation": choice(*FILTERS, "nearest"),
         "crop_to_aspect_ratio": flag(False),
         "pad_to_aspect_ratio": unsupported("hesscli does not reproduce it"),
         "antialias": unsupported("hesscli does not reproduce it"),
@@ -122,8 +110,7 @@ def _resampled(builder: Builder, x: Tensor, axis: int, length: int, interpolatio
         return x
     if max(length, old) > LONGEST_RESIZED_SIDE:
         raise LimitError(f"it resizes a side of more than {LONGEST_RESIZED_SIDE:,} pixels")
-    points = (np.arange(length)[:, None] + 0.5) * old / length
+    points = (np.arange(length) + 0.5) * old / length
     if interpolation == "nearest":
-        return builder.along_axis(x, axis, (np.floor(points) == np.arange(old)).astype(np.float64))
-    weights = _FILTERS[interpolation](np.abs(points - 0.5 - np.arange(old)))
-    return builder.along_axis(x, axis, weights / weights.sum(1, keepdims=True))
+        return builder.along_axis(x, axis, (np.floor(points)[:, None] == np.arange(old)).astype(np.float64))
+    return builder.along_axis(x, axis, normalized_filter(interpolation, points, old))

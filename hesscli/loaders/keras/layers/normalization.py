@@ -13,6 +13,7 @@ from hesscli.loaders.keras.options import REQUIRED, flag, integer, integers, num
 from hesscli.network.activations import SQUARE, Line, piecewise_linear, power
 from hesscli.network.builder import Builder
 from hesscli.network.compositions import gather_last, only_along, scale_and_shift, scatter_last, sizes_along
+from hesscli.network.normalization import centred, inverse_rms, standardized
 from hesscli.network.tensor import ShapeError, Tensor
 
 _MOVING = ("moving_mean", "moving_variance")
@@ -105,16 +106,6 @@ def rescaling(builder: Builder, layer: BoundLayer, x: Tensor) -> Tensor:
     return builder.scale(x, factor, offset).masked_by(x.mask if layer.since(3) else None)
 
 
-def _inverse_rms(builder: Builder, x: Tensor, axes: Sequence[int], epsilon: float) -> Tensor:
-    """Return (mean x^2 + epsilon)^(-1/2)."""
-    total = builder.sum(builder.apply(SQUARE, x), axes)
-    return builder.apply(power(-0.5), builder.scale(total, 1 / prod(sizes_along(x, axes)), epsilon))
-
-
-def _centred(builder: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
-    return builder.add(x, builder.scale(builder.sum(x, axes), -1 / prod(sizes_along(x, axes))))
-
-
 @layer_kind(
     "LayerNormalization",
     weights=_gamma_and_beta,
@@ -123,9 +114,10 @@ def _centred(builder: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
 )
 def layer_normalization(builder: Builder, layer: BoundLayer, x: Tensor) -> Tensor:
     axes = axes_of(layer["axis"], len(x.shape))
-    centred = _centred(builder, x, axes)
-    factor = _inverse_rms(builder, centred, axes, layer["epsilon"])
-    scaled = builder.multiply(x if layer["rms_scaling"] else centred, factor)
+    if layer["rms_scaling"]:
+        scaled = builder.multiply(x, inverse_rms(builder, centred(builder, x, axes), axes, layer["epsilon"]))
+    else:
+        scaled = standardized(builder, x, axes, layer["epsilon"])
     return _with_gamma_and_beta(builder, layer, scaled, axes).masked_by(x.mask)
 
 
@@ -145,8 +137,7 @@ def group_normalization(builder: Builder, layer: BoundLayer, x: Tensor) -> Tenso
     last = gather_last(builder, x, [axis])
     split = builder.reshape(last, (*last.shape[:-1], groups, channels // groups))
     within = [*range(len(last.shape) - 1), -1]
-    centred = _centred(builder, split, within)
-    scaled = builder.multiply(centred, _inverse_rms(builder, centred, within, layer["epsilon"]))
+    scaled = standardized(builder, split, within, layer["epsilon"])
     joined = scatter_last(builder, scaled, [axis], x.shape)
     return _with_gamma_and_beta(builder, layer, joined, [axis]).masked_by(x.mask)
 
@@ -159,7 +150,7 @@ def group_normalization(builder: Builder, layer: BoundLayer, x: Tensor) -> Tenso
 def rms_normalization(builder: Builder, layer: BoundLayer, x: Tensor) -> Tensor:
     rank = len(x.shape)
     axes = axes_of(layer["axis"], rank)
-    scaled = builder.multiply(x, _inverse_rms(builder, x, axes, layer["epsilon"]))
+    scaled = builder.multiply(x, inverse_rms(builder, x, axes, layer["epsilon"]))
     last = range(rank - len(axes), rank)  # Keras broadcasts the scale from the right, whatever the axes
     return scale_and_shift(builder, scaled, last, _along(layer, "scale", x, last))
 

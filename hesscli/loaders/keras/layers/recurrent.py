@@ -35,6 +35,7 @@ from hesscli.loaders.keras.options import (
 )
 from hesscli.network.activations import ONE_MINUS_SIGMOID
 from hesscli.network.builder import Builder, require_few_ops
+from hesscli.network.cells import Activate, blocks, gru_sums, gru_update, lstm_update
 from hesscli.network.tensor import ShapeError, Tensor
 
 State = list[Tensor]  # the first is the step's output
@@ -48,12 +49,9 @@ def _arrays(layer: BoundLayer, gates: int) -> tuple[Indices, Indices, int]:
     return kernel, layer.weight("recurrent_kernel", units, gates * units), units
 
 
-def _blocks(builder: Builder, x: Tensor, width: int) -> list[Tensor]:
-    return [builder.part(x, 0, slice(start, start + width)) for start in range(0, x.shape[0], width)]
-
-
-def _gated(builder: Builder, layer: BoundLayer, gate: Tensor, value: Tensor) -> Tensor:
-    return builder.multiply(activate(builder, layer, gate, "recurrent_activation"), value)
+def _activations(builder: Builder, layer: BoundLayer) -> tuple[Activate, Activate]:
+    """Return that of the candidate, and that of the gates."""
+    return partial(activate, builder, layer), partial(activate, builder, layer, option="recurrent_activation")
 
 
 def _simple_step(builder: Builder, layer: BoundLayer) -> Step:
@@ -65,31 +63,23 @@ def _simple_step(builder: Builder, layer: BoundLayer) -> Step:
 def _lstm_step(builder: Builder, layer: BoundLayer) -> Step:
     kernel, recurrent, units = _arrays(layer, 4)
     weights = builder.weights(kernel, recurrent, bias=layer.bias(4 * units))
-    gated = partial(_gated, builder, layer)
-
-    def step(x: Tensor, state: State) -> State:
-        write, keep, candidate, read = _blocks(builder, builder.affine(weights, x, state[0]), units)
-        cell = builder.add(gated(keep, state[1]), gated(write, activate(builder, layer, candidate)))
-        return [gated(read, activate(builder, layer, cell)), cell]
-
-    return step
+    update = partial(lstm_update, builder, *_activations(builder, layer))
+    return lambda x, state: update(builder.affine(weights, x, state[0]), state[1])
 
 
 def _gru_step(builder: Builder, layer: BoundLayer) -> Step:
     """Return the step h' = z h + (1 - z) candidate. The reset gate scales h before or after its product."""
     kernel, recurrent, units = _arrays(layer, 3)
-    reset = partial(_gated, builder, layer)
+    squash, gate = _activations(builder, layer)
 
-    def blend(z: Tensor, old: Tensor, candidate: Tensor) -> State:
-        keep = activate(builder, layer, z, "recurrent_activation")
+    def blend(old: Tensor, z: Tensor, candidate: Tensor) -> State:
+        keep = gate(z)
         if layer["recurrent_activation"] == "sigmoid":  # 1 - z would lose the digits of a saturated gate
             write = builder.apply(ONE_MINUS_SIGMOID, z)
         else:
             write = builder.scale(keep, -1.0, 1.0)
-        written = builder.multiply(write, activate(builder, layer, candidate))
-        return [builder.add(builder.multiply(keep, old), written)]
+        return [gru_update(builder, keep, write, old, squash(candidate))]
 
-    gates, last = slice(2 * units), slice(2 * units, None)
     if layer["reset_after"]:
         biases = layer.bias(2, 3 * units)
         of_input = builder.weights(kernel, bias=None if biases is None else biases[0])
@@ -97,22 +87,19 @@ def _gru_step(builder: Builder, layer: BoundLayer) -> Step:
 
         def reset_after(x: Tensor, state: State) -> State:
             a, b = builder.affine(of_input, x), builder.affine(of_state, state[0])
-            z, r = _blocks(builder, builder.add(builder.part(a, 0, gates), builder.part(b, 0, gates)), units)
-            return blend(
-                z, state[0], builder.add(builder.part(a, 0, last), reset(r, builder.part(b, 0, last)))
-            )
+            return blend(state[0], *gru_sums(builder, gate, a, b, reset_first=False))
 
         return reset_after
 
     bias = layer.bias(3 * units)
     of_gates, of_candidate = (
         builder.weights(kernel[:, part], recurrent[:, part], bias=None if bias is None else bias[part])
-        for part in (gates, last)
+        for part in (slice(2 * units), slice(2 * units, None))
     )
 
     def reset_before(x: Tensor, state: State) -> State:
-        z, r = _blocks(builder, builder.affine(of_gates, x, state[0]), units)
-        return blend(z, state[0], builder.affine(of_candidate, x, reset(r, state[0])))
+        z, r = blocks(builder, builder.affine(of_gates, x, state[0]), 2)
+        return blend(state[0], z, builder.affine(of_candidate, x, builder.multiply(gate(r), state[0])))
 
     return reset_before
 

@@ -1,0 +1,11 @@
+"""PyTorch's exported programs (`.pt2`), read without torch. See docs/pytorch.md.
+
+archive.py      the zip and its tensors' bytes
+exported.py     its JSON, as checked records
+program.py      a `Model` whose `Program` is that graph
+interpreter.py  runs the graph's nodes on symbolic values, which adds ops to a network
+values.py       those values, and how each hides the batch
+movement.py, arithmetic.py, contraction.py
+                the primitives, each for constants, weights and computed values alike
+aten/           torch's operators, written in those primitives
+"""

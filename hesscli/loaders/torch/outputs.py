@@ -1,0 +1,65 @@
+"""An output as a loss reads it: one sample's, with its logits stated.
+
+A model of torch's gives logits, unless it ends in a softmax or a sigmoid, which views may follow.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from hesscli.loaders.torch.movement import move_axis
+from hesscli.loaders.torch.values import TorchBuilder, Value, computed
+from hesscli.network.activations import SIGMOID
+from hesscli.network.ops.base import Elementwise
+from hesscli.network.ops.linear import Rearrange, Slice
+from hesscli.network.ops.softmax import Softmax
+from hesscli.network.tensor import Tensor
+from hesscli.network.views import view
+
+
+def output_tensor(y: Value) -> Tensor:
+    builder, tensor = y.builder, _of_one_sample(y)
+    last, moves = _beneath_views(builder, tensor)
+    op = builder.nodes[last].op
+    if op is SIGMOID or (isinstance(op, Softmax) and _class_axis(builder, tensor) == len(tensor.shape) - 1):
+        node = builder.nodes[last].inputs[0]
+        for move in moves:
+            node = builder.again(move, node)
+        logits = builder.arranged(replace(tensor, node=node))
+        return (builder.apply(op, logits) if op is SIGMOID else builder.softmax(logits)).with_logits(logits)
+    tensor = builder.arranged(tensor)
+    return tensor.with_logits(tensor) if isinstance(op, Elementwise) else tensor
+
+
+def _of_one_sample(y: Value) -> Tensor:
+    """Return its tensor. A batch that lies on a later axis, as that of an RNN's state does, is found."""
+    builder, y = y.builder, computed(y)
+    if y.batch is None and builder.batch_size == 1 and y.shape[:1] == (1,):
+        tensor = view(builder, y.tensor, y.shape[1:])
+    else:
+        tensor = computed(move_axis(y, y.batch.axis, 0)).tensor if y.batch else y.tensor
+    return builder.for_each_sample(tensor) if y.shared else tensor
+
+
+def _beneath_views(builder: TorchBuilder, y: Tensor) -> tuple[int, list[int]]:
+    """Return the last node that computes something, and those after it, which only move its entries."""
+    node, moves = y.node, []
+    while isinstance(builder.nodes[node].op, Rearrange | Slice):
+        moves.append(node)
+        (node,) = builder.nodes[node].inputs
+    return node, moves[::-1]
+
+
+def _class_axis(builder: TorchBuilder, y: Tensor) -> int | None:
+    """Return the axis of y that holds, whole, the channels of the last node that computes something."""
+    last, moves = _beneath_views(builder, y)
+    shape = builder.nodes[last].shape
+    channels = np.indices((*shape, 1), np.int32, sparse=True)[0] + np.zeros((*shape, 1), np.int32)
+    for op in (builder.nodes[move].op for move in moves):
+        assert isinstance(op, Rearrange | Slice)
+        channels = op.apply(channels)
+    channels = channels.reshape(y.stored)
+    for place, along in enumerate(np.indices(y.stored, sparse=True)[: len(y.shape)]):
+        if along.size == shape[0] and (channels == along).all():
+            return y.order[place]
+    return None
