@@ -18,7 +18,7 @@ import numpy as np
 
 from hesscli import progress
 from hesscli.analysis import planner
-from hesscli.analysis.likelihood import Likelihood, likelihood_of
+from hesscli.analysis.likelihood import Likelihood, likelihood_of, with_fisher
 from hesscli.analysis.precisions import AlphaSource, Evidence, UndefinedError
 from hesscli.arrays import Array, short_repr
 from hesscli.engine.evaluation import evaluate
@@ -89,6 +89,11 @@ class Laplace:
         return self.exact or self.gauss_newton
 
     @property
+    def stand_in(self) -> str:
+        """The name of `gauss_newton`'s matrix."""
+        return "Fisher matrix" if self.likelihood.predicted_noise else "Gauss-Newton matrix"
+
+    @property
     def noise_std(self) -> float | None:
         """The root mean square over the outputs whose loss is a squared error."""
         relative = np.array([*self.likelihood.relative_precisions.values()])
@@ -99,7 +104,7 @@ class Laplace:
     def cautions(self) -> Iterator[str]:
         """Yield a sentence for each assumption that fails."""
         if self.gauss_newton:
-            remedy = "its figures use the Gauss-Newton matrix"
+            remedy = f"its figures use the {self.stand_in}"
             yield f"Laplace's evidence is undefined for the exact Hessian, so {remedy}."
         elif self.undefined:
             yield f"Laplace's evidence is undefined: {self.undefined}."
@@ -138,7 +143,11 @@ def laplace(objective: Objective, alpha: float | None = None, beta: float | None
 
     spectrum, exact, undefined = attempt("exact", Hessian(objective))
     negative = spectrum.signs.negative
-    stand_in = attempt("gauss-newton", GaussNewton(objective))[1] if undefined and negative else None
+    stand_in = None
+    if undefined and negative:
+        outer, stand_in, _ = attempt("gauss-newton", GaussNewton(with_fisher(objective)))
+        if stand_in is None and outer.signs.negative:
+            undefined += ". Nor will Gauss-Newton's matrix do, since the loss is not convex in the outputs"
     return Laplace(likelihood, np.asarray(spectrum.eigenvalues), negative, exact, undefined, stand_in)
 
 

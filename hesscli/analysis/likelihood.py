@@ -14,6 +14,7 @@ import numpy as np
 
 from hesscli.engine.evaluation import evaluate
 from hesscli.engine.objective import Objective
+from hesscli.network.loss_choice import GAUSSIANS, ChosenLoss
 from hesscli.network.records import Dataset, LossSpec
 from hesscli.text import number
 
@@ -28,6 +29,7 @@ class Likelihood:
     # By output with Gaussian noise: its noise precision over beta.
     relative_precisions: dict[int, float]
     unnormalised: tuple[str, ...]  # losses that are not minus the log of a probability
+    predicted_noise: dict[int, ChosenLoss]  # by output, the losses that read a spread beside each mean
 
     def log_probability(self, error: float, beta: float) -> float:
         """Return ln p(targets | w), where E(w) = `error`."""
@@ -46,19 +48,25 @@ def likelihood_of(objective: Objective, beta: float | None = None) -> tuple[Obje
     summed = {index: _summed(objective, index, spec) for index, spec in scored.items()}
     counts = {index: _count(objective, index) for index in scored if noises[index] == "gaussian"}
     unnormalised = tuple(sorted({spec.name for index, spec in scored.items() if noises[index] is None}))
+    predicted = {index: objective.chosen_losses[index] for index in scored if noises[index] == "predicted"}
+    constant = sum(_count(objective, index) for index in predicted) * log(2 * pi) / 2
     if not counts:
-        return _with_losses(objective, summed), Likelihood(beta or 1.0, 0, 0.0, {}, unnormalised)
+        return _with_losses(objective, summed), Likelihood(
+            beta or 1.0, 0, constant, {}, unnormalised, predicted
+        )
     if len(scored) == 1:
         precisions = dict.fromkeys(counts, 1.0)
-        return _with_losses(objective, summed), Likelihood(beta, sum(counts.values()), 0.0, precisions, ())
+        return _with_losses(objective, summed), Likelihood(
+            beta, sum(counts.values()), 0.0, precisions, (), {}
+        )
 
     precisions = {}
     for index, count in counts.items():
         error = evaluate(_with_losses(objective, {index: summed[index]})).loss
         precisions[index] = beta or count / max(2 * error, np.finfo(np.float64).eps ** 2)
         summed[index] = replace(summed[index], weight=precisions[index])
-    constant = -sum(counts[index] * log(precision / (2 * pi)) for index, precision in precisions.items()) / 2
-    return _with_losses(objective, summed), Likelihood(1.0, 0, constant, precisions, unnormalised)
+    constant -= sum(counts[index] * log(precision / (2 * pi)) for index, precision in precisions.items()) / 2
+    return _with_losses(objective, summed), Likelihood(1.0, 0, constant, precisions, unnormalised, predicted)
 
 
 def sample_weight_caution(data: Dataset) -> str | None:
@@ -73,22 +81,28 @@ def sample_weight_caution(data: Dataset) -> str | None:
     return None
 
 
+def with_fisher(objective: Objective) -> Objective:
+    """Return it with the Fisher information in place of a Gaussian likelihood's indefinite curvature."""
+    losses = (
+        replace(spec, options={**spec.options, "fisher": True}) if spec and spec.name in GAUSSIANS else spec
+        for spec in objective.losses
+    )
+    return replace(objective, losses=tuple(losses))
+
+
 def _summed(objective: Objective, index: int, spec: LossSpec) -> LossSpec:
-    formula = objective.chosen_losses[index].formula
-    if formula.noise == "gaussian":
-        return LossSpec("sse")
-    return replace(spec, weight=1.0 if formula.summed else _channels(objective, index), reduction="sum")
+    loss = objective.chosen_losses[index]
+    return (
+        LossSpec("sse")
+        if loss.formula.noise == "gaussian"
+        else replace(spec, weight=loss.averaged, reduction="sum")
+    )
 
 
 def _count(objective: Objective, index: int) -> float:
-    """Return the count of an output's values in all the rows, by their masks and sample weights."""
+    """Return the count of an output's targets in all the rows, by their masks and sample weights."""
     (term,) = (term for term in objective.shard.terms if term.output == index)
-    return _channels(objective, index) * term.total
-
-
-def _channels(objective: Objective, index: int) -> int:
-    network = objective.network
-    return network.graph.nodes[network.outputs[index].node].shape[0]
+    return objective.chosen_losses[index].channels * term.total
 
 
 def _with_losses(objective: Objective, losses: dict[int, LossSpec]) -> Objective:

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from hesscli.analysis.decay import slopes_from_decay
 from hesscli.analysis.scaled_hessian import ScaledHessian
 from hesscli.analysis.symmetries import symmetries
 from hesscli.arrays import Array
@@ -57,6 +58,9 @@ def judge(
     """
     objective = hessian.operator.objective
     verdict = _Point(evaluation, hessian, found).verdict()
+    if verdict.kind == "not stationary":
+        causes = slopes_from_decay(objective, evaluation.gradient)
+        verdict = verdict._replace(detail=" ".join([verdict.detail, *causes]))
     dead = _count_dead(hessian, sample)
     if dead < _NEARLY_ALL * objective.size:
         return verdict

@@ -8,9 +8,12 @@ import numpy as np
 from hesscli.analysis import planner
 from hesscli.analysis.laplace import Laplace
 from hesscli.arrays import Array, short_repr
+from hesscli.engine.evaluation import predict
 from hesscli.engine.objective import require_finite
 from hesscli.ensemble.supervised import WeightPosterior
 from hesscli.network.graph import Graph, Network
+from hesscli.network.loss_choice import ChosenLoss
+from hesscli.network.losses import GaussianLikelihood
 from hesscli.network.records import Dataset
 
 _MIN_OWN_ROWS, _MAX_OWN_ROWS = 10, 300  # the most give a coverage of 95% to about a point
@@ -24,7 +27,7 @@ class ErrorBars(NamedTuple):
     output: str
     mean: Array
     weight_std: Array  # due to the uncertainty of the weights
-    std: Array  # with the noise as well, where the loss is a squared error
+    std: Array  # with the noise as well, where the loss is a squared error or predicts it
     targets: Array | None  # None for new rows, and for an output without Gaussian noise
 
     @property
@@ -65,7 +68,8 @@ class Predictor(NamedTuple):
         affordable = planner.affordable_quadratic_forms(network.layout.size) // values if laplace else total
         count = min(max(affordable, _MIN_OWN_ROWS), _MAX_OWN_ROWS, total)
         rows = data.take(fitted[np.arange(count) * total // count])
-        noisy = [0] if laplace is None else laplace.likelihood.relative_precisions
+        likelihood = laplace and laplace.likelihood
+        noisy = [*likelihood.relative_precisions, *likelihood.predicted_noise] if likelihood else [0]
         targets = {
             index: target.reshape(count, -1)
             for index, target in enumerate(rows.targets)
@@ -79,8 +83,31 @@ class Predictor(NamedTuple):
         network, laplace, ensemble, stack = self
         if laplace and (gaussian := laplace.gaussian):
             method = "laplace" if laplace.exact else gaussian.matrix
+            likelihood = laplace.likelihood
             for index in range(len(network.outputs)):
-                noise = 1 / (gaussian.beta * laplace.likelihood.relative_precisions.get(index, np.inf))
-                yield method, index, gaussian.predict(network, inputs, index), noise
+                moments = gaussian.predict(network, inputs, index)
+                if loss := likelihood.predicted_noise.get(index):
+                    yield method, index, *_with_predicted_noise(loss, moments, network, inputs)
+                else:
+                    yield (
+                        method,
+                        index,
+                        moments,
+                        1 / (gaussian.beta * likelihood.relative_precisions.get(index, np.inf)),
+                    )
         if ensemble and stack:
             yield "ensemble", 0, ensemble.predict(network, stack, inputs), ensemble.run.noise_stds**2
+
+
+def _with_predicted_noise(
+    loss: ChosenLoss, moments: Sequence[Array], network: Network, inputs: Sequence[Array]
+) -> tuple[Sequence[Array], Array]:
+    """Return the means with their variances due to the weights, and the noise's: (N, targets) each."""
+    assert isinstance(loss.formula, GaussianLikelihood)
+    rows = len(moments[0])
+    if (other := loss.options["spread_output"]) is not None:
+        return moments, loss.formula.variance(predict(network, inputs)[other].reshape(rows, -1))
+    (means, spreads), (variances, _) = (
+        x.reshape(rows, -1, 2, loss.channels).transpose(2, 0, 1, 3).reshape(2, rows, -1) for x in moments
+    )
+    return (means, variances), loss.formula.variance(spreads)

@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypedDict, Unpack
 
+from hesscli.api.loss_options import canonical_names, named_losses, require_weighable, with_weight_decay
 from hesscli.api.problem import LossSource, Problem
 from hesscli.errors import InputError
 from hesscli.keywords import ParsedOptions, SeedKeyword, declared_options, under, with_options
@@ -18,9 +19,8 @@ from hesscli.loaders.data.rows import listed, quoted
 from hesscli.loaders.data.synthetic import synthetic_data
 from hesscli.loaders.lowering import lower, weight_layout
 from hesscli.loaders.model import NoArchitectureError, model_files, read_model
-from hesscli.network.loss_choice import canonical_name
 from hesscli.network.records import LossSpec, Model, Reduction
-from hesscli.options import Choice, File, FilePath, Name, Names, Words, as_path
+from hesscli.options import Choice, File, FilePath, Name, Names, Number, Words, as_path, at_least
 from hesscli.spelling import option
 
 ModelSource = str | Path | Model | Problem
@@ -30,7 +30,8 @@ FALLBACK_ROWS = 32  # one batch, at Keras's default size
 @under("Model and loss")
 class ModelKeywords(TypedDict, total=False):
     loss: Annotated[
-        str | None, Name("Replace the stored loss by one of Keras's, or by sse.", "NAME", then=canonical_name)
+        str | None,
+        Name("Replace the stored loss: one name, or one for each output.", "NAME", then=canonical_names),
     ]
     reduction: Annotated[
         Reduction | None,
@@ -39,6 +40,13 @@ class ModelKeywords(TypedDict, total=False):
             "NAME",
             by_default="as the loss does",
         ),
+    ]
+    weight_decay: Annotated[
+        float | None,
+        Number("Add X/2 times the squared weights.", "X", at_least(0), by_default="from the file's SGD"),
+    ]
+    exclude_from_weight_decay: Annotated[
+        Words | None, Names("Spare the tensors with this in their names, such as bias.", "NAME")
     ]
     layers: Annotated[
         Words | None, Names("Differentiate only these layers' weights, such as 'dense_*,head'.", "PATTERN")
@@ -113,9 +121,23 @@ def _load(source: str | Path | Model, request: Request, data_options: DataOption
     start = time.perf_counter()
     path, model, notes = _read(source, request)
     model, loss_source = _with_requested_loss(model, request)
+    model = with_weight_decay(
+        model, request.weight_decay, split_list(request.exclude_from_weight_decay or ())
+    )
     selected = _selected_layers(model, request.layers)
     seed = request.seed
-    data, network, data_files = chosen_data(path, model, data_options, seed, selected)
+    try:
+        data, network, data_files = chosen_data(path, model, data_options, seed, selected)
+    except InputError as error:
+        if model.loss_refusal is None:
+            raise
+        # The targets may be just what that loss takes, so it is the likelier cause.
+        raise type(error)(
+            f"{path or 'the model'} has no usable loss ({model.loss_refusal}); {option('loss')} names another"
+            f" function. Without a loss, {error}"
+        ) from None
+    if data and network and loss_source == "model":
+        require_weighable(model, network, data)
     if network is None and not any(None in x.shape for x in model.inputs):
         network = lower(model, model.input_shapes(1), selected)
     read = [
@@ -160,7 +182,7 @@ def _read(source: str | Path | Model, request: Request) -> tuple[Path | None, Mo
 
 def _with_requested_loss(model: Model, request: Request) -> tuple[Model, LossSource | None]:
     if request.loss is not None:
-        return _with_losses(model, [LossSpec(request.loss)] * len(model.outputs), request.reduction), "option"
+        return _with_losses(model, named_losses(model, request.loss), request.reduction), "option"
     stored = [None if model.loss_refusal else output.loss for output in model.outputs]
     if not any(stored):
         return replace(_with_losses(model, stored, None), loss_refusal=model.loss_refusal), None

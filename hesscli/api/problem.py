@@ -10,8 +10,9 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
+from hesscli.api.loss_setting import LossSetting, decay_note, loss_notes, loss_settings
 from hesscli.arrays import Array
-from hesscli.engine.evaluation import Evaluation, evaluate
+from hesscli.engine.evaluation import Evaluation, evaluate, require_variances
 from hesscli.engine.objective import Objective
 from hesscli.errors import InputError
 from hesscli.loaders.data.choice import chosen_data, held_out_options, read_new_inputs
@@ -19,32 +20,14 @@ from hesscli.loaders.data.options import Data, DataOptions
 from hesscli.loaders.data.records import Preparation, PreparedData
 from hesscli.loaders.data.rows import listed, shape_text
 from hesscli.loaders.data.targets import Head, suited_loss
-from hesscli.loaders.lowering import lower, weight_layout
+from hesscli.loaders.lowering import lower, weight_layout, with_others_frozen
 from hesscli.network.graph import Network
 from hesscli.network.layout import Layout
-from hesscli.network.loss_choice import BINARY, canonical_name, choose_loss, reduction_of
-from hesscli.network.records import DataSource, LossSpec, Model, Penalty, Reduction
+from hesscli.network.records import DataSource, Model, Penalty, WeightDecay
 from hesscli.spelling import flag, option, retry_with
 
 LossSource = Literal["model", "option", "fallback"]
 _MOVED = "The weights are the caller's, and not those that were read."
-
-
-@dataclass(frozen=True)
-class LossSetting:
-    output: str
-    name: str
-    reduction: Reduction
-    weight: float
-    from_logits: bool  # a cross-entropy computed from the logits, and so never clipped
-    options: Mapping[str, Any]  # those that a user sets, where they are not zero
-
-    @property
-    def text(self) -> str:
-        details = [f"{name.replace('_', ' ')} {value:g}" for name, value in self.options.items()]
-        if self.weight != 1:
-            details.append(f"weight {self.weight:g}")
-        return ", ".join([f"{self.name} from the logits" if self.from_logits else self.name, *details])
 
 
 @dataclass(frozen=True)
@@ -59,6 +42,8 @@ class Setting:
     losses: tuple[LossSetting, ...]
     loss_source: LossSource | None
     penalties: bool  # whether the model has weight or activity penalties, which the loss includes
+    weight_decay: WeightDecay  # which it includes too
+    decay_note: str | None  # on the optimiser's own
     data_source: DataSource | None
     data_path: str | None
     samples: int | None
@@ -67,6 +52,7 @@ class Setting:
     seed: int
     loss: float | None  # this and the rest need data and a loss
     weight_penalty: float | None
+    decay_penalty: float | None  # the part of that which is weight decay
     gradient_norm: float | None
     accuracy: Mapping[str, float]  # by output, for classifiers
     weighted_accuracy: Mapping[str, float]  # for those that have sample weights
@@ -134,17 +120,18 @@ class Problem:
     @property
     def trained_model(self) -> Model:
         """The model with the layers that are not differentiated frozen, as a file should store it."""
-        layers = tuple(
-            layer if self.selected is None or layer.name in self.selected else replace(layer, trainable=False)
-            for layer in self.model.layers
-        )
-        return replace(self.model, layers=layers)
+        return self.model if self.selected is None else with_others_frozen(self.model, self.selected)
 
     @property
     def missing(self) -> str | None:
         """What must be added before there is a loss to differentiate, and how to add it."""
         lacks, needed = [], {}
         hints: tuple[str, ...] = ()
+        if self.loss_source is None:
+            refusal = self.model.loss_refusal
+            lacks.append(
+                f"no usable loss ({refusal})" if refusal else "no loss (name the one it was trained with)"
+            )
         if self.data is None:
             lacks.append(
                 f"no data (it takes {self._expected_arrays()}; {option('synthetic', 200)} makes up rows)"
@@ -157,11 +144,13 @@ class Problem:
             needed["target"] = "COLUMN_OR_FILE"
             hints = self.data.notes  # they list the columns, or the arrays that are left
         if self.loss_source is None:
-            refusal = self.model.loss_refusal
-            lacks.append(
-                f"no usable loss ({refusal})" if refusal else "no loss (name the one it was trained with)"
-            )
-            needed["loss"] = self.suited_losses[0] if self.network else "NAME"
+            suited = self.suited_losses or ["NAME"]
+            needed["loss"] = ",".join(suited if len(set(suited)) > 1 else suited[:1])
+            if self.network:
+                verb = "is" if self.model.loss_refusal else "may be"
+                hints += (
+                    f"{needed['loss']} suits the output, but {verb} another function than was trained.",
+                )
         if not lacks:
             return None
         lack, retry = f"{self.path or 'the model'} has {' and '.join(lacks)}.", retry_with(**needed)
@@ -186,33 +175,35 @@ class Problem:
     def setting(self, evaluation: Evaluation | None = None) -> Setting:
         model, data = self.model, self.data
         classes = {} if data is None else data.preparation.classes
-        losses = tuple(self._loss_setting(i, y.loss) for i, y in enumerate(model.outputs) if y.loss)
         return Setting(
             path=None if self.path is None else str(self.path),
             origin=model.origin,
             weights=self.layout.size,
             trainable_weights=weight_layout(model).size,
             layers=self.selected,
-            losses=losses,
+            losses=tuple(loss_settings(model, self.network, data)),
             loss_source=self.loss_source,
             penalties=any(
                 penalty not in (None, Penalty())
                 for layer in model.layers
                 for penalty in (layer.activity_penalty, *layer.penalties.values())
             ),
+            weight_decay=model.weight_decay,
+            decay_note=decay_note(model),
             data_source=None if data is None else data.source,
             data_path=None if self.data_path is None else str(self.data_path),
             samples=None if data is None else len(data),
             classes={model.outputs[index].name: names for index, names in classes.items()},
             notes=(
                 *self.notes,
-                *self._notes_on_logits(losses),
+                *(() if self.network is None else loss_notes(model, self.network, data)),
                 *(() if data is None else data.notes),
                 *(() if evaluation is None else self._notes_on_accuracy(evaluation)),
             ),
             seed=self.seed,
             loss=None if evaluation is None else evaluation.loss,
             weight_penalty=None if evaluation is None else evaluation.weight_penalty,
+            decay_penalty=None if evaluation is None else evaluation.decay_penalty,
             gradient_norm=None if evaluation is None else evaluation.gradient_norm,
             accuracy={} if evaluation is None else evaluation.accuracy,
             weighted_accuracy={} if evaluation is None else evaluation.weighted_accuracy,
@@ -244,7 +235,10 @@ class Problem:
     @cached_property
     def _objective(self) -> Objective:
         assert self.network is not None and self.data is not None
-        return Objective(self.network, self.data, tuple(output.loss for output in self.model.outputs))
+        losses = tuple(output.loss for output in self.model.outputs)
+        objective = Objective(self.network, self.data, losses, optimizer=self.model.optimizer)
+        require_variances(objective)
+        return objective
 
     @property
     def _heads(self) -> list[Head]:
@@ -267,21 +261,12 @@ class Problem:
         names = ["y"] if len(model.outputs) == 1 else [output.name for output in model.outputs]
         if self.network is None:
             return listed(arrays + names)
-        for name, head in zip(names, self._heads, strict=True):
+        for name, head, output in zip(names, self._heads, model.outputs, strict=True):
+            if self.loss_source and not output.loss:
+                continue
             labels = f" or labels {shape_text(head.shape[:-1])}" if head.classifies and head.units > 1 else ""
             arrays.append(f"{name} of shape {shape_text(head.shape)}{labels}")
         return listed(arrays)
-
-    def _notes_on_logits(self, losses: tuple[LossSetting, ...]) -> Iterator[str]:
-        """Yield a note on each cross-entropy that Keras's backends would score differently."""
-        from_logits = {loss.output for loss in losses if loss.from_logits}
-        for head in self._heads:
-            unsuited = "softmax" if head.loss == BINARY else "sigmoid"
-            if head.final == unsuited and head.name in from_logits:
-                yield (
-                    f"{head.loss} reads the logits beneath the {unsuited} of {head.name}, as Keras does on"
-                    " TensorFlow. On JAX or PyTorch it reads the probabilities, and gives another loss."
-                )
 
     def _notes_on_accuracy(self, evaluation: Evaluation) -> Iterator[str]:
         """Yield a note on each accuracy at chance, which is how wrongly prepared rows most often show."""
@@ -294,15 +279,3 @@ class Problem:
                     f" the rows as for training: see {flag('standardize')}, {flag('scale')},"
                     f" {flag('features')} and {flag('classes')}."
                 )
-
-    def _loss_setting(self, index: int, spec: LossSpec) -> LossSetting:
-        name, network = canonical_name(spec.loss), self.network
-        chosen = None if network is None else choose_loss(spec, network.graph, network.outputs[index])
-        return LossSetting(
-            self.model.outputs[index].name,
-            name,
-            reduction_of(spec),
-            spec.weight,
-            chosen is not None and chosen.from_logits,
-            {key: spec.options[key] for key in ("delta", "label_smoothing") if spec.options.get(key)},
-        )

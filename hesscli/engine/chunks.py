@@ -27,15 +27,31 @@ class Term:
     mask: int | None = None
     smoothing: float = 0.0
     classes: int = 1
+    ignored: int | None = None  # a label whose terms are masked
     total: float = 0.0  # the count of terms in all the data, each taken by its mask and its sample weight
 
     def factors(self, trace: Trace, data: Dataset) -> tuple[Array | float, Array | None]:
         """Return the mask and any sample weights, which broadcast against (positions..., N)."""
-        mask = 1.0 if self.mask is None else trace.value(self.mask)[0]
+        shape = trace.graph.nodes[self.node].shape
+        mask: Any = 1.0 if self.mask is None else trace.value(self.mask)[0]
+        if self.ignored is not None:
+            labelled = self.is_labelled(data, shape)
+            mask = labelled if self.mask is None else mask * np.asarray(labelled, like=mask)
         if self.output is None or (weights := data.sample_weights.get(self.output)) is None:
             return mask, None
-        axes = len(trace.graph.nodes[self.node].shape)
-        return mask, np.moveaxis(weights.reshape((weights.shape + (1,) * axes)[:axes]), 0, -1)
+        return mask, np.moveaxis(weights.reshape((weights.shape + (1,) * len(shape))[: len(shape)]), 0, -1)
+
+    def is_labelled(self, data: Dataset, shape: Shape) -> Array:
+        """Return (positions..., N): False for the ignored label, and for one-hot targets without another."""
+        rows = data.targets[self.output or 0]
+        assert rows is not None
+        rows = rows.reshape(len(rows), *shape[1:], -1)
+        others = (
+            rows != self.ignored
+            if rows.shape[-1] == 1
+            else (rows != 0) & (np.arange(shape[0]) != self.ignored)
+        )
+        return np.moveaxis(others.any(-1), 0, -1)
 
     @property
     def nodes(self) -> tuple[int, ...]:
@@ -46,7 +62,8 @@ class Term:
         """Return the term on the rows of a forward pass, in that pass's dtype."""
         prediction = trace.value(self.node)
         rows = None if self.output is None else data.targets[self.output]
-        target = prediction if rows is None else _stored_target(rows, prediction.shape[:-1])
+        shape = (len(prediction) // self.formula.values_per_target, *prediction.shape[1:-1])
+        target = prediction if rows is None else _stored_target(rows, shape)
         if self.smoothing:
             target = target * (1 - self.smoothing) + self.smoothing / self.classes
         mask, weights = (x if x is None else matching(x, prediction) for x in self.factors(trace, data))
@@ -61,7 +78,7 @@ class TermState:
 
     term: Term
     prediction: Array  # (K, positions..., N)
-    target: Array  # the same shape
+    target: Array  # the same shape, unless the formula has several values for each target
     weight: Array  # the scale times the next two. All three broadcast against (positions..., N).
     mask: Array
     sample_weights: Array | None

@@ -15,7 +15,8 @@ from hesscli.engine.passes import Trace, cotangent_terms, pull_back
 from hesscli.errors import InputError
 from hesscli.network.graph import Network, from_stored
 from hesscli.network.layout import Layout
-from hesscli.network.loss_choice import final_activation
+from hesscli.network.loss_choice import CLASSIFYING, GAUSSIANS, HINGES, OF_LABELS, final_activation
+from hesscli.network.losses import GaussianLikelihood, Hinge
 from hesscli.network.ops.base import sum_present
 from hesscli.network.records import Dataset
 
@@ -27,6 +28,7 @@ _MAX_SIZE = 1e40
 class Evaluation:
     loss: float  # penalties included
     weight_penalty: float
+    decay_penalty: float  # the part of that which is weight decay
     gradient: Array  # (W,)
     accuracy: dict[str, float]  # for each output that is a classifier with hard labels, as Keras's `metrics`
     weighted_accuracy: dict[str, float]  # for those with sample weights, as its `weighted_metrics`
@@ -44,6 +46,7 @@ def evaluate(objective: Objective) -> Evaluation:
     gradient, loss, counts = objective.total(_gradient_and, partial(_loss_and_hits, thresholds))
     signs = np.sign(network.weights)
     penalty = float(network.penalty.value(network.weights, signs))
+    decay = float(network.penalty.decay.value(network.weights, signs)) if network.penalty.decay else 0.0
     gradient += network.penalty.gradient(network.weights, signs)
     require_finite(loss + penalty, "loss")
     require_finite(gradient, "gradient")
@@ -54,7 +57,7 @@ def evaluate(objective: Objective) -> Evaluation:
             accuracy[name] = float(hits / count)
         if total and not soft:
             weighted[name] = float(weighted_hits / total)
-    return Evaluation(float(loss + penalty), penalty, gradient, accuracy, weighted)
+    return Evaluation(float(loss + penalty), penalty, decay, gradient, accuracy, weighted)
 
 
 def loss_at(objective: Objective, weights: Array) -> float:
@@ -90,7 +93,7 @@ def _loss(terms: Sequence[TermState]) -> Array:
 
 def _floor(terms: Sequence[TermState]) -> Array:
     states = [state for state in terms if state.term.output is not None]
-    best = [replace(state, prediction=state.term.formula.best_prediction(state.target)) for state in states]
+    best = [replace(s, prediction=s.term.formula.best_prediction(s.prediction, s.target)) for s in states]
     return _loss(best)
 
 
@@ -118,10 +121,15 @@ def _classifiers(objective: Objective) -> dict[int, float | None]:
     for index, loss in objective.chosen_losses.items():
         output = objective.network.outputs[index]
         final = final_activation(objective.network.graph, output)
-        if loss.formula.noise == "categorical" or final == "softmax":
+        if loss.name in GAUSSIANS:
+            continue
+        is_one_of_several = loss.name in CLASSIFYING and loss.name not in OF_LABELS and loss.channels > 1
+        if is_one_of_several or loss.formula.noise == "categorical" or final == "softmax":
             found[index] = None
-        elif loss.formula.noise == "bernoulli" or final == "sigmoid":
+        elif loss.name in OF_LABELS or loss.formula.noise == "bernoulli" or final == "sigmoid":
             found[index] = 0.0 if loss.from_logits or loss.node != output.node else 0.5
+        elif loss.name in HINGES:
+            found[index] = 0.0
     return found
 
 
@@ -135,8 +143,11 @@ def _hits(state: TermState, threshold: float | None) -> Array:
     """Return the counts of right answers and of all answers, both again weighted, and of soft targets."""
     term = state.term
     floor = term.smoothing / term.classes
-    soft = np.count_nonzero((state.target != floor) & (state.target != (1 - term.smoothing) + floor))
+    is_hot = state.target == (1 - term.smoothing) + floor
+    is_sign = isinstance(term.formula, Hinge) and state.target == -1
+    soft = np.count_nonzero(~(is_hot | is_sign | (state.target == floor)))
     if threshold is None:
+        soft += np.count_nonzero(is_hot.sum(0) > 1)  # several labels at once have no largest
         right = state.prediction.argmax(0) == state.target.argmax(0)
     else:
         right = (state.prediction > threshold) == (state.target > 0.5)
@@ -145,6 +156,14 @@ def _hits(state: TermState, threshold: float | None) -> Array:
     if state.sample_weights is not None:
         sums[2:4] = ((x * state.sample_weights).sum(dtype=np.float64) for x in (right & counted, counted))
     return np.array([float(x) for x in sums])
+
+
+def require_variances(objective: Objective) -> None:
+    """Refuse a Gaussian likelihood of negative variances, as torch does: they are some other spread."""
+    formulas = [loss.formula for loss in objective.chosen_losses.values()]
+    if GaussianLikelihood("variance") in formulas and np.isnan(loss_at(objective, objective.network.weights)):
+        variance, *others = GAUSSIANS
+        raise InputError(f"{variance} takes variances, and some are negative; try {' or '.join(others)}")
 
 
 def require_not_diverged(weights: Array, layout: Layout, evaluation: Evaluation) -> None:

@@ -12,11 +12,11 @@ from hesscli.engine.chunks import Chunk, Shard
 from hesscli.engine.cluster import Cluster
 from hesscli.engine.compute import Compute
 from hesscli.engine.input_scales import input_scales
-from hesscli.engine.terms import activity_terms, loss_term
+from hesscli.engine.terms import activity_terms, loss_term, with_spreads
 from hesscli.errors import InputError
 from hesscli.network.graph import Network, WeightPenalty
 from hesscli.network.loss_choice import ChosenLoss, choose_loss
-from hesscli.network.records import Dataset, LossSpec
+from hesscli.network.records import Dataset, LossSpec, Optimizer
 from hesscli.threads import Result
 
 
@@ -34,6 +34,7 @@ class Objective:
     cluster: Cluster | None = None
     compute: Compute = field(default_factory=Compute)
     linearised: bool = False  # second derivatives take the outputs as linear in w, and so are Gauss-Newton's
+    optimizer: Optimizer | None = None  # that led to the weights. It is no part of E.
 
     @property
     def size(self) -> int:
@@ -86,16 +87,12 @@ class Objective:
     @cached_property
     def chosen_losses(self) -> dict[int, ChosenLoss]:
         """By output, for those that have a loss."""
-        network = self.network
-        return {
-            index: choose_loss(spec, network.graph, output)
-            for index, (spec, output) in enumerate(zip(self.losses, network.outputs, strict=True))
-            if spec is not None
-        }
+        network = with_spreads(self.network, self.losses)
+        return {i: choose_loss(spec, network, i, self.data) for i, spec in enumerate(self.losses) if spec}
 
     @cached_property
     def shard(self) -> Shard:
-        network = self.network
+        network = with_spreads(self.network, self.losses)
         rows = Shard(network.graph, network.weights, self.data, (), self.compute, self.linearised)
         terms = [loss_term(rows, i, loss, network.outputs[i].mask) for i, loss in self.chosen_losses.items()]
         terms += activity_terms(network, len(self.data))

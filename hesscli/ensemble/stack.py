@@ -30,7 +30,7 @@ def regression_stack(objective: Objective) -> Graph:
     (spec,), (loss,) = objective.losses, objective.chosen_losses.values()
     if spec is not None and loss.formula.noise != "gaussian":
         raise NotAStackError(
-            f"it assumes Gaussian noise, which means squared error, and the loss is {spec.name}"
+            f"it assumes constant Gaussian noise, which means squared error, and the loss is {spec.name}"
         )
 
     graph = network.graph

@@ -14,7 +14,7 @@ from hesscli.loaders import limits
 from hesscli.loaders.json_values import flag, malformed, number, typed
 from hesscli.loaders.keras.lowering import check_model
 from hesscli.loaders.naming import is_storable
-from hesscli.network.loss_choice import OPTIONS, canonical_name
+from hesscli.network.loss_choice import CATEGORICAL_FOCAL, OPTIONS, canonical_name
 from hesscli.network.records import Call, Input, LossSpec, Model, Reduction, Ref, find_all
 
 T = TypeVar("T")
@@ -50,16 +50,28 @@ def checked_loss(name: Any, options: Mapping[str, Any], weight: Any, reduction: 
     for option, value in options.items():
         if option not in OPTIONS[name]:
             raise UnsupportedError(f"the loss {name} has the option {option!r}, which hesscli does not know")
-        read = number if isinstance(OPTIONS[name][option], float) else flag
-        checked[option] = read(value, f"the loss's {option}")
-    if not (0 <= checked.get("label_smoothing", 0) <= 1 and checked.get("delta", 1) > 0):
-        raise InputError("a loss's label_smoothing must be from 0 to 1, and its delta positive")
+        checked[option] = _loss_option(name, option, value)
+    if not (0 <= checked.get("label_smoothing", 0) <= 1 and checked.get("gamma", 0) >= 0):
+        raise InputError("a loss's label_smoothing must be from 0 to 1, and its gamma not negative")
+    if not (checked.get("delta", 1) > 0 and checked.get("epsilon", 1) > 0):
+        raise InputError("a loss's delta and epsilon must be positive")
     reduction = (
         None
         if reduction is None
         else checked_reduction(reduction, "the loss's reduction", get_args(Reduction))
     )
     return LossSpec(name, checked, number(weight, "the loss's weight"), reduction)
+
+
+def _loss_option(loss: str, option: str, value: Any) -> Any:
+    what = f"the loss's {option}"
+    if option in ("ignore_class", "spread_output"):
+        if not (abs(number(value, what)) < 2**53 and value == int(value)):
+            raise malformed(value, "a whole number", what)
+        return int(value)
+    if (loss, option) == (CATEGORICAL_FOCAL, "alpha") and isinstance(value, list):
+        return [number(alpha, what) for alpha in value]
+    return number(value, what) if isinstance(OPTIONS[loss][option], float) else flag(value, what)
 
 
 def checked_reduction(value: Any, what: str, known: Sequence[Reduction] = ("mean", "sum")) -> Reduction:

@@ -285,6 +285,7 @@ ACTIVATIONS = _table(
     _times_x("hard_silu", HARD_SIGMOID),
     _times_x("hard_swish", HARD_SIGMOID),
     smooth("exponential", _exp, _exp, _exp),
+    smooth("sin", np.sin, np.cos, lambda x: -np.sin(x)),
     smooth("softplus", softplus, sigmoid, sigmoid_derivative),
     smooth("log_sigmoid", lambda x: -softplus(-x), lambda x: sigmoid(-x), lambda x: -sigmoid_derivative(x)),
     smooth(
@@ -331,6 +332,5 @@ FUNCTIONS = _table(
     smooth("log1p", np.log1p, lambda x: 1 / (1 + x), lambda x: -((1 + x) ** -2.0)),
     smooth("atan", np.arctan, lambda x: 1 / (1 + x * x), lambda x: -2 * x / np.square(1 + x * x)),
     smooth("erf", _erf, _erf_derivative, lambda x: -2 * x * _erf_derivative(x)),
-    smooth("sin", np.sin, np.cos, lambda x: -np.sin(x)),
     smooth("cos", np.cos, lambda x: -np.sin(x), lambda x: -np.cos(x)),
 )

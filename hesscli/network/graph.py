@@ -239,6 +239,7 @@ class WeightPenalty:
     l1: Array
     l2: Array
     constant: float = 0.0
+    decay: "WeightPenalty | None" = None  # the part of it that is weight decay
 
     def value(self, weights: Array, signs: Array) -> Array:
         """Return the penalty for weights (..., W), with |w| held on the branch that `signs` gives."""

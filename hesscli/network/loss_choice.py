@@ -1,36 +1,59 @@
 """From a loss's name and options to its formula, and to the node of the graph that it reads."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from hesscli.errors import UnsupportedError
+from hesscli.arrays import Array
+from hesscli.errors import InputError, UnsupportedError
 from hesscli.network import losses
 from hesscli.network.activations import SIGMOID
-from hesscli.network.clipped_logits import ClippedSoftmaxCrossEntropy, clipped_sigmoid_cross_entropy
-from hesscli.network.graph import Graph, NetworkOutput
+from hesscli.network.graph import Graph, Network, NetworkOutput
 from hesscli.network.ops.base import Elementwise, Linear
 from hesscli.network.ops.linear import Add, Concatenate
 from hesscli.network.ops.softmax import Softmax
-from hesscli.network.records import LossSpec, Reduction
+from hesscli.network.records import Dataset, LossSpec, Reduction
 
 BINARY = "binary_crossentropy"
 CATEGORICAL = "categorical_crossentropy"
 SPARSE = "sparse_categorical_crossentropy"
-NAMES = (*losses.WITHOUT_OPTIONS, "huber", BINARY, CATEGORICAL, SPARSE)
+BINARY_FOCAL = "binary_focal_crossentropy"
+CATEGORICAL_FOCAL = "categorical_focal_crossentropy"
+CATEGORICAL_HINGE = "categorical_hinge"
+COSINE = "cosine_similarity"
+
+OF_LABELS = (BINARY, BINARY_FOCAL)  # each unit has its own probability
+OF_CLASSES = (CATEGORICAL, SPARSE, CATEGORICAL_FOCAL)  # the units share one distribution
+HINGES = ("hinge", "squared_hinge")
+CLASSIFYING = (*OF_LABELS, *OF_CLASSES, *HINGES, CATEGORICAL_HINGE)
+GAUSSIANS: dict[str, losses.Spread] = {
+    "gaussian_nll": "variance",
+    "gaussian_nll_log_variance": "log_variance",
+    "gaussian_nll_std": "std",
+    "gaussian_nll_log_std": "log_std",
+}
+NAMES = (*losses.WITHOUT_OPTIONS, "huber", COSINE, *CLASSIFYING, *GAUSSIANS)
 
 # from_logits  None: a linear output is taken as logits.
 # shortcut     Keras on TensorFlow reads the logits under any final sigmoid or softmax, even one that does
 #              not suit the loss, and even with from_logits. Without it, only under the one that suits.
 _CROSS_ENTROPY: dict[str, Any] = {"from_logits": None, "label_smoothing": 0.0, "shortcut": True}
+_FOCAL: dict[str, Any] = {**_CROSS_ENTROPY, "shortcut": False, "alpha": 0.25, "gamma": 2.0}
 # counts_masked       A mean divides by the count of all the terms, as in Keras 2.3 to 2.10.
 # skips_zero_weights  A mean also divides by the share of sample weights that are not zero, as before 2.3.
 _SHARED: dict[str, Any] = {"counts_masked": False, "skips_zero_weights": False}
 _OWN: dict[str, dict[str, Any]] = {
     "huber": {"delta": 1.0},
+    COSINE: {"epsilon": losses.EPSILON},  # the least length that it divides by
     BINARY: {**_CROSS_ENTROPY, "second_epsilon": False},  # Keras 2 adds 1e-7 again inside each logarithm
     CATEGORICAL: _CROSS_ENTROPY,
-    SPARSE: _CROSS_ENTROPY,
+    # Keras 3 copies the output to blank the ignored terms, which `hides_logits`.
+    SPARSE: {**_CROSS_ENTROPY, "ignore_class": None, "hides_logits": False},
+    BINARY_FOCAL: {**_FOCAL, "apply_class_balancing": False, "second_epsilon": False},
+    CATEGORICAL_FOCAL: _FOCAL,
+    **{name: {"converts_labels": True} for name in HINGES},  # 0 to -1, as from Keras 2.3
+    # spread_output  The index of the output that holds the spreads; None: they follow the means.
+    **{name: {"spread_output": None, "fisher": False} for name in GAUSSIANS},
 }
 OPTIONS = {name: _SHARED | _OWN.get(name, {}) for name in NAMES}
 
@@ -43,6 +66,8 @@ _SPELLINGS = {name.replace("_", ""): name for name in NAMES} | {
     "kld": "kl_divergence",
     "kullbackleiblerdivergence": "kl_divergence",
     "bce": BINARY,
+    "cosine": COSINE,
+    "cosineproximity": COSINE,
 }
 
 FinalActivation = Literal["softmax", "sigmoid", "linear", "other"]
@@ -50,16 +75,25 @@ FinalActivation = Literal["softmax", "sigmoid", "linear", "other"]
 
 @dataclass(frozen=True)
 class ChosenLoss:
+    name: str
     formula: losses.Loss
     node: int  # the output, or the logits beneath it
+    options: dict[str, Any]  # all of them
     reduction: Reduction
     weight: float
-    counts_masked: bool
-    skips_zero_weights: bool
-    from_logits: bool = False
-    # Label smoothing: y becomes y * (1 - smoothing) + smoothing / classes.
-    smoothing: float = 0.0
-    classes: int = 1
+    from_logits: bool
+    squeezed: int  # the steps that make one term where Keras squeezes the output, and otherwise 1
+    channels: int  # of the target
+
+    @property
+    def averaged(self) -> int:
+        """The count of values that each term is the mean of."""
+        return 1 if self.formula.summed else self.channels * self.squeezed
+
+    @property
+    def is_changed_by_squeezing(self) -> bool:
+        """Whether its size may differ. A mean of means, or a sum of sums, does not."""
+        return self.squeezed > 1 and self.reduction != ("sum" if self.formula.summed else "mean")
 
 
 def canonical_name(name: str | losses.Loss) -> str:
@@ -96,39 +130,106 @@ def _holds_probabilities(graph: Graph, output: int) -> bool:
     return all(isinstance(op, Softmax) or op is SIGMOID for op in ops)
 
 
-def choose_loss(spec: LossSpec, graph: Graph, output: NetworkOutput) -> ChosenLoss:
-    """Return the formula for this output, and the node that it reads."""
-    name = canonical_name(spec.loss)
-    options = {**OPTIONS.get(name, _SHARED), **spec.options}
-    reduction = (reduction_of(spec), spec.weight, options["counts_masked"], options["skips_zero_weights"])
-    if isinstance(spec.loss, losses.Loss):
-        return ChosenLoss(spec.loss, output.node, *reduction)
-    if name == "huber":
-        return ChosenLoss(losses.huber(options["delta"]), output.node, *reduction)
-    if name in losses.WITHOUT_OPTIONS:
-        return ChosenLoss(losses.without_options(name), output.node, *reduction)
+def is_squeezed(output: NetworkOutput, target: Array | None, weights: Array | None) -> bool:
+    """Return whether Keras drops the output's last axis of one, as it does for a target without that axis.
 
-    suited: FinalActivation = "sigmoid" if name == BINARY else "softmax"
-    logits = _logits(graph, output, suited, options)
-    guard, clip_first = (
-        losses.EPSILON * options.get("second_epsilon", 0),
-        name == SPARSE and options["shortcut"],
+    The steps then play the part of the channels. With a mask or weights by step, Keras fails, and we do not.
+    """
+    rank = len(output.shape)
+    if target is None or rank < 2 or output.shape[-1] != 1 or target.ndim != rank:
+        return False
+    return output.mask is None and (weights is None or weights.shape[rank - 1 : rank] in ((), (1,)))
+
+
+def choose_loss(spec: LossSpec, network: Network, index: int, data: Dataset | None = None) -> ChosenLoss:
+    """Return the formula for an output, and the node that it reads."""
+    name, graph, output = canonical_name(spec.loss), network.graph, network.outputs[index]
+    options, squeezed = {**OPTIONS.get(name, _SHARED), **spec.options}, 1
+    if (
+        data
+        and name not in ("sse", *GAUSSIANS)
+        and is_squeezed(output, data.targets[index], data.sample_weights.get(index))
+    ):
+        output, squeezed = replace(output, logits=None), output.shape[-2]
+        if name == CATEGORICAL_HINGE:
+            raise UnsupportedError(
+                f"{name} along the steps of {output.name!r} is not read; end the model with Flatten"
+            )
+    formula, node, from_logits = spec.loss, output.node, False
+    if not isinstance(formula, losses.Loss):
+        if "from_logits" in options:
+            formula, node, from_logits = _cross_entropy(name, options, graph, output)
+        else:
+            formula = _formula(name, options)
+    channels = graph.nodes[node].shape[0] // formula.values_per_target
+    return ChosenLoss(
+        name, formula, node, options, reduction_of(spec), spec.weight, from_logits, squeezed, channels
     )
-    node = output.node if logits is None else logits
-    formula: losses.Loss
-    if logits is not None:
-        formula = losses.sigmoid_cross_entropy() if name == BINARY else losses.SoftmaxCrossEntropy()
-    elif final_activation(graph, output) == suited:
-        formula = (
-            clipped_sigmoid_cross_entropy(guard) if name == BINARY else ClippedSoftmaxCrossEntropy(clip_first)
+
+
+def _formula(name: str, options: dict[str, Any]) -> losses.Loss:
+    """Return a loss that reads the output as it is."""
+    if name in GAUSSIANS:
+        return losses.GaussianLikelihood(GAUSSIANS[name], options["fisher"])
+    if name in HINGES:
+        return losses.hinge(name == "squared_hinge", options["converts_labels"])
+    if name == COSINE:
+        return losses.CosineSimilarity(options["epsilon"])
+    if name == CATEGORICAL_HINGE:
+        return losses.CategoricalHinge()
+    return losses.huber(options["delta"]) if name == "huber" else losses.without_options(name)
+
+
+def _cross_entropy(
+    name: str, options: dict[str, Any], graph: Graph, output: NetworkOutput
+) -> tuple[losses.Loss, int, bool]:
+    """Return the formula, the node that it reads, and whether the framework takes that for logits."""
+    suited: FinalActivation = "sigmoid" if name in OF_LABELS else "softmax"
+    if options.get("hides_logits"):
+        output = replace(output, logits=None)
+    logits, is_suited = _logits(graph, output, suited, options), final_activation(graph, output) == suited
+    unclipped = logits is not None
+    if (
+        name == BINARY_FOCAL
+        and logits not in (None, output.node)
+        and (options["from_logits"] or not is_suited)
+    ):
+        raise UnsupportedError(
+            f"Keras takes one factor of {name} from {output.name!r} and the other from the logits beneath it,"
+            " which hesscli does not reproduce"
         )
-        (node,) = graph.nodes[node].inputs
-    elif name == BINARY:
-        formula = losses.clipped_binary_cross_entropy(guard)
+    if logits is None and is_suited:  # the same clipped loss, but with the usual Gauss-Newton matrix
+        (logits,) = graph.nodes[output.node].inputs
+    node = output.node if logits is None else logits
+
+    formula: losses.Loss
+    if name in OF_LABELS:
+        clipping = (
+            losses.clipped_binary_cross_entropy if logits is None else losses.clipped_sigmoid_cross_entropy
+        )
+        formula = (
+            losses.sigmoid_cross_entropy()
+            if unclipped
+            else clipping(losses.EPSILON * options["second_epsilon"])
+        )
+        if name == BINARY_FOCAL:
+            alpha = options["alpha"] if options["apply_class_balancing"] else None
+            formula = losses.binary_focal(formula, logits is not None, options["gamma"], alpha)
+    elif name == CATEGORICAL_FOCAL:
+        alphas = tuple(listed) if isinstance(listed := options["alpha"], list) else (listed,)
+        if len(alphas) not in (1, classes := graph.nodes[node].shape[0]):
+            raise InputError(
+                f"{name} has {len(alphas)} values of alpha, and {output.name!r} has {classes} classes"
+            )
+        formula = losses.CategoricalFocal(options["gamma"], alphas, logits is not None)
+    elif unclipped:
+        formula = losses.SoftmaxCrossEntropy()
     else:
-        formula = losses.ClippedCrossEntropy(clip_first)
-    classes = 2 if name == BINARY else graph.nodes[node].shape[0]
-    return ChosenLoss(formula, node, *reduction, logits is not None, options["label_smoothing"], classes)
+        clips_first = name == SPARSE and options["shortcut"]
+        formula = (losses.ClippedCrossEntropy if logits is None else losses.ClippedSoftmaxCrossEntropy)(
+            clips_first
+        )
+    return formula, node, unclipped
 
 
 def _logits(

@@ -5,6 +5,7 @@ Shapes here are in Keras's order, without the sample axis.
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar
 
@@ -106,6 +107,38 @@ class Program(Protocol):
     ) -> "Network": ...
 
 
+@dataclass(frozen=True)
+class Optimizer:
+    name: str
+    momentum: float = 0.0
+    decoupled_decay: float = 0.0  # each step takes off this times the learning rate times the weights
+
+    @property
+    def equivalent_decay(self) -> float | None:
+        """The penalty's rate at which the loss is stationary where the steps end; None if there is none.
+
+        SGD's step settles at -lr g / (1 - momentum), with Nesterov's too, and then cancels the decay where
+        g + (1 - momentum) decay w = 0. Other optimisers scale each weight's step by its own history.
+        """
+        return self.decoupled_decay * (1 - self.momentum) if self.name == "SGD" else None
+
+    @property
+    def decay_text(self) -> str:
+        return f"{self.name}'s weight decay of {self.decoupled_decay:g}"
+
+
+@dataclass(frozen=True)
+class WeightDecay:
+    """rate / 2 times the sum of the squared trainable weights."""
+
+    rate: float = 0.0
+    excluded: tuple[str, ...] = ()  # tensors with any of these in their labels, which may hold wildcards
+    frozen_squares: float = 0.0  # the sum for decayed tensors that have since been frozen
+
+    def applies_to(self, label: str) -> bool:
+        return bool(self.rate) and not any(fnmatchcase(label, f"*{word}*") for word in self.excluded)
+
+
 @short_repr
 @dataclass(frozen=True)
 class Model:
@@ -117,6 +150,8 @@ class Model:
     # Why the stored loss cannot be used. It is an error only when no other loss is named.
     loss_refusal: str | None = None
     program: Program | None = field(default=None, kw_only=True)  # in place of the calls
+    optimizer: Optimizer | None = field(default=None, kw_only=True)  # that trained it
+    weight_decay: WeightDecay = field(default=WeightDecay(), kw_only=True)  # a part of the loss
 
     def input_shapes(self, open_size: int) -> tuple[Shape, ...]:
         return tuple(tuple(size or open_size for size in x.shape) for x in self.inputs)

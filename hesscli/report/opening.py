@@ -16,6 +16,12 @@ _LOSS_SOURCES = {
     "fallback": "chosen to suit the output",
 }
 
+_REDUCTIONS = {
+    "mean": "mean over the rows",
+    "sum": "sum over the rows",
+    "mean_with_sample_weight": "mean by the sum of the sample weights",
+}
+
 
 def subject(setting: Setting) -> str:
     return setting.path or "(a model in memory)"
@@ -34,6 +40,9 @@ def setting_keys(setting: Setting) -> dict[str, Any]:
         "selected_layers": setting.layers,
         "losses": [pick(loss, "output name reduction weight from_logits options") for loss in setting.losses],
         **pick(setting, "loss_source data_source data_path samples classes seed"),
+        "weight_decay": setting.weight_decay.rate,
+        "excluded_from_weight_decay": setting.weight_decay.excluded,
+        **pick(setting, "decay_note decay_penalty"),
         **pick(setting, "loss weight_penalty gradient_norm accuracy weighted_accuracy notes"),
     }
 
@@ -65,15 +74,20 @@ def _loss(setting: Setting) -> Iterator[Cell]:
     if not setting.losses or setting.loss_source is None:
         yield Note("none", "muted")
         return
-    reductions = {f"{loss.reduction} over the rows" for loss in setting.losses}
+    reductions = {_REDUCTIONS[loss.reduction] for loss in setting.losses}
     for loss in setting.losses:
         text = f"{loss.output}: {loss.text}" if len(setting.losses) > 1 else loss.text
-        yield f"{text}, {loss.reduction} over the rows" if len(reductions) > 1 else text
+        yield f"{text}, {_REDUCTIONS[loss.reduction]}" if len(reductions) > 1 else text
     terms = [*reductions] if len(reductions) == 1 else []
     if setting.penalties:
         terms.append("plus penalties")
     remarks = "; ".join(filter(None, [", ".join(terms), _LOSS_SOURCES[setting.loss_source]]))
     yield Note(remarks, "warn" if setting.loss_source == "fallback" else "plain")
+    if (decay := setting.weight_decay).rate:
+        spared = f", except on {', '.join(decay.excluded)}" if decay.excluded else ""
+        yield f"plus weight decay {number(decay.rate)}{spared}"
+    if setting.decay_note:
+        yield setting.decay_note
 
 
 def _data(setting: Setting) -> Iterator[Cell]:
@@ -90,10 +104,10 @@ def _data(setting: Setting) -> Iterator[Cell]:
 def _fit(setting: Setting) -> Iterator[Fact]:
     if setting.loss is None:
         return
-    penalty = (
-        f", of which {number(setting.weight_penalty)} is weight penalty" if setting.weight_penalty else ""
-    )
-    yield "Loss value", number(setting.loss, 6) + penalty
+    decay = setting.decay_penalty or 0.0
+    parts = {"penalty": (setting.weight_penalty or 0.0) - decay, "decay": decay}
+    shares = " and ".join(f"{number(part)} is weight {name}" for name, part in parts.items() if part)
+    yield "Loss value", number(setting.loss, 6) + (f", of which {shares}" if shares else "")
     yield from named("Accuracy", (_accuracy(setting, output) for output in setting.accuracy))
     yield "Gradient norm", number(setting.gradient_norm)
 

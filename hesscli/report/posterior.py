@@ -119,11 +119,20 @@ def _choices(result: PosteriorResult, posterior: WeightPosterior) -> Iterator[Fa
     else:
         yield "Means", f"held at the saved weights; {flag('fit')} moves them"
     prior = f"precision {number(settings.alpha)}, given" if settings.alpha else "hierarchical, learned"
-    yield "Prior", f"{prior}; it replaces the model's penalties" if result.setting.penalties else prior
+    yield (
+        "Prior",
+        f"{prior}; it replaces the model's {left_out}" if (left_out := _penalties(result)) else prior,
+    )
     noise = f"std {number(posterior.run.noise_std)}, {'learned' if settings.beta is None else 'given'}"
     if settings.beta is None and len(stds) > 1:
         noise += f"; from {number(stds.min())} to {number(stds.max())} over {len(stds):,} outputs"
     yield "Noise", noise
+
+
+def _penalties(result: PosteriorResult) -> str:
+    """Return the names of the parts of the loss that the prior stands in for."""
+    parts = {"penalties": result.setting.penalties, "weight decay": result.setting.weight_decay.rate}
+    return " and ".join(name for name, is_present in parts.items() if is_present)
 
 
 def _layer_parts(posterior: WeightPosterior) -> list[Part]:
@@ -191,7 +200,7 @@ def _laplace_parts(result: PosteriorResult) -> Iterator[Part]:
         yield Facts([*facts, ("Log evidence", Note(f"undefined: {laplace.undefined}", "warn"))])
         facts = []
     if laplace.gauss_newton:
-        yield Note("With the Gauss-Newton matrix, which has no negative curvature, in its place:")
+        yield Note(f"With the {laplace.stand_in} in its place:")
     if gaussian := laplace.gaussian:
         yield Facts([*facts, *_gaussian_facts(laplace, gaussian, result.settings.beta)])
         rows = [
@@ -204,7 +213,7 @@ def _laplace_parts(result: PosteriorResult) -> Iterator[Part]:
 def _hessian_facts(result: PosteriorResult, laplace: Laplace) -> Iterator[Fact]:
     error = "half the sum of squared errors" if laplace.likelihood.observations else "the summed loss"
     where = "fitted means" if result.means_moved else "saved weights"
-    penalties = ", without the penalties" if result.setting.penalties else ""
+    penalties = f", without the {left_out}" if (left_out := _penalties(result)) else ""
     yield "Hessian", f"of {error}, at the {where}{penalties}"
     span = f"from {number(laplace.eigenvalues[0])} to {number(laplace.eigenvalues[-1])}"
     if laplace.negative:

@@ -11,7 +11,7 @@ from hesscli.engine.evaluation import evaluate
 from hesscli.engine.exact import exact_hessian
 from hesscli.errors import InputError
 from hesscli.loaders.native import write_native
-from hesscli.network.loss_choice import NAMES
+from hesscli.network.loss_choice import GAUSSIANS, NAMES
 from hesscli.network.records import Layer, Penalty
 from tests.commands import run, run_json
 from tests.small_models import (
@@ -62,7 +62,7 @@ def test_layers_choose_a_block_of_the_whole_hessian():
 @pytest.mark.parametrize("loss", NAMES)
 @pytest.mark.parametrize("final", ["softmax", "sigmoid", "softplus"])
 def test_made_up_targets_suit_every_loss(loss, final):
-    model = stack(final=final, loss=loss)
+    model = stack((4, 5, 2) if loss in GAUSSIANS else (4, 5, 3), final, loss)
     data = load(model, synthetic=40).data
     assert loss_of(model, data=(data.inputs[0], data.targets[0])) == loss_of(model, synthetic=40)
 
@@ -143,7 +143,7 @@ def test_the_fallback_loss_suits_the_output_and_its_targets(final, options, loss
         ({"seed": -1}, "`seed` takes whole numbers from 0"),
         ({"scale": "1/0"}, "`scale` takes a factor"),
         ({"reduction": "max"}, "`reduction` takes 'mean' or 'sum'"),
-        ({"loss": "hinge"}, "'hinge' is not one of"),
+        ({"loss": "dice"}, "'dice' is not one of"),
         ({"layers": {"a": 1}.get}, "`layers` takes a name"),
     ],
 )

@@ -22,11 +22,13 @@ from hesscli.gate.verdict import judge
 from hesscli.loaders.keras.lowering import lower
 from hesscli.loaders.matrices import read_supplied, weight_orders
 from hesscli.network.activations import ACTIVATIONS
-from hesscli.network.loss_choice import NAMES as LOSSES
+from hesscli.network.loss_choice import BINARY, CATEGORICAL, SPARSE
+from hesscli.network.losses import WITHOUT_OPTIONS
 from hesscli.network.records import LossSpec, dense_stack
 from tests.networks import objective_of
 
 TREACHEROUS = Path(__file__).parents[1] / "fixtures" / "treacherous.npz"
+LOSSES = (*WITHOUT_OPTIONS, "huber", BINARY, CATEGORICAL, SPARSE)
 HIDDEN = sorted({*ACTIVATIONS, "linear", "softmax", "log_softmax"})
 FINAL = {
     "binary_crossentropy": "sigmoid",
@@ -43,7 +45,7 @@ def hard_objective(seed):
 
 
 def hard_case(seed):
-    """Return (layers, x, y, loss). Successive seeds go through every loss and activation."""
+    """Return (layers, x, y, loss). Successive seeds go through these losses and every activation."""
     rng = np.random.default_rng(seed)
     while True:
         case = _draw(rng, LOSSES[seed % len(LOSSES)], HIDDEN[seed // 2 % len(HIDDEN)])

@@ -3,7 +3,7 @@
 import io
 import tempfile
 import zipfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -26,7 +26,9 @@ class Fixture:
         return [self.expected[f"{group}_{index}"] for index in range(count)]
 
     def objective(self, model=None, **settings):
-        return objective_of(model or self.model, self.arrays("input"), self.arrays("target"), **settings)
+        objective = objective_of(model or self.model, self.arrays("input"), self.arrays("target"), **settings)
+        weights = dict(enumerate(self.arrays("sample_weight")))
+        return replace(objective, data=replace(objective.data, sample_weights=weights))
 
 
 def _members():

@@ -96,9 +96,9 @@ def test_a_loss_that_is_not_known_can_be_replaced(tmp_path):
     [
         ([FIRST], {"hesscli_format": 3}, "format 3.*upgrade"),
         ([FIRST], {"hesscli_format": "one"}, "hesscli_format should be"),
-        ([FIRST], {"weight_decay": 0.1}, "attribute 'weight_decay'"),
+        ([FIRST], {"dropout_rate": 0.1}, "attribute 'dropout_rate'"),
         ([FIRST], {"label_smoothing": 0.1}, "label_smoothing but no loss"),
-        ([FIRST], {"loss": "huber", "delta": -1}, "delta positive"),
+        ([FIRST], {"loss": "huber", "delta": -1}, "delta and epsilon must be positive"),
         ([], {}, "no layers"),
         ([FIRST | {"activaton": "relu"}], {}, "option 'activaton'"),
         ([FIRST | {"gamma_l2": 0.1}], {}, "option 'gamma_l2'"),

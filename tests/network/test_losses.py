@@ -13,11 +13,17 @@ from hesscli.engine.exact import exact_hessian
 from hesscli.engine.products import hessian_product
 from hesscli.network import losses
 from hesscli.network.activations import ACTIVATIONS, FUNCTIONS
-from hesscli.network.clipped_logits import ClippedSoftmaxCrossEntropy, clipped_sigmoid_cross_entropy
-from hesscli.network.records import LossSpec, dense_stack
+from hesscli.network.loss_choice import GAUSSIANS
+from hesscli.network.losses import ClippedSoftmaxCrossEntropy, clipped_sigmoid_cross_entropy
+from hesscli.network.records import LossSpec, Penalty, dense_stack
 from tests.layers.keras_fixtures import MEMBERS, fixture
 from tests.networks import dense_objective, relative_error
 
+FOCAL = [
+    losses.binary_focal(losses.sigmoid_cross_entropy(), True, 2.0, 0.25),
+    losses.binary_focal(losses.clipped_binary_cross_entropy(0.0), False, 0.5, None),
+    *(losses.CategoricalFocal(1.5, (0.25, 1, 2, 0.5), from_logits) for from_logits in (False, True)),
+]
 CURVED = [
     *map(losses.without_options, ("mse", "sse", "msle", "log_cosh", "poisson", "kl_divergence")),
     losses.huber(0.3),
@@ -28,6 +34,18 @@ CURVED = [
     losses.ClippedCrossEntropy(clip_first=False),
     clipped_sigmoid_cross_entropy(1e-7),
     ClippedSoftmaxCrossEntropy(renormalises=False),
+    losses.hinge(squared=True, converts_labels=True),
+    losses.CosineSimilarity(1e-7),
+    *FOCAL,
+    *(losses.GaussianLikelihood(spread) for spread in GAUSSIANS.values()),
+]
+EVERY = [
+    *CURVED,
+    *map(losses.without_options, ("mae", "mape")),
+    losses.activity_penalty(Penalty(0.1, 0.2)),
+    ClippedSoftmaxCrossEntropy(renormalises=True),
+    losses.hinge(squared=False, converts_labels=False),
+    losses.CategoricalHinge(),
 ]
 
 
@@ -39,10 +57,39 @@ def pickled(value):
 def test_the_root_gives_the_curvature_even_after_pickling(loss):
     rng = np.random.default_rng(0)
     a, y, t = rng.uniform(0.05, 0.95, size=(3, 4, 2, 5))
+    y = y[:: loss.values_per_target]
     weight = rng.normal(size=(2, 5)) * (rng.random((2, 5)) < 0.8)
     roots, signs = pickled(loss).curvature_root(a, y, loss.branch(a, y), weight)
     found = np.einsum("rpn,rkpn,rjpn,jpn->kpn", signs, roots, roots, t)
     assert relative_error(found, loss.curvature(a, y, loss.branch(a, y), weight)(t)) < 1e-13
+
+
+@pytest.mark.parametrize("loss", EVERY)
+def test_every_rule_keeps_float32_and_takes_a_stack_of_predictions(loss):
+    def results(dtype):
+        a, y, t = np.random.default_rng(0).uniform(0.05, 0.95, size=(3, 4, 2, 5)).astype(dtype)
+        a[0, 0, 0], y, weight = 0, y[:: loss.values_per_target], np.asarray(0.5, dtype)
+        branch, stack = loss.branch(a, y), np.stack([a, a])
+        found = [
+            loss.value(stack, y, branch)[1],
+            loss.gradient(stack, y, branch)[1],
+            loss.best_prediction(a, y),
+        ]
+        np.testing.assert_allclose(found[1], loss.gradient(a, y, branch), rtol=1e-6)
+        if times_curvature := loss.curvature(a, y, branch, weight):
+            found += [times_curvature(t[None]), loss.curvature_root(a, y, branch, weight)[0][:0]]
+        return found
+
+    for single, double in zip(results(np.float32), results(np.float64), strict=True):
+        assert single.dtype == np.float32
+        np.testing.assert_allclose(single, double, rtol=0, atol=1e-4 * np.abs(double).max(initial=0))
+
+
+@pytest.mark.parametrize("loss", FOCAL)
+def test_the_floor_of_a_focal_loss_with_soft_targets_is_where_it_is_level(loss):
+    y = np.random.default_rng(0).dirichlet(np.ones(4) * 3, 6).T
+    best = loss.best_prediction(y, y)
+    assert np.abs(loss.gradient(best, y, loss.branch(best, y))).max() < 1e-4
 
 
 def test_the_root_of_a_saturated_softmax_keeps_its_digits():

@@ -107,7 +107,9 @@ def _found(
         usual and (usual.target if source and table_format(source) else usual.target_arrays)
     )
     names = [output.name for output in model.outputs]
-    wanted = [output.name for output in model.outputs if output.loss and chosen] or names
+    wanted = [
+        y.name for y in model.outputs if y.loss and (chosen or "spread_output" in y.loss.options)
+    ] or names
     found = find_data(source, model.inputs, wanted, options, usual)
     targets = dict(zip(wanted, found.targets, strict=True))
     return replace(found, targets=tuple(map(targets.get, names)))

@@ -13,7 +13,7 @@ from hesscli.loaders.data.rows import Rows
 from hesscli.loaders.data.targets import Head, require_suited
 from hesscli.loaders.lowering import lower
 from hesscli.network.graph import Network, NetworkInput
-from hesscli.network.loss_choice import BINARY, CATEGORICAL, SPARSE
+from hesscli.network.loss_choice import CATEGORICAL_HINGE, CLASSIFYING, OF_CLASSES
 from hesscli.network.records import Model
 from hesscli.network.tensor import ShapeError
 from hesscli.spelling import option
@@ -76,9 +76,10 @@ def _targets(rng: np.random.Generator, count: int, head: Head) -> Array:
     """Return targets valid for the loss, or without one for the one that `suited_loss` would choose."""
     shape = (count, *head.shape)
     targets: Array
-    if head.units > 1 and (head.loss in (CATEGORICAL, SPARSE) or head.final == "softmax"):
-        return rng.integers(head.units, size=shape[:-1])
-    if head.loss in (BINARY, "kl_divergence") or head.final == "sigmoid":
+    if head.units > 1 and (head.loss in (*OF_CLASSES, CATEGORICAL_HINGE) or head.final == "softmax"):
+        labels = rng.integers(head.units, size=shape[:-1])
+        return np.where(labels == head.ignored, (labels + 1) % head.units, labels)
+    if head.loss in (*CLASSIFYING, "kl_divergence") or head.final == "sigmoid":
         targets = rng.integers(2, size=shape, dtype=np.uint8)
     elif head.loss in ("poisson", "msle"):
         targets = rng.poisson(2.0, shape)

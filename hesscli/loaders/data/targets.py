@@ -1,6 +1,7 @@
 """Fits targets to an output and its loss. Integer, one-hot and name labels all come to mean the same."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from math import prod
 from typing import NamedTuple
 
@@ -24,7 +25,13 @@ from hesscli.network.graph import Network
 from hesscli.network.loss_choice import (
     BINARY,
     CATEGORICAL,
-    SPARSE,
+    CATEGORICAL_HINGE,
+    CLASSIFYING,
+    COSINE,
+    GAUSSIANS,
+    HINGES,
+    OF_CLASSES,
+    OF_LABELS,
     FinalActivation,
     canonical_name,
     final_activation,
@@ -42,12 +49,19 @@ class Head(NamedTuple):
     shape: Shape
     final: FinalActivation
     loss: str | None
+    ignored: int | None = None  # a label that is no class
+    squeezes: bool = False  # whether it matters that a target lacks a last axis of one: see `is_squeezed`
 
     @classmethod
     def of(cls, network: Network, index: int, loss: LossSpec | None) -> "Head":
-        output = network.outputs[index]
+        output, options = network.outputs[index], {} if loss is None else loss.options
         name = None if loss is None else canonical_name(loss.loss)
-        return cls(output.name, output.shape, final_activation(network.graph, output), name)
+        if name in GAUSSIANS:
+            return cls(
+                output.name, _shape_of_means(network, index, options.get("spread_output")), "linear", name
+            )
+        final, is_keras = final_activation(network.graph, output), not network.layout.qualified
+        return cls(output.name, output.shape, final, name, options.get("ignore_class"), is_keras)
 
     @property
     def units(self) -> int:
@@ -60,7 +74,29 @@ class Head(NamedTuple):
 
     @property
     def classifies(self) -> bool:
-        return self.final in ("softmax", "sigmoid") or self.loss in (BINARY, CATEGORICAL, SPARSE)
+        return self.final in ("softmax", "sigmoid") or self.loss in CLASSIFYING
+
+
+def _shape_of_means(network: Network, index: int, spreads: int | None) -> Shape:
+    """Return the shape of a Gaussian likelihood's targets. `spreads` is any second output."""
+    name, shape = network.outputs[index].name, network.outputs[index].shape
+    if spreads is None:
+        if not shape or shape[-1] % 2:
+            raise InputError(
+                f"a Gaussian likelihood takes K means and then K spreads, and output {name!r} has"
+                f" shape {shape_text(shape)}"
+            )
+        return (*shape[:-1], shape[-1] // 2)
+    if (
+        spreads == index
+        or spreads not in range(len(network.outputs))
+        or network.outputs[spreads].shape != shape
+    ):
+        raise InputError(
+            f"a Gaussian likelihood takes a second output of spreads in the shape of {name!r};"
+            f" or name one loss for each output with {option('loss', 'NAME,NAME')}"
+        )
+    return shape
 
 
 class FittedTarget(NamedTuple):
@@ -70,7 +106,14 @@ class FittedTarget(NamedTuple):
 
 
 def fit_target(rows: Rows, head: Head, classes: tuple[str, ...] = (), reshape: Shape = ()) -> FittedTarget:
-    """Return targets of shape (N, *head.shape), or labels without its last axis, with the classes' names."""
+    """Return targets of shape (N, *head.shape), or without its last axis, with the classes' names."""
+    target = _fitted_target(rows, head, classes, reshape)
+    if head.squeezes and head.units == 1 and rows.shape and rows.shape == head.shape[:-1]:
+        return target._replace(rows=target.rows.reshaped(rows.shape))
+    return target
+
+
+def _fitted_target(rows: Rows, head: Head, classes: tuple[str, ...], reshape: Shape) -> FittedTarget:
     if classes and len(classes) != head.classes:
         raise InputError(
             f"{option('classes')} names {len(classes)} classes, and output {head.name!r} has {head.classes}"
@@ -95,15 +138,18 @@ def fit_target(rows: Rows, head: Head, classes: tuple[str, ...] = (), reshape: S
 def require_suited(rows: Rows, head: Head) -> None:
     """Refuse targets of the output's own shape for which the loss means nothing."""
     for_loss, binary = f"but {head.loss} needs targets", option("loss", BINARY)
-    if head.loss in (CATEGORICAL, SPARSE) and head.units == 1:
-        raise InputError(f"{head.loss} is constant for the single unit of {head.name!r}; use {binary}")
-    if head.loss in (BINARY, CATEGORICAL, SPARSE, "kl_divergence"):
+    if head.loss in (*OF_CLASSES, COSINE) and head.units == 1:
+        other = option("loss", "mse") if head.loss == COSINE else binary
+        raise InputError(f"{head.loss} is constant for the single unit of {head.name!r}; use {other}")
+    if head.loss in HINGES and rows.find(lambda y: y == 0):  # or Keras reads 0 as -1 in some batches only
+        rows.require(lambda y: (y == 0) | (y == 1), f"{for_loss} that are all 0 or 1, or all -1 or 1")
+    if head.loss in (*OF_LABELS, *OF_CLASSES, "kl_divergence"):
         fix = "check their scale" if prod(head.shape) > 1 else f"name both labels with {option('classes')}"
         complaint = f"{for_loss} from 0 to 1; {fix}, or choose another {option('loss')}"
         rows.require(lambda y: (y >= 0) & (y <= 1), complaint)
     if head.loss == "poisson":
         rows.require(lambda y: y >= 0, f"{for_loss} that are not negative")
-    if head.loss in (CATEGORICAL, SPARSE) and (found := rows.find(_not_a_distribution)):
+    if head.loss in OF_CLASSES and (found := rows.find(_not_a_distribution)):
         raise InputError(
             f"the classes from {rows.place(found[0], found[1] * head.units)} do not sum to 1, as {head.loss}"
             f" needs; for several labels at once use {binary}"
@@ -114,15 +160,17 @@ def suited_loss(head: Head, target: Array | None) -> str:
     """Return the loss that goes with this kind of output, if these targets allow it."""
     if target is not None and prod(target.shape[1:]) != prod(head.shape):
         return CATEGORICAL if head.final in ("softmax", "linear") else "mse"
-    loss = {"softmax": CATEGORICAL, "sigmoid": BINARY}.get(head.final, "mse")
-    if loss == CATEGORICAL and head.units == 1:
-        return "mse"
-    try:
-        if target is not None:
-            require_suited(Rows(target, head.name), Head(head.name, head.shape, head.final, loss))
-    except InputError:
-        return "mse"
-    return loss
+    rows = None if target is None else Rows(target, head.name)
+    suited = {"softmax": [CATEGORICAL], "sigmoid": [BINARY]}.get(head.final, [])
+    if head.final == "linear" and rows and not rows.find(lambda y: (y != 0) & (y != 1)):
+        suited = [CATEGORICAL, BINARY]  # logits, by their targets
+    for loss in suited:
+        with suppress(InputError):
+            if rows:
+                require_suited(rows, head._replace(loss=loss))
+            if loss == BINARY or head.units > 1:
+                return loss
+    return "mse"
 
 
 def _as_labels(rows: Rows, head: Head, classes: tuple[str, ...]) -> FittedTarget:
@@ -133,8 +181,8 @@ def _as_labels(rows: Rows, head: Head, classes: tuple[str, ...]) -> FittedTarget
         if head.loss and not head.classifies and _distinct(rows, head.units) != [*range(head.units)]:
             advice = f"if they are class labels, list them with {option('classes')}"
             raise InputError(f"{_mismatch(rows, head)}; {advice}")
-    labels, classes, notes = _numbered(rows, head.units, classes)
-    if head.loss not in (CATEGORICAL, SPARSE, None):
+    labels, classes, notes = _numbered(rows, head.units, classes, head.ignored)
+    if head.loss not in (*OF_CLASSES, CATEGORICAL_HINGE, None):
         notes = (*notes, f"The labels of {head.name} are taken as one-hot targets for {head.loss}.")
     return FittedTarget(labels, classes, notes)
 
@@ -164,13 +212,16 @@ def _not_a_distribution(y: Array) -> Array:
 
 def _mismatch(rows: Rows, head: Head) -> str:
     labels = f", or {shape_text(head.shape[:-1])} of labels" if head.units > 1 and head.classifies else ""
+    advice = f"see {option('target')}"
+    if 2 * prod(rows.shape) == prod(head.shape) and not head.classifies and head.loss not in GAUSSIANS:
+        advice += f", or for an output of means and variances {option('loss', 'gaussian_nll')}"
     return (
         f"the targets, {rows.origin}, have shape {shape_text(rows.shape, len(rows.values))}, and output"
-        f" {head.name!r} needs {shape_text(head.shape)}{labels}; see {option('target')}"
+        f" {head.name!r} needs {shape_text(head.shape)}{labels}; {advice}"
     )
 
 
-def _numbered(rows: Rows, count: int, classes: tuple[str, ...]) -> FittedTarget:
+def _numbered(rows: Rows, count: int, classes: tuple[str, ...], ignored: int | None = None) -> FittedTarget:
     """Return the labels 0 to count - 1, from class names or from numbers that stand for classes."""
     if rows.names is not None:
         classes = classes or _sorted_names(rows, count)
@@ -180,13 +231,13 @@ def _numbered(rows: Rows, count: int, classes: tuple[str, ...]) -> FittedTarget:
         labels = _positions(rows, values, values.tolist(), numbers)
     else:
         labels = rows
-        if found := rows.find(lambda y: ~is_index(y, count)):
+        if found := rows.find(lambda y: ~is_index(y, count) & (y != ignored)):
             advice = _advice_on_numbers(rows, count)
             raise rows.fault(*found, f"which is not a label from 0 to {count - 1}; {advice}")
     if classes:
         mapping = listed((f"{label} = {name}" for label, name in enumerate(classes)), most=100)
         return FittedTarget(labels, classes, (f"Classes: {mapping}.",))
-    if count > 2 and rows.values.min() == 1 and len(rows.values) > 10 * count:
+    if count > 2 and rows.values.min() == 1 and len(rows.values) > 10 * count and ignored != 0:
         note = f"No row has label 0. If the labels count from 1, list them with {flag('classes')}."
         return FittedTarget(labels, notes=(note,))
     return FittedTarget(labels)

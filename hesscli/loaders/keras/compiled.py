@@ -1,21 +1,38 @@
 """The losses that a model was compiled with."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 from hesscli.errors import InputError, UnsupportedError
 from hesscli.loaders.assembly import checked_loss
 from hesscli.loaders.json_values import typed
 from hesscli.loaders.keras.lowering import lower_at_any_length
-from hesscli.loaders.keras.serialized import Config, decoded, flatten, function_name, is_built_in
+from hesscli.loaders.keras.serialized import Config, decoded, flatten, function_name, is_built_in, is_object
 from hesscli.loaders.keras.tree import Path
 from hesscli.loaders.keras.writer import Writer
-from hesscli.network.loss_choice import BINARY, CATEGORICAL, OPTIONS, canonical_name
+from hesscli.network.graph import Network
+from hesscli.network.loss_choice import (
+    BINARY,
+    BINARY_FOCAL,
+    CATEGORICAL,
+    CATEGORICAL_FOCAL,
+    COSINE,
+    GAUSSIANS,
+    HINGES,
+    OF_LABELS,
+    OPTIONS,
+    canonical_name,
+    choose_loss,
+)
 from hesscli.network.records import LossSpec, Model
 
 _MEANS = ("auto", "sum_over_batch_size", "mean")
-_DEFAULTS = {"axis": -1, "ignore_class": None}  # of options that we reproduce only at these values
 _REMARKS = ("name", "dtype", "fn", "reduction")
+# By the version of Keras.
+_ADDED = {BINARY_FOCAL: (2, 8), CATEGORICAL_FOCAL: (2, 13)}
+_REMOVED = {"huber_loss": (3, 0), "cosine": (2, 4), "cosine_proximity": (2, 4)}
 
 
 def with_losses(model: Model, paths: list[Path], compiled: Any, writer: Writer) -> Model:
@@ -24,9 +41,10 @@ def with_losses(model: Model, paths: list[Path], compiled: Any, writer: Writer) 
         config = typed(decoded(compiled or {}), dict, "the compile config")
         losses = _by_output(config.get("loss"), model, paths, "loss")
         _refuse_mispaired(config, model, paths, writer)
-        weights = _by_output(config.get("loss_weights"), model, paths, "loss_weights")
+        weights = _by_output(_loss_weights(config, paths, writer), model, paths, "loss_weights")
+        lowered = cache(partial(lower_at_any_length, model))
         outputs = tuple(
-            output if loss is None else replace(output, loss=_loss(loss, weight, model, index, writer))
+            output if loss is None else replace(output, loss=_loss(loss, weight, lowered, index, writer))
             for index, (output, loss, weight) in enumerate(zip(model.outputs, losses, weights, strict=True))
         )
     except InputError as error:
@@ -49,15 +67,34 @@ def _by_output(setting: Any, model: Model, paths: list[Path], what: str) -> list
     raise UnsupportedError(f"the stored {what} does not pair up with the outputs {[n for (n,) in names]}")
 
 
+def _loss_weights(config: Config, paths: list[Path], writer: Writer) -> Any:
+    """Return the weights as Keras pairs them with the losses.
+
+    From 3.5 that is by position, with a map's keys sorted, whatever they name. The exception, from 3.7, is a
+    map of losses for a list of outputs, which is first put in the outputs' order, as is a map of weights.
+    """
+    loss, weights = config.get("loss"), config.get("loss_weights")
+    losses, values = flatten(loss), list(flatten(weights).values())
+    if writer.version < (3, 5) or not isinstance(weights, list | dict) or len(losses) != len(values):
+        return weights
+    if not isinstance(loss, dict) or is_object(loss):
+        return values
+    if any(len(path) > 1 for path in losses) or _is_list(paths):
+        return weights
+    return dict(zip(sorted(loss), values, strict=True))
+
+
+def _is_list(paths: list[Path]) -> bool:
+    return all(isinstance(at, int) for path in paths for at in path)
+
+
 def _refuse_mispaired(config: Config, model: Model, paths: list[Path], writer: Writer) -> None:
     """Refuse a map that Keras 3.5 or 3.6 gave to a list of outputs in alphabetical order, not by name."""
-    if writer.version not in ((3, 5), (3, 6)) or not all(
-        isinstance(at, int) for path in paths for at in path
-    ):
+    loss = config.get("loss")
+    if writer.version not in ((3, 5), (3, 6)) or not _is_list(paths):
         return
-    for key in ("loss", "loss_weights"):
-        by_name = _by_output(config.get(key), model, paths, key)
-        in_order = list(flatten(config.get(key)).values())
+    for key, setting in (("loss", loss), ("loss_weights", _loss_weights(config, paths, writer))):
+        by_name, in_order = _by_output(setting, model, paths, key), list(flatten(setting).values())
         if len(in_order) == len(by_name) and in_order != by_name:
             raise UnsupportedError(
                 f"Keras {writer.label} paired the stored {key} with the outputs in alphabetical order, not by"
@@ -65,33 +102,47 @@ def _refuse_mispaired(config: Config, model: Model, paths: list[Path], writer: W
             )
 
 
-def _loss(entry: Any, weight: Any, model: Model, index: int, writer: Writer) -> LossSpec:
+def _loss(entry: Any, weight: Any, lowered: Callable[[], Network], index: int, writer: Writer) -> LossSpec:
     config: Config = {}
-    if (name := function_name(entry, "the stored loss")) is None:
+    try:
+        name = function_name(entry, "the stored loss")
+    except UnsupportedError:  # its advice is for layers
+        what = (
+            f"the user function {entry['config']!r}"
+            if entry["class_name"] == "function"
+            else "a Python lambda"
+        )
+        raise UnsupportedError(f"the stored loss is {what}") from None
+    if name is None:
         name = typed(entry["class_name"], str, "the stored loss's class")
         config = typed(entry.get("config"), dict, "the stored loss's config")
         if not is_built_in(entry):
             raise UnsupportedError(f"the stored loss is the user class {name!r}")
     if name in ("crossentropy", "ce"):
-        name = BINARY if lower_at_any_length(model).outputs[index].shape[-1:] == (1,) else CATEGORICAL
+        name = BINARY if lowered().outputs[index].shape[-1:] == (1,) else CATEGORICAL
     name = _built_in(name, writer)
     reduction = config.get("reduction", "auto")
     if reduction not in (*_MEANS, "sum", "mean_with_sample_weight"):
         raise UnsupportedError(f"the stored loss has the reduction {reduction!r}, so it is not one number")
-    options = {
-        key: value
-        for key, value in config.items()
-        if key not in _REMARKS and not (key in _DEFAULTS and value == _DEFAULTS[key])
-    }
-    if "from_logits" in OPTIONS[name]:
-        options = {"from_logits": False} | options | _cross_entropy_habits(name, writer)
-    if name == "huber":  # Keras 3.0 to 3.15 do not store it, and load it as 1; the report shows which is used
-        options.setdefault("delta", 1.0)
-    if writer.version < (2, 11):
-        options["counts_masked" if _has_loss_classes(writer) else "skips_zero_weights"] = True
-    return checked_loss(
+    options = {key: value for key, value in config.items() if key not in _REMARKS}
+    if options.get("ignore_class") is None:
+        options.pop("ignore_class", None)
+    if (axis := options.pop("axis", -1)) != -1 and axis != len(lowered().outputs[index].shape):
+        raise UnsupportedError(
+            f"the stored loss has the option 'axis' at {axis!r}, and only the last axis is read"
+        )
+    options = _with_habits(name, options, writer)
+    spec = checked_loss(
         name, options, 1 if weight is None else weight, None if reduction in _MEANS else reduction
     )
+    if name in (BINARY_FOCAL, CATEGORICAL_FOCAL):
+        choose_loss(spec, lowered(), index)  # it refuses some outputs
+    if (reduction == "sum") != (name == "kl_divergence") and not lowered().outputs[index].shape:
+        raise UnsupportedError(
+            "an output has no axis but the rows', so Keras reduces the stored loss in one way for targets of"
+            " shape (N,), and in another for (N, 1)"
+        )
+    return spec
 
 
 def _has_loss_classes(writer: Writer) -> bool:
@@ -101,11 +152,17 @@ def _has_loss_classes(writer: Writer) -> bool:
 
 def _built_in(name: str, writer: Writer) -> str:
     """Return the canonical name. One that this Keras did not have is a user's function, and is refused."""
-    canonical = canonical_name(name)
+    try:
+        canonical = canonical_name(name)
+    except UnsupportedError:
+        raise UnsupportedError(
+            f"the stored loss {name!r} is a user function, or one that hesscli does not read"
+        ) from None
     if (
-        canonical == "sse"
+        canonical in ("sse", *GAUSSIANS)
         or (canonical == "huber" and not _has_loss_classes(writer))
-        or (name == "huber_loss" and writer.keras_3)
+        or writer.version < _ADDED.get(canonical, (2, 0))
+        or writer.version >= _REMOVED.get(name, (4, 0))
     ):
         raise UnsupportedError(
             f"the stored loss {name!r} is a user function, not one of Keras {writer.label}"
@@ -113,7 +170,26 @@ def _built_in(name: str, writer: Writer) -> str:
     return canonical
 
 
-def _cross_entropy_habits(name: str, writer: Writer) -> Config:
+def _with_habits(name: str, options: Config, writer: Writer) -> Config:
+    """Return the options with this Keras's defaults, and the ways in which it differs from others."""
+    habits: Config = {}
+    if writer.version < (2, 11):
+        habits["counts_masked" if _has_loss_classes(writer) else "skips_zero_weights"] = True
+    if name == "huber":  # Keras 3.0 to 3.15 do not store it, and load it as 1; the report shows it
+        options = {"delta": 1.0} | options
+    if name in HINGES:
+        habits["converts_labels"] = _has_loss_classes(writer)
+    if name == COSINE and not writer.keras_3:
+        habits["epsilon"] = 1e-6  # the root of `l2_normalize`'s
+    if "from_logits" not in OPTIONS[name]:
+        return options | habits
+    options = {"from_logits": False} | options
     from_tensorflow = writer.backend == "tensorflow" and not (writer.standalone and writer.version < (2, 3))
-    habits = {"shortcut": from_tensorflow}
-    return habits | {"second_epsilon": from_tensorflow and not writer.keras_3} if name == BINARY else habits
+    # Keras 3's focal losses apply their own softmax or sigmoid, and look beneath no other.
+    is_own = name == CATEGORICAL_FOCAL or (name == BINARY_FOCAL and options["from_logits"])
+    habits["shortcut"] = from_tensorflow and not (writer.keras_3 and is_own)
+    if name in OF_LABELS:
+        habits["second_epsilon"] = from_tensorflow and not writer.keras_3
+    if "ignore_class" in options and writer.keras_3:
+        habits["hides_logits"] = True
+    return options | habits

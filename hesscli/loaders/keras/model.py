@@ -8,11 +8,12 @@ from hesscli.loaders.keras.architecture import read_architecture
 from hesscli.loaders.keras.compiled import with_losses
 from hesscli.loaders.keras.containers import Saved
 from hesscli.loaders.keras.lowering import lower_at_any_length
+from hesscli.loaders.keras.optimizer import read_optimizer
 from hesscli.loaders.keras.tree import leaves
 from hesscli.loaders.keras.weights import attach_listed, attach_walked, in_tensorflow_layout
 from hesscli.loaders.keras.wiring import flattened
 from hesscli.loaders.keras.writer import Writer, identify_writer
-from hesscli.network.records import Model
+from hesscli.network.records import Model, WeightDecay
 
 
 def keras_model(saved: Saved) -> Model:
@@ -27,6 +28,10 @@ def keras_model(saved: Saved) -> Model:
         leaf.layer = in_tensorflow_layout(leaf.layer, writer)
     model = assembled(flattened(tree, writer, f"Keras {writer.label}, {saved.container}"))
     require_known_version(model, writer)
+    if optimizer := read_optimizer(saved.compiled):
+        model = replace(
+            model, optimizer=optimizer, weight_decay=WeightDecay(optimizer.equivalent_decay or 0.0)
+        )
     return with_losses(model, list(tree.outputs), saved.compiled, writer)
 
 

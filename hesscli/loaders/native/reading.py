@@ -12,10 +12,22 @@ from hesscli.loaders.assembly import checked_input, checked_loss, checked_reduct
 from hesscli.loaders.hdf5 import arrays_in, read_array, read_attribute, read_attributes
 from hesscli.loaders.json_values import flag, malformed, number, parse_json, typed
 from hesscli.loaders.keras.layers import kind_of
+from hesscli.loaders.keras.options import listed
 from hesscli.loaders.naming import Namer, activation_name, snake_case
 from hesscli.loaders.native import spelling
 from hesscli.network.loss_choice import OPTIONS
-from hesscli.network.records import Call, Input, Layer, LossSpec, Model, Output, Penalty, Ref
+from hesscli.network.records import (
+    Call,
+    Input,
+    Layer,
+    LossSpec,
+    Model,
+    Optimizer,
+    Output,
+    Penalty,
+    Ref,
+    WeightDecay,
+)
 
 Attributes = dict[str, Any]
 
@@ -32,7 +44,7 @@ def read_native(file: h5py.File) -> Model:
     root = _attributes(file, _LOSS_ATTRIBUTES | spelling.ROOT_ATTRIBUTES | spelling.RECORDS)
     ends = [_attributes(g, _LOSS_ATTRIBUTES | {"name", "source"}) for g in _numbered(file, "outputs")]
     if "program" in file:
-        return _program(file["program"], ends, root)
+        return _with_decay(_program(file["program"], ends, root), root)
     groups = _numbered(file, "layers")
     if not groups:
         raise InputError("it has no layers: they are the groups /layers/0, /layers/1, ...")
@@ -47,7 +59,21 @@ def read_native(file: h5py.File) -> Model:
     sources = [inputs[0].name, *(entry["name"] for entry in entries)]
     calls = [_call(entry, layers, source, names) for entry, source in zip(entries, sources, strict=False)]
     outputs, refusal = _outputs(ends or [{"source": sources[-1]}], root, names)
-    return Model(inputs, tuple(layers.values()), tuple(calls), outputs, "native", refusal)
+    return _with_decay(Model(inputs, tuple(layers.values()), tuple(calls), outputs, "native", refusal), root)
+
+
+def _with_decay(model: Model, root: Attributes) -> Model:
+    """Return the model with its weight decay, and with its optimiser if that has one."""
+    rate, frozen, momentum, decoupled = (
+        number(root.get(name, 0), name)
+        for name in ("weight_decay", "frozen_squares", "optimizer_momentum", "optimizer_weight_decay")
+    )
+    excluded = root.get("exclude_from_weight_decay", [])
+    words = tuple(typed(word, str, "exclude_from_weight_decay") for word in listed(excluded))
+    optimizer = (
+        Optimizer(typed(root.get("optimizer"), str, "optimizer"), momentum, decoupled) if decoupled else None
+    )
+    return replace(model, optimizer=optimizer, weight_decay=WeightDecay(rate, words, frozen))
 
 
 def _program(group: h5py.Group, ends: list[Attributes], root: Attributes) -> Model:

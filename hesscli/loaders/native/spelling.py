@@ -16,6 +16,13 @@ OPEN_SIZE = -1  # in a shape: the data decide
 CALL_ATTRIBUTES = frozenset({"name", "inputs", "arguments", "keywords"})
 LAYER_ATTRIBUTES = CALL_ATTRIBUTES | {"kind", "shares", "trainable", "options", "activity_reduction"}
 ROOT_ATTRIBUTES = frozenset({"hesscli_format", "input_shape", "loss_refusal"})
+ROOT_ATTRIBUTES |= {
+    "weight_decay",
+    "exclude_from_weight_decay",
+    "frozen_squares",
+    "optimizer_weight_decay",
+    "optimizer_momentum",
+}
 
 _REMARKS = {"author", "comment", "created", "created_by", "date", "description", "license", "origin"}
 # What people record at the root about a model and its training. None of it can change the function.

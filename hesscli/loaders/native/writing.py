@@ -11,8 +11,10 @@ import numpy as np
 from hesscli.arrays import Array
 from hesscli.files import atomic_output
 from hesscli.loaders.data.records import write_data
+from hesscli.loaders.lowering import lower
 from hesscli.loaders.naming import is_storable
 from hesscli.loaders.native import spelling
+from hesscli.network.loss_choice import choose_loss
 from hesscli.network.records import Call, Dataset, Layer, LossSpec, Model, Ref, find_all
 
 _LONGEST_LIST = 1000  # HDF5 limits a numeric attribute to 64 KiB, and text not at all
@@ -32,6 +34,7 @@ def write_native(
         file.attrs.update(remarks or {}, origin=model.origin)
         if model.loss_refusal is not None:
             file.attrs["loss_refusal"] = model.loss_refusal
+        file.attrs.update(_decay_attributes(model))
         if model.program is None:
             _write_layers(file, model)
         else:
@@ -54,8 +57,30 @@ def format_needed(model: Model, data: Dataset | None) -> int:
     needs_format_2 = [
         model.program is not None,
         data is not None and bool(data.sample_weights),
+        bool(_decay_attributes(model)),
+        data is not None and _has_squeezed_loss(model, data),
     ]
     return 2 if any(needs_format_2) else 1
+
+
+def _decay_attributes(model: Model) -> dict[str, Any]:
+    attributes: dict[str, Any] = {}
+    if (decay := model.weight_decay).rate:
+        attributes["weight_decay"] = decay.rate
+        if decay.frozen_squares:
+            attributes["frozen_squares"] = decay.frozen_squares
+        if decay.excluded:
+            attributes["exclude_from_weight_decay"] = list(decay.excluded)
+    if (optimizer := model.optimizer) and optimizer.decoupled_decay:
+        attributes["optimizer"], attributes["optimizer_momentum"] = optimizer.name, optimizer.momentum
+        attributes["optimizer_weight_decay"] = optimizer.decoupled_decay
+    return attributes
+
+
+def _has_squeezed_loss(model: Model, data: Dataset) -> bool:
+    network = lower(model, [x.shape[1:] for x in data.inputs])
+    losses = (choose_loss(y.loss, network, index, data) for index, y in enumerate(model.outputs) if y.loss)
+    return any(loss.is_changed_by_squeezing for loss in losses)
 
 
 def _write_layers(file: h5py.File, model: Model) -> None:

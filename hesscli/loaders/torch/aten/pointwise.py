@@ -33,10 +33,11 @@ _SMOOTH = {
         name: ACTIVATIONS[name]
         for name in ("relu", "relu6", "tanh", "sigmoid", "silu", "mish", "log_sigmoid")
     },
-    **{name: FUNCTIONS[name] for name in ("square", "expm1", "log", "log1p", "sin", "cos", "erf", "atan")},
+    **{name: FUNCTIONS[name] for name in ("square", "expm1", "log", "log1p", "cos", "erf", "atan")},
     "hardsigmoid": ACTIVATIONS["hard_sigmoid"],
     "hardswish": ACTIVATIONS["hard_swish"],
     "exp": ACTIVATIONS["exponential"],
+    "sin": ACTIVATIONS["sin"],
     "abs": FUNCTIONS["absolute"],
     "special_expit": SIGMOID,
     "sqrt": power(0.5),

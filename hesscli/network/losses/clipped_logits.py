@@ -5,14 +5,19 @@ probabilities, but stated this way its Gauss-Newton matrix is still the Fisher m
 """
 
 from dataclasses import dataclass, replace
+from math import log, log1p
 from typing import Any
 
 import numpy as np
 
 from hesscli.arrays import Array
-from hesscli.network import losses
 from hesscli.network.activations import sigmoid, sigmoid_derivative
-from hesscli.network.losses import EPSILON, Pointwise, SoftmaxCrossEntropy, TimesCurvature
+from hesscli.network.losses.base import EPSILON, Pointwise, TimesCurvature, clipped, side_of
+from hesscli.network.losses.cross_entropy import (
+    SoftmaxCrossEntropy,
+    clipped_binary_cross_entropy,
+    sigmoid_cross_entropy,
+)
 from hesscli.network.ops.base import pickled_as_call
 from hesscli.network.ops.softmax import Distribution, log_softmax, softmax
 
@@ -28,10 +33,10 @@ class ClippedSoftmaxCrossEntropy(SoftmaxCrossEntropy):
     renormalises: bool
 
     def branch(self, a: Array, y: Array) -> Array:
-        return losses.ClippedCrossEntropy(clip_first=True).branch(softmax(a, -y.ndim), y)
+        return side_of(softmax(a, -y.ndim), EPSILON, 1 - EPSILON)
 
     def value(self, a: Array, y: Array, branch: Any) -> Array:
-        logs = np.choose(branch + 1, [np.log(EPSILON), log_softmax(a, -y.ndim), np.log1p(-EPSILON)])
+        logs = clipped(log_softmax(a, -y.ndim), branch, log(EPSILON), log1p(-EPSILON))
         terms = -(y * logs).sum(-y.ndim)
         return terms + y.sum(0) * np.log(np.exp(logs).sum(-y.ndim)) if self.renormalises else terms
 
@@ -64,14 +69,14 @@ class ClippedSoftmaxCrossEntropy(SoftmaxCrossEntropy):
 def _centred_share(distribution: Distribution, branch: Array) -> Array:
     """Return (o - <p, o>) / S, in the shape of p."""
     p = distribution.p
-    total = np.choose(branch + 1, [EPSILON, p, 1 - EPSILON]).sum(distribution.axis, keepdims=True)
+    total = clipped(p, branch, EPSILON, 1 - EPSILON).sum(distribution.axis, keepdims=True)
     return distribution.centred((branch != 0) * np.ones_like(p)) / total
 
 
 @pickled_as_call
 def clipped_sigmoid_cross_entropy(guard: float) -> Pointwise:
     """Return f(sigmoid a), for f the clipped binary cross-entropy, with its derivatives by the chain rule."""
-    f = losses.clipped_binary_cross_entropy(guard)
+    f = clipped_binary_cross_entropy(guard)
     find_branch, curvature = f.find_branch, f.second_derivative
     assert find_branch is not None and curvature is not None
 
@@ -80,7 +85,7 @@ def clipped_sigmoid_cross_entropy(guard: float) -> Pointwise:
         return slope * (curvature(p, y, side) * slope + f.derivative(p, y, side) * (1 - 2 * p))
 
     return replace(
-        losses.sigmoid_cross_entropy(),
+        sigmoid_cross_entropy(),
         each=lambda a, y, side: f.each(sigmoid(a), y, side),
         derivative=lambda a, y, side: f.derivative(sigmoid(a), y, side) * sigmoid_derivative(a),
         second_derivative=second_derivative,
