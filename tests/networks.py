@@ -5,7 +5,9 @@ from itertools import pairwise
 import numpy as np
 
 from hesscli.engine.compute import Compute
+from hesscli.engine.jacobian import NodeValues
 from hesscli.engine.objective import Objective
+from hesscli.engine.sample_gradients import SampleGradients
 from hesscli.loaders.keras.lowering import lower
 from hesscli.network.records import Dataset, LossSpec, dense_stack
 
@@ -37,6 +39,12 @@ def dense_objective(sizes, hidden="tanh", final="linear", loss="mse", rows=20, s
     else:
         y = rng.uniform(0.1, 0.9, size=(rows, sizes[-1]))
     return objective_of(dense_stack(layers, LossSpec(loss)), [x], [y], **settings)
+
+
+def output_jacobians(network, inputs):
+    """The first output's values (N, V), and their Jacobians (N, V, W)."""
+    chunks = NodeValues(network, inputs, [network.outputs[0].node]).backward(SampleGradients.jacobians, 0)
+    return [np.concatenate(parts) for parts in zip(*chunks, strict=True)]
 
 
 def relative_error(found, expected):

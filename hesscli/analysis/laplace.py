@@ -22,9 +22,10 @@ from hesscli.analysis.likelihood import Likelihood, likelihood_of, with_fisher
 from hesscli.analysis.precisions import AlphaSource, Evidence, UndefinedError
 from hesscli.arrays import Array, short_repr
 from hesscli.engine.evaluation import evaluate
-from hesscli.engine.jacobian import output_jacobians
+from hesscli.engine.jacobian import NodeValues
 from hesscli.engine.objective import Objective
 from hesscli.engine.operators import CurvatureOperator, GaussNewton, Hessian
+from hesscli.engine.sample_gradients import SampleGradients
 from hesscli.linalg.dense import dense_extremes
 from hesscli.linalg.eigenpairs import Extremes
 from hesscli.network.graph import Network
@@ -67,7 +68,9 @@ class Gaussian:
     def predict(self, network: Network, inputs: Sequence[Array], output: int) -> tuple[Array, Array]:
         """Return an output's values and their variances due to the weights, both (N, values a row)."""
         means, variances = [], []
-        for values, jacobians in output_jacobians(network, inputs, network.outputs[output].node):
+        for values, jacobians in NodeValues(network, inputs, [network.outputs[output].node]).backward(
+            SampleGradients.jacobians, 2 * len(self.root) * network.graph.size(network.outputs[output].node)
+        ):
             whitened = jacobians.reshape(values.size, -1) @ self.root.T
             means.append(values)
             variances.append(np.einsum("ij,ij->i", whitened, whitened).reshape(values.shape))

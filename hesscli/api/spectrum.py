@@ -74,7 +74,11 @@ def spectrum(
         ),
     ] = None,
     matrix: Annotated[
-        str, Choice("Which matrix; gauss-newton is the outer-product approximation.", among=MATRICES)
+        str,
+        Choice(
+            "Which matrix; gauss-newton is the outer-product approximation, and kronecker its KFAC.",
+            among=MATRICES,
+        ),
     ] = "hessian",
     eigenvalues_only: Annotated[bool, Switch("Leave out the trace and the table by layer.")] = False,
     precision: Annotated[
@@ -153,7 +157,11 @@ def _analysed(
     objective = replace(problem.objective(), cluster=cluster)
     evaluation = evaluate(objective)
     wanted = wanted._replace(ends=wanted.ends._replace(seed=problem.seed))
-    setting, found = problem.setting(evaluation), spectrum_of(kind(objective), evaluation, wanted)
+    setting, operator = problem.setting(evaluation), kind(objective)
+    setting, found = (
+        replace(setting, notes=setting.notes + operator.notes),
+        spectrum_of(operator, evaluation, wanted),
+    )
     return Checkpoint(setting, found.top.values, found.bottom.values, found.curvature), found
 
 

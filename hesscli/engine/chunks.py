@@ -216,9 +216,13 @@ class Shard:
 
     def map(self, work: Callable[[Chunk], Result], description: str, copies: int = 1) -> Iterator[Result]:
         """Yield each chunk's result in order. `work` holds about `copies` passes at once."""
+        return self.map_rows(lambda rows: work(self.chunk(rows)), description, copies)
+
+    def map_rows(self, work: Callable[[slice], Result], description: str, copies: int) -> Iterator[Result]:
+        """Yield the same results, for work that takes a chunk's rows."""
         spans, workers = self._split(copies)
         with progress.task(description, len(spans)) as advance:
-            for result in threads.in_order(lambda rows: work(self.chunk(rows)), spans, workers):
+            for result in threads.in_order(work, spans, workers):
                 advance(1)
                 yield result
 

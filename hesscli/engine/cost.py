@@ -20,6 +20,7 @@ _PER_CALL = 200_000  # Python's time for one op. Passes in a batch bear a tenth 
 _PER_WEIGHT = 1000  # sums and orthogonalisation of vectors as long as the weights
 PER_ENTRY_READ = 40  # one entry of a matrix, from memory
 PER_ENTRY_COMPARED = 1500  # one entry of a matrix of differences, stored and compared
+PER_EIGENVECTOR_CUBE = 6  # all the eigenvectors of a matrix, over its side cubed
 PASSES_PER_GRADIENT = 3
 _PASSES_PER_HVP = 8  # tangents forward and backward, beside a forward pass that is kept
 
@@ -39,6 +40,11 @@ def hvp_cost(objective: Objective) -> float:
     overhead = 10 * _PER_CALL * len(shard.graph.steps) + _PER_WEIGHT * objective.size
     speed = np.dtype(np.float64).itemsize / np.dtype(objective.compute.dtype).itemsize
     return passes * len(objective.data) * _pass_cost(shard.graph) / speed + overhead
+
+
+def backward_cost(objective: Objective) -> float:
+    """Return the cost of carrying one row's cotangent back to every use, or a tangent forward from them."""
+    return 2 * _pass_cost(fast_shard(objective.shard).graph)
 
 
 def hessian_cost(objective: Objective) -> float:

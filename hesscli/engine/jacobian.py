@@ -1,35 +1,101 @@
-"""Each sample's own Jacobian with respect to the weights: the vectors b of the outer product."""
+"""Each sample's own Jacobian with respect to the weights, and its products with directions in them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from math import prod
 
 import numpy as np
 
-from hesscli.arrays import Array
-from hesscli.engine.chunks import Chunk, Shard, TermState
-from hesscli.engine.passes import Trace, pull_back
-from hesscli.network.graph import Graph, Network, to_stored
+from hesscli.arrays import Array, tiles
+from hesscli.engine.chunks import Chunk, Shard, Term, TermState
+from hesscli.engine.optimised.replay import FastShard, fast_shard
+from hesscli.engine.passes import push_forward
+from hesscli.engine.sample_gradients import SampleGradients
+from hesscli.network.graph import Graph, Network
+from hesscli.network.losses import without_options
 from hesscli.network.records import Dataset
+from hesscli.threads import Result
 
 
-def output_jacobians(network: Network, inputs: Sequence[Array], node: int) -> Iterator[tuple[Array, Array]]:
-    """Yield a node's values (n, K) and their Jacobians (n, K, W), for chunks of the rows in order.
+class NodeValues:
+    """The V values that some nodes have on each of some rows: end to end, each flat in the reader's order."""
 
-    The node is an output's, or the logits' beneath it. Its K values are flattened in Keras's order.
-    """
-    graph = network.graph.pruned([node])
-    shard = Shard(graph, network.weights, Dataset(tuple(inputs), ()), ())
-    channels, *positions = graph.nodes[node].shape
-    count = graph.size(node)
-    units = np.moveaxis(to_stored(np.eye(count).reshape(count, *positions, channels)), -1, 0)[..., None]
+    def __init__(self, network: Network, inputs: Sequence[Array], nodes: Sequence[int]) -> None:
+        graph, data = network.graph.pruned(nodes), Dataset(tuple(inputs), ())
+        terms = tuple(Term(without_options("sse"), node, 0.0) for node in nodes)  # they only read the nodes
+        self.nodes, self.size = nodes, sum(map(graph.size, nodes))
+        self.shard = Shard(graph, network.weights, data, terms)
 
-    def of_chunk(chunk: Chunk) -> tuple[Array, Array]:
-        values = chunk.trace.value(node)
-        cotangents = np.broadcast_to(units, (count, *values.shape))
-        flat = values.swapaxes(0, -1).reshape(len(chunk), count)
-        return flat, _pulled_to_weights(chunk.trace, node, cotangents, network.weights.size)
+    def backward(
+        self, work: Callable[[SampleGradients, list[tuple[int, Array]]], Result], held: int
+    ) -> Iterator[tuple[Array, Result]]:
+        """Yield the values (n, V) of each chunk of rows, and `work` on a cotangent for each of the V.
 
-    return shard.map(of_chunk, "Jacobians", _copies(graph, count, network.weights.size))
+        `work` holds `held` numbers for each row, beside the backward passes.
+        """
+        fast, graph = fast_shard(self.shard), self.shard.graph
+        units = unflattened(graph, self.nodes, np.eye(self.size))
+
+        def of_rows(rows: slice) -> tuple[Array, Result]:
+            chunk = fast.whole_chunk(rows)
+            initial = [
+                (
+                    node,
+                    np.broadcast_to(
+                        np.moveaxis(unit, -1, 0)[..., None], (self.size, *state.prediction.shape)
+                    ),
+                )
+                for node, unit, state in zip(self.nodes, units, chunk.terms, strict=True)
+            ]
+            return self._values(chunk), work(SampleGradients(fast, chunk), initial)
+
+        return fast.map_rows(of_rows, "Error bars", self.size + held // fast.graph.values_per_sample)
+
+    def forward(self, directions: Array) -> tuple[Array, Array]:
+        """Return the values (N, V), and their tangents (S, N, V) along directions (S, W)."""
+        fast = fast_shard(self.shard)
+        graph = fast.graph
+        along = {matrix: graph.matrices[matrix].tangent(directions) for matrix in graph.uses}
+
+        def of_rows(rows: slice) -> tuple[Array, Array]:
+            chunk = fast.whole_chunk(rows)
+            uses = {step: graph.use(step) for step in graph.use_steps}
+            own = {
+                step: use.apply(along[use.matrix], chunk.trace.states[step].inputs)
+                for step, use in uses.items()
+            }
+            found = push_forward(chunk.trace, own)
+            tangents = [
+                found.get(node, np.zeros((len(directions), *chunk.trace.value(node).shape)))
+                for node in self.nodes
+            ]
+            return self._values(chunk), flattened(tangents, 1)
+
+        values, tangents = zip(*fast.map_rows(of_rows, "Error bars", 2 * len(directions)), strict=True)
+        return np.concatenate(values), np.concatenate(tangents, axis=1)
+
+    def _values(self, chunk: Chunk) -> Array:
+        return flattened([state.prediction for state in chunk.terms])
+
+
+def flattened(values: Sequence[Array], lead: int = 0) -> Array:
+    """Return (..., N, V) for the values (..., C, *positions, N) of some nodes, with so many leading axes."""
+    rows = [value.swapaxes(lead, -1) for value in values]
+    return np.concatenate([row.reshape(*row.shape[: lead + 1], -1) for row in rows], axis=-1)
+
+
+def unflattened(graph: Graph, nodes: Sequence[int], flat: Array) -> list[Array]:
+    """Return each node's (C, *positions, N) from (N, V)."""
+    parts = np.split(flat, np.cumsum([graph.size(node) for node in nodes[:-1]], dtype=np.intp), axis=1)
+    shapes = (graph.nodes[node].shape for node in nodes)
+    return [
+        part.reshape(len(flat), *positions, channels).swapaxes(0, -1)
+        for part, (channels, *positions) in zip(parts, shapes, strict=True)
+    ]
+
+
+def loss_values(shard: Shard) -> int:
+    """Return the count of values that the loss reads of one row."""
+    return sum(shard.graph.size(term.node) for term in shard.terms)
 
 
 def outer_product_factors(shard: Shard) -> Iterator[tuple[Array, Array]]:
@@ -38,22 +104,22 @@ def outer_product_factors(shard: Shard) -> Iterator[tuple[Array, Array]]:
     With M = L diag(s) L^T for each sample and term, the b are the columns of J^T L. A loss that is convex in
     the network's output has no negative sign.
     """
-    size = shard.weights.size
-    count = sum(shard.graph.size(term.node) for term in shard.terms)
+    fast, size = fast_shard(shard), shard.weights.size
 
-    def of_chunk(chunk: Chunk) -> tuple[Array, Array]:
-        vectors, signs = [np.empty((0, size))], [np.empty(0)]
+    def of_rows(rows: slice) -> tuple[Array, Array]:
+        chunk = fast.whole_chunk(rows)
+        samples, vectors, signs = SampleGradients(fast, chunk), [np.empty((0, size))], [np.empty(0)]
         for state in chunk.terms:
             if state.times_curvature is not None:
-                roots, sign = _curvature_roots(state)
-                vectors.append(_pulled_to_weights(chunk.trace, state.term.node, roots, size)[sign != 0])
+                roots, sign = curvature_roots(state)
+                vectors.append(samples.jacobians([(state.term.node, roots)])[sign != 0])
                 signs.append(sign[sign != 0])
         return np.concatenate(vectors), np.concatenate(signs)
 
-    return shard.map(of_chunk, "Outer products", _copies(shard.graph, count, size))
+    return fast.map_rows(of_rows, "Outer products", _copies(fast, loss_values(shard)))
 
 
-def _curvature_roots(state: TermState) -> tuple[Array, Array]:
+def curvature_roots(state: TermState) -> tuple[Array, Array]:
     """Return the columns of L as cotangents (K * P, K, *positions, N), and s (N, K * P), for P positions."""
     classes, *positions, rows = shape = state.prediction.shape
     places = prod(positions)
@@ -64,23 +130,37 @@ def _curvature_roots(state: TermState) -> tuple[Array, Array]:
     return apart.reshape(-1, *shape), signs.reshape(-1, rows).T
 
 
-def _pulled_to_weights(trace: Trace, node: int, cotangents: Array, size: int) -> Array:
-    """Return J^T cotangent for each sample apart: (T, *node's shape, N) to (N, T, W)."""
-    graph, count, rows = trace.graph, len(cotangents), cotangents.shape[-1]
-    jacobians = np.zeros((rows, count, size))
-    for step, cotangent in pull_back(trace, [(node, cotangents)], graph.use_steps):
-        if step not in graph.use_steps:
-            continue
-        use = graph.use(step)
-        z = use.design(trace.states[step].inputs, slice(None)).reshape(use.rows, use.groups, -1, rows)
-        d = cotangent.reshape(count, use.groups, use.units, -1, rows)
-        terms = np.einsum("igpn,tgjpn->ntigj", z, d, optimize=z.shape[2] > 1)
-        graph.matrices[use.matrix].add_into(jacobians, terms)
-    return jacobians
+def root_cotangents(chunk: Chunk, at_once: int, draws: int | None) -> Iterator[list[tuple[int, Array]]]:
+    """Yield batches of cotangents l, by node, whose sum of l l^T is the positive part of M on each row.
+
+    They are the columns of its root, or with `draws` so many random mixes of them, which give it on average.
+    """
+    roots = [
+        (state, state.term.formula.times_root(state.prediction, state.target, state.branch, state.weight))
+        for state in chunk.terms
+        if state.times_curvature is not None
+    ]
+    if draws is not None:
+        rng, signs = np.random.default_rng(chunk.rows.start), np.array([-1, 1]) / np.sqrt(draws)
+        for some in tiles(0, draws, at_once):
+            shapes = ((some.stop - some.start, *state.prediction.shape) for state, _ in roots)
+            mixes = (rng.choice(signs, shape) for shape in shapes)
+            yield [
+                (state.term.node, times_root(mix))
+                for (state, times_root), mix in zip(roots, mixes, strict=True)
+            ]
+        return
+    for state, times_root in roots:
+        shape = state.prediction.shape[:-1]
+        for some in tiles(0, prod(shape), at_once):
+            columns = times_root(
+                np.eye(some.stop - some.start, prod(shape), some.start).reshape(-1, *shape, 1)
+            )
+            if (is_used := columns.reshape(len(columns), -1).any(1)).any():
+                yield [(state.term.node, columns[is_used])]
 
 
-def _copies(graph: Graph, count: int, size: int) -> int:
+def _copies(shard: FastShard, count: int) -> int:
     """Return the memory of `count` Jacobians of one sample, in forward passes, for sizing the chunks."""
-    uses = map(graph.use, graph.use_steps)
-    design = max((use.rows * use.groups * prod(use.positions) for use in uses), default=0)
-    return count + 2 * (count * size + design) // graph.values_per_sample
+    held = 2 * (count * shard.weights.size + shard.direct.graph.values_per_sample)
+    return count + held // shard.graph.values_per_sample

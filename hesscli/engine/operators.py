@@ -15,6 +15,7 @@ from hesscli.arrays import Array, tiles
 from hesscli.engine import cost
 from hesscli.engine.diagonal import exact_diagonal
 from hesscli.engine.exact import exact_hessian
+from hesscli.engine.kronecker import KroneckerFactors, factor_sizes, kronecker_factors
 from hesscli.engine.objective import Objective
 from hesscli.engine.products import hessian_product
 from hesscli.engine.quadratic_forms import quadratic_forms
@@ -30,6 +31,7 @@ class CurvatureOperator(ABC):
     title = "matrix"  # as in "eigenvalues of the ..."
     is_hessian = False  # whether its eigenvalues tell a saddle from a minimum
     quotient_products = 1.0  # what one of `block_quotients` costs, in products
+    notes: tuple[str, ...] = ()  # sentences that a report must give with it
     held_values = 0  # of another matrix, which stays in memory while this one is worked on
 
     def __init__(self, objective: Objective) -> None:
@@ -137,6 +139,30 @@ class GaussNewton(Hessian):
         super().__init__(objective.varied(linearised=True))
 
 
+class Kronecker(CurvatureOperator):
+    """G's block of each weight matrix as a Kronecker product (kronecker.py), plus the penalty's curvature."""
+
+    title = "Kronecker-factored Gauss-Newton matrix"
+
+    @cached_property
+    def factors(self) -> KroneckerFactors:
+        return kronecker_factors(self.objective)
+
+    @cached_property
+    def notes(self) -> tuple[str, ...]:  # type: ignore[override]
+        return self.factors.notes
+
+    def matmat(self, directions: Array) -> Array:
+        return self.factors.matmat(directions) + self.objective.network.penalty.curvature * directions
+
+    def diagonal(self) -> tuple[Array, Array]:
+        return self.factors.diagonal() + self.objective.network.penalty.curvature, np.ones(self.size, bool)
+
+    @cached_property
+    def product_cost(self) -> float:
+        return factor_sizes(self.objective).product
+
+
 class FromCallable(CurvatureOperator):
     """The matrix of a function from one vector (W,) to its product (W,)."""
 
@@ -198,4 +224,5 @@ class Formed(CurvatureOperator):
 MATRICES: dict[str, type[CurvatureOperator]] = {
     "hessian": Hessian,
     "gauss-newton": GaussNewton,
+    "kronecker": Kronecker,
 }

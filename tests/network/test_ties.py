@@ -18,7 +18,6 @@ from hesscli.engine.differences.gradient import gradient_difference_hessian
 from hesscli.engine.evaluation import evaluate
 from hesscli.engine.exact import exact_hessian
 from hesscli.engine.exact.matrix import layers_by_driver
-from hesscli.engine.jacobian import output_jacobians
 from hesscli.engine.objective import Objective
 from hesscli.engine.operators import Hessian
 from hesscli.engine.products import hessian_product
@@ -31,7 +30,7 @@ from hesscli.loaders.matrices import Order, read_supplied
 from hesscli.network.activations import RELU, TANH
 from hesscli.network.construction import NetworkBuilder, Parameter
 from hesscli.network.records import Dataset, LossSpec, Penalty
-from tests.networks import relative_error
+from tests.networks import output_jacobians, relative_error
 from tests.random_graphs import RandomGraph
 
 ROWS, L2 = 6, 0.01
@@ -153,7 +152,7 @@ def test_the_loss_its_gradient_and_the_jacobians(case):
     shift = np.linspace(-0.1, 0.1, len(network.weights))
     shifted = gradients_at(case.objective, shift[None])[0]
     assert relative_error(shifted, derivative(case.loss, network.weights + shift)) < 1e-13
-    jacobians = np.concatenate([j for _, j in output_jacobians(network, [case.x], network.outputs[0].node)])
+    jacobians = output_jacobians(network, [case.x])[1]
     expected = np.moveaxis(derivative(case.output, network.weights), 0, -1)
     assert relative_error(jacobians, expected.reshape(jacobians.shape)) < 1e-13
 

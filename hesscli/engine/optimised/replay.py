@@ -196,6 +196,10 @@ class FastShard(Shard):
     def split(self) -> tuple[list[slice], int]:
         return self.direct.split
 
+    def _split(self, copies: int) -> tuple[list[slice], int]:
+        """Return chunks no larger than those of the first pass, which runs the frozen layers too."""
+        return max(self.split, super()._split(copies), key=lambda split: len(split[0]))
+
     def converted(self, array: Array) -> Array:
         return self.compute.converted(array)
 

@@ -55,6 +55,11 @@ class Loss(ABC):
         values[np.abs(values) <= len(a) * np.finfo(a.dtype).eps * np.abs(values).max(0)] = 0
         return vectors * np.sqrt(np.abs(values))[:, None], np.sign(values)
 
+    def times_root(self, a: Array, y: Array, branch: Any, weight: Array) -> TimesCurvature:
+        """Return t -> sum_r t_r l_r over the positive signs, for t of (T, K, positions..., N)."""
+        roots, signs = self.curvature_root(a, y, branch, weight)
+        return lambda t: np.einsum("rk...,tr...->tk...", roots, t * (signs > 0))
+
 
 def channel_identity(a: Array) -> Array:
     """Return the identity over the channels of a, as (K, K, 1, ...)."""
@@ -95,6 +100,12 @@ class Pointwise(Loss, PickledAsCall):
         assert self.second_derivative is not None
         diagonal = self.second_derivative(a, y, branch) * np.broadcast_to(weight * self._share(y), a.shape)
         return channel_identity(a) * np.sqrt(np.abs(diagonal)), np.sign(diagonal)
+
+    def times_root(self, a: Array, y: Array, branch: Any, weight: Array) -> TimesCurvature:
+        times_curvature = self.curvature(a, y, branch, weight)
+        assert times_curvature is not None
+        lengths = np.sqrt(times_curvature(np.ones_like(a)).clip(min=0))
+        return lambda t: t * lengths
 
     def _share(self, y: Array) -> float:
         return 1 if self.summed else 1 / len(y)

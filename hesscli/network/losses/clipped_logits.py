@@ -61,9 +61,9 @@ class ClippedSoftmaxCrossEntropy(SoftmaxCrossEntropy):
 
         return times_curvature
 
-    def curvature_root(self, a: Array, y: Array, branch: Any, weight: Array) -> tuple[Array, Array]:
+    def times_root(self, a: Array, y: Array, branch: Any, weight: Array) -> TimesCurvature:
         """Return the root of the first term. That of log S is below 1e-7 K, and would cost K^3 a position."""
-        return super().curvature_root(a, y * (branch == 0), None, weight)
+        return super().times_root(a, y * (branch == 0), None, weight)
 
 
 def _centred_share(distribution: Distribution, branch: Array) -> Array:

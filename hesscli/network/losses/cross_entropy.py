@@ -44,15 +44,25 @@ class SoftmaxCrossEntropy(Loss):
         return lambda t: distribution.centred(t) * weighted
 
     def curvature_root(self, a: Array, y: Array, branch: Any, weight: Array) -> tuple[Array, Array]:
-        """Return the Cholesky factor of diag p - p p^T, which subtracts nothing. Its last column is zero.
+        roots = self.times_root(a, y, branch, np.abs(weight))(channel_identity(a))
+        return roots, np.sign(weight * np.abs(roots).max(1))
 
-        With q_r = sum of p_k over k > r, column r is sqrt(p_r q_r / (p_r + q_r)) (e_r - p_{k > r} / q_r).
+    def times_root(self, a: Array, y: Array, branch: Any, weight: Array) -> TimesCurvature:
+        """Return t -> L t, for the Cholesky factor L of diag p - p p^T, which subtracts nothing.
+
+        With q_r = sum of p_k over k > r, column r is sqrt(p_r q_r / (p_r + q_r)) (e_r - p_{k > r} / q_r). The
+        last is zero.
         """
-        p, scale, identity = softmax(a, -y.ndim), weight * y.sum(0), channel_identity(a)
-        later = (identity.cumsum(1) - identity) * p
-        q, tiny = later.sum(1), np.finfo(a.dtype).tiny
-        lengths = np.sqrt(np.abs(scale) * p * (q / np.maximum(p + q, tiny)))
-        return lengths[:, None] * (identity - later / np.maximum(q, tiny)[:, None]), np.sign(scale * lengths)
+        p, q, tiny = softmax(a, -y.ndim), np.zeros_like(a), np.finfo(a.dtype).tiny
+        q[:-1] = p[:0:-1].cumsum(0)[::-1]
+        lengths = np.sqrt(np.maximum(weight * y.sum(0), 0) * p * (q / np.maximum(p + q, tiny)))
+
+        def times_root(t: Array) -> Array:
+            product = t * lengths
+            product[:, 1:] -= p[1:] * (product / np.maximum(q, tiny))[:, :-1].cumsum(1)
+            return product
+
+        return times_root
 
 
 @dataclass(frozen=True)
