@@ -1,4 +1,4 @@
-"""Bishop's approximations to the Hessian (5.4.1 to 5.4.3), each with its time and its measured error.
+"""Bishop's approximations to the Hessian (5.4.1 to 5.4.3) and KFAC, each with its time and measured error.
 
 Errors and damping are taken in H_ij / (s_i s_j), for the input scales s, or one raw column would decide both.
 """
@@ -11,14 +11,16 @@ import numpy as np
 from hesscli import progress
 from hesscli.analysis import planner
 from hesscli.analysis.pruning import Pruning, brain_damage, brain_surgeon
+from hesscli.analysis.search import SearchCost, search
 from hesscli.arrays import Array, short_repr
 from hesscli.engine.diagonal_approximation import approximate_diagonal
 from hesscli.engine.evaluation import Evaluation
 from hesscli.engine.jacobian import outer_product_factors
 from hesscli.engine.objective import Objective
-from hesscli.engine.operators import GaussNewton, Hessian
-from hesscli.errors import InputError
-from hesscli.linalg.dense import lapack_threads, sequential_inverse
+from hesscli.engine.operators import CurvatureOperator, FromCallable, GaussNewton, Hessian, Kronecker
+from hesscli.errors import InputError, LimitError
+from hesscli.linalg.dense import dense_extremes, lapack_threads, sequential_inverse
+from hesscli.linalg.eigenpairs import Bounds
 from hesscli.linalg.quadrature import safe_norm
 from hesscli.linalg.stochastic import error_bar, random_signs
 from hesscli.progress import Stopwatch
@@ -59,8 +61,11 @@ class Approximations:
     exact_diagonal: Array  # 5.80 where `known`, and 5.81 elsewhere
     known: Array  # (W,) of bool
     matrices: Matrices | None  # None if they are too large, and then so is `surgeon`
-    # As matrices: diagonal, exact_diagonal, outer_product, inverse. As vectors: diagonal_entries, newton_step
+    # As matrices: diagonal, exact_diagonal, outer_product, kronecker, kronecker_to_outer_product, inverse.
+    # As vectors: diagonal_entries, newton_step.
     errors: dict[str, RelativeError]
+    kronecker_notes: tuple[str, ...]
+    definite_damping: Bounds  # H + alpha diag(s^2) is positive definite for every alpha above it
     damage: Pruning
     surgeon: Pruning | None
     timings: dict[str, float]
@@ -71,7 +76,7 @@ class Approximations:
 
     @property
     def verdict(self) -> Verdict | None:
-        """Whether the outer product or the diagonal is close to the Hessian; None if that is zero."""
+        """Whether an approximation is close to the Hessian; None if that is zero."""
         measured = sorted(
             (error.value, error.error_bar, name.replace("_", " "))
             for name, error in self.errors.items()
@@ -82,6 +87,11 @@ class Approximations:
         (least, least_bar, nearer), (most, most_bar, other) = measured
         about = "about " if least_bar or most_bar else ""
         rest = f"is off by {about}{percent(least)} of the Hessian, and the {other} by {about}{percent(most)}."
+        factored, factored_bar = self.errors.get("kronecker", RelativeError(None))
+        if factored is not None:
+            rest += f" The Kronecker product is off by {about}{percent(factored)}."
+            if factored + factored_bar < _CLOSE <= least + least_bar:
+                return Verdict("The Kronecker product is close", f"The {nearer} {rest}", "good")
         if least + least_bar < _CLOSE:
             step = self.errors.get("newton_step", RelativeError(None)).value
             if step is not None and step >= _CLOSE:
@@ -105,22 +115,59 @@ def approximations_of(
         diagonal = approximate_diagonal(objective)
     with watch("exact_diagonal"):
         exact, known = hessian.diagonal()
+    with watch("kronecker"):
+        kronecker_notes = (kronecker := Kronecker(objective)).notes
     cost = planner.matrix_cost(hessian, planner.INVERSES) + outer.dense_cost
     with lapack_threads(objective.size):
         matrices = _matrices(hessian, outer, scales, alpha, watch) if cost <= planner.MAX_FLOPS else None
     if matrices is None:
         exact = np.where(known, exact, diagonal)
-        errors = _probed_errors(hessian, outer, scales, diagonal, exact if known.all() else None, seed)
+        errors = _probed_errors(
+            hessian, outer, kronecker, scales, diagonal, exact if known.all() else None, seed
+        )
     else:
         if not known.all():
             exact, known = np.diagonal(matrices.hessian).copy(), np.ones_like(known)
             watch.seconds["exact_diagonal"] = watch.seconds["hessian"]
-        errors = _measured_errors(matrices, scales, diagonal, exact, evaluation.gradient)
+        errors = _measured_errors(matrices, kronecker.dense(), scales, diagonal, exact, evaluation.gradient)
     errors["diagonal_entries"] = _error(diagonal[known], exact[known], scales[known] ** -2)
+    with watch("damping"):
+        damping = _definite_damping(hessian, matrices, scales, seed)
     with watch("pruning"):
         damage = brain_damage(objective, evaluation, exact, prune)
         surgeon = brain_surgeon(objective, evaluation, matrices.inverse, prune) if matrices else None
-    return Approximations(scales, diagonal, exact, known, matrices, errors, damage, surgeon, watch.seconds)
+    return Approximations(
+        scales,
+        diagonal,
+        exact,
+        known,
+        matrices,
+        errors,
+        kronecker_notes,
+        damping,
+        damage,
+        surgeon,
+        watch.seconds,
+    )
+
+
+def _definite_damping(hessian: Hessian, matrices: Matrices | None, scales: Array, seed: int) -> Bounds:
+    """Return bounds on minus the scaled Hessian's lowest eigenvalue, or 0 where that is not negative."""
+    ones = np.ones(hessian.size)
+    if matrices is not None:
+        found = dense_extremes(_scaled(matrices.hessian, 1 / scales), ones)
+    else:
+        scaled: CurvatureOperator = hessian
+        if (scales != 1).any():
+            scaled = FromCallable(hessian.objective, lambda v: hessian.matmat(v / scales) / scales)
+            scaled.scales = ones
+        usual = planner.usual_products(top=0, bottom=1)
+        most = planner.affordable_products(hessian, planner.MAX_FLOPS / 10, usual, 10 * usual)
+        try:
+            found = search(scaled, 0, 1, most, "auto", seed, SearchCost())[0]
+        except LimitError:  # its vectors do not fit in memory, though the other figures' do
+            return Bounds(0.0, np.inf)
+    return Bounds(*(bound if bound > found.zero_tolerance else 0.0 for bound in -found.smallest))
 
 
 def _matrices(
@@ -172,7 +219,7 @@ def _damped_inverse(matrix: Array, scales: Array, alpha: float) -> Array:
 
 
 def _measured_errors(
-    matrices: Matrices, scales: Array, diagonal: Array, exact: Array, gradient: Array
+    matrices: Matrices, kronecker: Array, scales: Array, diagonal: Array, exact: Array, gradient: Array
 ) -> dict[str, RelativeError]:
     # Both inverses are 1 / alpha along every symmetry, which flatters them. A Newton step has no such part.
     exact_step = None if matrices.exact_inverse is None else matrices.exact_inverse @ gradient
@@ -180,6 +227,8 @@ def _measured_errors(
         "diagonal": _error(np.diag(diagonal), matrices.hessian, 1 / scales),
         "exact_diagonal": _error(np.diag(exact), matrices.hessian, 1 / scales),
         "outer_product": _error(matrices.outer_product, matrices.hessian, 1 / scales),
+        "kronecker": _error(kronecker, matrices.hessian, 1 / scales),
+        "kronecker_to_outer_product": _error(kronecker, matrices.outer_product, 1 / scales),
         "inverse": _error(matrices.inverse, matrices.exact_inverse, scales),
         "newton_step": _error(matrices.inverse @ gradient, exact_step, scales),
     }
@@ -192,24 +241,34 @@ def _error(approximation: Array, truth: Array | None, factors: Array) -> Relativ
 
 
 def _probed_errors(
-    hessian: Hessian, outer: GaussNewton, scales: Array, diagonal: Array, exact: Array | None, seed: int
+    hessian: Hessian,
+    outer: GaussNewton,
+    kronecker: Kronecker,
+    scales: Array,
+    diagonal: Array,
+    exact: Array | None,
+    seed: int,
 ) -> dict[str, RelativeError]:
     """Return estimates: for random signs z, the mean of |A z|^2 is the squared Frobenius norm of A."""
     rng = np.random.default_rng(seed)
     probes = planner.affordable_products(hessian, planner.MAX_FLOPS / 20, least=4, most=40)
-    norms, gaps = [], dict[str, list[float]]()
+    squares: dict[str, list[Array]] = {}  # of the difference and of the truth, for each probe
     with progress.task("Errors", probes) as advance:
         for _ in range(probes):
             signs = random_signs(rng, hessian.size) / scales
-            truth = hessian.matmat(signs)
-            images = {"diagonal": diagonal * signs, "outer_product": outer.matmat(signs)}
+            truth, outer_image, factored = (one.matmat(signs) for one in (hessian, outer, kronecker))
+            pairs = {
+                "diagonal": (diagonal * signs, truth),
+                "outer_product": (outer_image, truth),
+                "kronecker": (factored, truth),
+                "kronecker_to_outer_product": (factored, outer_image),
+            }
             if exact is not None:
-                images["exact_diagonal"] = exact * signs
-            norms.append(np.square(truth / scales).sum())
-            for name, image in images.items():
-                gaps.setdefault(name, []).append(np.square((image - truth) / scales).sum())
+                pairs["exact_diagonal"] = (exact * signs, truth)
+            for name, (image, aim) in pairs.items():
+                squares.setdefault(name, []).append(np.square([image - aim, aim] / scales).sum(1))
             advance(1)
-    return {name: _root_of_ratio(np.array(squares), np.array(norms)) for name, squares in gaps.items()}
+    return {name: _root_of_ratio(*np.transpose(found)) for name, found in squares.items()}
 
 
 def _root_of_ratio(above: Array, below: Array) -> RelativeError:

@@ -25,20 +25,28 @@ class Removal(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Pruning:
     saliencies: Array  # (W,)
-    cheapest: tuple[Removal, ...]
+    cheapest: tuple[Removal, ...]  # each removed alone
+    together: float  # the change in loss when they are all removed at once
 
 
 def brain_damage(objective: Objective, evaluation: Evaluation, diagonal: Array, count: int) -> Pruning:
     """Return the saliencies H_qq w_q^2 / 2 of zeroing one weight alone (LeCun, Denker and Solla)."""
     weights = objective.network.weights
-    saliencies = diagonal * weights**2 / 2
-    return _tried(objective, evaluation, saliencies, count, lambda q: np.eye(1, weights.size, q)[0])
+
+    def step(chosen: list[int]) -> Array:
+        return -weights * np.isin(np.arange(weights.size), chosen)
+
+    return _tried(objective, evaluation, diagonal * weights**2 / 2, count, step)
 
 
 def brain_surgeon(objective: Objective, evaluation: Evaluation, inverse: Array, count: int) -> Pruning:
     """Return saliencies w_q^2 / (2 P_qq) of steps -w_q P[q] / P_qq, with P the inverse (Hassibi et al.)."""
-    saliencies = objective.network.weights**2 / (2 * np.diagonal(inverse))
-    return _tried(objective, evaluation, saliencies, count, lambda q: inverse[q] / inverse[q, q])
+    weights = objective.network.weights
+
+    def step(chosen: list[int]) -> Array:
+        return -np.linalg.solve(inverse[np.ix_(chosen, chosen)], weights[chosen]) @ inverse[chosen]
+
+    return _tried(objective, evaluation, weights**2 / (2 * np.diagonal(inverse)), count, step)
 
 
 def _tried(
@@ -46,7 +54,7 @@ def _tried(
     evaluation: Evaluation,
     saliencies: Array,
     count: int,
-    direction: Callable[[int], Array],
+    step_for: Callable[[list[int]], Array],
 ) -> Pruning:
     """Return the `count` removals of least |saliency|: a large negative one only shows this is no minimum."""
     weights, layout = objective.network.weights, objective.network.layout
@@ -56,9 +64,10 @@ def _tried(
     with progress.task("Pruning", len(chosen)) as advance:
         before = loss_at(objective, weights)  # summed as the others are, so that no change gives exactly 0
         for q in chosen:
-            step, saliency = -weights[q] * direction(q), float(saliencies[q])
+            step, saliency = step_for([q]), float(saliencies[q])
             with_slope = saliency + float(evaluation.gradient @ step)
             actual = loss_at(objective, weights + step) - before
             removals.append(Removal(layout.label(q), q, float(weights[q]), saliency, with_slope, actual))
             advance(1)
-    return Pruning(saliencies, tuple(removals))
+        together = loss_at(objective, weights + step_for(chosen)) - before if chosen else 0.0
+    return Pruning(saliencies, tuple(removals), together)

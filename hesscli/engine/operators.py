@@ -158,6 +158,9 @@ class Kronecker(CurvatureOperator):
     def diagonal(self) -> tuple[Array, Array]:
         return self.factors.diagonal() + self.objective.network.penalty.curvature, np.ones(self.size, bool)
 
+    def in_float32(self) -> None:
+        return None
+
     @cached_property
     def product_cost(self) -> float:
         return factor_sizes(self.objective).product

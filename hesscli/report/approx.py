@@ -10,6 +10,7 @@ from hesscli.analysis.approximations import RelativeError
 from hesscli.analysis.pruning import Pruning
 from hesscli.api.approx import ApproxResult
 from hesscli.arrays import Array
+from hesscli.linalg.eigenpairs import DIGITS, Bounds
 from hesscli.report.document import Document, Facts, Note, Part, Section, Table
 from hesscli.report.figures import Axis, HeatMap, Plot, Series
 from hesscli.report.formats import pick
@@ -38,11 +39,16 @@ def document(result: ApproxResult) -> Document:
 
 def json_keys(result: ApproxResult) -> dict[str, Any]:
     matrices = result.matrices
-    names = ("diagonal", "diagonal_entries", "exact_diagonal", "outer_product", "inverse", "newton_step")
-    errors = {name: result.errors.get(name, RelativeError(None)) for name in names}
+    names = "diagonal diagonal_entries exact_diagonal outer_product kronecker kronecker_to_outer_product"
+    errors = {
+        name: result.errors.get(name, RelativeError(None))
+        for name in (*names.split(), "inverse", "newton_step")
+    }
     return {
         **setting_keys(result.setting),
         "errors": {name: {"value": error.value, "bar": error.error_bar} for name, error in errors.items()},
+        "kronecker_notes": result.kronecker_notes,
+        "definite_damping": pick(result.definite_damping, "low high"),
         "scaled": result.is_scaled,
         "matrices_formed": matrices is not None,
         "alpha": matrices and matrices.alpha,
@@ -50,6 +56,8 @@ def json_keys(result: ApproxResult) -> dict[str, Any]:
         "inverse_residual": matrices and matrices.inverse_residual,
         "brain_damage": _removal_keys(result.damage),
         "brain_surgeon": result.surgeon and _removal_keys(result.surgeon),
+        "brain_damage_together": result.damage.together,
+        "brain_surgeon_together": result.surgeon and result.surgeon.together,
         "timings": result.timings,
     }
 
@@ -68,6 +76,8 @@ def _errors(result: ApproxResult) -> list[Part]:
         ("", "diagonal_entries", "", entries),
         ("Exact diagonal (5.80)", "exact_diagonal", "exact_diagonal", "H"),
         ("Outer product (5.84, 5.85)", "outer_product", "outer_product", "H"),
+        ("Kronecker product (KFAC)", "kronecker", "kronecker", "H"),
+        ("", "kronecker_to_outer_product", "", "the outer product"),
         (inverse, "inverse", "inverse", "(H + alpha I)^-1"),
         ("", "newton_step", "", "its Newton step"),
     ]
@@ -84,19 +94,36 @@ def _errors(result: ApproxResult) -> list[Part]:
     if result.is_scaled:
         caption += " Errors and alpha are for H with each row and column divided by its input's size."
     table = Table(("Method", "Time", "Error", "Against"), rows, caption, text_columns=(0, 3))
+    notes = [Note(text, "muted") for text in result.kronecker_notes]
+    damping = ("Damping", _damping(result.definite_damping))
     if matrices is None:
         reason = (
             "The matrices would take too long or not fit in memory. Errors with +/- are estimates from"
             " products, with 95% error bars. The inverse and brain surgeon are left out;"
             f" {flag('layers')} gives them for a part of the model."
         )
-        return [table, Note(reason, "warn")]
+        return [table, *notes, Facts([damping]), Note(reason, "warn")]
     residual = f"inverts the outer product + alpha I to within {number(matrices.inverse_residual, 1)}"
-    facts = [("Exact Hessian", times["hessian"]), ("Alpha", number(matrices.alpha)), ("Inverse", residual)]
+    facts = [
+        ("Exact Hessian", times["hessian"]),
+        damping,
+        ("Alpha", number(matrices.alpha)),
+        ("Inverse", residual),
+    ]
     if is_direct:
         facts.append(("", "found directly, since an update for each output of each row would take too long"))
     advice = "The inverse can stand in for the exact one only if the error of its Newton step is small too."
-    return [table, Facts(facts), Note(advice, "muted")]
+    return [table, *notes, Facts(facts), Note(advice, "muted")]
+
+
+def _damping(bounds: Bounds) -> str:
+    low, high = bounds
+    if high == np.inf and not low:
+        return "undecided"
+    if high - low <= DIGITS * low:
+        return f"H + alpha I is positive definite for any alpha above {number(high)}"
+    extent = f"from {number(low)} to {number(high)}" if np.isfinite(high) else f"at least {number(low)}"
+    return f"the least alpha that makes H + alpha I positive definite is {extent} (estimate)"
 
 
 def _error(error: RelativeError) -> str:
@@ -144,4 +171,6 @@ def _pruning(title: str, pruning: Pruning, method: str) -> Section:
     caption = (
         f"{method} The saliency is the change in loss at a minimum; the prediction adds the gradient's share."
     )
+    if len(rows) > 1:
+        rows.append((f"All {len(rows):,} at once", MISSING, MISSING, MISSING, number(pruning.together, 3)))
     return Section(title, [Table(("Weight", "Value", "Saliency", "Predicted", "Actual"), rows, caption)])

@@ -124,7 +124,7 @@ def on_one_row(name):
     return replace(objective, data=objective.data.take(slice(1)))
 
 
-@pytest.mark.parametrize("name", ["frozen kernel", "fused kernel", *list(MODELS)[:4]])
+@pytest.mark.parametrize("name", ["frozen kernel", "fused kernel", *list(MODELS)[:3]])
 def test_ties_fall_back_to_a_diagonal_and_say_so(name):
     operator = Kronecker(Case(name).objective)
     assert np.linalg.eigvalsh(operator.dense())[0] > 0

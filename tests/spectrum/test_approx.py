@@ -1,6 +1,7 @@
 import h5py
 import numpy as np
 import pytest
+from scipy.linalg import block_diag
 
 import hesscli
 from hesscli.analysis import planner
@@ -103,10 +104,42 @@ def test_a_large_model_gets_estimates_and_no_inverse(monkeypatch, tmp_path):
     monkeypatch.setattr(planner, "fits_in_memory", lambda _: False)
     result = hesscli.approx(problem)
     assert result.surgeon is None and "inverse" not in result.errors
-    for name in ("diagonal", "exact_diagonal", "outer_product"):
+    for name in ("diagonal", "exact_diagonal", "outer_product", "kronecker", "kronecker_to_outer_product"):
         assert abs(result.errors[name].value - truth[name].value) <= 1.5 * result.errors[name].error_bar < 0.1
     shared = saved(reference(FIXTURES / "reference/conv-1d-k3")[0], tmp_path / "conv.h5")
     assert "left out" in " ".join(run("approx", shared).stdout.split())
+
+
+def test_the_kronecker_error_is_that_of_the_blocks_between_layers_in_a_linear_network():
+    result = hesscli.approx(random_problem(hidden="linear", final="linear", loss="mse"))
+    outer, hessian = result.matrices.outer_product, result.matrices.hessian
+    blocks = block_diag(outer[:30, :30], outer[30:, 30:])
+    for name, truth in (("kronecker", hessian), ("kronecker_to_outer_product", outer)):
+        assert result.errors[name].value == pytest.approx(
+            np.linalg.norm(blocks - truth) / np.linalg.norm(truth)
+        )
+
+
+@pytest.mark.parametrize("column", [1, 1e5])
+def test_the_damping_just_makes_the_hessian_definite(column, monkeypatch):
+    first, last = RNG.normal(size=(3, 4)) / [[column], [1], [1]], RNG.normal(size=(4, 1))
+    x, y = RNG.normal(size=(30, 3)) * [column, 1, 1], RNG.normal(size=(30, 1))
+    problem = problem_of([(first, None, "tanh"), (last, None, "linear")], x, y)
+    result = hesscli.approx(problem)
+    lowest = np.linalg.eigvalsh(result.matrices.hessian / np.outer(result.scales, result.scales))[0]
+    assert result.definite_damping == pytest.approx((-lowest, -lowest)) and lowest < 0
+    assert hesscli.approx(least_squares(x, y)).definite_damping == (0, 0)
+    monkeypatch.setattr(planner, "INVERSES", planner.MatrixWork(np.inf, 8))
+    searched = hesscli.approx(problem)
+    assert searched.matrices is None and searched.definite_damping == pytest.approx((-lowest, -lowest))
+
+
+def test_weights_that_are_cheap_alone_are_also_removed_together():
+    x = RNG.normal(size=(50, 1)) + 0.01 * RNG.normal(size=(50, 2))
+    y = x.sum(1, keepdims=True)
+    result = hesscli.approx(problem_of([(np.ones((2, 1)), None, "linear")], x, y), alpha=1e-9, prune=2)
+    assert max(removal.actual for removal in result.surgeon.cheapest) < 1e-3
+    assert [result.surgeon.together, result.damage.together] == pytest.approx([np.mean(y**2)] * 2)
 
 
 def test_too_many_updates_give_way_to_a_direct_inverse(monkeypatch):
