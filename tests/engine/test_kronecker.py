@@ -11,6 +11,7 @@ from hesscli.engine import kronecker
 from hesscli.engine.jacobian import curvature_roots
 from hesscli.engine.operators import GaussNewton, Kronecker
 from hesscli.engine.passes import pull_back
+from hesscli.network.ops.weights import Lookup
 from hesscli.network.records import Layer
 from tests.commands import run, run_json
 from tests.engine.test_optimised import Convnet
@@ -61,26 +62,29 @@ def test_a_convolution_is_curvlinopss():
 
 
 def by_definition(objective):
-    """The matrix from the graph as it was read, for a network without ties or embeddings."""
+    """The matrix from the graph as it was read, without its embeddings, for a network without ties."""
     chunk, size = objective.shard.chunk(slice(0, len(objective.data))), objective.size
-    graph, rows, found, cotangents = chunk.trace.graph, len(chunk), np.zeros((size, size)), {}
-    for state in chunk.terms:
-        for step, d in pull_back(
-            chunk.trace, [(state.term.node, curvature_roots(state)[0])], graph.use_steps
-        ):
-            cotangents.setdefault(step, []).append(d)
-    for matrix, (step,) in graph.uses.items():
-        use, d = graph.use(step), np.concatenate(cotangents[step])
-        z = use.design(chunk.trace.states[step].inputs, slice(None)).reshape(use.rows, use.groups, -1, rows)
-        d = d.reshape(len(d), use.groups, use.units, -1, rows)
+    graph, rows, found = chunk.trace.graph, len(chunk), np.zeros((size, size))
+    (state,) = (state for state in chunk.terms if state.term.output is not None)
+    cotangents = dict(pull_back(chunk.trace, [(state.term.node, curvature_roots(state)[0])], graph.use_steps))
+    for matrix, steps in graph.uses.items():
+        if isinstance(use := graph.use(steps[0]), Lookup):
+            continue
+        designs = (graph.use(step).design(chunk.trace.states[step].inputs, slice(None)) for step in steps)
+        z = np.concatenate([one.reshape(use.rows, use.groups, -1, rows) for one in designs], 2)
+        count = len(cotangents[steps[0]])
+        d = np.concatenate([cotangents[s].reshape(count, use.groups, use.units, -1, rows) for s in steps], 3)
+        if z.shape[2] > 1 and "Conv" not in graph.nodes[steps[0]].layer.kind and len(use.positions) < 2:
+            counted = d.any(axis=(0, 1, 2))
+        else:
+            counted = np.ones(z.shape[2:], bool)
         for group in range(use.groups):
             if use.groups > 1 and use.units == 1:
                 gradients = np.einsum("itn,stn->isn", z[:, group], d[:, group, 0]).reshape(use.rows, -1)
                 block = gradients @ gradients.T
             else:
-                inputs = z[:, group].reshape(use.rows, -1)
-                outputs = d[:, group].swapaxes(0, 1).reshape(use.units, -1)
-                block = np.kron(inputs @ inputs.T / inputs.shape[1], outputs @ outputs.T)
+                inputs, outputs = z[:, group, counted], d[:, group].swapaxes(0, 1).reshape(use.units, -1)
+                block = np.kron(inputs @ inputs.T / counted.sum(), outputs @ outputs.T)
             places = graph.positions[matrix][:, group].ravel()
             found[np.ix_(places[places >= 0], places[places >= 0])] = block[places >= 0][:, places >= 0]
     return found
@@ -100,13 +104,13 @@ def test_folded_normalisation_and_winograds_form_change_nothing():
 
 
 @pytest.mark.parametrize("folder", REFERENCE, ids=lambda folder: folder.name)
-def test_every_kind_of_layer_has_curvature_of_the_right_size(folder):
-    objective = reference(folder)[0].objective()
-    found, truth = Kronecker(objective).dense(), GaussNewton(objective).dense()
-    assert np.linalg.eigvalsh(found)[0] > -1e-12 * found.max()
-    assert relative_error(Kronecker(objective).diagonal()[0], found.diagonal()) < 1e-13
-    for span in objective.network.layout.layer_spans().values():
-        assert 1 / 5 < np.trace(found[span, span]) / np.trace(truth[span, span]) < 5
+def test_every_kind_of_layer_follows_the_definition(folder):
+    objective = reference(folder)[0].objective().without_penalties()
+    first_output = replace(objective, losses=(objective.losses[0], *[None] * (len(objective.losses) - 1)))
+    operator, expected = Kronecker(first_output), by_definition(first_output)
+    found, compared = operator.dense(), expected.diagonal() > 0
+    assert relative_error(found[compared], expected[compared]) < 1e-12
+    assert relative_error(operator.diagonal()[0], found.diagonal()) < 1e-13
 
 
 @pytest.mark.parametrize("seed", range(25))
