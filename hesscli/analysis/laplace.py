@@ -68,8 +68,9 @@ class Gaussian:
     def predict(self, network: Network, inputs: Sequence[Array], output: int) -> tuple[Array, Array]:
         """Return an output's values and their variances due to the weights, both (N, values a row)."""
         means, variances = [], []
-        for values, jacobians in NodeValues(network, inputs, [network.outputs[output].node]).backward(
-            SampleGradients.jacobians, 2 * len(self.root) * network.graph.size(network.outputs[output].node)
+        values_of = NodeValues(network, inputs, [network.outputs[output].node])
+        for values, jacobians in values_of.backward(
+            SampleGradients.jacobians, 2 * len(self.root) * values_of.size
         ):
             whitened = jacobians.reshape(values.size, -1) @ self.root.T
             means.append(values)
