@@ -56,6 +56,14 @@ def users_folder(tmp_path, monkeypatch):
     with zipfile.ZipFile("model.keras") as archive:
         Path("m.weights.h5").write_bytes(archive.read("model.weights.h5"))
         Path("m.json").write_bytes(archive.read("config.json"))
+    Path("run").mkdir()
+    for name, copy in (
+        ("run.pt2", "graph.pt2"),
+        ("run.pt", "1.pt"),
+        ("run.pt", "2.pt"),
+        ("run.npz", "rows.npz"),
+    ):
+        shutil.copy(ROOT / "tests/fixtures/torch" / name, f"run/{copy}")
     lines = Path("sample_models/iris.csv").read_text().splitlines()
     for name in ("iris.csv", "train.csv", "test.csv"):
         Path(name).write_text("".join(f"{row or 'Id'},{line}\n" for row, line in enumerate(lines)))

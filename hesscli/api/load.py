@@ -18,7 +18,7 @@ from hesscli.loaders.data.records import PreparedData
 from hesscli.loaders.data.rows import listed, quoted
 from hesscli.loaders.data.synthetic import synthetic_data
 from hesscli.loaders.lowering import lower, weight_layout
-from hesscli.loaders.model import NoArchitectureError, model_files, read_model
+from hesscli.loaders.model import NoArchitectureError, model_files, read_model, read_on_graph
 from hesscli.network.records import LossSpec, Model, Reduction
 from hesscli.options import Choice, File, FilePath, Name, Names, Number, Words, as_path, at_least
 from hesscli.spelling import option
@@ -51,7 +51,12 @@ class ModelKeywords(TypedDict, total=False):
     layers: Annotated[
         Words | None, Names("Differentiate only these layers' weights, such as 'dense_*,head'.", "PATTERN")
     ]
-    architecture: Annotated[FilePath, File("A whole model, or Keras's JSON, for a file of weights.", "FILE")]
+    architecture: Annotated[
+        FilePath, File("For a file of weights: a .pt2, a whole Keras model, or Keras's JSON.", "FILE")
+    ]
+    state_dict: Annotated[
+        str | None, Name("Which state dict of a checkpoint, such as ema.", "KEY", by_default="the only one")
+    ]
 
 
 @under("Plain weight files")
@@ -157,7 +162,7 @@ def _load(source: str | Path | Model, request: Request, data_options: DataOption
 
 
 def _read(source: str | Path | Model, request: Request) -> tuple[Path | None, Model, tuple[str, ...]]:
-    plain = request.given(*declared_options(PlainWeightKeywords))
+    plain = request.given(*declared_options(PlainWeightKeywords), "state_dict")
     if isinstance(source, Model):
         if request.architecture is not None:
             raise InputError(f"{option('architecture')} does not apply to a model in memory")
@@ -169,10 +174,18 @@ def _read(source: str | Path | Model, request: Request) -> tuple[Path | None, Mo
         except NoArchitectureError as error:
             if error.keras_weights and not plain:
                 raise
+            if request.architecture is not None:
+                if strays := request.given(*declared_options(PlainWeightKeywords)):
+                    raise InputError(
+                        f"{option(strays[0])} does not apply with {option('architecture')}"
+                    ) from None
+                return path, *read_on_graph(path, request.architecture, request.state_dict)
             from hesscli.loaders.plain_weights import read_plain_weights
 
             activations, has_loss = tuple(split_list(request.activations)), request.loss is not None
-            return path, *read_plain_weights(path, activations, request.weights, request.layout, has_loss)
+            return path, *read_plain_weights(
+                path, activations, request.weights, request.layout, request.state_dict, has_loss
+            )
     if plain:
         raise InputError(
             f"{option(plain[0])} is for plain weight files, and {path or 'the model'} states its own layers"

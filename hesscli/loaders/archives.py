@@ -3,7 +3,7 @@
 An extension proves nothing. Sizes are checked first, and nothing is unpickled.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from io import BytesIO
 from math import prod
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from zipfile import ZipFile
 
 _NO_PICKLES = "hesscli never unpickles, since that can run code"
-_PICKLE_ADVICE = f"{_NO_PICKLES}; save the arrays as safetensors, .npz or HDF5"
 
 
 def container_of(path: Path) -> Literal["hdf5", "zip", "npy", "safetensors", "json", "other"]:
@@ -34,7 +33,7 @@ def container_of(path: Path) -> Literal["hdf5", "zip", "npy", "safetensors", "js
     if head[4:9] == b"\0\0\0\0{":
         return "safetensors"
     if head[0] == 0x80 and head[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05"):
-        raise UnsupportedError(f"{path} is a pickle: {_PICKLE_ADVICE}")
+        raise UnsupportedError(f"{path} is a pickle: {_NO_PICKLES}; save the arrays as .npz or HDF5")
     if h5py.is_hdf5(path):  # its signature may follow a user block
         return "hdf5"
     return "json" if head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{") else "other"
@@ -89,14 +88,17 @@ def open_zip(path: Path, content: bytes | None = None) -> Iterator["ZipFile"]:
         limits.check_count(len(members), limits.MAX_ENTRIES, f"members in {path}")
         limits.check_unpacked_size(path, sum(member.file_size for member in members), len(content or b""))
         for member in members:
-            if member.filename.rpartition("/")[2] == "data.pkl":
-                raise UnsupportedError(f"{path} is a PyTorch file, which is a pickle: {_PICKLE_ADVICE}")
             if member.flag_bits & 1:
                 raise UnsupportedError(f"{path} is an encrypted zip archive")
             # zipfile bounds what one read unpacks only for these two methods.
             if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                 raise UnsupportedError(f"{path} is compressed by a method other than deflate; zip it again")
         yield archive
+
+
+def torch_pickle(members: Iterable[str]) -> str | None:
+    """Return the member in which `torch.save` lists what it saved; None for any other zip archive."""
+    return next((name for name in members if name.partition("/")[2] == "data.pkl"), None)
 
 
 def read_member(archive: "ZipFile", name: str) -> bytes:
@@ -134,6 +136,10 @@ def open_npz(path: Path) -> Iterator[dict[str, NpzArray]]:
         arrays = {
             name.removesuffix(".npy"): NpzArray(archive, name) for name in members if name.endswith(".npy")
         }
+        if torch_pickle(members):
+            raise UnsupportedError(
+                f"{path} is a PyTorch file, read only as a model; save arrays with `np.savez`"
+            )
         if members and not arrays:
             raise InputError(f"{path} is a zip archive but not an .npz file: it holds {members[0]!r}")
         yield arrays

@@ -12,6 +12,7 @@ MAX_EXPANSION = 1100  # unpacked bytes for each byte on disk; deflate cannot pas
 ALWAYS_ALLOWED_BYTES = 64 * MEBIBYTE  # whatever the expansion
 MAX_JSON_BYTES = 32 * MEBIBYTE
 MAX_ENTRIES = 200_000  # groups and arrays in HDF5, members in a zip
+MAX_PICKLE_OPCODES = 2_000_000  # a tensor takes about 30
 MAX_NAME_LENGTH = 500  # of a tensor in a checkpoint
 MAX_DEPTH = 200  # of HDF5 groups, and of JSON lists and objects
 MAX_NESTING = 20  # models and wrappers within one another

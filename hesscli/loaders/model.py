@@ -2,20 +2,20 @@
 
 import os
 import shlex
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
 from hesscli.errors import InputError, UnsupportedError
-from hesscli.loaders.archives import container_of, open_zip, read_file, read_member
+from hesscli.loaders import other_formats
+from hesscli.loaders.archives import container_of, open_zip, read_file, read_member, torch_pickle
 from hesscli.loaders.assembly import assembled
 from hesscli.loaders.hdf5 import open_hdf5
 from hesscli.loaders.keras import containers
 from hesscli.loaders.native import is_native, read_native
 from hesscli.network.records import Model
 from hesscli.spelling import option
-
-_MEMBERS_OF_PT2 = ("archive_format", "serialized_exported_program.json")  # the second, before torch 2.8
 
 
 class NoArchitectureError(InputError):
@@ -27,9 +27,41 @@ class NoArchitectureError(InputError):
 
 
 def read_model(path: Path, architecture: Path | None = None) -> Model:
-    """Return a native or Keras model. `architecture` is JSON or a whole model, for Keras weights."""
-    try:
+    """Return a native, Keras or .pt2 model. `architecture` is JSON or a whole model, for Keras weights."""
+    with naming_files(path, architecture):
         return _read(path, architecture)
+
+
+def read_on_graph(path: Path, architecture: Path, state_dict: str | None) -> tuple[Model, tuple[str, ...]]:
+    """Return a PyTorch graph with the values of a checkpoint, and notes on where in it they were found."""
+    from hesscli.loaders.checkpoints.files import read_checkpoint
+    from hesscli.loaders.checkpoints.matching import with_checkpoint
+
+    if (checkpoint := read_checkpoint(path)) is None:
+        raise _takes_no_architecture(path)
+    with naming_files(architecture):
+        graph = None if architecture.suffix == ".json" else _contents(architecture)
+    if not isinstance(graph, Model) or graph.program is None:
+        raise InputError(
+            f"{path} is a state dict, and {architecture} is no graph of PyTorch's."
+            f" {other_formats.export_advice()}"
+        )
+    with naming_files(path, architecture):
+        return with_checkpoint(graph, checkpoint, state_dict)
+
+
+def _takes_no_architecture(path: Path) -> InputError:
+    return InputError(
+        f"{path} holds neither Keras's weights nor a state dict, so {option('architecture')} does not"
+        " apply to it"
+    )
+
+
+@contextmanager
+def naming_files(path: Path, architecture: Path | None = None) -> Iterator[None]:
+    """Begin each refusal with the file's name, unless it does already."""
+    try:
+        yield
     except InputError as error:
         if not any(str(error).startswith(str(named)) for named in (path, architecture) if named):
             error.args = (f"{path}{f' with {architecture}' if architecture else ''}: {error}",)
@@ -49,12 +81,10 @@ def model_files(path: Path) -> list[Path]:
 def _read(path: Path, architecture: Path | None) -> Model:
     contents = _contents(path)
     if not isinstance(contents, containers.Saved):
-        if architecture is not None:
-            raise InputError(
-                f"{path} was not written by Keras, so {option('architecture')} does not apply to it"
-            )
         if contents is None:
             raise NoArchitectureError(f"{path} holds arrays but no architecture")
+        if architecture is not None:
+            raise _takes_no_architecture(path)
         return assembled(contents)
     if architecture is not None:
         contents = containers.with_architecture(contents, _keras_architecture(architecture))
@@ -88,6 +118,7 @@ def _contents(path: Path) -> Model | containers.Saved | None:
 
 def _file_contents(path: Path) -> Model | containers.Saved | None:
     """Return what the file holds, or None for arrays that are neither Keras's nor ours."""
+    other_formats.refuse_by_leading_bytes(path)
     match container_of(path):
         case "hdf5":
             with open_hdf5(path) as file:
@@ -95,9 +126,12 @@ def _file_contents(path: Path) -> Model | containers.Saved | None:
         case "zip":
             with open_zip(path) as archive:
                 names = archive.namelist()
+                other_formats.refuse_by_members(names)
+                if torch_pickle(names):
+                    return None
                 read = partial(read_member, archive)
                 saved = containers.from_archive(set(names), read, lambda name: open_hdf5(path, read(name)))
-            if any(name.rpartition("/")[2] in _MEMBERS_OF_PT2 for name in names):
+            if any(name.rpartition("/")[2] == "archive_format" for name in names):
                 from hesscli.loaders.torch.archive import read_pt2
 
                 return read_pt2(path)
@@ -113,7 +147,9 @@ def _file_contents(path: Path) -> Model | containers.Saved | None:
             return containers.from_shards(shards)
         case "safetensors":
             return None
-    raise UnsupportedError(f"{path} is not a model file: hesscli reads HDF5, .keras, .npz and safetensors")
+    raise UnsupportedError(
+        f"{path} is not a model file: hesscli reads HDF5, .keras, .pt2, .pt, .npz and safetensors"
+    )
 
 
 def _folder_contents(path: Path) -> containers.Saved:
@@ -121,6 +157,7 @@ def _folder_contents(path: Path) -> containers.Saved:
         names = {entry.name for entry in path.iterdir()}
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}") from None
+    other_formats.refuse_hugging_face(path, names)
     saved = containers.from_archive(
         names, lambda name: read_file(path / name), lambda name: open_hdf5(path / name)
     )

@@ -142,5 +142,5 @@ def test_a_truncated_safetensors_file_is_refused(tmp_path):
 def test_our_own_refusal_is_not_taken_for_damage_to_the_file(tmp_path):
     """An `InputError` is a `ValueError`, as the library's complaints are."""
     save_file({"0.weight": np.ones((2, 3), np.int8)}, tmp_path / "q.safetensors")
-    with pytest.raises(UnsupportedError, match=r"^the array '0\.weight' is I8"):
+    with pytest.raises(UnsupportedError, match=r"^the array '0\.weight' is int8"):
         load(tmp_path / "q.safetensors", activations="tanh")

@@ -45,7 +45,7 @@ def test_files_that_are_no_model(tmp_path, content, phrase):
 @pytest.mark.parametrize(
     ("members", "phrase"),
     [
-        ({"model/data.pkl": b"", "model/version": b"3"}, "is a PyTorch file, which is a pickle"),
+        ({"model/data.pkl": b"", "model/version": b"3"}, "damaged or truncated PyTorch file"),
         ({"model/saved_model.pb": b""}, "SavedModel"),
         ({"notes.txt": b""}, "neither a .keras model nor"),
         ({"config.json": b"{}"}, "not Keras's model.weights.h5"),

@@ -4,30 +4,27 @@ What names and shapes leave open is asked, never guessed.
 """
 
 import shlex
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from math import isfinite
 from pathlib import Path
 from typing import Any, get_args
 
-import numpy as np
-
 from hesscli.arrays import Array
-from hesscli.errors import InputError, UnsupportedError
+from hesscli.errors import InputError
 from hesscli.loaders import limits
-from hesscli.loaders.archives import NpzArray, container_of, decoding, from_bfloat16, open_npz, read_file
 from hesscli.loaders.assembly import assembled
+from hesscli.loaders.checkpoints.state_dicts import notes_on, refuse_ties
 from hesscli.loaders.data.options import split_list
-from hesscli.loaders.data.records import GROUP
 from hesscli.loaders.data.rows import listed, number_in
-from hesscli.loaders.hdf5 import arrays_in, open_hdf5, read_array
+from hesscli.loaders.model import naming_files
 from hesscli.loaders.naming import activation_name
+from hesscli.loaders.other_formats import export_advice
 from hesscli.loaders.plain_weights import pairing
+from hesscli.loaders.plain_weights.files import PlainFile, read_arrays
 from hesscli.loaders.plain_weights.pairing import Chain, KernelLayout, Pair, described
 from hesscli.network.records import Model, dense_stack
 from hesscli.spelling import option, retry_with
-
-_SAFETENSORS_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "I64": "<i8", "I32": "<i4", "BOOL": "?"}
 
 
 def read_plain_weights(
@@ -35,10 +32,12 @@ def read_plain_weights(
     activations: Sequence[str],
     weights: tuple[str, ...],
     layout: KernelLayout | None,
+    state_dict: str | None,
     has_loss: bool,
 ) -> tuple[Model, tuple[str, ...]]:
     """Return the model, and notes on how it was put together. The arguments are the options so named."""
-    arrays, faults, container = _read_arrays(path)
+    file = read_arrays(path, state_dict)
+    arrays, faults = file.arrays, file.faults
     for name, fault in faults.items():
         if name in split_list(weights, faults) if weights else not arrays or pairing.has_role(name):
             raise fault
@@ -46,10 +45,14 @@ def read_plain_weights(
     if weights:
         runs = [pairing.paired_as_listed(split_list(weights, arrays), arrays, len(activations))]
     else:
-        runs = pairing.runs_by_number(_every_pair(path, arrays, activations, has_loss))
-    found = _possible_chains(path, runs, arrays, layout)
-    _ask_what_is_open(path, arrays, found, activations, has_loss)
+        runs = pairing.runs_by_number(_every_pair(path, file, activations, has_loss))
+    found = _possible_chains(path, runs, file, layout)
+    _ask_what_is_open(path, file, found, activations, has_loss)
     (chain,) = found
+    used = [name for pair in chain.pairs for name in pair.names]
+    if file.state:
+        with naming_files(path):
+            refuse_ties({name: file.state.entries[name] for name in used}, f"so {_add_a_graph()}")
     if len(activations) != len(chain.pairs):
         kernels = listed(pair.kernel for pair in chain.pairs)
         raise InputError(
@@ -64,66 +67,28 @@ def read_plain_weights(
         raise InputError(
             f"for log_softmax and NLLLoss, end {option('activations')} with softmax and use a cross-entropy"
         )
-    model = assembled(replace(dense_stack(layers), origin=f"plain weights, {container}"))
-    return model, _notes(model, chain, [*arrays, *faults])
+    model = assembled(replace(dense_stack(layers), origin=f"plain weights, {file.container}"))
+    unused = [name for name in (file.state.entries if file.state else [*arrays, *faults]) if name not in used]
+    return model, (*_notes(model, chain), *notes_on(file.state, unused))
 
 
-def _read_arrays(path: Path) -> tuple[dict[str, Array], dict[str, InputError], str]:
-    """Return the arrays of numbers, the fault of each other array, and the container's name."""
-    match container_of(path):
-        case "hdf5":
-            with open_hdf5(path) as file:  # its /data is rows, not weights
-                stored = {name: a for name, a in arrays_in(file).items() if not name.startswith(f"{GROUP}/")}
-                return *_numeric(stored, read_array), "HDF5"
-        case "safetensors":
-            return _read_safetensors(path), {}, "safetensors"
-        case _:
-            with open_npz(path) as members:
-                return *_numeric(members, NpzArray.read), ".npz"
+def _add_a_graph() -> str:
+    return f"give its graph with {option('architecture', 'model.pt2')}. {export_advice()}"
 
 
-def _numeric(
-    stored: Mapping[str, Any], read: Callable[[Any], Array]
-) -> tuple[dict[str, Array], dict[str, InputError]]:
-    arrays: dict[str, Array] = {}
-    faults: dict[str, InputError] = {}
-    for name, each in stored.items():
-        try:
-            if (array := read(each)).dtype.kind == "U":
-                raise UnsupportedError(f"the array {name!r} holds text, not real numbers")
-            arrays[name] = array
-        except UnsupportedError as fault:
-            faults[name] = fault
-    return arrays, faults
-
-
-def _read_safetensors(path: Path) -> dict[str, Array]:
-    import safetensors
-
-    with decoding(path, "safetensors file", (safetensors.SafetensorError, ValueError)):
-        tensors = dict(safetensors.deserialize(read_file(path)))
-        return {name: _tensor(name, tensors[name]) for name in sorted(tensors)}
-
-
-def _tensor(name: str, stored: dict[str, Any]) -> Array:
-    if stored["dtype"] == "BF16":
-        values = from_bfloat16(np.frombuffer(stored["data"], "<u2"))
-    elif stored["dtype"] in _SAFETENSORS_TYPES:
-        values = np.frombuffer(stored["data"], _SAFETENSORS_TYPES[stored["dtype"]])
-    else:
-        raise UnsupportedError(f"the array {name!r} is {stored['dtype']}; quantised weights are not read")
-    return values.reshape(stored["shape"])
-
-
-def _every_pair(
-    path: Path, arrays: Mapping[str, Array], activations: Sequence[str], has_loss: bool
-) -> list[Pair]:
-    if not arrays:
+def _every_pair(path: Path, file: PlainFile, activations: Sequence[str], has_loss: bool) -> list[Pair]:
+    if not (arrays := file.arrays):
         raise InputError(f"{path} holds no arrays")
     pairs, left = pairing.paired_by_name(arrays)
     left = [name for name in left if name.lower() not in ("x", "y")]
     if pairs and not left:
         return pairs
+    if file.is_of_a_module:
+        others = described({name: arrays[name] for name in left[:6]})
+        raise InputError(
+            f"{path} holds more than dense layers, such as {others}. If the model uses none of that, list its"
+            f" arrays with {option('weights')}; otherwise {_add_a_graph()}"
+        )
     problem = f"are no dense layer's kernel or bias: {listed(left)}" if pairs else "are not kernels"
     needed = {"weights": "KERNEL1,BIAS1,..."}
     if not activations:
@@ -139,8 +104,9 @@ def _to_complete(needed: dict[str, str], has_loss: bool) -> str:
 
 
 def _possible_chains(
-    path: Path, runs: Sequence[Sequence[Pair]], arrays: Mapping[str, Array], layout: KernelLayout | None
+    path: Path, runs: Sequence[Sequence[Pair]], file: PlainFile, layout: KernelLayout | None
 ) -> list[Chain]:
+    arrays = file.arrays
     found: list[Chain] = []
     for candidate in get_args(KernelLayout) if layout is None else [layout]:
         if (some := pairing.chains(runs, arrays, candidate)) is None:
@@ -151,13 +117,15 @@ def _possible_chains(
         raise InputError(
             f"the shapes in {path} do not chain as {layout or 'in-out or as out-in'}: {described(used)};"
             f" see {option('weights')} and {option('layout')}"
+            + (f", or {_add_a_graph()}" if file.is_of_a_module else "")
         )
-    return found
+    of_linear_layers = file.is_of_a_module and file.container != "safetensors"  # which any framework writes
+    return [chain for chain in found if of_linear_layers and chain.layout == "out-in"] or found
 
 
 def _ask_what_is_open(
     path: Path,
-    arrays: Mapping[str, Array],
+    file: PlainFile,
     found: Sequence[Chain],
     activations: Sequence[str],
     has_loss: bool,
@@ -180,8 +148,10 @@ def _ask_what_is_open(
         )
         needed["layout"] = "LAYOUT"
     if questions:
+        other = f" Unless they are a plain stack, add {option('architecture', 'model.pt2')}."
         raise InputError(
-            f"{path} holds only arrays: {described(arrays)}. They leave open {', and '.join(questions)};"
+            f"{path} holds only arrays: {described(file.arrays)}.{other if file.is_of_a_module else ''}"
+            f" They leave open {', and '.join(questions)};"
             f" {_to_complete(needed, has_loss)}"
         )
 
@@ -199,14 +169,11 @@ def _activation(word: str) -> str | dict[str, Any]:
     return {"kind": "LeakyReLU", "options": {"negative_slope": slope}}
 
 
-def _notes(model: Model, chain: Chain, arrays: Sequence[str]) -> tuple[str, ...]:
+def _notes(model: Model, chain: Chain) -> tuple[str, ...]:
     layers = zip(model.layers, chain.pairs, strict=True)
     notes = [f"Layers: {listed(f'{layer.name} = ' + ' and '.join(pair.names) for layer, pair in layers)}."]
     if chain.layout == "out-in":
         notes.append(
             "The file's kernels are (out, in). They are transposed, so the weight order is (in, out)."
         )
-    used = {name for pair in chain.pairs for name in pair.names}
-    if left := [name for name in arrays if name not in used]:
-        notes.append(f"Arrays that are not used as weights: {listed(left)}.")
     return tuple(notes)

@@ -80,11 +80,6 @@ def _folder(names: Collection[str], read: Any) -> str:
     folder = next(
         (name.removesuffix("archive_format") for name in names if name.endswith("/archive_format")), ""
     )
-    if "serialized_exported_program.json" in names or f"{folder}data/weights/model.pt" in names:
-        raise UnsupportedError(
-            "its weights are pickled, as torch wrote them before 2.9, and hesscli never unpickles; export it"
-            " again with torch 2.9 or later"
-        )
     if f"{folder}models/model.json" not in names:
         raise UnsupportedError(
             "it holds no program named `model`, and may be one that AOTInductor compiled; write it with"

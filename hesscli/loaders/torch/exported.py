@@ -81,6 +81,7 @@ class ExportedGraph:
     outputs: dict[str, str] = field(default_factory=dict)  # the value of each, by the output's name
     parameters: dict[str, str] = field(default_factory=dict)  # torch's name for each, in torch's order
     constants: dict[str, str] = field(default_factory=dict)  # the same for buffers and other tensors
+    persistent: set[str] = field(default_factory=set)  # the names that its state dict has
     module_kinds: dict[str, str] = field(default_factory=dict)  # the class of each module that runs
     batch_counts: set[str] = field(default_factory=set)  # the numbers that a dynamic batch's size enters
     guards: list[str] = field(default_factory=list)  # conditions on the dynamic sizes, as Python's source
@@ -107,6 +108,8 @@ def _read_inputs(graph: ExportedGraph, module: Any, ranges: Any) -> set[str]:
         if role in _STATE:
             names = graph.parameters if role == "parameter" else graph.constants
             names[_name(entry["arg"]["name"])] = _name(entry[_STATE[role]])
+            if role == "parameter" or entry.get("persistent"):
+                graph.persistent.add(entry[_STATE[role]])
         elif role == "user_input" and "as_tensor" in entry["arg"]:
             name = _name(entry["arg"]["as_tensor"]["name"])
             sizes = module["graph"]["tensor_values"][name]["sizes"]
