@@ -66,7 +66,8 @@ class Count(Option):
     least: int = 1
 
     def checked(self, value: Any) -> int:
-        is_whole = isinstance(value, Integral | str) and str(value).isdecimal() and len(str(value)) < 40
+        digits = str(value).removeprefix("-")
+        is_whole = isinstance(value, Integral | str) and digits.isdecimal() and len(digits) < 40
         if not is_whole or int(value) < self.least:
             raise self.refusal(f"whole numbers from {self.least}", value)
         return int(value)

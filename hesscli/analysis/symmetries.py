@@ -8,7 +8,6 @@ import numpy as np
 from hesscli.arrays import Array, Indices
 from hesscli.engine.channelwise import channelwise_prefix
 from hesscli.engine.objective import Objective
-from hesscli.network.losses import SoftmaxCrossEntropy
 from hesscli.network.ops.softmax import LogSoftmax, Softmax
 from hesscli.network.ops.weights import Affine
 
@@ -32,7 +31,7 @@ def symmetries(objective: Objective) -> Iterator[Directions]:
     for matrix, positions in graph.positions.items():
         graph.matrices[matrix].add_into(entries, np.ones(positions.shape))
     is_free = np.append((entries == 1) & (penalty.l1 + penalty.l2 == 0), False)  # the last is for position -1
-    logits = {term.node for term in shard.terms if isinstance(term.formula, SoftmaxCrossEntropy)}
+    logits = {term.node for term in shard.terms if term.formula.is_of_softmax}
     logits |= {graph.nodes[s].inputs[0] for s in graph.steps if isinstance(graph.op(s), Softmax | LogSoftmax)}
     used_once = {
         uses[0]: positions.reshape(len(positions), -1)  # (inputs, units)

@@ -7,7 +7,13 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypedDict, Unpack
 
-from hesscli.api.loss_options import canonical_names, named_losses, require_weighable, with_weight_decay
+from hesscli.api.loss_options import (
+    canonical_names,
+    ignoring_class,
+    named_losses,
+    require_weighable,
+    with_weight_decay,
+)
 from hesscli.api.problem import LossSource, Problem
 from hesscli.errors import InputError
 from hesscli.keywords import ParsedOptions, SeedKeyword, declared_options, under, with_options
@@ -20,7 +26,7 @@ from hesscli.loaders.data.synthetic import synthetic_data
 from hesscli.loaders.lowering import lower, weight_layout
 from hesscli.loaders.model import NoArchitectureError, model_files, read_model, read_on_graph
 from hesscli.network.records import LossSpec, Model, Reduction
-from hesscli.options import Choice, File, FilePath, Name, Names, Number, Words, as_path, at_least
+from hesscli.options import Choice, Count, File, FilePath, Name, Names, Number, Words, as_path, at_least
 from hesscli.spelling import option
 
 ModelSource = str | Path | Model | Problem
@@ -40,6 +46,9 @@ class ModelKeywords(TypedDict, total=False):
             "NAME",
             by_default="as the loss does",
         ),
+    ]
+    ignore_class: Annotated[
+        int | None, Count("Leave out the terms with this label, such as -100.", "LABEL", least=-(2**31))
     ]
     weight_decay: Annotated[
         float | None,
@@ -126,6 +135,8 @@ def _load(source: str | Path | Model, request: Request, data_options: DataOption
     start = time.perf_counter()
     path, model, notes = _read(source, request)
     model, loss_source = _with_requested_loss(model, request)
+    if request.ignore_class is not None:
+        model = ignoring_class(model, request.ignore_class)
     model = with_weight_decay(
         model, request.weight_decay, split_list(request.exclude_from_weight_decay or ())
     )

@@ -8,7 +8,7 @@ from hesscli.errors import InputError, UnsupportedError
 from hesscli.loaders.data.rows import listed, quoted
 from hesscli.loaders.lowering import weight_layout
 from hesscli.network.graph import Network
-from hesscli.network.loss_choice import GAUSSIANS, canonical_name
+from hesscli.network.loss_choice import GAUSSIANS, SPARSE, canonical_name
 from hesscli.network.records import Dataset, LossSpec, Model, WeightDecay
 from hesscli.spelling import option
 
@@ -32,6 +32,19 @@ def named_losses(model: Model, text: str) -> list[LossSpec | None]:
     if len(names) not in (1, len(outputs)):
         raise InputError(f"{option('loss')} takes one name, or one for each output: {listed(outputs)}")
     return [LossSpec(name) for name in names * (len(outputs) // len(names))]
+
+
+def ignoring_class(model: Model, label: int) -> Model:
+    """Return the model with this label masked in each sparse cross-entropy."""
+    outputs = tuple(
+        replace(y, loss=replace(y.loss, options={**y.loss.options, "ignore_class": label}))
+        if y.loss and canonical_name(y.loss.loss) == SPARSE
+        else y
+        for y in model.outputs
+    )
+    if all(new is old for new, old in zip(outputs, model.outputs, strict=True)):
+        raise InputError(f"{option('ignore_class')} applies only to {option('loss', SPARSE)}")
+    return replace(model, outputs=outputs)
 
 
 def require_weighable(model: Model, network: Network, data: Dataset) -> None:

@@ -74,7 +74,7 @@ def loss_notes(model: Model, network: Network, data: Dataset | None) -> Iterator
                 f" {loss.squeezed:,} steps. With that axis each step is a term, which gives another loss."
             )
         if (spreads := loss.options.get("spread_output")) is not None:
-            yield f"The means are the output {output.name}, and the spreads {model.outputs[spreads].name}."
+            yield f"The means are from {output.name}, and the spreads from {model.outputs[spreads].name}."
 
 
 def decay_note(model: Model) -> str | None:

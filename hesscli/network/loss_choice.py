@@ -189,13 +189,10 @@ def _cross_entropy(
         output = replace(output, logits=None)
     logits, is_suited = _logits(graph, output, suited, options), final_activation(graph, output) == suited
     unclipped = logits is not None
-    if (
-        name == BINARY_FOCAL
-        and logits not in (None, output.node)
-        and (options["from_logits"] or not is_suited)
-    ):
+    has_two_parts = name == BINARY_FOCAL or (name == SPARSE and options["label_smoothing"])
+    if has_two_parts and logits not in (None, output.node) and (options["from_logits"] or not is_suited):
         raise UnsupportedError(
-            f"Keras takes one factor of {name} from {output.name!r} and the other from the logits beneath it,"
+            f"Keras takes one part of {name} from {output.name!r} and the other from the logits beneath it,"
             " which hesscli does not reproduce"
         )
     if logits is None and is_suited:  # the same clipped loss, but with the usual Gauss-Newton matrix

@@ -75,6 +75,7 @@ def test_two_outputs_are_a_mean_and_its_spread_and_laplace_falls_back_on_fisher(
         ((2, 4), "mse", Y, "for an output of means and variances"),
         ((2, 1), "hinge", np.arange(30) % 3 - 1, "all 0 or 1, or all -1 or 1"),
         ((2, 1), "cosine_similarity", Y[:, 0], "constant for the single unit"),
+        ((2, 3), "sparse_categorical_crossentropy", np.arange(30) % 4 - 1, "`ignore_class=-1`"),
         ((2, 2), "mse,mse", Y, "one for each output"),
     ],
 )
@@ -120,6 +121,8 @@ def test_an_ignored_class_is_as_if_its_rows_were_absent(ignored):
         hesscli.info(model, data=(X[r], labels[r])).setting for r in (slice(None), labels != ignored)
     )
     assert (found.loss, found.accuracy) == (pytest.approx(kept.loss), kept.accuracy)
+    named = hesscli.info(model, data=(X, labels), loss=spec.name, ignore_class=ignored).setting
+    assert named.loss == found.loss
     one_hot = labels[:, None] == np.arange(3)
     assert hesscli.info(model, data=(X, one_hot)).setting.loss == pytest.approx(kept.loss)
 
@@ -161,9 +164,26 @@ def test_old_hinges_keep_the_label_zero(tmp_path):
 def test_a_focal_loss_that_mixes_a_softmax_with_its_logits_is_refused(tmp_path):
     config = sequential(dense(activation="softmax"))
     assert (
-        "one factor"
+        "one part"
         in read_model(keras_hdf5(tmp_path / "m.h5", config, loss="binary_focal_crossentropy")).loss_refusal
     )
+
+
+def test_a_loss_that_keras_takes_along_the_rows_is_refused(tmp_path):
+    config = sequential(dense(units=1), entry("Reshape", "scalar", target_shape=[]))
+    arrays = {"dense": {"kernel:0": KERNEL[:, :1], "bias:0": BIAS[:1]}}
+    summed = {"class_name": "MeanSquaredError", "config": {"reduction": "sum"}}
+    assert "no axis" in read_model(keras_hdf5(tmp_path / "m.h5", config, arrays, loss=summed)).loss_refusal
+    assert read_model(keras_hdf5(tmp_path / "m.h5", config, arrays, loss="mse")).loss_refusal is None
+
+
+def test_a_minimum_of_a_focal_loss_allows_for_the_shift_of_its_logits():
+    model = dense_stack([(KERNEL, BIAS, "softmax")], LossSpec("categorical_focal_crossentropy"))
+    problem = hesscli.load(model, data=(X, np.arange(30) % 3))
+    for _ in range(6):
+        found = hesscli.exact(problem)
+        problem = problem.at(problem.weights - np.linalg.pinv(found.hessian, 1e-10) @ found.gradient)
+    assert "apart from 3 directions" in found.to_dict()["verdict_sentence"]
 
 
 def test_an_unusable_loss_is_named_before_the_data(tmp_path):

@@ -40,6 +40,7 @@ from hesscli.network.records import LossSpec
 from hesscli.spelling import flag, option
 
 SUM_TOLERANCE = 0.02  # for class probabilities that were saved with two decimals
+_USUALLY_IGNORED = (-100, -1, 255)  # torch's label for padding, Keras's, and that of segmentation masks
 
 
 class Head(NamedTuple):
@@ -285,6 +286,10 @@ def _positions(rows: Rows, values: np.ndarray, meanings: Sequence[object], class
 
 
 def _advice_on_numbers(rows: Rows, count: int) -> str:
+    labels = _distinct(rows, count + 1) or []
+    strays = [y for y in labels if not 0 <= y < count]
+    if len(strays) == 1 and strays[0] in _USUALLY_IGNORED and len(labels) != count:  # or it may be a class
+        return f"if it marks padding, add {option('ignore_class', int(strays[0]))}"
     if (found := _distinct(rows, count)) is None:
         return f"check {option('target')} and {option('loss')}"
     if len(found) == count <= 30:

@@ -23,6 +23,7 @@ from hesscli.network.loss_choice import (
     HINGES,
     OF_LABELS,
     OPTIONS,
+    SPARSE,
     canonical_name,
     choose_loss,
 )
@@ -135,14 +136,26 @@ def _loss(entry: Any, weight: Any, lowered: Callable[[], Network], index: int, w
     spec = checked_loss(
         name, options, 1 if weight is None else weight, None if reduction in _MEANS else reduction
     )
-    if name in (BINARY_FOCAL, CATEGORICAL_FOCAL):
-        choose_loss(spec, lowered(), index)  # it refuses some outputs
-    if (reduction == "sum") != (name == "kl_divergence") and not lowered().outputs[index].shape:
+    _require_reproducible(spec, lowered, index)
+    return spec
+
+
+def _require_reproducible(spec: LossSpec, lowered: Callable[[], Network], index: int) -> None:
+    """Refuse a loss whose value on this output we cannot tell. The usual losses need no lowering for that."""
+    may_mix = spec.loss == BINARY_FOCAL or (spec.loss == SPARSE and spec.options.get("label_smoothing"))
+    adds_rows_or_values = (spec.reduction == "sum") != (spec.loss == "kl_divergence")
+    if not (may_mix or adds_rows_or_values):
+        return
+    try:
+        network = lowered()
+    except InputError:  # no fault of the loss's: it is reported, or goes away, with the data's sizes
+        return
+    choose_loss(spec, network, index)  # it refuses a mixture of the output and its logits
+    if adds_rows_or_values and not network.outputs[index].shape:
         raise UnsupportedError(
             "an output has no axis but the rows', so Keras reduces the stored loss in one way for targets of"
             " shape (N,), and in another for (N, 1)"
         )
-    return spec
 
 
 def _has_loss_classes(writer: Writer) -> bool:

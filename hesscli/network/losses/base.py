@@ -22,6 +22,7 @@ EPSILON = 1e-7  # Keras's
 class Loss(ABC):
     noise: Noise | None = None  # the targets' distribution, if the loss is minus its log, up to scale
     summed = True  # over the K channels; otherwise averaged
+    is_of_softmax = False  # whether a is logits, so that adding a constant to all K changes nothing
     values_per_target = 1  # a has this many times y's channels
 
     def branch(self, a: Array, y: Array) -> Array | None:

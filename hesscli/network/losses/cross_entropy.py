@@ -28,6 +28,7 @@ class SoftmaxCrossEntropy(Loss):
     """-sum_k y_k log softmax(a)_k, with M = sum(y) (diag p - p p^T)."""
 
     noise = "categorical"
+    is_of_softmax = True
 
     def best_prediction(self, a: Array, y: Array) -> Array:
         return finite_log(y)

@@ -77,7 +77,7 @@ class CategoricalFocal(Loss):
 
     gamma: float
     alpha: tuple[float, ...]  # one for all the classes, or one for each
-    from_logits: bool
+    is_of_softmax: bool
 
     def best_prediction(self, a: Array, y: Array) -> Array:
         """Return it from damped steps towards p proportional to -p f'(p), where all the slopes are equal."""
@@ -86,7 +86,7 @@ class CategoricalFocal(Loss):
             p = np.clip(np.exp(logs), EPSILON, 1 - EPSILON)
             first, _ = self._derivatives(p, y, np.zeros_like(y, np.int8))
             logs = log_softmax((self.gamma * logs + finite_log(-p * first)) / (1 + self.gamma), -y.ndim)
-        return logs if self.from_logits else np.exp(logs)
+        return logs if self.is_of_softmax else np.exp(logs)
 
     def branch(self, a: Array, y: Array) -> Array:
         """Return the side of the clip, for the classes that have a term."""
@@ -99,7 +99,7 @@ class CategoricalFocal(Loss):
     def gradient(self, a: Array, y: Array, side: Array) -> Array:
         p = self._probabilities(a, y)
         first, _ = self._derivatives(p, y, side)
-        if self.from_logits:
+        if self.is_of_softmax:
             return Distribution.of(a, -y.ndim).jacobian_times(first)
         return (first - (first * p).sum(-y.ndim, keepdims=True)) / a.sum(-y.ndim, keepdims=True)
 
@@ -107,7 +107,7 @@ class CategoricalFocal(Loss):
         """Return t -> weight * M t, where M = J^T diag(f'') J + sum_k f'_k (the Hessian of p_k)."""
         p, axis = self._probabilities(a, y), -y.ndim
         first, second = (weight * x for x in self._derivatives(p, y, side))
-        if self.from_logits:
+        if self.is_of_softmax:
             distribution = Distribution.of(a, axis)
             diagonal = second * p + distribution.centred(first)
             return lambda t: distribution.jacobian_times(diagonal * distribution.centred(t))
@@ -121,7 +121,7 @@ class CategoricalFocal(Loss):
         return times_curvature
 
     def _probabilities(self, a: Array, y: Array) -> Array:
-        return np.exp(log_softmax(a, -y.ndim)) if self.from_logits else a / a.sum(-y.ndim, keepdims=True)
+        return np.exp(log_softmax(a, -y.ndim)) if self.is_of_softmax else a / a.sum(-y.ndim, keepdims=True)
 
     def _clipped(self, p: Array, y: Array, side: Array) -> Array:
         """Return p clipped, with any number whose log is finite for the classes that have no term."""
