@@ -11,6 +11,7 @@ from hesscli.arrays import Array, short_repr
 from hesscli.engine.evaluation import predict
 from hesscli.engine.objective import require_finite
 from hesscli.ensemble.supervised import WeightPosterior
+from hesscli.loaders.data.records import Scaling
 from hesscli.network.graph import Graph, Network
 from hesscli.network.loss_choice import ChosenLoss
 from hesscli.network.losses import GaussianLikelihood
@@ -29,6 +30,7 @@ class ErrorBars(NamedTuple):
     weight_std: Array  # due to the uncertainty of the weights
     std: Array  # with the noise as well, where the loss is a squared error or predicts it
     targets: Array | None  # None for new rows, and for an output without Gaussian noise
+    unscaled: bool = False  # whether the targets were scaled, and these are back in the targets' own units
 
     @property
     def coverage(self) -> float | None:
@@ -36,6 +38,17 @@ class ErrorBars(NamedTuple):
         if self.targets is None:
             return None
         return float(np.mean(np.abs(self.targets - self.mean) <= 2 * self.std))
+
+    def undoing(self, scaling: Scaling) -> "ErrorBars":
+        """Return the same in the units that the targets had before this scaling."""
+        offset, divisor = (part.ravel() for part in scaling)
+        return self._replace(
+            mean=self.mean * divisor + offset,
+            weight_std=self.weight_std * abs(divisor),
+            std=self.std * abs(divisor),
+            targets=None if self.targets is None else self.targets * divisor + offset,
+            unscaled=True,
+        )
 
 
 @short_repr
@@ -49,6 +62,7 @@ class Predictor(NamedTuple):
     laplace: Laplace | None
     ensemble: WeightPosterior | None
     stack: Graph | None  # the part of the network that `ensemble` describes
+    target_scalings: Mapping[int, Scaling]  # by output
 
     def on_rows(self, inputs: Sequence[Array], targets: Mapping[int, Array]) -> Predictions:
         """Return each method's error bars for each output. `targets` are (rows, values a row), by output."""
@@ -56,7 +70,8 @@ class Predictor(NamedTuple):
         for method, index, (mean, variance), noise in self._moments(inputs):
             name, std = self.network.outputs[index].name, np.sqrt(variance + noise)
             require_finite(std, "error bar")
-            found.append(ErrorBars(method, name, mean, np.sqrt(variance), std, targets.get(index)))
+            bars = ErrorBars(method, name, mean, np.sqrt(variance), std, targets.get(index))
+            found.append(bars.undoing(self.target_scalings[index]) if index in self.target_scalings else bars)
         is_scalar = len(inputs) == 1 and inputs[0].size == len(inputs[0])
         return Predictions(tuple(found), inputs[0].ravel() if is_scalar else None)
 
@@ -80,7 +95,7 @@ class Predictor(NamedTuple):
 
     def _moments(self, inputs: Sequence[Array]) -> Iterator[tuple[str, int, Sequence[Array], Array | float]]:
         """Yield a method, an output, its mean and variance due to the weights, and the noise's variance."""
-        network, laplace, ensemble, stack = self
+        network, laplace, ensemble, stack, _ = self
         if laplace and (gaussian := laplace.gaussian):
             method = "laplace" if laplace.exact else gaussian.matrix
             likelihood = laplace.likelihood

@@ -89,7 +89,8 @@ class PosteriorResult(Result, command="posterior"):
         """How many weights the data determine."""
         headline, *sentences = self._finding()
         if self.noise_std is not None:
-            sentences.append(f"The noise std is {number(self.noise_std, 3)}.")
+            units = ", in scaled units" if any(bars.unscaled for bars in self.own_rows.error_bars) else ""
+            sentences.append(f"The noise std is {number(self.noise_std, 3)}{units}.")
         return Verdict(headline, " ".join(sentences), "warn" if self.cautions else "good")
 
     def _finding(self) -> tuple[str, ...]:
@@ -177,7 +178,7 @@ def posterior(
     if found and not (ensemble or found.gaussian) and (output or new_inputs):
         raise InputError(f"there is no posterior to save or predict from: {found.undefined}")
 
-    predictor = Predictor(objective.network, found, ensemble, stack)
+    predictor = Predictor(objective.network, found, ensemble, stack, problem.output_scalings)
     result = PosteriorResult(
         setting=problem.setting(evaluation),
         layout=problem.layout,

@@ -10,19 +10,21 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
+from hesscli.api.chance import advice_on_bytes
 from hesscli.api.loss_setting import LossSetting, decay_note, loss_notes, loss_settings
 from hesscli.arrays import Array
 from hesscli.engine.evaluation import Evaluation, evaluate, require_variances
 from hesscli.engine.objective import Objective
 from hesscli.errors import InputError
-from hesscli.loaders.data.choice import chosen_data, held_out_options, read_new_inputs
+from hesscli.loaders.data.choice import chosen_data, held_out_options, read_new_inputs, wanted_of
 from hesscli.loaders.data.options import Data, DataOptions
-from hesscli.loaders.data.records import Preparation, PreparedData
+from hesscli.loaders.data.records import Preparation, PreparedData, Scaling
 from hesscli.loaders.data.rows import listed, shape_text
 from hesscli.loaders.data.targets import Head, suited_loss
 from hesscli.loaders.lowering import lower, weight_layout, with_others_frozen
 from hesscli.network.graph import Network
 from hesscli.network.layout import Layout
+from hesscli.network.loss_choice import GAUSSIANS
 from hesscli.network.records import DataSource, Model, Penalty, WeightDecay
 from hesscli.spelling import flag, option, retry_with
 
@@ -56,6 +58,7 @@ class Setting:
     gradient_norm: float | None
     accuracy: Mapping[str, float]  # by output, for classifiers
     weighted_accuracy: Mapping[str, float]  # for those that have sample weights
+    advice: str | None  # a likely cause of a poor fit, and on its second line what to run
 
 
 @dataclass(frozen=True, eq=False)
@@ -174,7 +177,7 @@ class Problem:
 
     def setting(self, evaluation: Evaluation | None = None) -> Setting:
         model, data = self.model, self.data
-        classes = {} if data is None else data.preparation.classes
+        classes = self.preparation.classes
         return Setting(
             path=None if self.path is None else str(self.path),
             origin=model.origin,
@@ -207,19 +210,30 @@ class Problem:
             gradient_norm=None if evaluation is None else evaluation.gradient_norm,
             accuracy={} if evaluation is None else evaluation.accuracy,
             weighted_accuracy={} if evaluation is None else evaluation.weighted_accuracy,
+            advice=None if evaluation is None else advice_on_bytes(model, self._objective, evaluation),
         )
 
+    @property
+    def preparation(self) -> Preparation:
+        return Preparation() if self.data is None else self.data.preparation
+
+    @property
+    def output_scalings(self) -> dict[int, Scaling]:
+        """By output, the scaling of its targets, unless it gives spreads too, which scale otherwise."""
+        scalings = self.preparation.target_scalings.items()
+        return {index: scaling for index, scaling in scalings if self._heads[index].loss not in GAUSSIANS}
+
     def read_inputs(self, rows: Data) -> tuple[Array, ...]:
-        """Return new inputs from a file or memory, with the columns, shape and scaling of this problem's."""
-        done = Preparation() if self.data is None else self.data.preparation
-        return read_new_inputs(DataOptions.parse({"data": rows, **self.text_format}), self.model, done)
+        """Return new inputs from a file or memory, prepared as this problem's were."""
+        options = DataOptions.parse({"data": rows, **self.text_format})
+        return read_new_inputs(options, self.model, self.preparation)
 
     def held_out(self, rows: Data) -> "Problem":
         """Return the same problem on other rows and targets, with this one's columns, scaling and classes.
 
         Its `files` include theirs. Of a file with splits, the validation split is read, or else the test one.
         """
-        done = Preparation() if self.data is None else self.data.preparation
+        done = self.preparation
         options = held_out_options(rows, self.text_format)
         data, network, files = chosen_data(self.path, self.model, options, self.seed, self.selected, done)
         path = files[0] if files else None
@@ -255,8 +269,9 @@ class Problem:
     def _expected_arrays(self) -> str:
         model = self.model
         arrays = [
-            f"{'x' if len(model.inputs) == 1 else x.name} of shape {shape_text(x.shape)}"
-            for x in model.inputs
+            f"{'x' if len(model.inputs) == 1 else x.name} {'as text ' if x.is_text else ''}of shape"
+            f" {shape_text(x.shape)}"
+            for x in wanted_of(model).inputs
         ]
         names = ["y"] if len(model.outputs) == 1 else [output.name for output in model.outputs]
         if self.network is None:

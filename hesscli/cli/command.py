@@ -89,6 +89,7 @@ class Command(WithExamples):
         outputs = {name: each for name, each in self.options.items() if isinstance(each, OutputFile)}
         inputs = [file for path in paths for file in model_files(path)]
         inputs += [*(files[name] for name in files.keys() - outputs), *given.get("target", ())]
+        inputs += given.get("sample_weight", ())
         taken: dict[Path, str] = {}
         for name in filter(given.get, outputs):
             path, kind = given[name], outputs[name].holds or result_of(str(self.name))

@@ -155,6 +155,7 @@ def _file_contents(path: Path) -> Model | containers.Saved | None:
 def _folder_contents(path: Path) -> containers.Saved:
     try:
         names = {entry.name for entry in path.iterdir()}
+        names.update(entry.relative_to(path).as_posix() for entry in path.glob("assets/**/*.txt"))
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}") from None
     other_formats.refuse_hugging_face(path, names)

@@ -168,6 +168,10 @@ class Builder:
         """Return an elementwise function whose derivative is zero, such as a comparison."""
         return self.apply(Fixed(function), *operands)
 
+    def fixed_channels(self, function: Callable[[Array], Array], x: Tensor, size: int) -> Tensor:
+        """Return such a function of all the channels: (size, positions..., N) from (C, positions..., N)."""
+        return self._emit(Fixed(function), [self.arranged(x)], (*x.shape[:-1], size))
+
     # Rearrangement
 
     def transpose(self, x: Tensor, order: Sequence[int]) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any
 
 from hesscli.api.problem import Setting
 from hesscli.network.layout import Layout
-from hesscli.report.document import Cell, Fact, Facts, Note, Section, named
+from hesscli.report.document import Cell, Fact, Facts, Listing, Note, Section, named
 from hesscli.report.formats import pick
 from hesscli.spelling import flag
 from hesscli.text import counted, duration, number
@@ -30,7 +30,10 @@ def subject(setting: Setting) -> str:
 def opening(setting: Setting, title: str = "Setting") -> Section:
     """Return the section that says what was differentiated."""
     rows = [*_model(setting), *named("Loss", _loss(setting)), *named("Data", _data(setting)), *_fit(setting)]
-    return Section(title, [Facts(rows)])
+    if setting.advice is None:
+        return Section(title, [Facts(rows)])
+    sentence, *command = setting.advice.split("\n  ")
+    return Section(title, [Facts(rows), Note(sentence, "warn"), Listing(command)])
 
 
 def setting_keys(setting: Setting) -> dict[str, Any]:
@@ -43,7 +46,7 @@ def setting_keys(setting: Setting) -> dict[str, Any]:
         "weight_decay": setting.weight_decay.rate,
         "excluded_from_weight_decay": setting.weight_decay.excluded,
         **pick(setting, "decay_note decay_penalty"),
-        **pick(setting, "loss weight_penalty gradient_norm accuracy weighted_accuracy notes"),
+        **pick(setting, "loss weight_penalty gradient_norm accuracy weighted_accuracy notes advice"),
     }
 
 

@@ -25,6 +25,7 @@ _ALPHA_SOURCES = {
     "stationary": "that which makes these weights a minimum; the evidence has no peak",
 }
 _METHODS = {"laplace": "Laplace", "gauss-newton": "Laplace (Gauss-Newton)", "ensemble": "Ensemble"}
+_OWN_UNITS = " These are in the targets' own units, with their scaling undone."
 _MAX_LINES = 60  # about a screen
 _MIN_FOR_A_BAND = 20  # rows: fewer make no curve
 
@@ -57,7 +58,7 @@ def json_keys(result: PosteriorResult) -> dict[str, Any]:
         "why_no_ensemble": result.why_no_ensemble,
         "laplace": result.laplace and _laplace_keys(result.laplace),
         "why_no_laplace": result.why_no_laplace,
-        "predictions": new and [pick(one, "method output mean weight_std std") for one in new],
+        "predictions": new and [pick(one, "method output mean weight_std std unscaled") for one in new],
         **pick(result, "cautions saved timings"),
     }
 
@@ -264,6 +265,8 @@ def _coverage_table(own: Predictions, result: PosteriorResult) -> Table:
     caption = f"The output's standard deviation on {where}, due to the weights."
     if any(bars.targets is not None for bars in own.error_bars):
         caption += " With the noise, 95% of Gaussian errors lie within 2 std."
+    if any(bars.unscaled for bars in own.error_bars):
+        caption += _OWN_UNITS
     return Table(("Method", "Median", "Largest", "With noise", "Within 2 std"), rows, caption)
 
 
@@ -283,6 +286,7 @@ def _prediction_tables(new: Predictions) -> list[Part]:
             for row, column in (divmod(line, width) for line in range(min(count * width, _MAX_LINES)))
         ]
         caption = f"Method: {_METHODS[bars.method]}. Std includes the noise of a regression."
+        caption += _OWN_UNITS if bars.unscaled else ""
         table = Table(("Row", "Output", "Prediction", "Std", "From weights"), rows, caption, (1,))
         rest = Note(f"{flag('json')} has all {count * width:,} values.", "muted")
         parts[:0] = [table, rest] if count * width > len(rows) else [table]

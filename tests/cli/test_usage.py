@@ -32,7 +32,7 @@ def test_the_version_is_the_packages():
 
 @pytest.mark.parametrize(
     ("typed", "offer"),
-    [("ex", "plain,exact"), ("exact m.h5 --sa", "plain,--save"), ("exact --save no/H.npy ", "file,")],
+    [("ex", "plain,exact"), ("exact m.h5 --sav", "plain,--save"), ("exact --save no/H.npy ", "file,")],
 )
 def test_shell_completion(typed, offer):
     shell = {

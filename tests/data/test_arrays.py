@@ -209,5 +209,5 @@ def test_rows_load_without_a_model():
 
 
 def test_arrays_that_are_not_used_are_named():
-    problem = load(stack(), data={"x": X, "y": Y, "sample_weight": Y})
-    assert problem.setting().notes == ("Arrays not used: sample_weight.",)
+    problem = load(stack(), data={"x": X, "y": Y, "sizes": Y})
+    assert problem.setting().notes == ("Arrays not used: sizes.",)

@@ -8,7 +8,7 @@ import pytest
 from hesscli.engine.evaluation import evaluate, predict
 from hesscli.engine.exact import exact_hessian
 from hesscli.engine.products import hessian_product
-from hesscli.loaders.keras.layers import KINDS
+from hesscli.loaders.keras.layers import KINDS, lookups
 from hesscli.loaders.keras.layers.activation import ALONG_LAST_AXIS
 from hesscli.loaders.model import read_model
 from hesscli.loaders.native import write_native
@@ -17,6 +17,8 @@ from hesscli.network.loss_choice import GAUSSIANS, NAMES, canonical_name
 from tests.layers.keras_fixtures import MEMBERS, fixture
 
 NEWEST = [name for name in MEMBERS if name.startswith("keras-3.16")]
+# The others take words, and have their cases in tests/data/test_lookups.py.
+NUMERIC_KINDS = {name: kind for name, kind in KINDS.items() if kind.lower.__module__ != lookups.__name__}
 
 
 def assert_close(found, expected, tolerance, what):
@@ -62,7 +64,7 @@ def _kinds_and_options():
 
 
 def test_every_kind_has_a_case():
-    assert KINDS.keys() - {kind for kind, _ in _kinds_and_options()} == set()
+    assert NUMERIC_KINDS.keys() - {kind for kind, _ in _kinds_and_options()} == set()
 
 
 def test_every_option_has_a_case_away_from_its_default():
@@ -79,7 +81,7 @@ def test_every_option_has_a_case_away_from_its_default():
     }
     untried = {
         option
-        for kind in KINDS.values()
+        for kind in NUMERIC_KINDS.values()
         for option, rule in kind.options.items()
         if (kind.lower, option) not in tried and not rule.expected.startswith("off")
     }

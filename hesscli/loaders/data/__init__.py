@@ -1,5 +1,6 @@
 """Rows from arrays, tables, a model's own file or a seed, checked against the model that will read them.
 
-`choice` picks the source, `sources` finds the rows in it, and `following` applies a packed model's record.
-`prepare` then fits them to the model, with `inputs` and `targets`, and scales them.
+`choice` picks the source, and `sources` finds the rows in it, with `named_arrays`, `tables` or `images`.
+`tokens` looks up any words, and `following` applies a packed model's record. `prepare` then fits the rows to
+the model, with `inputs`, `windows`, `targets`, `scaling` and `weighting`. `storage` packs them.
 """

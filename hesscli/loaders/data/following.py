@@ -1,7 +1,7 @@
-"""New rows for a packed model get its column order, classes, shape and scaling, or are refused."""
+"""New rows for a packed model are prepared as its own were, or are refused."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from math import prod
 
@@ -9,60 +9,77 @@ import numpy as np
 
 from hesscli.arrays import Array, Shape
 from hesscli.errors import InputError
-from hesscli.loaders.data.inputs import fit_inputs, squeezed
-from hesscli.loaders.data.options import THE_INPUT, DataOptions, split_list
+from hesscli.loaders.data.inputs import fitted, squeezed
+from hesscli.loaders.data.options import SCALERS, DataOptions
 from hesscli.loaders.data.records import FoundData, Preparation, Scaling
 from hesscli.loaders.data.rows import Rows, evenly_spaced, listed, quoted
-from hesscli.loaders.data.tables.table import DataTable, loose
-from hesscli.network.records import Model
+from hesscli.loaders.data.tables.table import loose
+from hesscli.loaders.data.windows import Windowing, fit_series
+from hesscli.network.records import Dataset, Model
 from hesscli.spelling import option
 
 # Two samples of one population agree in root mean square well within this factor.
 _ALIKE = 2.0
-_MAX_WIDTH = 1 << 20  # past any real table, so that a damaged record costs nothing
 
 
 def following(
     packed: Preparation,
-    packed_rows: Callable[[], list[Array]] | None,
+    packed_rows: Callable[[], Dataset] | None,
     found: FoundData,
     model: Model,
     options: DataOptions,
-) -> tuple[FoundData, DataOptions, Mapping[int, Scaling]]:
-    """Return the data and options as the record amends them, and the scalings to apply, by input.
+) -> tuple[FoundData, DataOptions, Preparation]:
+    """Return the data and options as the record amends them, and a record of the scalings still to apply.
 
-    `packed_rows` gives a sample of each input's stored rows. Without it, the new ones are taken to be raw.
+    `packed_rows` gives a sample of the stored rows. Without it, the new ones are taken to be raw.
     """
-    found = in_recorded_order(found, packed)
-    classes = _classes(packed, found, model, options)
-    options = replace(options, classes=classes, reshape=options.reshape or recorded_shape(found, packed))
-    scalings = {} if found.preparation.scalings or options.scale else packed.scalings
-    if options.standardize and any(scaling.factor is not None for scaling in scalings.values()):
-        scalings = {}
-    if scalings and packed_rows and _is_scaled_already(found, packed, packed_rows, model, options):
-        scalings, note = {}, "The inputs are used as they are: by their size, they have been scaled already."
-        found = replace(found, notes=(*found.notes, note))
-    if scalings:
-        options = replace(options, standardize=None)  # it means the training rows' statistics
-        found = replace(found, notes=(*found.notes, "The inputs are scaled as the packed rows were."))
-    return replace(found, preparation=_inherited(found, packed, options)), options, scalings
+    found, notes = in_recorded_order(found, packed), []
+    options = replace(
+        options,
+        classes=_classes(packed, found, model, options),
+        reshape=options.reshape or recorded_shape(found, packed),
+        window=options.window or recorded_window(found, model, packed),
+    )
+    if not found.preparation.class_weights:
+        options = replace(options, class_weight=options.class_weight or packed.class_weights)
+    if (packed.weight_columns or packed.weight_arrays) and not (found.weights or options.sample_weight):
+        notes.append("The packed rows had sample weights, and these have none.")
+    scaler = _scaler(packed)
+    follows = scaler and not (found.preparation.scalings or options.scale)
+    follows = follows and set(options.given(*SCALERS)) <= {scaler}
+    if follows and packed_rows and _is_scaled_already(found, packed, packed_rows, model, options):
+        follows = False
+        notes.append("The inputs are used as they are: by their size, they have been scaled already.")
+    if follows:
+        options = _without_scaling(options, found.preparation, packed)
+        notes.append("The inputs are scaled as the packed rows were.")
+    found = replace(found, notes=(*found.notes, *notes), preparation=_inherited(found, packed, options))
+    return found, options, packed if follows else Preparation()
 
 
-def with_recorded_columns(table: DataTable, done: Preparation, options: DataOptions, fix: str) -> DataOptions:
-    """Return the options, with the recorded features and target by default. `fix` ends a refusal."""
-    if options.features or not done.features:
-        return replace(options, target=options.target or done.target)
-    taken = {*table.select(options.target, "target"), *table.select(options.drop, "drop")}
-    targets = [] if done.target == (THE_INPUT,) else split_list(done.target, (*done.columns, *table.names))
-    places = _by_name(table, done, targets, fix) or _by_position(table, done, targets, taken, fix)
-    if clashes := taken.intersection(places[name] for name in done.features):
-        raise InputError(
-            f"column {table.label(min(clashes))} of {table.path} is an input of the model; {fix}"
-        )
-    words = {name: table.word(column) for name, column in places.items()}
-    target = [words.get(part) or ",".join(words.get(y, y) for y in part.split(",")) for part in done.target]
-    features = tuple(words[name] for name in done.features)
-    return replace(options, features=features, target=options.target or tuple(target), drop=())
+def recorded_window(found: FoundData, model: Model, done: Preparation) -> int | None:
+    """Return the length of the windows to cut from these rows; None if they need none, or are windows."""
+    if done.window is None or found.preparation.window:
+        return None
+    steps = (Windowing.of(x, done.window).step.shape for x in model.inputs)
+    return done.window if all(map(fitted, found.inputs, steps)) else None
+
+
+def _scaler(packed: Preparation) -> str | None:
+    """Return the option that made the packed scaling. Where it was not recorded, the scaling shows it."""
+    if packed.scaler or not packed.scalings:
+        return packed.scaler
+    has_factor = any(scaling.factor is not None for scaling in packed.scalings.values())
+    return "scale" if has_factor else "standardize"
+
+
+def _without_scaling(options: DataOptions, own: Preparation, packed: Preparation) -> DataOptions:
+    """Return the options without those that ask again for the packed scaling."""
+    differs = ["scale_target"] if not packed.target_scalings else []
+    if list(map(loose, own.scaled_columns)) != list(map(loose, packed.scaled_columns)):
+        differs.append("scale_columns")
+    options.refuse(*differs, to="rows that get the packed scaling, which was made otherwise")
+    return replace(options, standardize=False, min_max=False, scale_columns=(), scale_target=False)
 
 
 def in_recorded_order(found: FoundData, done: Preparation) -> FoundData:
@@ -70,7 +87,7 @@ def in_recorded_order(found: FoundData, done: Preparation) -> FoundData:
     own, origin = found.preparation, found.inputs[0].origin
     if own.scalings and done.scalings and not _same_scalings(own.scalings, done.scalings):
         raise InputError(f"{origin} was packed with another scaling than the model's; give the original rows")
-    if not (_are_names(own.features) and _are_names(done.features)):
+    if not (are_names(own.features) and are_names(done.features)):
         return found
     places = positions_of(done.features, own.features)
     if places == list(range(len(own.features))):
@@ -85,7 +102,7 @@ def in_recorded_order(found: FoundData, done: Preparation) -> FoundData:
         return found
     rows, *others = found.inputs
     if None in places:
-        raise _lacking_columns(origin, done.features, own.features, "rename them, or give a bare array")
+        raise lacking_columns(origin, done.features, own.features, "rename them, or give a bare array")
     if others or own.scalings or rows.shape != (len(own.features),):
         raise InputError(f"{origin} was packed with its columns in another order; give the original rows")
     ordered = replace(rows, values=rows.values.take(np.array(places), axis=1))
@@ -108,68 +125,17 @@ def positions_of(wanted: Sequence[str], names: Sequence[str]) -> list[int | None
     return [exact[name] if name in exact else reworded.get(loose(name)) for name in wanted]
 
 
-def _are_names(columns: Sequence[str]) -> bool:
+def are_names(columns: Sequence[str]) -> bool:
     """Return False for the positions from 1, by which columns without a header are called."""
     return not all(name.isdecimal() and name != "0" for name in columns)
 
 
-def _lacking_columns(where: object, wanted: Sequence[str], names: Sequence[str], fix: str) -> InputError:
+def lacking_columns(where: object, wanted: Sequence[str], names: Sequence[str], fix: str) -> InputError:
     absent = [name for name, place in zip(wanted, positions_of(wanted, names), strict=True) if place is None]
     return InputError(
         f"{where} lacks columns that the model was given: {listed(absent)}"
         f" (it has {listed(map(quoted, names))}); {fix}"
     )
-
-
-def _by_name(table: DataTable, done: Preparation, targets: Sequence[str], fix: str) -> dict[str, int]:
-    """Return the recorded names' columns, or none if either table has no names."""
-    names, wanted = list(map(table.word, table.columns)), [*done.features, *targets]
-    were_named = _are_names(done.columns or done.features)
-    if not table.headed or (_are_names(names) and not were_named):
-        return {}
-    found = zip(wanted, positions_of(wanted, names), strict=True)
-    places = {name: column for name, column in found if column is not None}
-    if places.keys() >= set(done.features):
-        return places
-    if were_named:
-        raise _lacking_columns(table.path, done.features, names, fix)
-    return {}
-
-
-def _by_position(
-    table: DataTable, done: Preparation, targets: Sequence[str], taken: Collection[int], fix: str
-) -> dict[str, int]:
-    """Return the recorded names' columns, if the width fits one form of the earlier table's layout."""
-    inputs, used = set(done.features), {*done.features, *targets}
-    earlier = list(done.columns or _implied_columns([*done.features, *targets], len(inputs)))
-    in_file_order = [name for name in earlier if name in inputs]
-    # The inputs alone could be in the earlier table's order or in the model's, where those differ.
-    two_orders = in_file_order != list(done.features) and (len(earlier) > len(inputs) or _are_names(earlier))
-    every = table.columns
-    free = [c for c in every if c not in taken and not table.is_index(c) and not table.is_id(c)]
-    layouts = [
-        earlier,
-        [name for name in earlier if name not in targets],
-        [name for name in earlier if name in used],
-    ]
-    matches = [dict(zip(layout, every, strict=True)) for layout in layouts if len(layout) == len(every)]
-    matches = [places for places in matches if {places.get(name) for name in inputs} <= set(free)]
-    if len(free) == len(inputs):
-        matches.append(dict(zip(in_file_order, free, strict=True)))
-    if len({tuple(places[name] for name in done.features) for places in matches}) != 1 or (
-        two_orders and len(every) == len(inputs)
-    ):
-        raise InputError(
-            f"the {len(every)} columns of {table.path} cannot be matched by name, and their positions do not"
-            f" show which are the model's inputs ({listed(done.features)}); {fix}"
-        )
-    return matches[0]
-
-
-def _implied_columns(used: Sequence[str], inputs: int) -> Sequence[str]:
-    """Return a table's layout from the `used` columns alone, which show it only if they are positions."""
-    last = 0 if _are_names(used) else max(map(int, used))
-    return [str(place + 1) for place in range(last)] if 0 < last < _MAX_WIDTH else used[:inputs]
 
 
 def _same_scalings(first: Mapping[int, Scaling], second: Mapping[int, Scaling]) -> bool:
@@ -203,15 +169,16 @@ def _inherited(found: FoundData, packed: Preparation, options: DataOptions) -> P
     own = found.preparation
     if not own.features:
         own = replace(own, features=packed.features, columns=packed.columns)
+        own = replace(own, categories=packed.categories, drops_first=packed.drops_first)
     if not (own.target or options.target):
         own = replace(own, target=packed.target)
-    return own
+    return replace(own, window=own.window or packed.window, image_shape=own.image_shape or packed.image_shape)
 
 
 def _is_scaled_already(
     found: FoundData,
     packed: Preparation,
-    packed_rows: Callable[[], list[Array]],
+    packed_rows: Callable[[], Dataset],
     model: Model,
     options: DataOptions,
 ) -> bool:
@@ -220,25 +187,31 @@ def _is_scaled_already(
     Arrays may have been saved before the scaling or after it, and columns without names may have moved.
     """
     same_source = found.from_table and bool(packed.features)
-    named_alike = _are_names(found.preparation.features) == _are_names(packed.features)
-    if options.standardize or (same_source and (options.features or named_alike)):
+    named_alike = are_names(found.preparation.features) == are_names(packed.features)
+    is_known_raw = found.preparation.image_shape or (same_source and (options.features or named_alike))
+    if options.needs_statistics or is_known_raw:
         return False
-    samples, inputs = packed_rows(), fit_inputs(found, model.inputs, options.reshape)
+    stored, series = packed_rows(), fit_series(found, model.inputs, options.window, options.reshape)
+    compared = [(series[i].windows, stored.inputs[i], scaling) for i, scaling in packed.scalings.items()]
+    for index, scaling in packed.target_scalings.items():
+        new, old = found.targets[index], stored.targets[index]
+        if new and old is not None and new.names is None and (new := fitted(new, old.shape[1:])):
+            compared.append((new, old, scaling))
     verdicts = set()
-    for index, scaling in packed.scalings.items():
-        rows = inputs[index]
+    for rows, sample, scaling in compared:
         changed = (scaling.offset != 0) | (scaling.divisor != 1)
         if not changed.any():
             continue
         given = evenly_spaced(rows.values).astype(np.float64)
         scaled = scaling.applied(Rows(given.copy(), rows.origin)).values
-        expected, as_given, once_scaled = (_rms(x, changed) for x in (samples[index], given, scaled))
+        expected, as_given, once_scaled = (_rms(x, changed) for x in (sample, given, scaled))
         fits, fits_as_given = (expected / _ALIKE <= x <= expected * _ALIKE for x in (once_scaled, as_given))
         is_raw = (same_source and once_scaled <= expected * _ALIKE) or (fits and not fits_as_given)
         verdicts.add("raw" if is_raw else "scaled" if fits_as_given and not fits else "unknown")
         if verdicts == {"raw"} or (verdicts == {"scaled"} and not found.from_table):
             continue
-        fix = option("standardize", True) if scaling.factor is None else option("scale", str(scaling.factor))
+        scaler = _scaler(packed) or "scale"
+        fix = option(scaler, str(scaling.factor) if scaler == "scale" else True)
         raise InputError(
             f"cannot tell whether {rows.origin} needs the packed scaling: its root mean square is"
             f" {as_given:.3g}, or {once_scaled:.3g} once scaled, and the packed rows' is {expected:.3g};"

@@ -28,7 +28,7 @@ def fit_inputs(found: FoundData, declared: Sequence[Input], reshape: Shape) -> l
     ):
         shapes = listed(shape_text(rows.shape, len(rows.values)) for rows in found.inputs)
         raise InputError(f"{_reshape_option(reshape)} does not apply to inputs of shape {shapes}")
-    first, *others = (rows for rows in (*found.inputs, *found.targets) if rows is not None)
+    first, *others = (rows for rows in (*found.inputs, *found.targets, *found.weights.values()) if rows)
     for rows in others:
         if len(rows.values) != len(first.values):
             raise InputError(

@@ -1,7 +1,8 @@
 """The options that say which data to read, and how to prepare them."""
 
+import os
 from collections.abc import Mapping
-from math import isfinite
+from math import inf, isfinite
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, TypedDict
 
@@ -13,10 +14,14 @@ from hesscli.loaders.data.rows import MemoryArray, number_in
 from hesscli.options import Choice, Count, FileOrValue, Name, Names, Option, Switch, Words
 from hesscli.spelling import option
 
-Data = str | Path | ArrayLike | tuple[ArrayLike, ArrayLike] | Mapping[str, ArrayLike]
+Data = str | Path | ArrayLike | tuple[Any, Any] | tuple[Any, Any, Any] | Mapping[str, ArrayLike]
 
 THE_INPUT = "input"  # the target of an autoencoder
+SAMPLE_WEIGHT = "sample_weight"  # an array or column of this name is used unasked
+NO_WEIGHTS = "none"
+BALANCED = "balanced"
 TABLE_FORMAT = ("header", "decimal", "encoding", "sheet")
+SCALERS = ("standardize", "min_max", "scale")
 
 
 class ScaleFactor(NamedTuple):
@@ -61,13 +66,36 @@ class _Classes(Names):
         return tuple(split_list(words) if len(words) == 1 else words)
 
 
-def _file_or_arrays(data: Any) -> Path | dict[str, MemoryArray]:
-    if isinstance(data, Path):
-        return data
+class _SampleWeights(Names):
+    def checked(self, value: Any) -> tuple[str, ...] | dict[str, MemoryArray]:
+        """Return the names of columns, arrays or a file; or from Python the weights themselves."""
+        parts = value if isinstance(value, list | tuple) else [value]
+        if hasattr(value, "__len__") and not all(isinstance(part, str | os.PathLike) for part in parts):
+            return _in_memory({SAMPLE_WEIGHT: value})
+        return super().checked(value)
+
+
+class _ClassWeights(Names):
+    def checked(self, value: Any) -> str | tuple[float, ...] | dict[str, float]:
+        """Return "balanced", the weights in the order of the labels, or those of some labels or classes."""
+        words = split_list(super().checked(value.values() if isinstance(value, Mapping) else value))
+        if words == [BALANCED]:
+            return BALANCED
+        weights = tuple(x for x in map(number_in, words) if x is not None and 0 <= x < inf)
+        if len(weights) < len(words):
+            raise self.refusal(f"numbers that are not negative, such as 1,5,2, or {BALANCED}", value)
+        return dict(zip(map(str, value), weights, strict=False)) if isinstance(value, Mapping) else weights
+
+
+def _in_memory(data: Any) -> dict[str, MemoryArray]:
     if isinstance(data, tuple):
-        if len(data) != 2:
-            raise InputError("data in memory must be (x, y), x alone, or a mapping from names to arrays")
-        data = {"x": data[0]} if data[1] is None else {"x": data[0], "y": data[1]}
+        if len(data) not in (2, 3):
+            raise InputError(
+                "data in memory must be (x, y), (x, y, sample_weight), x alone, or a mapping from names to"
+                " arrays"
+            )
+        parts = zip(("x", "y", SAMPLE_WEIGHT), data, strict=False)
+        data = {name: part for name, part in parts if part is not None}
     arrays = data if isinstance(data, Mapping) else {"x": data}
     return {str(name): MemoryArray(arrays, name) for name in arrays}
 
@@ -78,18 +106,40 @@ class SourceKeywords(TypedDict, total=False):
 
     data: Annotated[
         Data | None,
-        FileOrValue("Rows: CSV, TSV, Parquet, xlsx, .npz, .npy or HDF5.", then=_file_or_arrays),
+        FileOrValue(
+            "Rows: CSV, TSV, Parquet, xlsx, .npz, .npy, HDF5, or a folder of images.",
+            then=lambda data: data if isinstance(data, Path) else _in_memory(data),
+        ),
     ]
     target: Annotated[
         Words | Path | None,
         Names("The targets: columns, an array's name, a file, or `input` for an autoencoder.", "COLUMN|FILE"),
     ]
     synthetic: Annotated[int | None, Count("Use N made-up rows instead of data.", "N")]
-    reshape: Annotated[Words | None, _Sizes("The shape of a flat row in the file, such as 3,32,32.", "SIZES")]
+    reshape: Annotated[
+        Words | None, _Sizes("The shape of a flat row in the file, or of an image, such as 3,32,32.", "SIZES")
+    ]
     classes: Annotated[
         Words | Mapping[str, Words] | None,
         _Classes("The classes in the model's order.", "A,B,...", default={}, by_default="sorted"),
     ]
+    sample_weight: Annotated[
+        Words | Path | ArrayLike | Mapping[str, ArrayLike] | None,
+        _SampleWeights(
+            f"Each row's or step's weight in the loss: columns, an array's name, a file, or `{NO_WEIGHTS}`.",
+            "COLUMN|ARRAY",
+            by_default=f"any named {SAMPLE_WEIGHT}",
+        ),
+    ]
+    class_weight: Annotated[
+        str | ArrayLike | Mapping[Any, float] | None,
+        _ClassWeights("Each class's weight in the loss, in the order of the labels.", f"1,5,2|{BALANCED}"),
+    ]
+    one_hot: Annotated[
+        Words | None, Names("Columns of categories, to encode as pandas.get_dummies does.", "COLUMNS")
+    ]
+    window: Annotated[int | None, Count("Take the N rows before each target's row as its input.", "N")]
+    scale_target: Annotated[bool, Switch("Scale the targets in the same way as the inputs.", default=False)]
 
 
 @under("Data")
@@ -99,7 +149,11 @@ class RowKeywords(TypedDict, total=False):
     split: Annotated[str | None, Name("Use the arrays x_NAME and y_NAME, such as train.", "NAME")]
     rows: Annotated[int | None, Count("Use a seeded subsample of N rows.", "N")]
     standardize: Annotated[bool, Switch("Bring each input column to mean 0 and deviation 1.", default=False)]
+    min_max: Annotated[bool, Switch("Bring each input column to the range from 0 to 1.", default=False)]
     scale: Annotated[float | str | None, _Factor("Multiply the inputs by this, such as 1/255.", "FACTOR")]
+    scale_columns: Annotated[
+        Words | None, Names("The columns that are scaled.", "COLUMNS", by_default="all but the one-hot ones")
+    ]
 
 
 @under("Tables")
@@ -125,6 +179,10 @@ class DataKeywords(SourceKeywords, RowKeywords, TableKeywords): ...
 
 
 class DataOptions(ParsedOptions, of=DataKeywords):
+    @property
+    def needs_statistics(self) -> bool:
+        return self.standardize or self.min_max
+
     def refuse(self, *names: str, to: str) -> None:
         """Raise if one of these options is given, since it would have no effect."""
         if names and (given := self.given(*names)):

@@ -1,27 +1,35 @@
-"""Data as found and as prepared, with a record that lets new rows be prepared alike.
+"""What a source is asked for, and data as found and as prepared, with a record of how to prepare new rows."""
 
-A model's file keeps its rows in the group /data, and that record beneath /data/preparation.
-"""
-
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-import h5py
 import numpy as np
 
-from hesscli.arrays import Array, Indices, Shape
+from hesscli.arrays import Array, Shape
 from hesscli.errors import InputError
-from hesscli.loaders.archives import container_of
+from hesscli.loaders import limits
 from hesscli.loaders.data.options import ScaleFactor
 from hesscli.loaders.data.rows import Rows, shape_text
-from hesscli.loaders.hdf5 import arrays_in, open_hdf5, read_array
-from hesscli.network.records import Dataset, DataSource, Model
+from hesscli.network.records import Dataset, DataSource, Input
 
-GROUP = "data"
-_RECORD = "preparation/"
-_NAME_LISTS = ("features", "target", "columns", "input_arrays", "target_arrays")  # fields of `Preparation`
+
+@dataclass(frozen=True)
+class WantedInput(Input):
+    """An input as a source holds it. With a window, its shape is that of one step."""
+
+    is_text: bool = False
+    channels_first: bool = False  # how to read an image's shape where either way would do
+
+
+class WantedRows(NamedTuple):
+    """What to find in one source."""
+
+    inputs: Sequence[WantedInput]
+    targets: Sequence[str] = ()  # the outputs whose targets it should hold
+    weights: Sequence[str] = ()  # those whose sample weights it may hold
+    by_step: bool = False  # whether the inputs' shapes are those of one step of a window
 
 
 class Scaling(NamedTuple):
@@ -39,11 +47,11 @@ class Scaling(NamedTuple):
             return None
         return ScaleFactor(1, float(divisors[0]) if len(divisors) else 1)
 
-    def sparing(self, vocabulary: Indices | None) -> "Scaling":
-        """Return the same, except on the entries that are token ids."""
-        if vocabulary is None:
+    def sparing(self, entries: Array | None) -> "Scaling":
+        """Return the same, except on the entries of a row where this mask is set."""
+        if entries is None:
             return self
-        return Scaling(np.where(vocabulary, 0.0, self.offset), np.where(vocabulary, 1.0, self.divisor))
+        return Scaling(np.where(entries, 0.0, self.offset), np.where(entries, 1.0, self.divisor))
 
     def applied(self, rows: Rows) -> Rows:
         """Return the rows scaled, in place if they are float64 and ours. The caller's arrive read-only."""
@@ -53,7 +61,9 @@ class Scaling(NamedTuple):
                 f"{rows.origin} has shape {shape_text(rows.shape, len(x))}, and the rows that were"
                 f" scaled have {shape_text(self.offset.shape)}"
             )
-        scaled = x if x.dtype == np.float64 and x.flags.writeable else np.empty(x.shape)
+        in_place = x.dtype == np.float64 and x.flags.writeable
+        limits.check_fits_in_memory(f"{rows.origin}, once scaled,", 0 if in_place else 8 * x.size)
+        scaled = x if in_place else np.empty(x.shape)
         with np.errstate(all="ignore"):
             np.subtract(x, self.offset, out=scaled, dtype=np.float64)
             scaled /= self.divisor
@@ -71,6 +81,17 @@ class Preparation:
     columns: tuple[str, ...] = ()  # all of the table's, in its own order
     input_arrays: tuple[str, ...] = ()  # the names that the user chose among arrays
     target_arrays: tuple[str, ...] = ()
+    weight_arrays: tuple[str, ...] = ()
+    weight_columns: tuple[str, ...] = ()  # listed as `target` is
+    class_weights: tuple[float, ...] = ()  # by label; the rows' sample weights include them
+    categories: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # of each one-hot column, in turn
+    drops_first: bool = False  # whether each one's first category has no column
+    scaler: str | None = None  # the option that made the scalings
+    scaled_columns: tuple[str, ...] = ()  # if the user chose some
+    target_scalings: Mapping[int, Scaling] = field(default_factory=dict)  # by output
+    window: int | None = None
+    image_shape: Shape = ()  # that the images of a folder were brought to
+    vocabularies: tuple[str, ...] = ()  # a digest of each vocabulary whose words have been replaced by ids
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,68 +106,12 @@ class FoundData:
     training_inputs: tuple[Rows, ...] = ()  # of the training split, where another was chosen
     files: tuple[Path, ...] = ()
     from_table: bool = False
+    weights: Mapping[int, Rows] = field(default_factory=dict)  # sample weights, by output
+    training_targets: Mapping[int, Rows] = field(default_factory=dict)  # by output, for statistics too
+    unscaled: Mapping[int, Array] = field(default_factory=dict)  # by input, a mask of a row's entries
+    is_sampled: bool = False  # whether the source has taken the subsample, to save reading the rest
 
 
 @dataclass(frozen=True)
 class PreparedData(Dataset):
     preparation: Preparation = field(default_factory=Preparation)
-
-
-def write_data(file: h5py.File, model: Model, data: Dataset) -> None:
-    group = file.create_group(GROUP)
-    ends = [x.name for x in model.inputs] + [y.name for y in model.outputs]
-    for end, array in zip(["x", "y"] if len(ends) == 2 else ends, (*data.inputs, *data.targets), strict=True):
-        if array is not None:
-            group[end] = array
-    done = data.preparation if isinstance(data, PreparedData) else Preparation()
-    texts = {"notes": data.notes} | {name: getattr(done, name) for name in _NAME_LISTS}
-    texts |= {f"classes/{index}": names for index, names in done.classes.items()}
-    for name, words in texts.items():
-        if words:  # HDF5's strings end at a NUL, and a file's name need not be UTF-8
-            storable = [word.replace("\0", " ").encode(errors="replace") for word in words]
-            group[_RECORD + name] = np.array(storable, h5py.string_dtype())
-    if done.reshape:
-        group[f"{_RECORD}reshape"] = done.reshape
-    for index, scaling in done.scalings.items():
-        group[f"{_RECORD}scaling/{index}"] = np.stack([scaling.offset, scaling.divisor])
-
-
-def stored_arrays(file: h5py.File) -> tuple[dict[str, h5py.Dataset], dict[str, h5py.Dataset]]:
-    """Return the rows under /data, and the arrays that record their preparation, all unread."""
-    group = file.get(GROUP)
-    arrays = arrays_in(group) if isinstance(group, h5py.Group) else {}
-    rows = {name: array for name, array in arrays.items() if not name.startswith(_RECORD)}
-    return rows, {name.removeprefix(_RECORD): array for name, array in arrays.items() if name not in rows}
-
-
-def stored_preparation(path: Path | None, model: Model) -> Preparation | None:
-    """Return how the rows in a model's own file were prepared; None if it holds no rows."""
-    # Keras keeps each layer's weights in a group of the layer's name, which may be this one.
-    is_layer = model.origin.startswith("Keras") and any(layer.name == GROUP for layer in model.layers)
-    if path is None or is_layer or not path.is_file() or container_of(path) != "hdf5":
-        return None
-    with open_hdf5(path) as file:
-        rows, record = stored_arrays(file)
-        return read_preparation(record, len(model.inputs), len(model.outputs))[0] if rows else None
-
-
-def read_preparation(
-    record: Mapping[str, h5py.Dataset], inputs: int, outputs: int
-) -> tuple[Preparation, tuple[str, ...]]:
-    """Return the preparation and its notes, for a model with so many inputs and outputs."""
-
-    def words(name: str) -> tuple[str, ...]:
-        return tuple(map(str, read_array(record[name]).ravel().tolist())) if name in record else ()
-
-    reshape = tuple(int(size) for size in words("reshape") if size.isdecimal())
-    classes = {index: names for index in range(outputs) if (names := words(f"classes/{index}"))}
-    scalings = {i: _scaling(record[f"scaling/{i}"]) for i in range(inputs) if f"scaling/{i}" in record}
-    lists = {name: words(name) for name in _NAME_LISTS}
-    return Preparation(reshape=reshape, classes=classes, scalings=scalings, **lists), words("notes")
-
-
-def _scaling(stored: h5py.Dataset) -> Scaling:
-    pair = read_array(stored)
-    if pair.dtype.kind != "f" or pair.shape[:1] != (2,):
-        raise InputError(f"{stored.name} is not an offset and a divisor")
-    return Scaling(np.asarray(pair[0]), np.asarray(pair[1]))

@@ -9,6 +9,7 @@ import numpy as np
 
 from hesscli.arrays import Array, Indices, Shape
 from hesscli.errors import InputError
+from hesscli.spelling import flag
 
 # Whatever looks at every value works in blocks, so that its memory does not grow with the rows.
 BLOCK_VALUES = 1 << 16
@@ -23,16 +24,23 @@ class Rows:
     origin: str  # such as "'y' in data.npz"
     names: tuple[str, ...] | None = None  # for text, of which `values` then holds the positions here
     locate: Callable[[int, int], str] | None = None  # words for (row, flat position in the row)
+    names_are_classes: bool = False  # as folders' names are, even where one looks like a number or a gap
 
     @classmethod
-    def of(cls, array: Array, origin: str) -> "Rows":
+    def of(cls, array: Array, origin: str, verbatim: bool = False) -> "Rows":
+        """Return an array's rows. Its text is trimmed and read as numbers if it can be, unless `verbatim`."""
         if array.ndim == 0 or array.size == 0:
             raise InputError(f"{origin} holds no rows: its shape is {array.shape}")
-        if array.dtype.kind != "U":
+        if array.dtype.kind not in "UO":
             return cls(array, origin)
-        words = np.unique(np.concatenate([np.unique(array[block]) for block in blocks(array)]))
-        codes = mapped(array, lambda part: np.searchsorted(words, part), np.min_scalar_type(len(words)))
-        return cls(codes, origin).spelling([word.strip() for word in words.tolist()])
+        codes: dict[str, int] = {}
+
+        def encoded(part: Array) -> Array:
+            found = [codes.setdefault(word, len(codes)) for word in part.ravel().tolist()]
+            return np.reshape(found, part.shape)
+
+        rows = cls(mapped(array, encoded, np.int32), origin)
+        return replace(rows, names=tuple(codes)) if verbatim else rows.spelling([w.strip() for w in codes])
 
     @property
     def shape(self) -> Shape:
@@ -107,8 +115,9 @@ class MemoryArray(NamedTuple):
         if np.ma.is_masked(value):
             raise InputError(f"{where} has masked values; fill them in or remove their rows")
         if array.dtype.kind in "OST":  # how pandas and Python hold text
-            array = np.array(array.tolist(), dtype=object).astype(str)
-        if array.dtype.kind not in "biufU":
+            words = (x.decode(errors="replace") if isinstance(x, bytes) else str(x) for x in array.flat)
+            array = np.fromiter(words, object, array.size).reshape(array.shape)
+        if array.dtype.kind not in "biufUO":
             raise InputError(f"{where} holds {array.dtype}, not real numbers")
         view = array.view()
         view.flags.writeable = False
@@ -123,6 +132,16 @@ def blocks(array: Array) -> Iterator[slice]:
 def evenly_spaced(array: Array) -> Array:
     """Return a sample of the rows, of about a million values at most."""
     return array[:: 1 + array.size // (16 * BLOCK_VALUES)]
+
+
+def subsample(total: int, wanted: int | None, seed: int) -> tuple[slice | Indices, list[str]]:
+    """Return which of `total` rows are used, in their own order, and a note on the choice."""
+    if wanted is None:
+        return slice(total), []
+    if wanted >= total:
+        return slice(total), [f"{flag('rows', wanted)} leaves all {total:,} rows."]
+    chosen = np.sort(np.random.default_rng(seed).choice(total, wanted, replace=False, shuffle=False))
+    return chosen, [f"A random subsample of {wanted:,} of the {total:,} rows is used, from seed {seed}."]
 
 
 def mapped(array: Array, function: Callable[[Array], Array], dtype: np.dtype | type) -> Array:

@@ -8,9 +8,10 @@ import numpy as np
 from hesscli.arrays import Array
 from hesscli.errors import InputError
 from hesscli.loaders import limits
-from hesscli.loaders.data.records import PreparedData
+from hesscli.loaders.data.records import Preparation, PreparedData
 from hesscli.loaders.data.rows import Rows
 from hesscli.loaders.data.targets import Head, require_suited
+from hesscli.loaders.data.tokens import vocabulary_digests
 from hesscli.loaders.lowering import lower
 from hesscli.network.graph import Network, NetworkInput
 from hesscli.network.loss_choice import CATEGORICAL_HINGE, CLASSIFYING, OF_CLASSES
@@ -39,7 +40,8 @@ def synthetic_data(
         if None in declared.shape
     ]
     targets = tuple(_targets(rng, count, head) for head in heads)
-    return PreparedData(inputs, targets, "synthetic", tuple(notes)), network
+    done = Preparation(vocabularies=vocabulary_digests(model))
+    return PreparedData(inputs, targets, "synthetic", tuple(notes), done), network
 
 
 def _lowered_at_some_size(model: Model, selected: Collection[str] | None) -> Network:

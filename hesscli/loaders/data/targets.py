@@ -248,12 +248,13 @@ def _sorted_names(rows: Rows, count: int) -> tuple[str, ...]:
     """Return the class names in the order of scikit-learn's LabelEncoder and of pandas's get_dummies."""
     assert rows.names is not None
     list_all = f"list them all, in order, with {option('classes')}"
-    present = np.array([name.lower() not in MISSING for name in rows.names])
-    rows.require(lambda codes: present[codes], f"a missing value; if that is a class, {list_all}")
+    if not rows.names_are_classes:
+        present = np.array([name.lower() not in MISSING for name in rows.names])
+        rows.require(lambda codes: present[codes], f"a missing value; if that is a class, {list_all}")
+        numeric = np.array([number_in(name) is not None for name in rows.names])
+        if numeric.any():
+            rows.require(lambda codes: numeric[codes], f"among numbers; if these are class names, {list_all}")
     names = tuple(sorted(set(rows.names)))
-    numeric = np.array([number_in(name) is not None for name in rows.names])
-    if numeric.any():
-        rows.require(lambda codes: numeric[codes], f"among numbers; if these are class names, {list_all}")
     if len(names) != count:
         advice = list_all if len(names) < count else _rarest(rows)
         raise InputError(
@@ -266,6 +267,8 @@ def _sorted_names(rows: Rows, count: int) -> tuple[str, ...]:
 def _rarest(rows: Rows) -> str:
     """Return advice that names the rarest class, since one name too many is most often a misspelling."""
     assert rows.names is not None
+    if rows.names_are_classes:
+        return "keep one subfolder for each class"
     code = np.bincount(rows.values.ravel()).argmin()
     row, position = rows.find(lambda codes: codes == code) or (0, 0)
     rarest = f"{quoted(rows.names[code])} at {rows.place(row, position)}"

@@ -1,7 +1,7 @@
 """What each of Keras's containers holds, taken out as plain values."""
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
 from itertools import count, takewhile
 from pathlib import Path
@@ -16,6 +16,7 @@ from hesscli.loaders import limits
 from hesscli.loaders.archives import from_bfloat16
 from hesscli.loaders.hdf5 import arrays_in, open_hdf5, read_array, read_attribute
 from hesscli.loaders.json_values import parse_json, read_json, typed
+from hesscli.loaders.keras.assets import read_assets
 from hesscli.loaders.keras.serialized import flatten
 from hesscli.loaders.keras.writer import JAX_OR_TORCH, KERAS_1_ADVICE
 from hesscli.loaders.naming import is_storable
@@ -37,6 +38,7 @@ class Saved(NamedTuple):
     compiled: Any = None
     version: Any = None
     backend: Any = None
+    assets: Mapping[str, bytes] = {}  # the vocabulary files, by the path of their layers
 
 
 def from_hdf5(file: h5py.File) -> Saved | None:
@@ -86,7 +88,7 @@ def from_archive(
     with open_weights(f"{folder}model.weights.h5") as file:
         arrays, backend = _walked_arrays(file), _backend_of_optimizer(file)
     compiled, version = config.get("compile_config"), metadata.get("keras_version")
-    return Saved(".keras", arrays, None, config, compiled, version, backend)
+    return Saved(".keras", arrays, None, config, compiled, version, backend, read_assets(names, folder, read))
 
 
 def shards_of(index: Path) -> list[Path]:
@@ -128,6 +130,7 @@ def with_architecture(saved: Saved, architecture: Saved) -> Saved:
         compiled=saved.compiled or architecture.compiled,
         version=architecture.version or saved.version,
         backend=saved.backend or architecture.backend,
+        assets=saved.assets or architecture.assets,
     )
 
 

@@ -93,6 +93,10 @@ def _in_keras_3_spelling(what: str, class_name: str, config: Config) -> tuple[st
             return "LSTM", config | _CUDNN_ACTIVATIONS
         case "LeakyReLU" if "alpha" in config:
             return class_name, config | {"negative_slope": config["alpha"], "alpha": None}
+        case "TFDConcat" | "TFDIdentity":  # FeatureSpace's own forms of these layers
+            return {"TFDConcat": "Concatenate", "TFDIdentity": "Identity"}[class_name], config
+        case "TextVectorization" if any(isinstance(config.get(k), dict) for k in ("standardize", "split")):
+            raise user_code(f"the standardize or split of {what}", "a user function")
         case "BatchNormalizationV1" | "BatchNormalizationV2":
             return "BatchNormalization", config
         case "ActivityRegularization":

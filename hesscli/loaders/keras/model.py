@@ -5,6 +5,7 @@ from dataclasses import replace
 from hesscli.errors import UnsupportedError
 from hesscli.loaders.assembly import assembled
 from hesscli.loaders.keras.architecture import read_architecture
+from hesscli.loaders.keras.assets import with_token_inputs
 from hesscli.loaders.keras.compiled import with_losses
 from hesscli.loaders.keras.containers import Saved
 from hesscli.loaders.keras.lowering import lower_at_any_length
@@ -23,10 +24,11 @@ def keras_model(saved: Saved) -> Model:
     if saved.listed is not None:
         attach_listed(tree, saved.listed, writer)
     else:
-        attach_walked(tree, saved.walked, writer)
+        attach_walked(tree, saved.walked, saved.assets, writer)
     for leaf in leaves(tree):
         leaf.layer = in_tensorflow_layout(leaf.layer, writer)
     model = assembled(flattened(tree, writer, f"Keras {writer.label}, {saved.container}"))
+    model = with_token_inputs(model)
     require_known_version(model, writer)
     if optimizer := read_optimizer(saved.compiled):
         model = replace(

@@ -1,12 +1,14 @@
 """Puts the stored arrays on a tree's leaves: from lists or by path, and in TensorFlow's layout."""
 
 from collections import Counter, defaultdict, deque
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from hesscli.arrays import Array
 from hesscli.errors import InputError, UnsupportedError
+from hesscli.loaders.keras.assets import ADAPTED, attach_state
 from hesscli.loaders.keras.containers import NamedArrays
 from hesscli.loaders.keras.layers import is_trained, weight_names
 from hesscli.loaders.keras.tree import Leaf, Member, Placeholder, Tree, leaves
@@ -86,22 +88,22 @@ def _is_a_copy(leaf: Leaf) -> bool:
     return same and any(np.any(array != array.flat[0]) for array in mine.values() if array.size)
 
 
-def attach_walked(tree: Tree, arrays: dict[str, Array], writer: Writer) -> None:
+def attach_walked(tree: Tree, arrays: dict[str, Array], assets: Mapping[str, bytes], writer: Writer) -> None:
     """Fill the leaves from `.keras` or `.weights.h5`, with paths like `layers/lstm_1/cell/vars/0`.
 
     Keras walks the model depth first, and stores each object where it first meets it. A group is named after
     the layer's class and numbered among its siblings; the layer's own name plays no part.
     """
-    walker = _Walker(arrays, writer)
+    walker = _Walker(arrays, assets, writer)
     walker.visit(tree, "")
     if stray := sorted(path for path in walker.unused if path.startswith(("layers/", "vars/"))):
         raise UnsupportedError(f"the weights hold {stray[0]!r}, which the architecture has no place for")
 
 
 class _Walker:
-    def __init__(self, arrays: dict[str, Array], writer: Writer) -> None:
+    def __init__(self, arrays: dict[str, Array], assets: Mapping[str, bytes], writer: Writer) -> None:
         self.unused = set(arrays)
-        self._writer = writer
+        self._assets, self._writer = assets, writer
         self._met: set[tuple[str, str]] = set()
         self._groups: set[str] = set()  # of layers and nested models that hold any array
         self._below: defaultdict[str, list[tuple[list[str], Array]]] = defaultdict(list)
@@ -124,6 +126,11 @@ class _Walker:
                 self.visit(member.body, f"{group}/{'layer/' * member.wrappers}")
             elif isinstance(member.body, Leaf) and member.has_weights:
                 self._take(member.body, group)
+            elif isinstance(member.body, Leaf) and member.body.layer.kind in ADAPTED:
+                stored = self._below[group]
+                self.unused -= {"/".join([group, *parts]) for parts, _ in stored}
+                asset = self._assets.get(group + "/layer" * member.wrappers)
+                attach_state(member.body, asset, {parts[-1]: array for parts, array in stored})
 
     def _repeats(self, tree: Tree, prefix: str) -> set[str]:
         """Return the members that look like earlier objects, where the count of groups shows they are."""

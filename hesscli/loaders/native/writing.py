@@ -10,7 +10,7 @@ import numpy as np
 
 from hesscli.arrays import Array
 from hesscli.files import atomic_output
-from hesscli.loaders.data.records import write_data
+from hesscli.loaders.data.storage import is_past_format_1, write_data
 from hesscli.loaders.lowering import lower
 from hesscli.loaders.naming import is_storable
 from hesscli.loaders.native import spelling
@@ -56,7 +56,7 @@ def format_needed(model: Model, data: Dataset | None) -> int:
     """
     needs_format_2 = [
         model.program is not None,
-        data is not None and bool(data.sample_weights),
+        data is not None and is_past_format_1(data),
         bool(_decay_attributes(model)),
         data is not None and _has_squeezed_loss(model, data),
     ]

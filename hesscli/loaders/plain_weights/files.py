@@ -9,7 +9,7 @@ from hesscli.errors import InputError, UnsupportedError
 from hesscli.loaders.archives import NpzArray, container_of, open_npz
 from hesscli.loaders.checkpoints.files import read_checkpoint
 from hesscli.loaders.checkpoints.state_dicts import StateDict, lone_state, readable
-from hesscli.loaders.data.records import GROUP
+from hesscli.loaders.data.storage import GROUP
 from hesscli.loaders.hdf5 import arrays_in, open_hdf5, read_array
 from hesscli.loaders.model import naming_files
 from hesscli.loaders.torch.tensors import StoredTensor

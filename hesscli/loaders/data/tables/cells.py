@@ -6,7 +6,8 @@ Arrays leave Arrow through DLPack, since `to_numpy` imports pandas wherever that
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -30,17 +31,25 @@ _SPELLINGS = {  # every number that a decimal mark can explain, with or without 
 
 
 class ColumnGroup(NamedTuple):
-    """Columns that become one array: numeric ones, or one of words. Groups may share a column."""
+    """Columns that become one array, of numbers or of words. Groups may share a column."""
 
     columns: Sequence[int]
-    is_target: bool = False
-    is_text: bool = False
+    holds: Literal["inputs", "targets", "weights", "labels", "categories", "text"] = "inputs"
+
+    @property
+    def is_text(self) -> bool:
+        return self.holds in ("labels", "categories", "text")
 
 
 def read_groups(table: DataTable, groups: Sequence[ColumnGroup], decimal: str | None) -> list[Rows]:
     """Return the (N, columns) values of each group, with floats correctly rounded."""
     used = [column for group in groups for column in group.columns]
-    numeric = [column for group in groups if not group.is_text for column in group.columns]
+    numeric = [
+        column
+        for group in groups
+        for column in group.columns
+        if not group.is_text or (group.holds == "categories" and not table.is_text(column))
+    ]
     limits.check_fits_in_memory(str(table.path), 8 * table.max_rows * len(used))
     reader, last = _CellReader(table, decimal), None
     arrays = [np.empty((table.max_rows, len(g.columns)), np.int32 if g.is_text else float) for g in groups]
@@ -55,9 +64,21 @@ def read_groups(table: DataTable, groups: Sequence[ColumnGroup], decimal: str | 
         reader.first_row, last = stop, batch
     if last is None:
         raise InputError(f"{table.path} has no rows of data")
-    _refuse_summary_row(table, last, stop - 1, used)
+    new_at_the_end = {  # a category that only the last row has may be that row's label
+        group.columns[0]
+        for group, codes in zip(groups, arrays, strict=True)
+        if group.holds == "categories" and codes[stop - 1, 0] not in codes[: stop - 1]
+    }
+    _refuse_summary_row(table, last, stop - 1, set(used) - new_at_the_end)
     pa.default_memory_pool().release_unused()
     return [reader.rows(array[:stop], group) for group, array in zip(groups, arrays, strict=True)]
+
+
+def located(table: DataTable, values: Array, columns: Sequence[int]) -> Rows:
+    """Return (N, entries) values as rows that know the table's column for each entry."""
+    labels = list(map(table.label, dict.fromkeys(columns)))
+    origin = f"{'columns' if len(labels) > 1 else 'column'} {listed(labels, 6)} of {table.path}"
+    return Rows(values, origin, locate=lambda row, position: table.place(row, columns[position]))
 
 
 class _CellReader:
@@ -65,7 +86,7 @@ class _CellReader:
         self.table, self.mark = table, mark  # the decimal mark, once it is known
         self.has_thousands = mark is not None  # whether the other mark may part them
         self.first_row = 0  # of the batch in hand
-        self.codes: dict[int, dict[str, int]] = {}  # by column of words, those met so far
+        self.codes: dict[tuple[str, int], dict[str, int]] = {}  # by group of words, those met so far
 
     def settle_mark(self, columns: Mapping[int, pa.Array]) -> None:
         """Take the decimal mark from the first numeric cells that only one mark can explain."""
@@ -106,10 +127,11 @@ class _CellReader:
                 with suppress(pa.ArrowInvalid):
                     return np.from_dlpack(attempt.cast(pa.float64()))
         encoded = cells.cast(pa.string()).dictionary_encode(null_encoding="encode")
-        words = [tidy(word or "") for word in encoded.dictionary.to_pylist()]
+        words = [word or "" for word in encoded.dictionary.to_pylist()]
+        words = words if group.holds == "text" else list(map(tidy, words))
         indices = np.from_dlpack(encoded.indices).astype(np.intp)
         if group.is_text:
-            codes = self.codes.setdefault(column, {})
+            codes = self.codes.setdefault((group.holds, group.columns[0]), {})
             return np.array([codes.setdefault(word, len(codes)) for word in words], np.int32)[indices]
         numbers = [self._number(word) for word in words]
         if None in numbers:
@@ -119,11 +141,18 @@ class _CellReader:
         return np.array(numbers)[indices]
 
     def rows(self, values: Array, group: ColumnGroup) -> Rows:
-        table, columns = self.table, group.columns
-        noun = "columns" if len(columns) > 1 else "column"
-        origin = f"{noun} {listed(map(table.label, columns), 6)} of {table.path}"
-        rows = Rows(values, origin, locate=lambda row, position: table.place(row, columns[position]))
-        return rows.spelling(list(self.codes[columns[0]])) if group.is_text else rows
+        columns, rows = group.columns, located(self.table, values, group.columns)
+        if not group.is_text:
+            return rows
+        words = list(self.codes[group.holds, columns[0]])
+        if group.holds == "categories":
+            words = list(map(self._with_decimal_point, words))
+        return rows.spelling(words) if group.holds == "labels" else replace(rows, names=tuple(words))
+
+    def _with_decimal_point(self, word: str) -> str:
+        """Return a number with the table's own marks as Python spells it, and any other word as it is."""
+        number = self._number(word) if re.search("[.,\u2212]", word) else None
+        return word if number is None or number == number_in(word) else repr(number)
 
     def _for_casting(self, cells: pa.Array) -> Iterator[pa.Array]:
         """Yield the cells with decimal points, then trimmed too. What Arrow cannot cast goes to `_number`."""
@@ -144,7 +173,7 @@ class _CellReader:
         drop = option("drop", table.word(column))
         if not cell:
             filled = [(row, text) for row, text in enumerate(table.sample[column]) if text]
-            if group.is_target:
+            if group.holds != "inputs":
                 return "is empty; fill it in or remove the row"
             if len(filled) == 1 and len(table.sample[column]) > 2:
                 stray = f"{quoted(filled[0][1])} in row {table.row_number(filled[0][0])}"
@@ -156,8 +185,12 @@ class _CellReader:
             return f"holds {quoted(cell)}, yet the decimal mark is {mark!r}; {remedy}"
         if table.headed and cell.casefold() == table.names[column].casefold():
             remedy = "remove the repeated header"
-        elif group.is_target:
+        elif group.holds == "targets":
             remedy = f"correct it, or if these are class names list them with {option('classes')}"
+        elif group.holds == "weights":
+            remedy = "correct it"
+        elif table.is_text(column):
+            remedy = f"encode its categories with {option('one_hot', table.word(column))}, or add {drop}"
         else:
             remedy = f"correct it, remove the row, or add {drop}"
         return f"holds {quoted(cell)}, which is not a number; {remedy}"

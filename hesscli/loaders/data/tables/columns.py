@@ -1,52 +1,71 @@
-"""Shares a table's columns among a model's inputs and outputs."""
+"""Reads a table's columns into the rows of a model's inputs, its targets and their weights."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import accumulate, pairwise
-from math import prod
+from itertools import repeat
 from pathlib import Path
 
+import numpy as np
+
 from hesscli.errors import InputError
-from hesscli.loaders.data.following import with_recorded_columns
-from hesscli.loaders.data.options import DataOptions
-from hesscli.loaders.data.records import FoundData, Preparation
-from hesscli.loaders.data.rows import Rows, listed, number_in, shape_text
-from hesscli.loaders.data.tables.cells import ColumnGroup, read_groups
+from hesscli.loaders import limits
+from hesscli.loaders.data.options import NO_WEIGHTS, DataOptions
+from hesscli.loaders.data.records import FoundData, Preparation, WantedRows
+from hesscli.loaders.data.rows import MemoryArray, Rows, listed, number_in
+from hesscli.loaders.data.tables.advice import misfit, require_no_remedy
+from hesscli.loaders.data.tables.cells import ColumnGroup, located, read_groups
+from hesscli.loaders.data.tables.one_hot import Categories
+from hesscli.loaders.data.tables.recorded import with_recorded_columns
+from hesscli.loaders.data.tables.roles import (
+    Roles,
+    Sharing,
+    column_roles,
+    scaled_columns,
+    shared_among,
+    weight_named,
+)
 from hesscli.loaders.data.tables.table import DataTable, table_format
-from hesscli.network.records import Input
 from hesscli.spelling import option
+
+TableSource = Path | MemoryArray
 
 
 def find_in_table(
-    path: Path, inputs: Sequence[Input], outputs: Sequence[str], options: DataOptions, usual: Preparation
+    source: TableSource, wanted: WantedRows, options: DataOptions, usual: Preparation
 ) -> FoundData:
     """Return the rows of each input and output, from the `usual` columns unless an option says otherwise."""
-    features, target = options.features or usual.features, options.target or usual.target
-    table = _open(path, replace(options, features=features, target=target))
+    mentioned = replace(options, features=options.features or usual.features)
+    mentioned = replace(mentioned, target=options.target or usual.target)
+    table = _open(source, mentioned)
     fix = f"name the inputs, in the model's order, with {option('features')}"
     chosen = with_recorded_columns(table, usual, options, fix)
-    return _find(table, inputs, outputs, chosen if outputs else replace(chosen, target=()), advise=True)
+    chosen = chosen if wanted.targets else replace(chosen, target=())
+    try:
+        return _find(table, wanted, chosen, usual, advise=True)
+    except InputError:
+        if not usual.features and (chosen.target or not wanted.targets) and wanted.weights:
+            require_no_remedy(_open(source, mentioned), wanted, chosen)
+        raise
 
 
 def new_inputs_in_table(
-    path: Path, inputs: Sequence[Input], usual: Preparation, options: DataOptions
+    source: TableSource, wanted: WantedRows, options: DataOptions, usual: Preparation
 ) -> FoundData:
-    """Return the `usual` columns, wherever they are; or if none are known, the numeric ones."""
-    table = _open(path, replace(options, features=usual.features))
+    """Return the `usual` columns, wherever they are; or if none are known, those that could be inputs."""
+    table = _open(source, replace(options, features=usual.features))
     if usual.features:
         options = with_recorded_columns(table, usual, options, "give it a header with the model's names")
-    else:
-        others = [table.word(c) for c in table.columns if table.is_text(c) or table.is_id(c)]
-        options = replace(options, drop=tuple(others))
-    return _find(table, inputs, (), replace(options, target=()), advise=False)
+    elif not any(x.is_text for x in wanted.inputs):
+        others = [c for c in table.columns if table.is_text(c) or table.is_id(c)] + weight_named(table)
+        options = replace(options, drop=tuple(map(table.word, others)))
+    return _find(table, wanted, replace(options, target=()), usual, advise=False)
 
 
 def targets_in_table(
     path: Path, outputs: Sequence[str], options: DataOptions, count: int
 ) -> tuple[Rows | None, ...]:
     """Return the targets from a table that holds nothing else, for `count` rows of inputs."""
-    table = _open(path, replace(options, target=(), features=(), drop=(), split=None))
+    table = _open(path, replace(options, target=(), features=(), drop=(), one_hot=(), split=None))
     columns = [column for column in table.columns if not (table.is_index(column) or table.is_id(column))]
     if len(outputs) > 1:
         parts = [table.select([output], None) for output in outputs]
@@ -61,156 +80,140 @@ def targets_in_table(
     return tuple(targets)
 
 
-def _open(path: Path, options: DataOptions) -> DataTable:
-    options.refuse("split", to=f"{path}, which is a table")
-    match table_format(path):
+def _open(source: TableSource, options: DataOptions) -> DataTable:
+    if isinstance(source, MemoryArray):
+        from hesscli.loaders.data.tables.parquet import read_frame
+
+        return read_frame(source.source[source.key], options)
+    options.refuse("split", to=f"{source}, which is a table")
+    match table_format(source):
         case "parquet":
             from hesscli.loaders.data.tables.parquet import read_parquet as read
         case "workbook":
             from hesscli.loaders.data.tables.workbook import read_workbook as read
         case _:
             from hesscli.loaders.data.tables.text import read_text as read
-    return read(path, options)
+    return read(source, options)
 
 
 def _find(
-    table: DataTable, inputs: Sequence[Input], outputs: Sequence[str], options: DataOptions, advise: bool
+    table: DataTable, wanted: WantedRows, options: DataOptions, usual: Preparation, advise: bool
 ) -> FoundData:
     """Return the chosen columns' rows. `advise`: whether this file takes options, to suggest some."""
-    targets = _target_columns(table, outputs, options)
-    all_targets = [column for part in targets for column in part]
-    features, notes = _feature_columns(table, inputs, all_targets, options)
-    spans = _spans(table, inputs, features, bool(outputs and not targets), advise)
-    groups = [ColumnGroup(features[span]) for span in spans]
-    groups += [_target_group(table, part, options) for part in targets]
-    rows = read_groups(table, groups, options.decimal)
-    target_words = [[table.word(column) for column in part] for part in targets]
-    summary = f"Input columns: {listed(table.names[column] for column in features)}."
-    if targets:
-        summary += f" Target: {listed(table.names[column] for column in all_targets)}."
+    if sum(None in x.shape for x in wanted.inputs) > 1:
+        raise InputError(f"{table.path} cannot be shared among several inputs of open size; use an .npz file")
+    roles = column_roles(table, wanted, options)
+    weighted = {index: part for index, part in enumerate(roles.weights) if part}
+    ends = [_target_group(table, part, options) for part in roles.targets]
+    ends += [ColumnGroup(part, "weights") for part in weighted.values()]
+    categories: dict[int, Categories] = {}
+    if roles.one_hot:  # the widths are known only once every row has been read
+        if any(x.is_text for x in wanted.inputs):
+            options.refuse("one_hot", to="a model that looks up its own categories")
+        plain = [column for column in roles.features[-1] if column not in roles.one_hot]
+        groups = [*(ColumnGroup([column], "categories") for column in roles.one_hot), ColumnGroup(plain)]
+        *words, numbers = (rows := read_groups(table, ends + groups, options.decimal))[len(ends) :]
+        known = usual.categories.values() or repeat(None)
+        categories = dict(zip(roles.one_hot, map(Categories.of, words, known), strict=True))
+        drops_first = usual.drops_first if usual.categories else None
+        sharing = _sharing(table, wanted, roles, categories, drops_first, advise)
+        entries = [_entries(part, categories, sharing.drops_first) for part in sharing.columns]
+        inputs = [_encoded(table, part, numbers, plain, categories) for part in entries]
+    else:
+        sharing = _sharing(table, wanted, roles, {}, None, advise)
+        entries, kinds = sharing.columns, zip(sharing.columns, wanted.inputs, strict=True)
+        groups = [ColumnGroup(part, "text" if x.is_text else "inputs") for part, x in kinds]
+        inputs = (rows := read_groups(table, ends + groups, options.decimal))[len(ends) :]
+    features = [column for part in sharing.columns for column in part]
+    scaled = scaled_columns(table, features, roles, options)
+    masks = [~np.isin(part, scaled) for part in entries]
     preparation = Preparation(
         tuple(map(table.word, features)),
-        tuple(target_words[0] if len(targets) == 1 else map(",".join, target_words)),
+        _words_by_output(table, roles.targets),
         columns=tuple(map(table.word, table.columns)),
+        weight_columns=_words_by_output(table, roles.weights) if weighted else (),
+        categories={table.word(column): found.names for column, found in categories.items()},
+        drops_first=sharing.drops_first,
+        scaled_columns=tuple(map(table.word, scaled)) if options.scale_columns else (),
     )
-    headless = [] if table.headed else [f"{table.path.name} has no header."]
     return FoundData(
-        tuple(rows[: len(spans)]),
-        tuple(rows[len(spans) :]) or (None,) * len(outputs),
-        notes=(*table.notes, *headless, *notes, summary),
+        tuple(inputs),
+        tuple(rows[: len(roles.targets)]) or (None,) * len(wanted.targets),
+        notes=_notes(table, roles, features, categories, sharing.drops_first),
         preparation=preparation,
         from_table=True,
+        weights=dict(zip(weighted, rows[len(roles.targets) :], strict=False)),
+        unscaled={index: mask for index, mask in enumerate(masks) if mask.any()},
     )
 
 
-def _target_columns(table: DataTable, outputs: Sequence[str], options: DataOptions) -> list[list[int]]:
-    """Return the columns of each output, or of none."""
-    if not options.target:
-        return []
-    parts = [table.select([word], "target") for word in options.target]
-    columns = [column for part in parts for column in part]
-    _refuse_repeats(table, columns, option("target"))
-    if len(outputs) == 1:
-        return [columns]
-    if len(parts) == len(outputs):
-        return parts
-    if len(columns) == len(outputs):
-        return [[column] for column in columns]
-    each = option("target", "COLUMNS")
-    raise InputError(f"give one {each} for each of the outputs, in order: {listed(outputs)}")
-
-
-def _feature_columns(
-    table: DataTable, inputs: Sequence[Input], targets: Sequence[int], options: DataOptions
-) -> tuple[list[int], list[str]]:
-    dropped = table.select(options.drop, "drop")
-    if both := set(dropped) & set(targets):
-        label = table.label(min(both))
-        raise InputError(f"column {label} is in both {option('drop')} and {option('target')}")
-    if options.features:
-        chosen = table.select(options.features, "features")
-        if dropped and set(dropped).isdisjoint(chosen):
-            options.refuse("drop", to=f"columns that {option('features')} already leaves out")
-        chosen = [column for column in chosen if column not in dropped]
-        _refuse_repeats(table, [*chosen, *targets], f"{option('features')} and {option('target')}")
-        return chosen, []
-    taken = {*dropped, *targets}
-    left = [column for column in table.columns if column not in taken]
-    indexes = [column for column in left if table.is_index(column)]
-    chosen = [column for column in left if column not in indexes]
-    if len(inputs) > 1:
-        return _columns_named_for(inputs, table, chosen), []
-    _refuse_ambiguous(table, chosen)
-    return chosen, [f"Column {table.label(c)} is a saved row index, and is left out." for c in indexes]
-
-
-def _columns_named_for(inputs: Sequence[Input], table: DataTable, columns: Sequence[int]) -> list[int]:
-    by_name = {table.word(column).casefold(): column for column in columns}
-    if not all(x.name.casefold() in by_name for x in inputs):
-        takes = listed(f"{x.name} {shape_text(x.shape)}" for x in inputs)
-        fix = f"list their columns in that order with {option('features')}"
-        raise InputError(f"the model has several inputs, {takes}: {fix}")
-    return [by_name[x.name.casefold()] for x in inputs]
-
-
-def _refuse_ambiguous(table: DataTable, features: Sequence[int]) -> None:
-    """Refuse the columns that are inputs only if the user says so."""
-    chosen = set(features)
-    for column in features:
-        twins = [other + 1 for other in table.by_name[table.names[column]] if other in chosen]
-        if len(twins) > 1:
-            raise InputError(
-                f"columns {twins[0]} and {twins[1]} of {table.path} are both named {table.label(column)};"
-                f" rename one, or choose by position with {option('drop')} or {option('features')}"
-            )
-        if table.is_id(column):
-            drop = option("drop", table.word(column))
-            raise InputError(
-                f"column {table.label(column)} of {table.path} looks like a row number: add {drop},"
-                f" or list it in {option('features')} if the model was trained on it"
-            )
-
-
-def _refuse_repeats(table: DataTable, columns: Sequence[int], where: str) -> None:
-    for column, count in Counter(columns).items():
-        if count > 1:
-            raise InputError(f"column {table.label(column)} is given twice in {where}")
-
-
-def _spans(
-    table: DataTable, inputs: Sequence[Input], features: Sequence[int], needs_target: bool, advise: bool
-) -> list[slice]:
-    """Return each input's part of the features. One input of open size takes what the others leave."""
-    sizes = [prod(size or 1 for size in x.shape) for x in inputs]
-    open_ones = [index for index, x in enumerate(inputs) if None in x.shape]
-    if len(open_ones) > 1:
-        raise InputError(f"{table.path} cannot be shared among several inputs of open size; use an .npz file")
-    spare = len(features) - sum(sizes)
-    if open_ones and spare > 0 and spare % sizes[open_ones[0]] == 0:
-        sizes[open_ones[0]] += spare
-    elif spare:
-        takes = " and ".join(shape_text(x.shape) for x in inputs)
+def _sharing(
+    table: DataTable,
+    wanted: WantedRows,
+    roles: Roles,
+    categories: Mapping[int, Categories],
+    drops_first: bool | None,
+    advise: bool,
+) -> Sharing:
+    """Return the one choice of features whose width is the model's."""
+    counts = {column: len(found.names) for column, found in categories.items()}
+    fits = [
+        fit for choice in roles.features if (fit := shared_among(wanted.inputs, choice, counts, drops_first))
+    ]
+    if not fits:
+        raise misfit(table, wanted, roles, categories, advise)
+    if len(fits) > 1:
         raise InputError(
-            f"{table.path} gives inputs of shape {shape_text((len(features),))}"
-            f" ({listed(table.names[column] for column in features)}), and the model takes {takes}"
-            + (f"; {_advice(table, features, spare, needs_target)}" if advise else "")
+            f"the model's width does not tell whether the target's column of {table.path} is among its inputs"
+            f" too; list them with {option('features')}"
         )
-    return [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
+    return fits[0]
 
 
-def _advice(table: DataTable, features: Sequence[int], spare: int, needs_target: bool) -> str:
-    """Return what would mend a table with `spare` more columns than the model takes."""
-    if spare < 0:
-        return f"check {option('target')}, {option('drop')} and {option('features')}"
-    text = [column for column in features if table.is_text(column)]
-    if needs_target:
-        return f"name the target column, as in {option('target', table.word((text or features)[-1]))}"
-    if text:
-        return f"leave out the text with {option('drop', ','.join(map(table.word, text[:8])))}"
-    return f"leave columns out with {option('drop')}, or choose them with {option('features')}"
+def _entries(columns: Sequence[int], categories: Mapping[int, Categories], drops_first: bool) -> list[int]:
+    """Return the table's column for each entry of an input's row."""
+    return [c for c in columns for _ in (categories[c].names[drops_first:] if c in categories else [c])]
+
+
+def _encoded(
+    table: DataTable,
+    entries: Sequence[int],
+    numbers: Rows,
+    plain: Sequence[int],
+    categories: Mapping[int, Categories],
+) -> Rows:
+    """Return an input's (N, entries) rows, from the `numbers` of the `plain` columns and the categories."""
+    limits.check_fits_in_memory(f"{table.path}, once encoded,", 8 * len(numbers.values) * len(entries))
+    values, places = np.zeros((len(numbers.values), len(entries))), {c: i for i, c in enumerate(plain)}
+    for column, start, width in zip(*np.unique(entries, return_index=True, return_counts=True), strict=True):
+        if column in categories:
+            categories[column].write(values[:, start : start + width])
+        else:
+            values[:, start] = numbers.values[:, places[column]]
+    return located(table, values, entries)
+
+
+def _words_by_output(table: DataTable, parts: Sequence[Sequence[int]]) -> tuple[str, ...]:
+    """Return what picks these columns again: their names, or for several outputs a list for each."""
+    words = [[table.word(column) for column in part] for part in parts]
+    return tuple(words[0] if len(words) == 1 else (",".join(part) or NO_WEIGHTS for part in words))
+
+
+def _notes(
+    table: DataTable, roles: Roles, features: Sequence[int], categories: Mapping[int, Categories], drops: bool
+) -> tuple[str, ...]:
+    notes = [*table.notes, *([] if table.headed else [f"{table.path.name} has no header."]), *roles.notes]
+    notes.append(f"Input columns: {listed(table.names[column] for column in features)}.")
+    if roles.targets:
+        notes[-1] += f" Target: {listed(table.names[column] for part in roles.targets for column in part)}."
+    if categories:
+        each = "; ".join(found.summary(table.names[column]) for column, found in categories.items())
+        dropped = " The first category of each has no column, as the model's width shows." if drops else ""
+        notes.append(f"One-hot: {each}.{dropped}")
+    return tuple(notes)
 
 
 def _target_group(table: DataTable, columns: Sequence[int], options: DataOptions) -> ColumnGroup:
     has_names = any(number_in(name) is None for names in options.classes.values() for name in names)
     named = len(columns) == 1 and (table.is_text(columns[0]) or (has_names and len(options.classes) == 1))
-    return ColumnGroup(columns, is_target=True, is_text=named)
+    return ColumnGroup(columns, "labels" if named else "targets")

@@ -74,25 +74,28 @@ def _best_split(splits: Mapping[str | None, Iterator[Record]]) -> tuple[str | No
     return best, [*tops[best], *islice(splits[best], count - _SEPARATOR_ROWS)]
 
 
-def _plausibility(top: Sequence[Record], separator: str | None) -> tuple[float, int]:
-    """Return the share of cells that are numbers, then their count.
+def _plausibility(top: Sequence[Record], separator: str | None) -> tuple[bool, float, int]:
+    """Return whether the rows split evenly, then the share of cells that are numbers, then their count.
 
-    Split at its commas, 1,5;2,5 has numbers too, but a smaller share of them.
+    Sentences split unevenly at their commas. Split at its own, 1,5;2,5 has numbers too, but a smaller share.
     """
+    widths = Counter(len(row) for _, row in top[len(top) // 2 :])
     cells = [cell for _, row in top[len(top) // 2 :][-8:] for cell in map(tidy, row) if cell]
     share = sum(map(is_numeric, cells)) / max(len(cells), 1)
     has_separators = any(";" in cell or "|" in cell or cell.endswith(",") for cell in cells)
     if separator is None and (share <= 0.5 or has_separators):
-        return -1.0, 0
-    return share, len(cells)
+        return False, -1.0, 0
+    if 2 * widths[1] > widths.total():  # a single column, whatever marks some of its cells hold
+        return False, 0.0, 0
+    return len(widths) == 1, share, len(cells)
 
 
 def _first_row(rows: Sequence[Cells], path: Path, options: DataOptions) -> tuple[int, bool]:
     """Return where the table starts among the rows, below any titles, and whether that row is a header."""
     form = _RowForm(rows)
     sound = _first_sound_row(rows, form)
-    words = (*options.target, *options.features, *options.drop)
-    header = _named_row(rows[: sound + 1], [*words, *split_list(words)])
+    words = (*options.target, *options.features, *options.drop, *options.one_hot)
+    header = _named_row(rows[: (sound if form.numeric else len(rows) // 2) + 1], [*words, *split_list(words)])
     if header is None:
         header = _fullest_row(rows[:sound], form)
     if header is not None:

@@ -1,5 +1,6 @@
 """A table of any format: its named columns, and the words by which a user picks them."""
 
+import os
 import re
 import unicodedata
 from collections import defaultdict
@@ -123,7 +124,9 @@ class DataTable:
 
 
 def table_format(path: Path) -> Literal["text", "parquet", "workbook"] | None:
-    """Return the format that the contents show, or None for a file of arrays."""
+    """Return the format that the contents show, or None for a file of arrays or a folder."""
+    if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises for a name that is too long)
+        return None
     container = container_of(path)
     if container in ("hdf5", "npy"):
         return None

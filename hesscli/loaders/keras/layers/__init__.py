@@ -7,6 +7,7 @@ from hesscli.loaders.keras.layers import (  # noqa: F401
     convolution,
     core,
     images,
+    lookups,
     masks,
     merging,
     normalization,
