@@ -179,10 +179,21 @@ def test_new_rows_get_the_packed_categories():
     assert "made otherwise" in refusal(packed, data=table(elms), scale_target=True)
 
 
-def test_windows_that_were_scaled_once_cut_keep_each_steps_statistics():
-    packed = hesscli.pack(taking(3), data=(PRICE, SIZE), window=3, output="packed.h5").output
-    found = hesscli.load(packed, standardize=True).read_inputs(PRICE)[0]
-    np.testing.assert_allclose(found[:-1], standard(windows(PRICE, 3)))
+@pytest.mark.parametrize("options", [{"window": 4}, {"one_hot": "kind"}])
+def test_packed_windows_and_categories_are_scaled_only_from_their_table(options):
+    options |= {"data": table(), "features": "price", "target": "w"}
+    packed = hesscli.pack(taking(4), output="packed.h5", **options).output
+    assert "give the table" in refusal(packed, standardize=True)
+    expected = inputs_of(taking(4), standardize=True, **options)
+    np.testing.assert_array_equal(inputs_of(packed, data=table(), standardize=True), expected)
+
+
+def test_a_series_of_categories_may_be_its_own_target():
+    data = hesscli.load(
+        stack((6, 3)), data=table({"kind": COLUMNS["kind"]}), target=1, one_hot=1, window=2
+    ).data
+    np.testing.assert_array_equal(data.inputs[0], windows(np.eye(3)[KIND], 2).reshape(-1, 6))
+    np.testing.assert_array_equal(data.targets[0], KIND[2:])
 
 
 def test_predictions_are_in_the_targets_own_units_and_reach_past_the_series():

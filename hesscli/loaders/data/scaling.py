@@ -25,6 +25,11 @@ def input_scalings(
         options.refuse(*SCALERS, to="token ids")
     if found.preparation.scalings:
         options.refuse(*SCALERS, "scale_target", to="rows that were scaled when they were packed")
+    is_cut = found.preparation.window and not options.window
+    if is_cut or (found.preparation.categories and not found.from_table):  # their columns are lost
+        options.refuse(
+            "standardize", "min_max", to="rows that are already one-hot or in windows; give the table"
+        )
     if not (given := options.given(*SCALERS)):
         if needing := options.given("scale_columns", "scale_target"):
             raise InputError(f"{option(needing[0])} needs a scaling: {listed(map(option, SCALERS))}")

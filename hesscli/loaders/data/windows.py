@@ -84,18 +84,13 @@ class InputSeries(NamedTuple):
         return scaling.applied(Rows(cut(values)[chosen], origin)).values
 
     def _of_a_step(self, scaling: Scaling) -> Scaling | None:
-        """Return the scaling of one step; None unless every step of a window has the same."""
+        """Return the scaling of one step; None if it was made for windows of another shape."""
         if self.windowing.length is None or not scaling.offset.ndim:
             return scaling
         if scaling.offset.shape != self._sources.shape:
             return None
         first_step = self._sources < prod(self.rows.shape)
-        found = Scaling(*(part[first_step].reshape(self.rows.shape) for part in scaling))
-        return (
-            found
-            if all((a == b).all() for a, b in zip(self.over_a_window(found), scaling, strict=True))
-            else None
-        )
+        return Scaling(*(part[first_step].reshape(self.rows.shape) for part in scaling))
 
     @property
     def _sources(self) -> Array:

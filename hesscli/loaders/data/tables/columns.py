@@ -162,7 +162,7 @@ def _sharing(
     ]
     if not fits:
         raise misfit(table, wanted, roles, categories, advise)
-    if len(fits) > 1:
+    if fits[0] != fits[-1]:
         raise InputError(
             f"the model's width does not tell whether the target's column of {table.path} is among its inputs"
             f" too; list them with {option('features')}"
