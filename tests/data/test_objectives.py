@@ -8,7 +8,7 @@ import pytest
 from scipy.stats import norm
 
 import hesscli
-from hesscli.engine.evaluation import evaluate, loss_floor, predict
+from hesscli.engine.evaluation import loss_floor, predict
 from hesscli.errors import InputError
 from hesscli.loaders.model import read_model
 from hesscli.network.loss_choice import GAUSSIANS
@@ -150,9 +150,8 @@ def test_each_version_has_its_own_divisor(tmp_path, version, divisor):
     config = sequential(entry("Masking", "masking", mask_value=0), dense(), shape=(3, 2))
     x, u = X[:6] * np.c_[[1, 1, 0, 1, 1, 0]], np.array([2, 0, 1, 0, 0, 0.5])
     path = keras_hdf5(tmp_path / "m.h5", config, version=version, loss="mse")
-    objective = hesscli.load(path, data=(x.reshape(2, 3, 2), np.zeros((2, 3, 3)))).objective()
-    objective = replace(objective, data=replace(objective.data, sample_weights={0: u.reshape(2, 3)}))
-    assert evaluate(objective).loss == pytest.approx(2 * np.mean((x[0] @ KERNEL + BIAS) ** 2) / divisor)
+    found = hesscli.info(path, data=(x.reshape(2, 3, 2), np.zeros((2, 3, 3)), u.reshape(2, 3))).setting.loss
+    assert found == pytest.approx(2 * np.mean((x[0] @ KERNEL + BIAS) ** 2) / divisor)
 
 
 def test_old_hinges_keep_the_label_zero(tmp_path):
@@ -174,7 +173,13 @@ def test_a_loss_that_keras_takes_along_the_rows_is_refused(tmp_path):
     arrays = {"dense": {"kernel:0": KERNEL[:, :1], "bias:0": BIAS[:1]}}
     summed = {"class_name": "MeanSquaredError", "config": {"reduction": "sum"}}
     assert "no axis" in read_model(keras_hdf5(tmp_path / "m.h5", config, arrays, loss=summed)).loss_refusal
-    assert read_model(keras_hdf5(tmp_path / "m.h5", config, arrays, loss="mse")).loss_refusal is None
+    path, data = keras_hdf5(tmp_path / "m.h5", config, arrays, loss="mse"), (X, Y[:, 0], np.arange(30))
+    with pytest.raises(InputError, match="every row the mean weight"):
+        hesscli.info(path, data=data)
+    errors = X @ KERNEL[:, 0] + BIAS[0] - Y[:, 0]
+    assert hesscli.info(path, data=data, loss="mse").setting.loss == pytest.approx(
+        np.mean(data[2] * errors**2)
+    )
 
 
 def test_a_minimum_of_a_focal_loss_allows_for_the_shift_of_its_logits():

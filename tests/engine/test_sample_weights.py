@@ -21,9 +21,8 @@ def problem_of(x, y, loss, weights=None, hidden="tanh", reduction="mean_with_sam
         (rng.normal(size=(2, 3)), np.zeros(3), hidden),
         (rng.normal(size=(3, 2)), rng.normal(size=2), "linear"),
     ]
-    problem = hesscli.load(dense_stack(layers, LossSpec(loss, reduction=reduction)), data=(x, y))
-    weights = {} if weights is None else {0: weights}
-    return replace(problem, data=replace(problem.data, sample_weights=weights))
+    data = (x, y) if weights is None else (x, y, weights)
+    return hesscli.load(dense_stack(layers, LossSpec(loss, reduction=reduction)), data=data)
 
 
 def weighted_and_repeated(loss):
