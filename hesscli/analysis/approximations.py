@@ -4,6 +4,7 @@ Errors and damping are taken in H_ij / (s_i s_j), for the input scales s, or one
 """
 
 from dataclasses import dataclass
+from math import hypot
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -12,15 +13,16 @@ from hesscli import progress
 from hesscli.analysis import planner
 from hesscli.analysis.pruning import Pruning, brain_damage, brain_surgeon
 from hesscli.analysis.search import SearchCost, search
-from hesscli.arrays import Array, short_repr
+from hesscli.arrays import Array, short_repr, tiles
 from hesscli.engine.diagonal_approximation import approximate_diagonal
 from hesscli.engine.evaluation import Evaluation
 from hesscli.engine.jacobian import outer_product_factors
 from hesscli.engine.objective import Objective
 from hesscli.engine.operators import CurvatureOperator, FromCallable, GaussNewton, Hessian, Kronecker
 from hesscli.errors import InputError, LimitError
-from hesscli.linalg.dense import dense_extremes, lapack_threads, sequential_inverse
+from hesscli.linalg.dense import dense_extremes, lapack_threads
 from hesscli.linalg.eigenpairs import Bounds
+from hesscli.linalg.inverses import inverse_residual, sequential_inverse, symmetric_inverse
 from hesscli.linalg.quadrature import safe_norm
 from hesscli.linalg.stochastic import error_bar, random_signs
 from hesscli.progress import Stopwatch
@@ -32,6 +34,7 @@ InverseMethod = Literal["sequential", "direct"]
 # Of the outer product's mean eigenvalue. With much less, the surgeon's steps leave the quadratic region.
 _DEFAULT_ALPHA = 1e-2
 _CLOSE = 0.1  # the relative error under which an approximation has its first digit right
+_VALUES_AT_ONCE = 1 << 16  # of a difference between matrices, so that it stays in the cache
 _MAX_EVEN_SPREAD = 4  # of the input scales: standardised inputs stay within it, and keep s = 1
 
 
@@ -189,16 +192,14 @@ def _matrices(
         except np.linalg.LinAlgError:
             inverse = np.full(outer.shape, np.nan)
     with np.errstate(all="ignore"):
-        product = _scaled(inverse, scales) @ _scaled(outer, 1 / scales, alpha)
-        product[np.diag_indices_from(product)] -= 1
-        residual = float(np.abs(product).max())
-    del product
+        residual = inverse_residual(_scaled(inverse, scales), _scaled(outer, 1 / scales, alpha))
     if not residual < 0.1:
         raise InputError(
             f"with {option('alpha')} {alpha:g} the inverse is lost to round-off; use a larger one"
         )
     try:
-        exact_inverse = _damped_inverse(hessian, scales, alpha)
+        with progress.task("Inverse of the Hessian", 1, flops=len(hessian) ** 3):
+            exact_inverse = _damped_inverse(hessian, scales, alpha)
     except np.linalg.LinAlgError:
         exact_inverse = None
     return Matrices(hessian, outer, alpha, inverse, method, residual, exact_inverse)
@@ -215,7 +216,7 @@ def _scaled(values: Array, factors: Array, damping: float = 0.0) -> Array:
 
 def _damped_inverse(matrix: Array, scales: Array, alpha: float) -> Array:
     """Return (matrix + alpha diag(s^2))^-1."""
-    return _scaled(np.linalg.inv(_scaled(matrix, 1 / scales, alpha)), 1 / scales)
+    return _scaled(symmetric_inverse(_scaled(matrix, 1 / scales, alpha)), 1 / scales)
 
 
 def _measured_errors(
@@ -224,8 +225,8 @@ def _measured_errors(
     # Both inverses are 1 / alpha along every symmetry, which flatters them. A Newton step has no such part.
     exact_step = None if matrices.exact_inverse is None else matrices.exact_inverse @ gradient
     return {
-        "diagonal": _error(np.diag(diagonal), matrices.hessian, 1 / scales),
-        "exact_diagonal": _error(np.diag(exact), matrices.hessian, 1 / scales),
+        "diagonal": _error(diagonal, matrices.hessian, 1 / scales),
+        "exact_diagonal": _error(exact, matrices.hessian, 1 / scales),
         "outer_product": _error(matrices.outer_product, matrices.hessian, 1 / scales),
         "kronecker": _error(kronecker, matrices.hessian, 1 / scales),
         "kronecker_to_outer_product": _error(kronecker, matrices.outer_product, 1 / scales),
@@ -235,9 +236,19 @@ def _measured_errors(
 
 
 def _error(approximation: Array, truth: Array | None, factors: Array) -> RelativeError:
-    if truth is None or not truth.any() or not (norm := safe_norm(_scaled(truth, factors))):
+    """Return the error once scaled by the factors. Beside a matrix, a vector stands for a diagonal."""
+    if truth is None:
         return RelativeError(None)
-    return RelativeError(safe_norm(_scaled(approximation - truth, factors)) / norm)
+    gap = norm = 0.0
+    for rows in tiles(0, len(truth), _VALUES_AT_ONCE // max(len(truth), 1)):
+        if approximation.ndim == truth.ndim:
+            difference = truth[rows] - approximation[rows]
+        else:
+            difference = truth[rows].copy()
+            difference[:, rows] -= np.diag(approximation[rows])
+        weights = factors[rows] if truth.ndim == 1 else np.outer(factors[rows], factors)
+        gap, norm = hypot(gap, safe_norm(difference * weights)), hypot(norm, safe_norm(truth[rows] * weights))
+    return RelativeError(gap / norm if norm else None)
 
 
 def _probed_errors(

@@ -110,7 +110,8 @@ def solve(operator: CurvatureOperator, ends: Ends) -> Solution:
             return Solution(found, operator, cost, single)
     formed = operator if isinstance(operator, Formed) else Formed(operator)
     counts = (top, bottom) if ends.vectors else (0, 0)
-    return Solution(dense_extremes(formed.matrix, formed.scales, *counts), formed, cost)
+    found = dense_extremes(formed.matrix, formed.scales, *counts, planner.low_rank_block(formed))
+    return Solution(found, formed, cost)
 
 
 def verdict_on(

@@ -106,7 +106,9 @@ def by_layer(
         for name in filter(solved.__contains__, spans):
             block = blocks.pop(name)
             matrix = block.dense()
-            row = _solved(rows[name], dense_extremes(matrix, block.scales))
+            row = _solved(
+                rows[name], dense_extremes(matrix, block.scales, block=planner.low_rank_block(block))
+            )
             rows[name] = row._replace(trace=float(np.trace(matrix)), trace_error=0.0)
             advance(1)
         if len(spans) == 1 and others:

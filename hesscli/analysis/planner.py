@@ -11,6 +11,7 @@ import numpy as np
 
 from hesscli import memory
 from hesscli.engine.operators import CurvatureOperator, Formed
+from hesscli.linalg.deflation import LowRankBlock
 from hesscli.linalg.eigenpairs import are_far_apart
 
 NEGLIGIBLE_FLOPS = 1e10  # a few tenths of a second on two cores
@@ -20,6 +21,7 @@ _MIN_FLOAT32_FLOPS = 3e8  # of a product: thirty of them then take a few tenths 
 _WORKSPACE_BYTES = 500 << 20
 _UNPROBED_BYTES = 64 << 20  # less than the interpreter and NumPy already hold
 _MAX_JACOBIAN_VALUES = 1 << 24  # of one row: 128 MB
+_DEFLATED_COPIES = 5  # of a matrix, at the most, while `linalg.deflation` finds a block's range
 _GRADED_COPIES = 7  # of a matrix, while `linalg.graded` mends its small eigenvalues
 
 Route = Literal["matrix", "products", "products, then matrix"]
@@ -99,6 +101,24 @@ def lesser_flops(search_flops: float) -> LesserFlops:
 def products_before_matrix(operator: CurvatureOperator, work: MatrixWork, most: int) -> int:
     """Return the products after which a search has cost as much as the matrix, and gives way to it."""
     return affordable_products(operator, matrix_cost(operator, work), 1, most)
+
+
+def low_rank_block(operator: CurvatureOperator) -> LowRankBlock | None:
+    """Return the diagonal block that is worth testing for low rank, if there is room to deflate it.
+
+    A Gauss-Newton block has no more rank than the rows have outputs, beside a uniform penalty. So has the
+    Hessian's block of a layer after which the network is piecewise linear.
+    """
+    objective = operator.objective
+    layout, penalty, shard = objective.network.layout, objective.network.penalty.curvature, objective.shard
+    spans = [*layout.layer_spans().values(), *(tensor.span for tensor in layout.tensors)]
+    spans += [slice(0, objective.size)] if objective.linearised else []
+    uniform = [span for span in spans if span.stop > span.start and not np.ptp(penalty[span])]
+    if not uniform or not fits_in_memory(operator.held_values + _DEFLATED_COPIES * operator.size**2):
+        return None
+    widest = max(uniform, key=lambda span: span.stop - span.start)
+    outputs = sum(shard.graph.size(term.node) for term in shard.terms)
+    return LowRankBlock(widest, outputs * len(objective.data), float(penalty[widest.start]))
 
 
 def layer_flops(operator: CurvatureOperator, is_solved: bool, lesser: LesserFlops) -> float:

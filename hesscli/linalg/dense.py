@@ -1,18 +1,20 @@
-"""Eigenvalues and inverses of a matrix that is in memory."""
+"""Eigenvalues of a matrix that is in memory."""
 
-from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
 import numpy as np
 
 from hesscli import progress, threads
 from hesscli.arrays import Array, Indices, tiles
+from hesscli.linalg.deflation import LowRankBlock, deflated
 from hesscli.linalg.eigenpairs import DIGITS, Bounds, Eigenpairs, Extremes, LowRank, Signs
 from hesscli.linalg.graded import resolve
 from hesscli.linalg.quadrature import safe_norm
 
 # Up to this many rows NumPy's copies fit in the working memory, and its import of LAPACK is already paid for.
 _COPIED_ROWS = 3500
+_COPIED_LIVE_ROWS = 5000  # and up to this many, one copy without the zero rows does
 _THREADED_ROWS = 600  # below this LAPACK's threads wait for one another longer than they work
 _VECTORS_AT_ONCE = 128  # enough for BLAS's full speed, and few beside a matrix
 
@@ -29,17 +31,21 @@ def live_rows(matrix: Array) -> Indices:
     return np.flatnonzero(live)
 
 
-def dense_extremes(matrix: Array, scales: Array, top: int = 0, bottom: int = 0) -> Extremes:
+def dense_extremes(
+    matrix: Array, scales: Array, top: int = 0, bottom: int = 0, block: LowRankBlock | None = None
+) -> Extremes:
     """Return every eigenvalue, and the vectors of the `top` largest and `bottom` smallest.
 
     Signs are judged with row and column i divided by `scales[i]`. The matrix is as it was afterwards.
-    Without vectors, and with scales that are close, no more than half of a large one is copied.
+    Without vectors, and with scales that are close, no more than half of a large one is copied. A `block`
+    of low rank saves time.
     """
     size, live = len(matrix), live_rows(matrix)
-    if len(live) > _COPIED_ROWS and 2 * len(live) ** 2 > matrix.size and not (top or bottom):
+    if len(live) > _COPIED_LIVE_ROWS and 2 * len(live) ** 2 > matrix.size and not (top or bottom):
         live = np.arange(size)
     dead = np.delete(np.arange(size), live)
     part = matrix[np.ix_(live, live)] if dead.size else matrix
+    block = block and block._replace(span=slice(*np.searchsorted(live, [block.span.start, block.span.stop])))
     with (
         progress.task("Eigenvalues", 1, flops=(4 if top or bottom else 2) * len(live) ** 3),
         lapack_threads(len(live)),
@@ -47,8 +53,10 @@ def dense_extremes(matrix: Array, scales: Array, top: int = 0, bottom: int = 0) 
         if top or bottom:
             values, columns = np.linalg.eigh(part)
         else:
-            values, columns = np.linalg.eigvalsh(part) if len(live) <= _COPIED_ROWS else _in_place(part), None
-        tolerance, has_gap, error = resolve(part, scales[live], values, columns, size)
+            values, columns = _eigenvalues(part, block), None
+        tolerance, has_gap, error = resolve(
+            part, scales[live], values, columns, size, partial(_eigenvalues, block=block)
+        )
     values = np.pad(values, (0, len(dead)))
     order, is_accurate = np.argsort(values, kind="stable"), (error <= DIGITS * np.abs(values)) | (values == 0)
 
@@ -76,21 +84,12 @@ def dense_extremes(matrix: Array, scales: Array, top: int = 0, bottom: int = 0) 
     return Extremes(highest, lowest, low_rank, largest, smallest, signs, tolerance, nearest, values[order])
 
 
-def sequential_inverse(start: Array, terms: Iterable[tuple[Array, Array]]) -> Array:
-    """Return (diag(start) + sum s b b^T)^-1, for batches of vectors b (n, W) and signs s (n,).
-
-    Bishop 5.89 takes one b at a time:
-
-        P <- P - (P b)(P b)^T / (s + b^T P b)
-
-    Woodbury's identity takes several b in one step, which gives the same P from matrix products.
-    """
-    inverse = np.diag(1 / start)
-    for vectors, signs in terms:
-        for some in tiles(0, len(vectors), _VECTORS_AT_ONCE):
-            images = vectors[some] @ inverse
-            inverse -= images.T @ np.linalg.solve(np.diag(signs[some]) + images @ vectors[some].T, images)
-    return (inverse + inverse.T) / 2
+def _eigenvalues(matrix: Array, block: LowRankBlock | None) -> Array:
+    """Return them, ascending. The matrix is as it was afterwards."""
+    if block and len(matrix) > _THREADED_ROWS and (smaller := deflated(matrix, block)) is not None:
+        values = np.linalg.eigvalsh(smaller)
+        return np.sort(np.pad(values, (0, len(matrix) - len(values)), constant_values=block.shift))
+    return np.linalg.eigvalsh(matrix) if len(matrix) <= _COPIED_ROWS else _in_place(matrix)
 
 
 def _in_place(matrix: Array) -> Array:

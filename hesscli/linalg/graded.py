@@ -4,6 +4,7 @@ A solver errs by eps |H| in every eigenvalue, so one large scale drowns the othe
 (Sylvester's law of inertia), and H's inverse can be taken through A with no loss of digits.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -24,18 +25,25 @@ class Resolution(NamedTuple):
     error: float = 0.0  # what the least of the others may still be off by
 
 
-def resolve(matrix: Array, scales: Array, values: Array, columns: Array | None, size: int) -> Resolution:
+def resolve(
+    matrix: Array,
+    scales: Array,
+    values: Array,
+    columns: Array | None,
+    size: int,
+    eigenvalues: Callable[[Array], Array],
+) -> Resolution:
     """Return how far the eigenvalues can be told from zero, and mend in place those lost to round-off.
 
     `values` (n,) and `columns` (n, n) are a plain solver's, ascending. `size` counts the zero rows too,
-    which `matrix` leaves out.
+    which `matrix` leaves out. `eigenvalues` is the solver for A.
     """
     norm = float(np.abs(values).max(initial=0))
     tolerance = zero_tolerance(size, norm)
     if not norm or not _scaling_matters(values, scales, tolerance):
         has_gap = _has_gap(values, tolerance)
         return Resolution(tolerance, has_gap and not _has_drowned_row(matrix, scales, values, tolerance))
-    scaled = np.linalg.eigvalsh(matrix / np.outer(scales, scales))
+    scaled = eigenvalues(matrix / np.outer(scales, scales))
     scaled_norm, error = float(np.abs(scaled).max()), 0.0
     tolerance = zero_tolerance(size, scaled_norm)
     nonzero = np.abs(scaled) > tolerance

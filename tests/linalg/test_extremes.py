@@ -117,6 +117,7 @@ def test_a_guess_gives_a_lower_bound_of_the_largest():
 @pytest.mark.parametrize("dead", [0, 5, 400])
 def test_large_matrices_are_solved_in_place_and_restored(dead, monkeypatch):
     monkeypatch.setattr(dense, "_COPIED_ROWS", 0)
+    monkeypatch.setattr(dense, "_COPIED_LIVE_ROWS", 0)
     matrix = np.pad(planted(BULK), (dead, 0))
     before = matrix.copy()
     assert np.allclose(

@@ -6,7 +6,7 @@ from scipy.linalg import block_diag
 import hesscli
 from hesscli.analysis import planner
 from hesscli.engine.diagonal_approximation import approximate_diagonal
-from hesscli.linalg.dense import sequential_inverse
+from hesscli.linalg.inverses import sequential_inverse
 from tests.commands import run, run_json
 from tests.loaders.saved_by_keras import FIXTURES, REFERENCE
 from tests.networks import relative_error
