@@ -77,7 +77,9 @@ class Propagation:
         """Return v = u + J^2 v(s): (channels, rows)."""
         if value.jacobian is None:
             return np.zeros(value.mean.shape) if value.own is None else value.own
-        from_sources = (value.jacobian * value.jacobian * self.source_variance).sum(0)
+        from_sources = np.einsum(
+            "kcn,kcn,kn->cn", value.jacobian, value.jacobian, _present(self.source_variance)[:, 0]
+        )
         return _plus(from_sources, value.own)
 
     def _add_through_variance(self, back: Moments, value: Moments, to_variance: Array) -> Moments:
@@ -86,8 +88,9 @@ class Propagation:
         if value.jacobian is None or self.source_variance is None:
             return Moments(back.mean, own)
         weighted = value.jacobian * to_variance
-        self._to_source_variance += (weighted * value.jacobian).sum(1, keepdims=True)
-        return Moments(back.mean, own, _plus(weighted * (2 * self.source_variance), back.jacobian))
+        self._to_source_variance += np.einsum("kcn,kcn->kn", weighted, value.jacobian)[:, None]
+        weighted *= 2 * self.source_variance
+        return Moments(back.mean, own, _plus(weighted, back.jacobian))
 
     def _through(self, step: int, value: Moments) -> tuple[Moments, Reverse]:
         op = self.stack.op(step)
@@ -158,7 +161,7 @@ class Propagation:
 
         def reverse(z: Moments) -> Moments:
             to_own, to_jacobian = _present(z.own), _present(z.jacobian)
-            to_gain = to_own * own + ratio((to_jacobian * jacobian).sum(0), 2 * slope)
+            to_gain = to_own * own + ratio(np.einsum("kcn,kcn->cn", to_jacobian, jacobian), 2 * slope)
             to_after = ratio(to_gain, before)
             to_mean, to_before = reverse_rule(z.mean, to_after)
             back = Moments(to_mean, to_own * gain, to_jacobian * slope)

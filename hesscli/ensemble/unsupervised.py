@@ -93,7 +93,7 @@ def factor_analysis(rows: Array, settings: FactorSettings) -> Factors:
     dependent = columns_depend(targets, settings.seed)
     most = settings.sources if dependent else 0
     sweeps = max(most, 1) * (settings.restarts + 1) * settings.sweeps
-    with progress.task("Factor analysis", sweeps) as advance:
+    with progress.task("Factor analysis", sweeps, usual=sweeps / 2) as advance:
         best, candidates, decided = _select(targets, settings, most, advance)
 
     observations, unknowns = best.learned.ensemble.observations, best.learned.ensemble.unknowns

@@ -45,7 +45,7 @@ def deflated(matrix: Array, block: LowRankBlock) -> Array | None:
         return None
     coupling = matrix[span][:, others]
     within = q.T @ coupling
-    across = np.linalg.qr(coupling - q @ within, mode="r")
+    across = np.asarray(np.linalg.qr(coupling - q @ within, mode="r"))
     smaller = np.diag(np.full(width + 2 * len(others), shift, float))  # only its lower triangle is filled
     smaller[:width, :width] += q.T @ unshifted(q)
     smaller[width + len(others) :] = np.hstack([within.T, across.T, matrix[np.ix_(others, others)]])
