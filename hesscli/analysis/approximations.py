@@ -3,6 +3,7 @@
 Errors and damping are taken in H_ij / (s_i s_j), for the input scales s, or one raw column would decide both.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass
 from math import hypot
 from typing import Literal, NamedTuple
@@ -18,11 +19,12 @@ from hesscli.engine.diagonal_approximation import approximate_diagonal
 from hesscli.engine.evaluation import Evaluation
 from hesscli.engine.jacobian import outer_product_factors
 from hesscli.engine.objective import Objective
-from hesscli.engine.operators import CurvatureOperator, FromCallable, GaussNewton, Hessian, Kronecker
+from hesscli.engine.operators import CurvatureOperator, Formed, FromCallable, GaussNewton, Hessian, Kronecker
 from hesscli.errors import InputError, LimitError
 from hesscli.linalg.dense import dense_extremes, lapack_threads
-from hesscli.linalg.eigenpairs import Bounds
+from hesscli.linalg.eigenpairs import Bounds, Extremes
 from hesscli.linalg.inverses import inverse_residual, sequential_inverse, symmetric_inverse
+from hesscli.linalg.mixed_precision import PrecisionLost, mixed_extremes
 from hesscli.linalg.quadrature import safe_norm
 from hesscli.linalg.stochastic import error_bar, random_signs
 from hesscli.progress import Stopwatch
@@ -156,14 +158,13 @@ def approximations_of(
 
 def _definite_damping(hessian: Hessian, matrices: Matrices | None, scales: Array, seed: int) -> Bounds:
     """Return bounds on minus the scaled Hessian's lowest eigenvalue, or 0 where that is not negative."""
-    ones = np.ones(hessian.size)
     if matrices is not None:
-        found = dense_extremes(_scaled(matrices.hessian, 1 / scales), ones)
+        found = _lowest_of_matrix(Formed(hessian, matrices.hessian), scales, seed)
     else:
         scaled: CurvatureOperator = hessian
         if (scales != 1).any():
             scaled = FromCallable(hessian.objective, lambda v: hessian.matmat(v / scales) / scales)
-            scaled.scales = ones
+            scaled.scales = np.ones(hessian.size)
         usual = planner.usual_products(top=0, bottom=1)
         most = planner.affordable_products(hessian, planner.MAX_FLOPS / 10, usual, 10 * usual)
         try:
@@ -171,6 +172,21 @@ def _definite_damping(hessian: Hessian, matrices: Matrices | None, scales: Array
         except LimitError:  # its vectors do not fit in memory, though the other figures' do
             return Bounds(0.0, np.inf)
     return Bounds(*(bound if bound > found.zero_tolerance else 0.0 for bound in -found.smallest))
+
+
+def _lowest_of_matrix(hessian: Formed, scales: Array, seed: int) -> Extremes:
+    """Return the scaled matrix's bottom: from products if a gap makes its bounds tight, or else by LAPACK."""
+
+    def matmat(directions: Array) -> Array:
+        return hessian.matmat(directions / scales) / scales
+
+    usual = planner.usual_products(top=0, bottom=1)
+    if planner.choose_route(hessian, planner.EIGENVALUES, usual) != "matrix":
+        most = planner.products_before_matrix(hessian, planner.EIGENVALUES, 10 * usual)
+        with suppress(PrecisionLost):
+            if (found := mixed_extremes(matmat, matmat, hessian.size, 0, 1, most, seed)).converged:
+                return found
+    return dense_extremes(_scaled(hessian.matrix, 1 / scales), np.ones(hessian.size))
 
 
 def _matrices(

@@ -28,9 +28,7 @@ class SearchCost:
     products: int = 0
     float32_products: int = 0  # among them
     flops: float = 0.0
-    first: tuple[Array, Array] | None = (
-        None  # a random unit vector, and its product in the dtype that gave it
-    )
+    first: tuple[Array, Array] | None = None  # a random unit vector, and its product in its own dtype
 
     def matmat(self, operator: CurvatureOperator, advance: progress.Advance, directions: Array) -> Array:
         """Return the operator's products as float64, and count them."""
@@ -62,9 +60,7 @@ def search(
     with progress.task("Eigenvalues", most, usual, usual * (single or operator).product_cost) as advance:
         double = partial(cost.matmat, operator, advance)
         if single is not None:
-            with suppress(
-                PrecisionLost, InputError
-            ):  # the second for an overflow, which float64 may not have
+            with suppress(PrecisionLost, InputError):  # the second is an overflow
                 found = mixed_extremes(
                     partial(cost.matmat, single, advance), double, size, top, bottom, most, seed
                 )

@@ -7,7 +7,7 @@ from typing import Annotated, Unpack
 import h5py
 import numpy as np
 
-from hesscli import memory
+from hesscli import memory, progress
 from hesscli.analysis import planner
 from hesscli.analysis.blocks import BlockNorms
 from hesscli.analysis.curvature import Curvature, Ends
@@ -110,13 +110,11 @@ def exact(
                 hessian = Formed(hessian, matrix := hessian.dense())
             ends = Ends(vectors=False, all_within=np.inf if all_eigenvalues else _ALL_EIGENVALUES_FLOPS)
         evaluation = evaluate(objective)
-        found = spectrum_of(
-            hessian,
-            evaluation,
-            Wanted(ends, blocks=True, solve_layers=all_eigenvalues and not obstacle, probes=probes),
-        )
+        wanted = Wanted(ends, blocks=True, solve_layers=all_eigenvalues and not obstacle, probes=probes)
+        found = spectrum_of(hessian, evaluation, wanted)
         assert found.blocks is not None
-        with watch("differences"):  # each direction costs about ten of the search's products
+        with watch("differences"), progress.task("Differences", 1):
+            # Each direction costs about ten of the search's products.
             discrepancy = spot_check(objective, matrix, problem.seed, count=1 if obstacle else 2)
     setting, curvature = problem.setting(evaluation), found.curvature
     if output is not None and matrix is not None:

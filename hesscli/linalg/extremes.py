@@ -166,10 +166,8 @@ class Eigensolver:
         grows beyond its value. An eigenvalue d further out, whose eigenvector overlaps the start by c,
         would thus leave a residual of at least d c / |x . start|, and c > FAILURE_CHANCE / sqrt(W).
         """
-        seen, residual = (
-            side * float(run.ritz.values[::-side][0]),
-            self._excess_residuals(run.ritz)[::-side][0],
-        )
+        seen = side * float(run.ritz.values[::-side][0])
+        residual = self._excess_residuals(run.ritz)[::-side][0]
         from_start = [(side * alpha, beta) for alpha, beta in run.lanczos.coefficients]
         high = upper_bound(from_start, seen, self.scale, self.size)
         if run.converged[::-side][0]:

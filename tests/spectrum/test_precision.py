@@ -112,6 +112,15 @@ def test_saved_vectors_and_small_models_stay_in_float64_unless_asked(tmp_path, m
     assert [each.precision for each in found] == ["float64", "float32"]
 
 
+def test_the_damping_of_a_formed_matrix_needs_no_other_eigenvalue(monkeypatch):
+    monkeypatch.setattr(planner, "products_before_matrix", lambda *_: 200)
+    monkeypatch.delattr("hesscli.analysis.approximations.dense_extremes")
+    found = hesscli.approx(random_problem((8, 20, 4)))
+    lowest = np.linalg.eigvalsh(found.matrices.hessian / np.outer(found.scales, found.scales))[0]
+    low, high = found.definite_damping
+    assert low <= -lowest <= high <= low * (1 + 1e-6)
+
+
 def test_the_eigenvalues_alone_need_some():
     with pytest.raises(hesscli.InputError, match="nothing to find"):
         hesscli.spectrum(random_problem(), top=0, eigenvalues_only=True)
