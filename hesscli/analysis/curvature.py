@@ -58,6 +58,7 @@ class Curvature:
     trace: float | None  # None if it was not sought, or its error bar says nothing
     trace_error: float | None  # half the 95% interval; 0 when exact
     verdict: CurvatureVerdict | None  # None for a matrix that cannot tell a saddle from a minimum
+    models_loss: bool = True  # as the operator does
 
     @classmethod
     def of(cls, found: Extremes, diagonal: Diagonal | None, verdict: CurvatureVerdict | None) -> "Curvature":
@@ -83,7 +84,7 @@ class Curvature:
     def stable_step(self) -> float | None:
         """Gradient descent's local ceiling on the rate: 2 over the largest eigenvalue, if known to 1%."""
         low, high = self.largest
-        return 2 / high if low > max(self.zero_tolerance, 0.99 * high) else None
+        return 2 / high if self.models_loss and low > max(self.zero_tolerance, 0.99 * high) else None
 
     def without_round_off(self, eigenvalues: Array) -> Array:
         """Return the eigenvalues, with 0 for those that only round-off tells from it."""

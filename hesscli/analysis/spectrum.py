@@ -1,6 +1,6 @@
 """Extreme eigenvalues, trace, layers and density of an operator, at any size."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -65,6 +65,7 @@ def spectrum_of(operator: CurvatureOperator, evaluation: Evaluation, wanted: Wan
     """Return the eigenvalues with their verdict, then what else is `wanted`, for no more than they cost."""
     watch, ends, layers = Stopwatch(), wanted.ends, Layers()
     diagonal = blocks = density = None
+    models_loss = operator.models_loss
     with watch("eigenvalues"):
         extremes, operator, cost, single = solve(operator, ends)
     # Estimates have few digits, so they too take float32 products, on the passes that the search has kept.
@@ -92,8 +93,8 @@ def spectrum_of(operator: CurvatureOperator, evaluation: Evaluation, wanted: Wan
     del probed, single  # and with them their passes, since the verdict may keep some in float64
     with watch("verdict"):
         verdict = verdict_on(operator, extremes, cost, evaluation, ends) if operator.is_hessian else None
-    curvature = Curvature.of(extremes, diagonal, verdict)
-    has_profile = wanted.figures and ends.top
+    curvature = replace(Curvature.of(extremes, diagonal, verdict), models_loss=models_loss)
+    has_profile = wanted.figures and ends.top and models_loss
     return Spectrum(
         top=extremes.top,
         bottom=extremes.bottom,

@@ -8,6 +8,7 @@ import numpy as np
 
 from hesscli import progress
 from hesscli.analysis.curvature import BOTTOM, TOP, Curvature, Ends
+from hesscli.analysis.flatness import Flatness, Measure, compare_flatness
 from hesscli.analysis.search import Precision
 from hesscli.analysis.spectrum import Spectrum, Wanted, spectrum_of
 from hesscli.api.load import LoadOptions, ModelSource, as_problem
@@ -56,6 +57,24 @@ class SpectrumResult(Spectrum, Result, command="spectrum"):
     def converged(self) -> bool:
         return all(checkpoint.curvature.converged for checkpoint in self.checkpoints)
 
+    @property
+    def flatness(self) -> Flatness | None:
+        """Which model is the flattest; None for one model, or if neither top nor trace was sought."""
+        sought: dict[Measure, bool] = {"top": bool(len(self.top)), "trace": self.diagonal is not None}
+        measures = [measure for measure in sought if sought[measure]]
+        if len(self.checkpoints) < 2 or not measures:
+            return None
+        problems = {
+            (
+                row.setting.samples,
+                *((x.name.removeprefix("sparse_"), x.reduction, x.weight) for x in row.setting.losses),
+            )
+            for row in self.checkpoints
+        }
+        return compare_flatness(
+            [row.curvature for row in self.checkpoints], measures if len(problems) == 1 else []
+        )
+
 
 @with_options
 def spectrum(
@@ -76,7 +95,9 @@ def spectrum(
     matrix: Annotated[
         str,
         Choice(
-            "Which matrix; gauss-newton is the outer-product approximation, and kronecker its KFAC.",
+            "hessian, gauss-newton (its outer-product part), kronecker (the KFAC of that), scale-free "
+            "(diag|w| H diag|w|, for comparing models) or empirical-fisher.",
+            "NAME",
             among=MATRICES,
         ),
     ] = "hessian",

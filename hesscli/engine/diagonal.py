@@ -27,14 +27,18 @@ def exact_diagonal(objective: Objective) -> tuple[Array, Array]:
 
     The other entries hold only the weight penalty's share.
     """
-    graph = objective.shard.graph
-    known = np.ones(objective.size, bool)
-    for matrix in graph.uses.keys() - set(graph.dense_matrices()):
-        positions = graph.positions[matrix]
-        known[positions[positions >= 0]] = False
     diagonal = objective.total(_of_dense_layers) + objective.network.penalty.curvature
     require_finite(diagonal, "Hessian")
-    return diagonal, known
+    return diagonal, used_once(objective)
+
+
+def used_once(objective: Objective) -> Array:
+    """Return a mask (W,) of the weights that only a plain dense layer uses, or nothing does."""
+    graph, mask = objective.shard.graph, np.ones(objective.size, bool)
+    for matrix in graph.uses.keys() - set(graph.dense_matrices()):
+        positions = graph.positions[matrix]
+        mask[positions[positions >= 0]] = False
+    return mask
 
 
 def _of_dense_layers(shard: Shard) -> Array:

@@ -13,7 +13,8 @@ import numpy as np
 
 from hesscli.arrays import Array, tiles
 from hesscli.engine import cost
-from hesscli.engine.diagonal import exact_diagonal
+from hesscli.engine.diagonal import exact_diagonal, used_once
+from hesscli.engine.empirical_fisher import fisher_curvature, fisher_diagonal, row_divisor
 from hesscli.engine.exact import exact_hessian
 from hesscli.engine.kronecker import KroneckerFactors, factor_sizes, kronecker_factors
 from hesscli.engine.objective import Objective
@@ -30,6 +31,7 @@ class CurvatureOperator(ABC):
 
     title = "matrix"  # as in "eigenvalues of the ..."
     is_hessian = False  # whether its eigenvalues tell a saddle from a minimum
+    models_loss = True  # whether v^T M v / 2 stands for the loss's rise along v, so that it bounds a step
     quotient_products = 1.0  # what one of `block_quotients` costs, in products
     notes: tuple[str, ...] = ()  # sentences that a report must give with it
     held_values = 0  # of another matrix, which stays in memory while this one is worked on
@@ -166,6 +168,78 @@ class Kronecker(CurvatureOperator):
         return factor_sizes(self.objective).product
 
 
+class EmpiricalFisher(CurvatureOperator):
+    """F = the mean over rows of g g^T (empirical_fisher.py), plus the penalty's curvature."""
+
+    title, models_loss = "empirical Fisher", False
+
+    def __init__(self, objective: Objective) -> None:
+        super().__init__(objective.varied(linearised=True))
+        self.divisor = row_divisor(objective)
+
+    def matmat(self, directions: Array) -> Array:
+        return hessian_product(self.objective, directions, partial(fisher_curvature, self.divisor))
+
+    def diagonal(self) -> tuple[Array, Array]:
+        diagonal = fisher_diagonal(self.objective, self.divisor) + self.objective.network.penalty.curvature
+        return diagonal, used_once(self.objective)
+
+    def _block(self, restricted: Objective, span: slice) -> CurvatureOperator:
+        return EmpiricalFisher(restricted)
+
+
+class Rescaled(CurvatureOperator):
+    """D M D, for another operator M and D = diag(factors): the curvature in other units of the weights."""
+
+    models_loss = False
+
+    def __init__(self, source: CurvatureOperator, factors: Array) -> None:
+        super().__init__(source.objective)
+        self.source, self.factors, self.quotient_products = source, factors, source.quotient_products
+        self.product_cost, self.held_values = source.product_cost, source.held_values
+
+    def matmat(self, directions: Array) -> Array:
+        return self.factors * self.source.matmat(self.factors * directions)
+
+    def block_quotients(self, spans: Sequence[slice], vector: Array) -> Array:
+        return self.source.block_quotients(spans, self.factors * vector)
+
+    def dense(self) -> Array:
+        matrix = self.source.dense()
+        for rows in tiles(0, self.size, _ROWS_AT_ONCE):
+            matrix[rows] *= np.outer(self.factors[rows], self.factors)  # which keeps it symmetric to the bit
+        return matrix
+
+    def diagonal(self) -> tuple[Array, Array]:
+        diagonal, known = self.source.diagonal()
+        return self.factors**2 * diagonal, known
+
+    def in_float32(self) -> CurvatureOperator | None:
+        single = self.source.in_float32()
+        return single and Rescaled(single, self.factors)
+
+    @cached_property
+    def scales(self) -> Array:
+        """The factors are what chooses the units."""
+        return np.ones(self.size)
+
+    @cached_property
+    def dense_cost(self) -> float:
+        return self.source.dense_cost
+
+    def _block(self, restricted: Objective, span: slice) -> CurvatureOperator:
+        return Rescaled(self.source._block(restricted, span), self.factors[span])
+
+
+class ScaleFree(Rescaled):
+    """diag|w| H diag|w|. Scaling a ReLU unit's inputs by c and its outputs by 1/c leaves it as it is."""
+
+    title = "scale-free Hessian"
+
+    def __init__(self, objective: Objective) -> None:
+        super().__init__(Hessian(objective), np.abs(objective.network.weights))
+
+
 class FromCallable(CurvatureOperator):
     """The matrix of a function from one vector (W,) to its product (W,)."""
 
@@ -228,4 +302,6 @@ MATRICES: dict[str, type[CurvatureOperator]] = {
     "hessian": Hessian,
     "gauss-newton": GaussNewton,
     "kronecker": Kronecker,
+    "scale-free": ScaleFree,
+    "empirical-fisher": EmpiricalFisher,
 }

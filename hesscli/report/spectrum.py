@@ -13,6 +13,7 @@ from hesscli.linalg.stochastic import Density
 from hesscli.report.curvature import curvature_facts, curvature_keys, curvature_verdict
 from hesscli.report.document import Cell, Document, Facts, Note, Part, Section, Table
 from hesscli.report.figures import Axis, Plot, Series
+from hesscli.report.flatness import flatness_keys, flatness_verdict, trace_text
 from hesscli.report.formats import pick
 from hesscli.report.layers import layer_keys, layer_section
 from hesscli.report.opening import opening, setting_keys, subject, time_facts
@@ -35,6 +36,9 @@ def document(result: SpectrumResult) -> Document:
     if several:
         title = f"{subject(result.checkpoints[0].setting)} ... {title}"
         verdict = verdict and verdict._replace(detail=f"{verdict.detail} This is the last checkpoint.")
+    if flatness := result.flatness:
+        sections += [Section("Stationarity", [verdict])] if verdict else []
+        verdict = flatness_verdict(result, flatness)
     return Document("spectrum", title, sections, verdict)
 
 
@@ -60,6 +64,7 @@ def json_keys(result: SpectrumResult) -> dict[str, Any]:
             setting_keys(row.setting) | pick(row, "top bottom") | curvature_keys(row.curvature)
             for row in result.checkpoints
         ],
+        "flatness": result.flatness and flatness_keys(result, result.flatness),
         "timings": result.timings,
     }
 
@@ -115,11 +120,13 @@ def _checkpoints(checkpoints: Sequence[Checkpoint]) -> Section:
             number(row.setting.gradient_norm, 2),
             end(row, row.top),
             end(row, row.bottom),
-            number(row.curvature.trace) + ("*" if row.curvature.trace and row.curvature.trace_error else ""),
+            trace_text(row.curvature),
         )
         for place, row in enumerate(checkpoints, start=1)
     ]
     caption = "* marks an estimate." if any(cell.endswith("*") for row in rows for cell in row[2:]) else ""
+    if any(row.curvature.trace and row.curvature.trace_error for row in checkpoints):
+        caption = f"{caption} +/- gives an estimate's 95% error bar.".lstrip()
     table = Table(
         ("", "Model", "Loss", "Gradient", "Top", "Bottom", "Trace"), rows, caption, text_columns=(1,)
     )

@@ -16,6 +16,7 @@ from hesscli.engine.optimised.replay import fast_shard
 from hesscli.engine.products import hessian_product
 from hesscli.network.records import Dataset
 from tests.commands import run, run_json
+from tests.engine.test_sample_weights import weighted_and_repeated
 from tests.networks import relative_error
 from tests.spectrum.problems import even_saddle, random_problem, saved
 
@@ -49,6 +50,17 @@ def test_commands_give_what_they_give_in_process(address, model):
         assert relative_error(there[key], np.array(here[key])) < 1e-12
         assert (there["loss"], there["trace"]) == pytest.approx((here["loss"], here["trace"]), rel=1e-13)
         assert there["accuracy"] == here["accuracy"]
+
+
+@pytest.mark.parametrize("matrix", ["scale-free", "empirical-fisher"])
+def test_the_other_matrices_on_weighted_rows(address, matrix):
+    problem = weighted_and_repeated("mse")[0]
+    here, there = (
+        hesscli.spectrum(problem, top=1, matrix=matrix, route="products", scheduler=at)
+        for at in (None, address)
+    )
+    assert there.top.values == pytest.approx(here.top.values, rel=1e-12)
+    assert there.curvature.trace == pytest.approx(here.curvature.trace, rel=1e-12)
 
 
 def test_the_workers_weigh_their_rows(address):
