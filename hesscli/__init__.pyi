@@ -18,6 +18,8 @@ from .api.posterior import PosteriorResult as PosteriorResult
 from .api.posterior import posterior as posterior
 from .api.problem import Problem as Problem
 from .api.problem import Setting as Setting
+from .api.prune import PruneResult as PruneResult
+from .api.prune import prune as prune
 from .api.spectrum import SpectrumResult as SpectrumResult
 from .api.spectrum import spectrum as spectrum
 from .errors import InputError as InputError

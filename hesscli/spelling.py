@@ -24,9 +24,9 @@ def option(keyword: str, value: object = None) -> str:
     return f"`{keyword}`" if value is None else f"`{keyword}={value!r}`"
 
 
-def retry_with(**options: str) -> str:
+def retry_with(**options: object) -> str:
     """Return how to try again with more options: the whole command to run, or the keywords to pass."""
     if typed := typed_words.get():
-        added = [word for keyword, value in options.items() for word in (flag(keyword), value)]
+        added = [word for keyword, value in options.items() for word in (flag(keyword), str(value))]
         return f"run:\n  {shlex.join([*typed, *added])}"
     return "pass:\n  " + ", ".join(f"{keyword}={value!r}" for keyword, value in options.items())

@@ -10,6 +10,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from hesscli import memory
+from hesscli.engine import cost as costs
+from hesscli.engine.objective import Objective
 from hesscli.engine.operators import CurvatureOperator, Formed
 from hesscli.linalg.deflation import LowRankBlock
 from hesscli.linalg.eigenpairs import are_far_apart
@@ -160,3 +162,20 @@ def fits_in_memory(values: float) -> bool:
         return True
     total = memory.total_bytes()
     return 8 * values <= max(0.75 * total - _WORKSPACE_BYTES, min(total / 4, _WORKSPACE_BYTES / 2))
+
+
+def rows_per_stage(objective: Objective) -> int:
+    """Return the rows for each of pruning's stages. A run takes about 16, each of 17 to 27 products.
+
+    Few networks gain from more than 1,024, so more are taken only where they cost next to nothing. Fewer than
+    32 repair little, so they are cut further only to keep a run within about half an hour.
+    """
+    per_row = costs.hvp_cost(objective.varied(dtype=np.float32)) / len(objective.data)
+    budgets = {inf: NEGLIGIBLE_FLOPS / 20, 1024: 2 * NEGLIGIBLE_FLOPS, 32: MAX_FLOPS / 8}  # for one product
+    return int(max(2, *(min(flops / per_row, most) for most, flops in budgets.items())))
+
+
+def rows_to_measure(objective: Objective, passes: int) -> int:
+    """Return the rows on which so many forward passes are affordable. 256 give an accuracy to 3 points."""
+    rows = len(objective.data)
+    return max(int(rows * MAX_FLOPS / passes / costs.forward_cost(objective, rows)), 256)

@@ -4,6 +4,7 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypedDict, Unpack
 
@@ -169,7 +170,12 @@ def _load(source: str | Path | Model, request: Request, data_options: DataOption
     )
     if request.data is not None and loss_source is not None and problem.missing:
         raise InputError(problem.missing)
-    return problem
+    without_data = replace(request, **dict.fromkeys(DataOptions.options))
+    return replace(problem, read_again=partial(_model_in, without_data)) if path else problem
+
+
+def _model_in(request: Request, path: Path) -> Model:
+    return _read(path, request)[1]
 
 
 def _read(source: str | Path | Model, request: Request) -> tuple[Path | None, Model, tuple[str, ...]]:

@@ -29,7 +29,8 @@ _OPENINGS = {PAGE: rb"(?i)\s*<!doctype html", JUNIT: rb"(<\?xml[^>]*>)?\s*<tests
 
 # A native file takes any attribute that begins with `_` for a remark.
 _WRITER, _SOURCE = "_written_by", "_made_from"
-_TRAILER = re.compile(rb"\nwritten by hesscli ([a-z]{1,20})\n\Z")  # after an array, where `np.load` stops
+# After an array or an HDF5 file, where their readers stop, or as a zip archive's comment.
+_TRAILER = re.compile(rb"\nwritten by hesscli ([a-z]{1,20})(?: from ([0-9]{1,10}))?\n\Z")
 _HDF5_SUFFIXES = (".h5", ".hdf5")
 _MAIN_ARRAYS = {"hessian": "exact", "eigenvectors": "spectrum", "diagonal_approximation": "approx"}
 
@@ -49,6 +50,11 @@ class Destination(NamedTuple):
     @property
     def hdf5_attributes(self) -> dict[str, str | int]:
         return {_WRITER: self.command} | ({} if self.source is None else {_SOURCE: self.source})
+
+    @property
+    def trailer(self) -> bytes:
+        source = "" if self.source is None else f" from {self.source}"
+        return f"\nwritten by hesscli {self.command}{source}\n".encode()
 
 
 def result_of(command: str) -> str:
@@ -88,16 +94,15 @@ def _kept(path: Path, reason: str) -> InputError:
 def provenance(path: Path) -> Provenance:
     """Return what a file's content says that it is. An absent, damaged or unreadable one says nothing."""
     try:
-        match container_of(path):
-            case "hdf5":
-                with open_hdf5(path) as file:
-                    command = read_attribute(file, _WRITER) or _unmarked_writer(file)
-                    return Provenance(result_of(command) if command else None, read_attribute(file, _SOURCE))
-            case "npy":
-                with path.open("rb") as stream:
-                    stream.seek(max(path.stat().st_size - 64, 0))
-                    mark = _TRAILER.search(stream.read())
-                return Provenance(result_of(mark[1].decode()) if mark else None)
+        if (container := container_of(path)) in ("hdf5", "npy", "zip"):
+            with path.open("rb") as stream:
+                stream.seek(max(path.stat().st_size - 64, 0))
+                if mark := _TRAILER.search(stream.read()):
+                    return Provenance(result_of(mark[1].decode()), int(mark[2]) if mark[2] else None)
+        if container == "hdf5":
+            with open_hdf5(path) as file:
+                command = read_attribute(file, _WRITER) or _unmarked_writer(file)
+                return Provenance(result_of(command) if command else None, read_attribute(file, _SOURCE))
         head = read_file(path, 256)
     except InputError:
         return Provenance(None)
@@ -139,7 +144,7 @@ def save_arrays(
     with atomic_output(output.path) as temporary, temporary.open("r+b") as stream:
         if output.path.suffix.lower() not in _HDF5_SUFFIXES:
             np.save(stream, next(iter(arrays.values())))
-            stream.write(f"\nwritten by hesscli {output.command}\n".encode())
+            stream.write(output.trailer)
             return
         with h5py.File(stream, "w") as file:
             file.update(arrays)

@@ -1,6 +1,6 @@
 """A loaded model with its data and loss: what every analysis starts from."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from itertools import repeat
@@ -75,6 +75,7 @@ class Problem:
     notes: tuple[str, ...]  # on how the model was read
     load_seconds: float
     text_format: Mapping[str, str | None]  # the decimal mark and encoding, which new rows share
+    read_again: Callable[[Path], Model] | None = None  # reads a copy of the model's file, as that was read
 
     def __repr__(self) -> str:
         rows = "no data" if self.data is None else f"{len(self.data):,} rows"

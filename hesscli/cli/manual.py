@@ -82,6 +82,16 @@ COMMANDS = {
         """hesscli approx model.h5
         hesscli approx model.keras --data train.npz --prune 20""",
     ),
+    "prune": Page(
+        "MODEL",
+        "Set most weights to zero, and repair the rest without retraining.",
+        """Set most of MODEL's weights to zero, and repair the rest from the curvature.
+
+        This is optimal brain surgeon in stages, at any size. The report gives the measured loss and accuracy
+        beside those of pruning by magnitude: at one --sparsity, or without it along the whole curve.""",
+        """hesscli prune model.keras --data train.npz --validate test.npz
+        hesscli prune model.keras --data train.npz --sparsity 0.9 -o small.keras""",
+    ),
     "posterior": Page(
         "MODEL",
         "Learn the weights' variances, beside Laplace's.",

@@ -1,9 +1,9 @@
 """The loss, its gradient, the accuracy and the predictions at the saved weights."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -38,6 +38,11 @@ class Evaluation:
         return float(np.hypot.reduce(self.gradient, initial=0))
 
 
+class Score(NamedTuple):
+    loss: float  # as in `Evaluation`, as is the next
+    accuracy: dict[str, float]
+
+
 @np.errstate(all="ignore")
 def evaluate(objective: Objective) -> Evaluation:
     """Return the loss, its gradient (W,) and the accuracies, from one pass. Refuse any that overflows."""
@@ -50,14 +55,29 @@ def evaluate(objective: Objective) -> Evaluation:
     gradient += network.penalty.gradient(network.weights, signs)
     require_finite(loss + penalty, "loss")
     require_finite(gradient, "gradient")
+    accuracy, weighted = _accuracies(network, thresholds, counts)
+    return Evaluation(float(loss + penalty), penalty, decay, gradient, accuracy, weighted)
+
+
+@np.errstate(all="ignore")
+def score(objective: Objective) -> Score:
+    """Return the loss and the accuracies without the gradient. The loss may be infinite or NaN."""
+    network, thresholds = objective.network, _classifiers(objective)
+    loss, counts = objective.total(_on_first_passes, partial(_loss_and_hits, thresholds))
+    penalty = network.penalty.value(network.weights, np.sign(network.weights))
+    return Score(float(loss + penalty), _accuracies(network, thresholds, counts)[0])
+
+
+def _accuracies(network: Network, outputs: Iterable[int], counts: Array) -> tuple[dict[str, float], ...]:
+    """Return the plain and the weighted accuracies by name, from each of these outputs' `_hits`."""
     accuracy, weighted = {}, {}
-    for index, (hits, count, weighted_hits, total, soft) in zip(thresholds, counts, strict=True):
+    for index, (hits, count, weighted_hits, total, soft) in zip(outputs, counts, strict=True):
         name = network.outputs[index].name
         if count and not soft:
             accuracy[name] = float(hits / count)
         if total and not soft:
             weighted[name] = float(weighted_hits / total)
-    return Evaluation(float(loss + penalty), penalty, decay, gradient, accuracy, weighted)
+    return accuracy, weighted
 
 
 def loss_at(objective: Objective, weights: Array) -> float:
@@ -79,6 +99,10 @@ def _gradient_and(shard: Shard, work: Callable[[Chunk], tuple[Array, ...]]) -> t
     for matrix, term in direct.gradient_terms().items():
         direct.graph.matrices[matrix].add_into(gradient, on_host(term))
     return gradient, *map(on_host, sums)
+
+
+def _on_first_passes(shard: Shard, work: Callable[[Chunk], tuple[Array, ...]]) -> tuple[Array, ...]:
+    return tuple(map(on_host, direct_shard(shard).sum(work, "Loss")))
 
 
 def _sum_of_terms(shard: Shard, work: Callable[[Sequence[TermState]], Array]) -> Array:

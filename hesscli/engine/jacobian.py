@@ -130,7 +130,9 @@ def curvature_roots(state: TermState) -> tuple[Array, Array]:
     return apart.reshape(-1, *shape), signs.reshape(-1, rows).T
 
 
-def root_cotangents(chunk: Chunk, at_once: int, draws: int | None) -> Iterator[list[tuple[int, Array]]]:
+def root_cotangents(
+    chunk: Chunk, at_once: int, draws: int | None, seed: int = 0
+) -> Iterator[list[tuple[int, Array]]]:
     """Yield batches of cotangents l, by node, whose sum of l l^T is the positive part of M on each row.
 
     They are the columns of its root, or with `draws` so many random mixes of them, which give it on average.
@@ -141,7 +143,7 @@ def root_cotangents(chunk: Chunk, at_once: int, draws: int | None) -> Iterator[l
         if state.times_curvature is not None
     ]
     if draws is not None:
-        rng, signs = np.random.default_rng(chunk.rows.start), np.array([-1, 1]) / np.sqrt(draws)
+        rng, signs = np.random.default_rng([chunk.rows.start, seed]), np.array([-1, 1]) / np.sqrt(draws)
         for some in tiles(0, draws, at_once):
             shapes = ((some.stop - some.start, *state.prediction.shape) for state, _ in roots)
             mixes = (rng.choice(signs, shape) for shape in shapes)

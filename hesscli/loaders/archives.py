@@ -16,6 +16,7 @@ import numpy as np
 from hesscli.arrays import Array, Shape
 from hesscli.errors import InputError, UnsupportedError
 from hesscli.loaders import limits
+from hesscli.loaders.stored_arrays import InNpz, read_from
 
 if TYPE_CHECKING:
     from zipfile import ZipFile
@@ -125,7 +126,8 @@ class NpzArray(NamedTuple):
         """Return real numbers in their stored type, or text as `str`. Anything else is refused."""
         name = f"{self.member.removesuffix('.npy')!r} in {self.archive.filename}"
         with decoding(self.archive.filename, ".npz file"), self.archive.open(self.member) as stream:
-            return _read_array(stream, self.archive.getinfo(self.member).file_size, name)
+            array = _read_array(stream, self.archive.getinfo(self.member).file_size, name)
+        return read_from(InNpz(self.member), array)
 
 
 @contextmanager
@@ -156,6 +158,12 @@ def read_npy(path: Path) -> Array:
 def from_bfloat16(halves: Array) -> Array:
     """Return float32 values, of which each pair of bytes is the upper half. NumPy lacks the type."""
     return (halves.view("<u2").astype(np.uint32) << 16).view(np.float32)
+
+
+def to_bfloat16(values: Array) -> Array:
+    """Return the upper halves of float32 values, rounded to the nearest and at a tie to the even."""
+    bits = values.view(np.uint32)
+    return np.asarray((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, "<u2")
 
 
 def _header(stream: IO[bytes]) -> tuple[Shape, np.dtype]:

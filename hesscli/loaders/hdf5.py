@@ -20,6 +20,7 @@ from hesscli.errors import InputError, UnsupportedError
 from hesscli.loaders import limits
 from hesscli.loaders.archives import container_of, damaged
 from hesscli.loaders.hdf5_heaps import has_endless_heap
+from hesscli.loaders.stored_arrays import InHdf5, read_from
 
 _BUILT_IN_FILTERS = {
     h5py.h5z.FILTER_DEFLATE,
@@ -56,7 +57,7 @@ def read_array(dataset: h5py.Dataset) -> Array:
         raise InputError(f"{dataset.name} is not an array")
     limits.check_fits_in_memory(f"the array {dataset.name}", dataset.nbytes)
     if dataset.dtype.kind in "biuf":
-        return np.asarray(dataset[()])
+        return read_from(InHdf5(dataset.name), np.asarray(dataset[()]))
     if h5py.check_string_dtype(dataset.dtype):
         return np.asarray(dataset.asstr("utf-8")[()], dtype=str)
     raise UnsupportedError(f"the array {dataset.name} holds {dataset.dtype}, not real numbers")

@@ -24,6 +24,7 @@ def arguments_by_command(folder):
         "check": [model, "--sweep", "--max-eigenvalue", 1000],
         "spectrum": [model, model, "--density"],
         "approx": [model],
+        "prune": [model, "--sparsity", 0.5, "-o", folder / "pruned.h5"],
         "posterior": [model, "--sweeps", 5, "--predict", folder / "x.npy"],
         "factor": [folder / "rows.npy", "--hidden", 2, "--sweeps", 5, "--restarts", 1],
         "pack": [model, "-o", folder / "packed.h5"],

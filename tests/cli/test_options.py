@@ -79,7 +79,7 @@ def test_a_new_kind_of_matrix_needs_only_its_entry(model, monkeypatch):
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_value_of_the_wrong_type_is_refused_by_its_keyword(name, model, tmp_path):
     function, required = getattr(hesscli, name), {"output": tmp_path / "p.h5"} if name == "pack" else {}
-    checked_where_used = {"data", "against", "against_gradient", "predict", "scheduler"}
+    checked_where_used = {"data", "against", "against_gradient", "predict", "validate", "scheduler"}
     for keyword in declared_options(function).keys() - checked_where_used:
         with pytest.raises(hesscli.InputError, match=f"^`{keyword}` (takes|must be) "):
             function(model, **{**required, keyword: object()})

@@ -19,6 +19,7 @@ from hesscli.loaders.checkpoints.state_dicts import (
     the_only,
 )
 from hesscli.loaders.data.rows import listed
+from hesscli.loaders.stored_arrays import follows
 from hesscli.loaders.torch.program import TorchProgram, with_state
 from hesscli.loaders.torch.tensors import StoredTensor
 from hesscli.network.records import Model
@@ -135,6 +136,8 @@ def _values(file: CheckpointFile, match: Match) -> dict[str, Array]:
             raise UnsupportedError(f"{first!r} holds {values[first].dtype}; quantised weights are not read")
         if differing := [name for name in others if not np.array_equal(values[name], values[first], True)]:
             raise InputError(f"{first!r} and {differing[0]!r} differ, and the architecture ties them")
+        for name in others:
+            follows(values[name], values[first].view)
     return values
 
 

@@ -20,6 +20,7 @@ from hesscli.loaders.keras.assets import read_assets
 from hesscli.loaders.keras.serialized import flatten
 from hesscli.loaders.keras.writer import JAX_OR_TORCH, KERAS_1_ADVICE
 from hesscli.loaders.naming import is_storable
+from hesscli.loaders.stored_arrays import InHdf5, read_from
 from hesscli.spelling import flag
 
 _SAVED_MODEL_ADVICE = "load it in Keras and save it with `model.save('model.keras')`"
@@ -183,5 +184,5 @@ def _walked_arrays(file: h5py.File) -> dict[str, Array]:
 def _weight_array(dataset: h5py.Dataset) -> Array:
     """Return its values. HDF5 has no bfloat16, so Keras stores that as opaque pairs of bytes."""
     if dataset.shape and dataset.dtype == np.dtype("V2"):
-        return from_bfloat16(dataset[()])
+        return read_from(InHdf5(dataset.name), from_bfloat16(dataset[()]))
     return read_array(dataset)

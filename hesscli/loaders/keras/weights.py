@@ -14,6 +14,7 @@ from hesscli.loaders.keras.layers import is_trained, weight_names
 from hesscli.loaders.keras.tree import Leaf, Member, Placeholder, Tree, leaves
 from hesscli.loaders.keras.writer import Writer
 from hesscli.loaders.naming import Namer, snake_case
+from hesscli.loaders.stored_arrays import follows
 from hesscli.network.records import Layer
 
 _PLAIN_CONVOLUTIONS = ("Conv1D", "Conv2D", "Conv3D")
@@ -33,7 +34,10 @@ def attach_listed(tree: Tree, groups: dict[str, NamedArrays], writer: Writer) ->
     for member, name in zip(members, names, strict=True):
         _attach_list(member, groups[name], writer)
     for leaf in leaves(tree):
-        leaf.tied = leaf.tied or _is_a_copy(leaf)
+        if not leaf.tied and leaf.twin and _is_a_copy(leaf):
+            leaf.tied = True
+            for name, copy in leaf.layer.weights.items():
+                follows(copy, leaf.twin.layer.weights[name].view)
 
 
 def _attach_list(member: Member, stored: NamedArrays, writer: Writer) -> None:
@@ -226,6 +230,14 @@ def _from_cudnn(layer: Layer, prefix: str) -> dict[str, Array]:
 
     halves = bias.reshape(2, columns)
     arrays = relaid(kernel), relaid(recurrent), halves.sum(0) if is_lstm else halves
+
+    def as_stored(matrix: Array) -> Array:
+        return np.hstack([gate.T.reshape(gate.shape) for gate in np.hsplit(matrix, columns // units)])
+
+    follows(kernel, lambda: as_stored(arrays[0]))
+    follows(recurrent, lambda: as_stored(arrays[1]))
+    if is_lstm:
+        follows(halves[0], lambda: halves[0] + (arrays[2] - halves.sum(0)))
     return dict(zip(names, arrays, strict=True))
 
 

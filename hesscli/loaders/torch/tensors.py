@@ -6,7 +6,8 @@ import numpy as np
 
 from hesscli.arrays import Array, Shape
 from hesscli.errors import InputError
-from hesscli.loaders.archives import from_bfloat16
+from hesscli.loaders.archives import from_bfloat16, to_bfloat16
+from hesscli.loaders.stored_arrays import read_from
 
 _DTYPES = ("float64", "float32", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool")
 ITEMS = {name: np.dtype(name.replace("bfloat", "uint")).newbyteorder("<") for name in _DTYPES}
@@ -36,4 +37,11 @@ def tensor_values(name: str, tensor: StoredTensor, storage: bytes) -> Array:
     if last + item.itemsize > len(storage):
         raise InputError(f"the tensor {name!r} of shape {tensor.shape} reaches past its stored bytes")
     values = np.ndarray(tensor.shape, item, storage, tensor.start, strides)
-    return from_bfloat16(values) if tensor.dtype == "bfloat16" else values
+    return read_from(tensor, from_bfloat16(values) if tensor.dtype == "bfloat16" else values)
+
+
+def store_values(tensor: StoredTensor, storage: bytearray, values: Array) -> None:
+    """Put values like those of `tensor_values` in the tensor's own bytes."""
+    item = ITEMS[tensor.dtype]
+    view = np.ndarray(tensor.shape, item, storage, tensor.start, [n * item.itemsize for n in tensor.strides])
+    view[...] = to_bfloat16(values) if tensor.dtype == "bfloat16" else values

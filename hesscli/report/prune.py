@@ -1,0 +1,201 @@
+"""The report of `prune`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from hesscli.analysis.pruning_scores import PrunedScores
+from hesscli.api.prune import PruneResult
+from hesscli.engine.evaluation import Score
+from hesscli.report.document import Document, Fact, Facts, Listing, Note, Part, Section, Table
+from hesscli.report.figures import Axis, Bars, Guide, Plot, Series
+from hesscli.report.formats import pick
+from hesscli.report.opening import opening, setting_keys, subject, time_facts
+from hesscli.spelling import flag, retry_with
+from hesscli.text import Tone, Verdict, counted, number, percent
+
+
+def document(result: PruneResult) -> Document:
+    sections = [opening(result.setting), Section("Pruning", [Facts(list(_facts(result)))])]
+    if result.curve:
+        sections.append(Section("Curve", [_curve_table(result), *_curve_plots(result)]))
+    elif result.pruned:
+        sections += [Section("Result", [_comparison(result, result.pruned)]), _layers(result)]
+    sections.append(Section("Written" if result.output else "Next", list(_next_step(result))))
+    return Document("prune", subject(result.setting), sections, _verdict(result))
+
+
+def json_keys(result: PruneResult) -> dict[str, Any]:
+    measured, tensors, suggested = result.measured, result.tensors, result.suggested
+    return {
+        **setting_keys(result.setting),
+        "prunable_weights": result.prunable.sum(),
+        "sparsity_before": result.sparsity_before,
+        "measured_on": "validation" if measured.are_held_out else "training",
+        "validation_path": measured.path,
+        "measured_rows": measured.used,
+        "loss_before": result.before.loss,
+        "accuracy_before": result.before.accuracy,
+        **_point_keys(result.pruned),
+        "layers": tensors and [pick(each, "label size sparsity magnitude_sparsity") for each in tensors],
+        "curve": list(map(_point_keys, result.curve)),
+        "suggested_sparsity": suggested and suggested.target,
+        **pick(result, "stages stage_rows output timings"),
+    }
+
+
+def _point_keys(point: PrunedScores | None) -> dict[str, Any]:
+    return {
+        "sparsity": point and point.sparsity,
+        "method": point and point.method,
+        "loss_after": point and point.after.loss,
+        "accuracy_after": point and point.after.accuracy,
+        "magnitude_loss": point and point.magnitude.loss,
+        "magnitude_accuracy": point and point.magnitude.accuracy,
+    }
+
+
+def _facts(result: PruneResult) -> Iterator[Fact]:
+    measured, count = result.measured, int(result.prunable.sum())
+    already = f", of which {percent(result.sparsity_before)} were zero" if result.sparsity_before else ""
+    yield "Prunable", f"{counted(count, 'weight')} in kernels and tables{already}"
+    rows = counted(result.stage_rows, "row")
+    drawn = f"all {rows}" if result.stage_rows == result.setting.samples else f"{rows} drawn afresh"
+    yield "Method", f"brain surgeon in {counted(result.stages, 'stage')}, each on {drawn}"
+    sample = f"a sample of {measured.used:,} of " if measured.used < measured.available else ""
+    if measured.are_held_out:
+        rows = counted(measured.available, "held-out row")
+        yield "Measured on", f"{sample}{rows} from {measured.path or 'arrays'}"
+    else:
+        advice = f"which flatter the result; {flag('validate')} takes held-out ones"
+        yield "Measured on", Note(f"{sample}the training rows, {advice}", "warn")
+    yield from time_facts(result.timings)
+
+
+def _headings(result: PruneResult) -> list[str]:
+    names = result.before.accuracy
+    return ["Loss", *("Accuracy" if len(result.setting.losses) == 1 else f"Accuracy of {x}" for x in names)]
+
+
+def _cells(score: Score) -> list[str]:
+    return [number(score.loss), *(f"{share:.1%}" for share in score.accuracy.values())]
+
+
+def _comparison(result: PruneResult, point: PrunedScores) -> Table:
+    lines = [
+        ("Before", result.sparsity_before, result.before),
+        ("Brain surgeon", point.sparsity, point.surgeon),
+        ("By magnitude", point.sparsity, point.magnitude),
+    ]
+    rows = [(name, percent(sparsity), *_cells(score)) for name, sparsity, score in lines]
+    return Table(("", "Sparsity", *_headings(result)), rows)
+
+
+def _layers(result: PruneResult) -> Section:
+    assert result.tensors is not None
+    labels, _, ours, theirs = zip(*result.tensors, strict=True)
+    rows = [
+        (label, f"{size:,}", f"{round(size * (1 - own)):,}", f"{own:.1%}", f"{other:.1%}")
+        for label, size, own, other in result.tensors
+    ]
+    caption = "Weights are ranked across all the layers, so that each keeps as many as it needs."
+    groups = [("pruned", 100 * np.array(ours)), ("by magnitude", 100 * np.array(theirs))]
+    table = Table(("Tensor", "Weights", "Kept", "Sparsity", "By magnitude"), rows, caption)
+    return Section("Layers", [table, Bars("Sparsity by layer", Axis("zeros, %"), labels, groups)])
+
+
+def _curve_table(result: PruneResult) -> Table:
+    points = [(result.sparsity_before, result.before, result.before)]
+    points += [(point.sparsity, point.surgeon, point.magnitude) for point in result.curve]
+    count, own = result.prunable.sum(), _headings(result)
+    rows = [
+        (percent(sparsity), f"{round(count * (1 - sparsity)):,}", *_cells(ours), *_cells(theirs))
+        for sparsity, ours, theirs in points
+    ]
+    caption = f"Where pruning by magnitude is better, {flag('sparsity')} gives its weights."
+    headings = (
+        "Sparsity",
+        "Kept",
+        *own,
+        *(f"Magnitude {heading[0].lower()}{heading[1:]}" for heading in own),
+    )
+    has_lost = any(point.method == "magnitude" for point in result.curve)
+    return Table(headings, rows, caption if has_lost else "", text_columns=())
+
+
+def _curve_plots(result: PruneResult) -> Iterator[Plot]:
+    """Yield each accuracy and the loss against 1 / (1 - sparsity), which spreads out the sparse end."""
+    factors = [1 / (1 - sparsity) for sparsity in (result.sparsity_before, *(x.target for x in result.curve))]
+    scores = {
+        "brain surgeon": [result.before, *(x.surgeon for x in result.curve)],
+        "by magnitude": [result.before, *(x.magnitude for x in result.curve)],
+    }
+    across = Axis("times fewer weights (10 is a sparsity of 90%)", "log")
+    guides = [Guide("suggested", x=1 / (1 - result.suggested.target))] if result.suggested else []
+    for output, title in zip(result.before.accuracy, _headings(result)[1:], strict=True):
+        shares = {name: [100 * each.accuracy[output] for each in some] for name, some in scores.items()}
+        series = [Series(name, factors, values, "line-points") for name, values in shares.items()]
+        yield Plot(title, across, Axis("accuracy, %"), series, guides)
+    series = [Series(name, factors, [x.loss for x in some], "line-points") for name, some in scores.items()]
+    yield Plot("Loss", across, Axis("loss", "log" if result.before.loss > 0 else "linear"), series, guides)
+
+
+def _next_step(result: PruneResult) -> Iterator[Part]:
+    if result.output is not None:
+        yield Facts([("File", str(result.output))])
+        yield Note("Only the weights differ. It is no smaller until it is compressed or stored as sparse.")
+        return
+    options: dict[str, object] = {"output": result.usual_output} if result.usual_output else {}
+    if result.pruned is None:
+        point = result.suggested or next(iter(result.curve), None)
+        options = {"sparsity": point.target, **options} if point else {}
+    if options:
+        verb, line = retry_with(**options).split("\n", 1)
+        yield Note(f"To {'write' if 'output' in options else 'get'} the pruned model, {verb}")
+        yield Listing([line.strip()])
+
+
+def _verdict(result: PruneResult) -> Verdict:
+    point = result.pruned or result.suggested or next(iter(result.curve), None)
+    if point is None or not result.stages:
+        return Verdict("Nothing to remove", f"{percent(result.sparsity_before)} are zero already.", "warn")
+    share, cautions = percent(point.sparsity), list(_cautions(result, point))
+    if result.setting.data_source == "synthetic" and not result.measured.are_held_out:
+        headline = "Undecided what pruning costs"
+    elif result.pruned:
+        headline = f"{share} pruned, {'at little cost' if point.is_harmless else 'at a cost'}"
+    else:
+        headline = f"{share} can go at little cost" if point.is_harmless else f"Even {share} has a cost"
+    rows = "held-out" if result.measured.are_held_out else "training"
+    before, after = _figures_of(result.before), _figures_of(point.after)
+    changes = (f"the {name} goes from {before[name]} to {after[name]}" for name in before)
+    sentence = f"On the {rows} rows {', and '.join(changes)}"
+    if point.method == "surgeon":
+        sentence += f"; pruning by magnitude leaves {_in_words(point.magnitude)}"
+    tone: Tone = "good" if point.is_harmless and result.measured.are_held_out and not cautions else "warn"
+    return Verdict(headline, " ".join([f"{sentence}.", *cautions]), tone)
+
+
+def _figures_of(score: Score) -> dict[str, str]:
+    """Return what a sentence gives of a score: its loss, after its accuracy if it has just one."""
+    loss, *accuracies = _cells(score)
+    return {"accuracy": accuracies[0], "loss": loss} if len(accuracies) == 1 else {"loss": loss}
+
+
+def _in_words(score: Score) -> str:
+    return " and ".join(_figures_of(score).values())
+
+
+def _cautions(result: PruneResult, point: PrunedScores) -> Iterator[str]:
+    ours, theirs = point.surgeon, point.magnitude
+    if point.method == "magnitude":
+        yield f"These are the weights of pruning by magnitude, since the surgeon left {_in_words(ours)}."
+    elif theirs.loss < ours.loss:
+        yield "Pruning by magnitude has the lower loss here."
+    elif any(share > ours.accuracy[name] for name, share in theirs.accuracy.items()):
+        yield "Pruning by magnitude has the higher accuracy here."
+    if result.setting.data_source == "synthetic":
+        yield "The rows are made up, so the repair does not suit your data."
+    if result.pruned and not point.is_harmless:
+        yield f"Without {flag('sparsity')}, the curve shows what less would cost."
