@@ -61,6 +61,9 @@ class ModelKeywords(TypedDict, total=False):
     layers: Annotated[
         Words | None, Names("Differentiate only these layers' weights, such as 'dense_*,head'.", "PATTERN")
     ]
+    outputs: Annotated[
+        Words | None, Names("Take only these of the model's outputs.", "NAME", by_default="all")
+    ]
     architecture: Annotated[
         FilePath, File("For a file of weights: a .pt2, a whole Keras model, or Keras's JSON.", "FILE")
     ]
@@ -135,7 +138,7 @@ def _varied(problem: Problem, request: Request, seed: int) -> Problem:
 def _load(source: str | Path | Model, request: Request, data_options: DataOptions) -> Problem:
     start = time.perf_counter()
     path, model, notes = _read(source, request)
-    model, loss_source = _with_requested_loss(model, request)
+    model, loss_source = _with_requested_loss(_with_outputs(model, request.outputs), request)
     if request.ignore_class is not None:
         model = ignoring_class(model, request.ignore_class)
     model = with_weight_decay(
@@ -208,6 +211,14 @@ def _read(source: str | Path | Model, request: Request) -> tuple[Path | None, Mo
             f"{option(plain[0])} is for plain weight files, and {path or 'the model'} states its own layers"
         )
     return path, model, ()
+
+
+def _with_outputs(model: Model, wanted: tuple[str, ...]) -> Model:
+    outputs = {output.name: output for output in model.outputs}
+    chosen = split_list(wanted, outputs)
+    if unknown := [name for name in chosen if name not in outputs]:
+        raise InputError(f"{option('outputs')} {quoted(unknown[0])} is not one of: {listed(outputs)}")
+    return replace(model, outputs=tuple(outputs[name] for name in outputs if name in (chosen or outputs)))
 
 
 def _with_requested_loss(model: Model, request: Request) -> tuple[Model, LossSource | None]:

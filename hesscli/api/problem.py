@@ -147,6 +147,8 @@ class Problem:
             lacks.append(f"no targets (it takes {self._expected_arrays()}; an autoencoder takes {own_input})")
             needed["target"] = "COLUMN_OR_FILE"
             hints = self.data.notes  # they list the columns, or the arrays that are left
+            if len(self.model.outputs) > 1:
+                hints += (f"{option('outputs', self.model.outputs[0].name)} leaves the other outputs out.",)
         if self.loss_source is None:
             suited = self.suited_losses or ["NAME"]
             needed["loss"] = ",".join(suited if len(set(suited)) > 1 else suited[:1])

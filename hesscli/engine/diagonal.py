@@ -45,7 +45,9 @@ def _of_dense_layers(shard: Shard) -> Array:
     uses = [shard.graph.uses[matrix][0] for matrix in shard.graph.dense_matrices()]
     if not uses:
         return np.zeros(shard.weights.size)
-    fast = fast_shard(shard.varied(replace(shard.compute, dtype=np.float64), shard.linearised))
+    fast = fast_shard(
+        shard.varied(replace(shard.compute, dtype=np.float64), shard.linearised), by_sample=True
+    )
     prefixes = [channelwise_prefix(fast, use) for use in uses]
     scored = [term.node for term in shard.terms]
     outputs = sum(map(shard.graph.size, scored))

@@ -58,7 +58,7 @@ def _diagonal(shard: Shard, divisor: float) -> Array:
     uses = frozenset(shard.graph.uses[matrix][0] for matrix in shard.graph.dense_matrices())
     if not uses:
         return np.zeros(shard.weights.size)
-    fast = fast_shard(shard)
+    fast = fast_shard(shard, by_sample=True)
     return on_host(
         fast.sum_rows(lambda rows: _squares(fast, uses, divisor, fast.whole_chunk(rows)), "Diagonal")
     )

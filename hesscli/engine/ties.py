@@ -15,7 +15,8 @@ from hesscli.network.graph import WeightMatrix
 
 def untied_size(shard: Shard) -> int:
     """Return the side of the largest matrix that is held while H is formed: W, or with ties W' if more."""
-    entries = sum(positions.size for positions in shard.graph.positions.values())
+    uses = (shard.graph.use(steps[0]) for steps in shard.graph.uses.values())
+    entries = sum(use.rows * use.groups * use.units for use in uses)
     return max(shard.weights.size, entries)
 
 

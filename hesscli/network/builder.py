@@ -24,6 +24,7 @@ from hesscli.network.ops.selection import Fixed, Max, TokenIds, for_each_sample
 from hesscli.network.ops.softmax import LogSoftmax, Softmax
 from hesscli.network.ops.weights import Affine, Lookup
 from hesscli.network.ops.windows import Sliding, Windows, spans
+from hesscli.network.positions import StridedBlock, StridedPositions
 from hesscli.network.tensor import ShapeError, Tensor, common_shape, in_order, stored_constant, stored_order
 
 # A tiny file can ask for any size, so the graph is checked as it grows.
@@ -47,17 +48,15 @@ class Builder:
         self.nodes: list[Node] = []
         self.tensors: list[Tensor] = []  # each node as it was made
         self.inputs: list[Tensor] = []
-        self._positions: list[Indices] = []  # of each matrix, in `values`
+        # Every position. A matrix made of views of this is held as their strides.
+        self.numbers = np.arange(len(values), dtype=np.int32 if len(values) < 2**31 else np.intp)
+        self._positions: list[Indices | StridedPositions] = []  # of each matrix, in `values`
         self._similar: defaultdict[tuple[int, Shape, bool], list[int]] = defaultdict(list)
         self._rearranged: dict[tuple[int, Shape, Shape, Shape], int] = {}
         self._ops = self._values_per_sample = 0
 
     def graph(self) -> Graph:
-        size = self.trainable
-        matrices = (
-            WeightMatrix(p) if p.max() < size else WeightMatrix.of(np.where(p < size, p, -1), self.values[p])
-            for p in self._positions
-        )
+        matrices = map(self._matrix, self._positions)
         steps = tuple(index for index, node in enumerate(self.nodes) if node.op is not None)
         return Graph(tuple(self.nodes), tuple(matrices), tuple(x.node for x in self.inputs), steps)
 
@@ -67,22 +66,42 @@ class Builder:
 
     # Weights
 
-    def weights(self, *kernels: Indices, bias: Indices | None = None, groups: int = 1) -> Weights:
-        """Return kernels of (rows, groups * units) above a bias row, from their positions in `values`.
+    def weights(
+        self, *kernels: Indices, bias: Indices | None = None, groups: int = 1, columns: int = 0
+    ) -> Weights:
+        """Return kernels of (rows..., groups * units) above a bias row, from their positions in `values`.
 
         Positions may be sliced, transposed, repeated and partly frozen, and be in any number of matrices.
+        Given a count of `columns`, a kernel is read as rows of so many, whatever its shape.
         """
-        columns = kernels[0].shape[1]
-        if any(k.shape[1] != columns for k in kernels) or (bias is not None and bias.size != columns):
+        width = columns or kernels[0].shape[-1]
+        if any(k.shape[-1] != width for k in kernels if not columns) or (
+            bias is not None and bias.size != width
+        ):
             raise ShapeError("its weight arrays disagree about the number of units")
-        rows = np.concatenate([*kernels, *([] if bias is None else [bias.reshape(1, -1)])])
-        positions = rows.reshape(len(rows), groups, -1)
-        similar = self._similar[int(rows[0, 0]), positions.shape, bias is None]
-        matrix = next((m for m in similar if np.array_equal(self._positions[m], positions)), None)
+        parts = [*kernels, *([] if bias is None else [bias])]
+        shape = (sum(part.size for part in parts) // width, groups, width // groups)
+        positions: Indices | StridedPositions
+        if all(part.base is self.numbers and 0 not in np.squeeze(part).strides for part in parts):
+            positions = StridedPositions(tuple(map(StridedBlock.of, parts)), shape)
+        else:
+            positions = np.concatenate([part.ravel() for part in parts], dtype=np.intp).reshape(shape)
+        similar = self._similar[int(parts[0].flat[0]), shape, bias is None]
+        matrix = next((m for m in similar if _are_same(self._positions[m], positions)), None)
         if matrix is None:
             similar.append(matrix := len(self._positions))
             self._positions.append(positions)
-        return Weights(matrix, positions.shape, bias is not None)
+        return Weights(matrix, shape, bias is not None)
+
+    def _matrix(self, positions: Indices | StridedPositions) -> WeightMatrix:
+        size = self.trainable
+        if isinstance(positions, StridedPositions):
+            if positions.stop <= size:
+                return WeightMatrix(positions)
+            if all(block.start >= size for block in positions.blocks):
+                return WeightMatrix(None, positions.gathered(self.values))
+            positions = positions.indices()
+        return WeightMatrix.of(np.where(positions < size, positions, -1), self.values[positions])
 
     def affine(self, weights: Weights, *inputs: Tensor) -> Tensor:
         """Return the inputs' channels, end to end, times the weights. Channel c is in group c mod G."""
@@ -305,6 +324,12 @@ class Builder:
         self._values_per_sample += prod(shape)
         if self._values_per_sample > MAX_VALUES:
             raise LimitError(f"one row would need more than {MAX_VALUES:,} values, at shape {shape}")
+
+
+def _are_same(first: Indices | StridedPositions, second: Indices | StridedPositions) -> bool:
+    if isinstance(first, StridedPositions) or isinstance(second, StridedPositions):
+        return type(first) is type(second) and bool(first == second)
+    return np.array_equal(first, second)
 
 
 def require_few_ops(count: int) -> None:

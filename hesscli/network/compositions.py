@@ -79,7 +79,7 @@ def convolve(
         x = builder.reshape(builder.transpose(runs, [*range(rank), rank + 1, rank]), x.shape)
     if max(*size, *strides) > 1 or max(map(max, margins)) > 0:
         x = builder.fold(builder.windows(x, size, strides, dilation, margins))
-    return builder.affine(builder.weights(kernel.reshape(-1, kernel.shape[-1]), bias=bias, groups=groups), x)
+    return builder.affine(builder.weights(kernel, bias=bias, groups=groups), x)
 
 
 def pool(

@@ -36,10 +36,10 @@ class NetworkBuilder(Builder):
         super().__init__(np.empty(stored.size), self.layout.size)
         self.positions: defaultdict[str, dict[str, Indices]] = defaultdict(dict)  # by layer, then by name
         self.activity_penalties: list[ActivityPenalty] = []
-        self._l1, self._l2, every = np.zeros(stored.size), np.zeros(stored.size), np.arange(stored.size)
+        self._l1, self._l2 = np.zeros(stored.size), np.zeros(stored.size)
         for tensor, parameter in zip(stored.tensors, parameters, strict=True):
-            self.values[tensor.span] = parameter.values.ravel()
-            self.positions[tensor.layer][tensor.name] = tensor.of(every)
+            tensor.of(self.values)[...] = parameter.values
+            self.positions[tensor.layer][tensor.name] = tensor.of(self.numbers)
             if parameter.penalty != Penalty():
                 self._l1[tensor.span], self._l2[tensor.span] = parameter.penalty.l1, parameter.penalty.l2
 

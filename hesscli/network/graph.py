@@ -11,7 +11,9 @@ import numpy as np
 from hesscli.arrays import Array, Indices, Shape
 from hesscli.network.layout import Layout
 from hesscli.network.ops.base import Op
+from hesscli.network.ops.sharing import SharedOne, SharingOp
 from hesscli.network.ops.weights import Affine, WeightUse
+from hesscli.network.positions import StridedPositions
 from hesscli.network.records import Penalty, Reduction
 
 
@@ -47,7 +49,8 @@ class Node:
 class WeightMatrix:
     """The weights that a use reads, as (rows, groups, units). Matrices may overlap in any way."""
 
-    positions: Indices | None  # in the flat weights, or -1 for a frozen entry; None if all are frozen
+    # In the flat weights, or -1 for a frozen entry; None if all are frozen.
+    places: Indices | StridedPositions | None
     frozen: Array | None = None  # the frozen entries, and zeros elsewhere
 
     @classmethod
@@ -58,28 +61,51 @@ class WeightMatrix:
             cls(None, values) if frozen.all() else cls(positions, values * frozen if frozen.any() else None)
         )
 
+    @cached_property
+    def positions(self) -> Indices | None:
+        """The place of each entry. That is 8 bytes a weight, which loading and products never ask for."""
+        return self.places.indices() if isinstance(self.places, StridedPositions) else self.places
+
     def values(self, weights: Array) -> Array:
         """Return the matrix (..., I, G, J) for weights (..., W)."""
         if self.frozen is None:
             return self.tangent(weights)
-        return self.frozen if self.positions is None else self.frozen + self.tangent(weights)
+        return self.frozen if self.places is None else self.frozen + self.tangent(weights)
 
     def tangent(self, directions: Array) -> Array:
         """Return the matrix's change (..., I, G, J) along directions (..., W)."""
-        assert self.positions is not None
+        assert self.places is not None
         if self.span is not None:
-            return directions[..., self.span].reshape(*directions.shape[:-1], *self.positions.shape)
+            return directions[..., self.span].reshape(*directions.shape[:-1], *self.places.shape)
+        if isinstance(self.places, StridedPositions):
+            return self.places.gathered(directions)
+        assert self.positions is not None
         gathered = directions[..., self.positions]
         return gathered if self.frozen is None else gathered * (self.positions >= 0)
 
     def add_into(self, flat: Array, values: Array) -> None:
         """Add (..., I, G, J) to its places in (..., W): the transpose of `tangent`."""
+        if isinstance(self.places, StridedPositions):
+            self.places.add_into(flat, values)
+            return
         assert self.positions is not None
         places, values = self.positions.ravel(), values.reshape(*values.shape[:-3], -1)
         if self._is_injective:
             flat[..., self.span or places] += values
         else:
             np.add.at(flat, (..., places), values * (places >= 0))  # type: ignore[arg-type]
+
+    def renumbered(self, numbers: Indices, weights: Array) -> "WeightMatrix":
+        """Return the matrix whose weight i is now `numbers[i]`, or frozen for -1. Tensors stay whole."""
+        if isinstance(places := self.places, StridedPositions):
+            blocks = tuple(block._replace(start=int(numbers[block.start])) for block in places.blocks)
+            if min(block.start for block in blocks) >= 0:
+                return WeightMatrix(replace(places, blocks=blocks))
+            if max(block.start for block in blocks) < 0:
+                return WeightMatrix(None, self.values(weights))
+        return (
+            self if self.positions is None else WeightMatrix.of(numbers[self.positions], self.values(weights))
+        )
 
     @cached_property
     def _is_injective(self) -> bool:
@@ -91,6 +117,8 @@ class WeightMatrix:
     @cached_property
     def span(self) -> slice | None:
         """Its slice of the flat weights, if it lies there in its own order, as most do."""
+        if isinstance(self.places, StridedPositions):
+            return self.places.span
         if self.positions is None or self.frozen is not None or (np.diff(self.positions.ravel()) != 1).any():
             return None
         return slice(int(self.positions.flat[0]), int(self.positions.flat[-1]) + 1)
@@ -140,9 +168,13 @@ class Graph:
     @cached_property
     def tied(self) -> frozenset[int]:
         """The matrices in use with an entry that has no weight of its own: a shared one, or a frozen one."""
-        counts = np.bincount(np.concatenate([[-1], *(p.ravel() for p in self.positions.values())]) + 1)
-        shared = np.roll(counts > 1, -1)  # by position, with -1 last
-        return frozenset(m for m, p in self.positions.items() if shared[p].any())
+        places = {m: p for m in self.uses if (p := self.matrices[m].places) is not None}
+        ends = (p.stop if isinstance(p, StridedPositions) else p.max() + 1 for p in places.values())
+        readers = np.zeros(max(ends, default=0), np.float32)  # of each weight
+        plain = {m: WeightMatrix(p, self.matrices[m].frozen) for m, p in places.items()}
+        for m, matrix in plain.items():
+            matrix.add_into(readers, np.broadcast_to(np.float32(1), places[m].shape))
+        return frozenset(m for m, p in plain.items() if p.frozen is not None or p.tangent(readers).max() > 1)
 
     @cached_property
     def uses(self) -> dict[int, list[int]]:
@@ -150,7 +182,7 @@ class Graph:
         uses: dict[int, list[int]] = {}
         for step in self.steps:
             op = self.nodes[step].op
-            if isinstance(op, WeightUse) and self.matrices[op.matrix].positions is not None:
+            if isinstance(op, WeightUse) and self.matrices[op.matrix].places is not None:
                 uses.setdefault(op.matrix, []).append(step)
         return uses
 
@@ -179,18 +211,39 @@ class Graph:
 
     @cached_property
     def values_per_sample(self) -> int:
-        return sum(self.size(node) for node in (*self.inputs, *self.steps))
+        return sum(self.size(node) for node in (*self.inputs, *self.steps) if node not in self.shared_steps)
+
+    @cached_property
+    def sharing_once(self) -> "Graph":
+        """The same sums over the samples, with the values that they share computed once for them all."""
+        nodes = list(self.nodes)
+        for step in self.steps:
+            if isinstance(op := self.op(step), SharingOp):
+                nodes[step] = replace(nodes[step], op=replace(op, once=True))
+        is_same = all(new is old for new, old in zip(nodes, self.nodes, strict=True))
+        return self if is_same else Graph(tuple(nodes), self.matrices, self.inputs, self.steps)
+
+    @cached_property
+    def shared_steps(self) -> frozenset[int]:
+        """Those whose values have one sample, however many a chunk has."""
+        shared = {i for i, node in enumerate(self.nodes) if isinstance(node.op, SharedOne) and node.op.once}
+        for index, node in enumerate(self.nodes) if shared else ():
+            if node.inputs and shared.issuperset(node.inputs):
+                shared.add(index)
+        return frozenset(shared)
 
     @cached_property
     def products_per_sample(self) -> int:
         """Multiplications by weights in one forward pass."""
-        ops = (self.nodes[step].op for step in self.steps)
+        ops = (self.nodes[step].op for step in self.steps if step not in self.shared_steps)
         uses = (op for op in ops if isinstance(op, WeightUse))
         return sum(use.multiplications for use in uses)
 
     def is_dense(self, step: int) -> bool:
         """Return whether a use is a plain dense layer: one group, at one position of each sample."""
         use = self.use(step)
+        if isinstance(self.nodes[self.nodes[step].inputs[0]].op, SharedOne):  # weights made into a value
+            return False
         return isinstance(use, Affine) and use.groups == 1 and self.size(step) == use.units
 
     def size(self, node: int) -> int:
@@ -276,10 +329,7 @@ class Network:
         kept = np.concatenate([np.arange(tensor.start, tensor.span.stop) for tensor in tensors])
         renumbered = np.full(self.layout.size + 1, -1)  # the last entry keeps -1 as it is
         renumbered[kept] = np.arange(len(kept))
-        matrices = tuple(
-            m if m.positions is None else WeightMatrix.of(renumbered[m.positions], m.values(self.weights))
-            for m in self.graph.matrices
-        )
+        matrices = tuple(matrix.renumbered(renumbered, self.weights) for matrix in self.graph.matrices)
         return replace(
             self,
             graph=replace(self.graph, matrices=matrices),

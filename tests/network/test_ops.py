@@ -15,8 +15,9 @@ from hesscli.network.ops.base import NotDifferentiable, Op, OpState
 from hesscli.network.ops.bilinear import Contract, Multiply
 from hesscli.network.ops.convolution import ChannelsLast, Depthwise, Tiles, Winograd
 from hesscli.network.ops.selection import Fixed, Max
+from hesscli.network.ops.sharing import ForEachSample, SharedContract, SharedOne
 from hesscli.network.ops.softmax import LogSoftmax, Softmax
-from hesscli.network.ops.take import Take
+from hesscli.network.ops.take import Gather, Take
 from hesscli.network.ops.weights import Affine, Lookup, WeightUse
 from hesscli.network.ops.windows import MaxPool, Sliding, Windows
 
@@ -52,6 +53,10 @@ CASES = [
     (Depthwise(0, (6, 2, 1), SAME), (2, 4, 5)),
     (Depthwise(0, (2, 3, 1), Sliding((4,), (1,), (1,), (1,), ((0, 0),))), (3, 4)),
     (Take((3, 4), -2, np.array([3, 0, 3, 1, 1])), (3, 4)),
+    (Gather((3, 3), -2, scatters=False), (3, 3)),
+    (Gather((3, 3), -2, scatters=True), (3, 4)),
+    (ForEachSample(), (3, 4)),
+    (SharedContract(Contract("dq", "dk", "kq")), (3, 4), (3, 2)),
     (Multiply(), (3, 4), (3, 4)),
     (Contract("dhq", "dhk", "khq"), (3, 2, 4), (3, 2, 2)),
     (TANH, (3, 4)),
@@ -63,7 +68,7 @@ CASES = [
     (Affine(0, (6, 1, 2), (4,), [3, 2]), (3, 4), (2, 4)),
     (Affine(0, (2, 3, 2), (), [2]), (6,)),
 ]
-WITHOUT_DERIVATIVE = [(Fixed(np.sign), (3, 4)), (LOOKUP, (1, 4))]
+WITHOUT_DERIVATIVE = [(Fixed(np.sign), (3, 4)), (SharedOne(), (1,)), (LOOKUP, (1, 4))]
 
 
 class Point:
@@ -74,6 +79,9 @@ class Point:
         self.inputs = [self.rng.normal(size=(*shape, SAMPLES)) for shape in shapes]
         if op is LOOKUP:
             self.inputs = [self.rng.integers(op.rows, size=self.inputs[0].shape)]
+        self.indices = (
+            [self.rng.integers(3, size=(3, 4, SAMPLES))] if isinstance(op, Gather | ForEachSample) else []
+        )
         self.kernel = self.matrix = None
         if isinstance(op, Winograd):
             self.kernel = self.rng.normal(size=(op.transform.shape[1] * op.channels + 1, 1, op.units))
@@ -85,7 +93,7 @@ class Point:
 
     def moved(self, index, shift):
         inputs = [x + shift if k == index else x for k, x in enumerate(self.inputs)]
-        state = OpState(inputs, self.op.branch(self.inputs), self.matrix)
+        state = OpState(inputs, self.op.branch(self.inputs + self.indices), self.matrix)
         state.output = self.op.forward(state)
         return state
 
@@ -197,7 +205,9 @@ def test_no_op_widens_float32_or_minds_the_layout_and_its_residuals_are_enough(p
     for convert in (np.asarray, narrow):
         given = [convert(x) for x in inputs]
         state = OpState(
-            given, op.branch(given), point.matrix is not None and point.matrix.astype(given[0].dtype)
+            given,
+            op.branch(given + point.indices),
+            point.matrix is not None and point.matrix.astype(given[0].dtype),
         )
         state.output, state.cotangent = op.forward(state), convert(point.cotangent)
         states.append(state)

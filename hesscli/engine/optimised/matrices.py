@@ -43,7 +43,7 @@ class FoldedMatrix(WeightMatrix):
         scaled[-1] += offset
         gamma = np.ones_like(factor) if gain is None else gain.values(weights)[0].reshape(factor.shape)
         return cls(
-            kernel.positions,
+            kernel.places,
             kernel=kernel,
             has_bias=has_bias,
             factor=factor,

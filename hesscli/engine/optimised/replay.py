@@ -29,6 +29,7 @@ from hesscli.network.records import Dataset
 Kept = TypeVar("Kept")
 
 _RESIDUAL_SHARE = 0.9  # of the budget. The rest is left for records, which save more for each byte.
+_MIN_SHARED = 0.02  # of a sample's values. A class token or a position table alone is less.
 
 
 class _Store(Generic[Kept]):
@@ -231,32 +232,44 @@ class FastShard(Shard):
         return self.direct.rows_recur and self.compute.can_keep(size / _RESIDUAL_SHARE)
 
 
-_direct_shards: WeakKeyDictionary[Shard, DirectShard] = WeakKeyDictionary()
-_fast_shards: WeakKeyDictionary[Shard, FastShard] = WeakKeyDictionary()
+# By shard, and then by whether what its samples share is computed once.
+_direct_shards: WeakKeyDictionary[Shard, dict[bool, DirectShard]] = WeakKeyDictionary()
+_fast_shards: WeakKeyDictionary[Shard, dict[bool, FastShard]] = WeakKeyDictionary()
 
 
-def direct_shard(shard: Shard) -> DirectShard:
-    """Return the shard's first passes, which it shares with those that `varied` made of it."""
+def direct_shard(shard: Shard, by_sample: bool = False) -> DirectShard:
+    """Return the shard's first passes, which it shares with those that `varied` made of it.
+
+    They serve sums over the samples. Whatever needs each sample's own derivatives asks for them `by_sample`.
+    """
     shard = shard.origin or shard
-    if shard not in _direct_shards:
+    made, once = _direct_shards.setdefault(shard, {}), not by_sample and _sharing_pays(shard.graph)
+    if once not in made:
         roots = {node for term in shard.terms for node in term.nodes}
-        graph, fast, frozen = rewritten(shard.graph, shard.weights, roots, len(shard.data))
+        read = shard.graph.sharing_once if once else shard.graph
+        graph, fast, frozen = rewritten(read, shard.weights, roots, len(shard.data))
         compute = replace(shard.compute, dtype=np.float64)
-        _direct_shards[shard] = DirectShard(
+        made[once] = DirectShard(
             graph, shard.weights, shard.data, shard.terms, compute, fast=fast, frozen=frozen
         )
-    return _direct_shards[shard]
+    return made[once]
 
 
-def fast_shard(shard: Shard) -> FastShard:
+def fast_shard(shard: Shard, by_sample: bool = False) -> FastShard:
     """Return the shard's passes for products. What they keep lasts as long as the shard."""
-    if shard not in _fast_shards:
-        direct = direct_shard(shard)
+    made, once = _fast_shards.setdefault(shard, {}), not by_sample and _sharing_pays(shard.graph)
+    if once not in made:
+        direct = direct_shard(shard, by_sample)
         graph = direct.after_frozen(direct.fast)
-        _fast_shards[shard] = FastShard(
+        made[once] = FastShard(
             graph, shard.weights, shard.data, shard.terms, shard.compute, shard.linearised, direct=direct
         )
-    return _fast_shards[shard]
+    return made[once]
+
+
+def _sharing_pays(graph: Graph) -> bool:
+    """Return whether it saves more than a second set of passes, for work that goes by sample, would cost."""
+    return graph.sharing_once.values_per_sample < (1 - _MIN_SHARED) * graph.values_per_sample
 
 
 def _with_residuals_only(chunk: Chunk) -> Chunk:

@@ -139,7 +139,7 @@ class _Rewriter:
             product = Winograd(matrix, sliding.size, channels, use.units, lift.positions)
             kernel, layer = self.matrices[matrix], self.graph.nodes[step].layer
             assert isinstance(kernel, FoldedMatrix)
-            self.fast_matrices[matrix] = WinogradMatrix(kernel.positions, kernel=kernel, use=product)
+            self.fast_matrices[matrix] = WinogradMatrix(kernel.places, kernel=kernel, use=product)
             self.fast_nodes[windows] = Node(lift, (source,), (channels, *lift.positions), layer)
             self.fast_nodes[fold] = Node(product, (windows,), (use.units, *lift.positions), layer)
             self.fast_nodes[end] = replace(self.nodes[end], op=Transposed(drop), inputs=(fold,))
@@ -166,9 +166,9 @@ class _Rewriter:
                 and (op.groups, op.units) == (prod(shape), 1)
             ):
                 matrix = self.matrices[op.matrix]
-                if matrix.positions is None:
+                if matrix.places is None:
                     constants = [*matrix.values(self.weights), 0.0][:2]
-                elif kernel.positions is None:  # folding would need the gradient of a frozen kernel
+                elif kernel.places is None:  # folding would need the gradient of a frozen kernel
                     break
                 else:
                     gain, constants = matrix, [1.0, 0.0]

@@ -8,7 +8,7 @@ import numpy as np
 from hesscli.errors import InputError
 from hesscli.loaders.hdf5 import arrays_in, read_array, read_attribute
 from hesscli.loaders.json_values import flag, parse_json, typed
-from hesscli.loaders.torch.archive import parsed_graph
+from hesscli.loaders.torch.archive import checked_graph
 from hesscli.loaders.torch.program import TorchProgram, torch_model
 from hesscli.network.records import Model
 
@@ -30,7 +30,7 @@ def read_program(group: h5py.Group) -> Model:
     arrays = arrays_in(group) if isinstance(group, h5py.Group) else {}
     if "graph" not in arrays:
         raise InputError("/program needs the array `graph`")
-    graph, document = parsed_graph(read_array(arrays["graph"]).tobytes())
+    graph, document = checked_graph(parse_json(read_array(arrays["graph"]).tobytes(), "the graph"))
     ties = typed(parse_json(typed(read_attribute(group, "ties"), str, "ties"), "ties"), dict, "ties")
     ties = {name: typed(first, str, "a tie") for name, first in ties.items()}
     names = [*graph.parameters.values(), *graph.constants.values()]

@@ -81,8 +81,8 @@ def _program(group: h5py.Group, ends: list[Attributes], root: Attributes) -> Mod
 
     model = read_program(group)
     outputs, refusal = _outputs(ends, root, ())
-    if [(y.name, y.tensor) for y in outputs] != [(y.name, y.tensor) for y in model.outputs]:
-        raise InputError("/outputs does not list the outputs of /program")
+    if not outputs or {(y.name, y.tensor) for y in outputs} - {(y.name, y.tensor) for y in model.outputs}:
+        raise InputError("/outputs must list outputs of /program")
     return replace(model, outputs=outputs, loss_refusal=refusal)
 
 

@@ -23,48 +23,66 @@ _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, StopIteration,
 def read_pt2(path: Path, content: bytes | None = None) -> Model:
     """Return the model in an archive. With its `content`, the path only names it."""
     with open_zip(path, content) as archive, decoding(path, ".pt2 archive", _MALFORMED):
-        names, read = archive.namelist(), cache(partial(read_member, archive))
-        folder = _folder(names, read)
-        graph, document = parsed_graph(read(f"{folder}models/model.json"))
-        entries = {
-            name: (f"{folder}data/{kind}/", entry)
+        read = cache(partial(read_member, archive))
+        folder = _folder(archive.namelist(), read)
+        weights, others = (
+            parse_json(read(f"{folder}data/{kind}/model_{kind}_config.json"), f"the list of {kind}")["config"]
             for kind in ("weights", "constants")
-            for name, entry in parse_json(read(f"{folder}data/{kind}/model_{kind}_config.json"), kind)[
-                "config"
-            ].items()
-        }
-        needed = [*graph.parameters.values(), *graph.constants.values()]
-        storage = {name: _stored(name, *entries[name]) for name in needed}
-        sizes = (prod(each.shape) * ITEMS[each.dtype].itemsize for each in set(storage.values()))
-        limits.check_unpacked_size(path, sum(sizes), len(content or b""))
-        values = cache(lambda each: tensor_values(owners[each], each, read(each.member)))
-        owners = {each: name for name, each in reversed(storage.items())}
-        parameters, ties, constants = (
-            {},
-            {},
-            {name: values(storage[name]) for name in graph.constants.values()},
         )
-        for name in graph.parameters.values():
-            if "float" not in (stored := storage[name]).dtype or 0 in stored.shape:
-                constants[name] = values(stored)
-            elif owners[stored] != name:
-                ties[name] = owners[stored]
-            else:
-                parameters[name] = values(stored)
-        trains = {name: flag(entries[name][1]["tensor_meta"]["requires_grad"], name) for name in parameters}
-    program = TorchProgram(
-        graph, document, constants, ties, frozenset(n for n in trains if not trains[n]), storage
-    )
+        document = parse_json(read(f"{folder}models/model.json"), "the graph")
+        _list_every_parameter(document["graph_module"], weights)
+        graph, text = checked_graph(document)
+        storage = {
+            name: _stored(name, f"{folder}data/weights/", weights[name])
+            if name in weights
+            else _stored(name, f"{folder}data/constants/", others[name])
+            for name in (*graph.parameters.values(), *graph.constants.values())
+        }
+        first_names = {stored: name for name, stored in reversed(storage.items())}
+        sizes = (prod(stored.shape) * ITEMS[stored.dtype].itemsize for stored in first_names)
+        limits.check_unpacked_size(path, sum(sizes), len(content or b""))
+        values = {
+            stored: tensor_values(name, stored, read(stored.member)) for stored, name in first_names.items()
+        }
+        real = [
+            n for n in graph.parameters.values() if "float" in storage[n].dtype and values[storage[n]].size
+        ]
+        frozen = frozenset(n for n in real if not flag(weights[n]["tensor_meta"]["requires_grad"], n))
+    ties = {name: first for name in real if (first := first_names[storage[name]]) != name}
+    parameters = {name: values[storage[name]] for name in real if name not in ties}
+    constants = {
+        name: values[storage[name]] for name in storage if name not in parameters and name not in ties
+    }
+    program = TorchProgram(graph, text, constants, ties, frozen, storage)
     return torch_model(program, parameters, f"PyTorch {graph.version}, .pt2")
 
 
-def parsed_graph(text: bytes | str) -> tuple[ExportedGraph, str]:
+def checked_graph(document: Any) -> tuple[ExportedGraph, str]:
     """Return the graph, and its JSON without the stack traces, which hold the author's paths and source."""
-    document = parse_json(text, "the graph")
     with decoding("the graph", "exported program", _MALFORMED):
         graph = read_graph(document)
         _strip(document["graph_module"]["graph"])
     return graph, json.dumps(document, separators=(",", ":"))
+
+
+def _list_every_parameter(module: Any, weights: Any) -> None:
+    """Put the signature's parameters in the order of `named_parameters()`, as all but `strict=True` has them.
+
+    The list of weights has that order, except that the names of one storage come together.
+    """
+    specs, stored = (
+        module["signature"]["input_specs"],
+        [name for name in weights if weights[name]["is_param"]],
+    )
+    listed = {spec["parameter"]["parameter_name"]: spec for spec in specs if "parameter" in spec}
+    members = [weights[name]["path_name"] for name in listed]
+    places = {member: place for place, member in reversed(list(enumerate(members)))}
+    if sorted(listed, key=lambda name: places[weights[name]["path_name"]]) == stored:
+        return
+    for name in set(stored) - set(listed):  # one that the graph never reads
+        listed[name] = {"parameter": {"arg": {"name": f"unread {name}"}, "parameter_name": name}}
+        module["graph"]["tensor_values"][f"unread {name}"] = weights[name]["tensor_meta"]
+    specs[:] = [*(listed[name] for name in stored), *(spec for spec in specs if "parameter" not in spec)]
 
 
 def _strip(graph: Any) -> None:

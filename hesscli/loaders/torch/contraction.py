@@ -14,6 +14,7 @@ from hesscli.loaders.torch.values import (
     Constant,
     Frame,
     Positions,
+    TorchBuilder,
     Value,
     constant,
     free_along,
@@ -80,9 +81,8 @@ def contract(left: Value, left_axes: Labels, right: Value, right_axes: Labels, r
     if isinstance(right, Positions):
         product = _by_weights(builder, x, frame.array(right), kept)
     else:
-        product = _by_tensor(
-            builder, x, builder.broadcast(frame.tensor(right), frame.local(right.shape)), kept
-        )
+        other = builder.broadcast(frame.own_tensor(right), frame.local(right.shape))
+        product = _by_tensor(builder, x, other, kept, varies_by_sample(left) and not varies_by_sample(right))
     return frame._replace(shape=shape[: len(result)]).result(view(builder, product, local[:kept]))
 
 
@@ -90,6 +90,7 @@ def _laid_out(x: Value, axes: Labels, labels: Labels) -> Value:
     """Return x with one axis for each label, of size 1 where it has none."""
     if len(axes) != len(x.shape) or len(set(axes)) < len(axes):
         raise ShapeError(f"shape {x.shape} does not suit its {len(axes)} subscripts, or one is repeated")
+    axes = list(axes)
     x = permute(x, [axes.index(label) for label in labels if label in axes])
     for axis, label in enumerate(labels):
         x = x if label in axes else unsqueeze(x, axis)
@@ -128,12 +129,15 @@ def _by_weights(builder: Builder, x: Tensor, positions: Indices, kept: int) -> T
     return builder.transpose(y, [made.index(axis) for axis in sorted(made)])
 
 
-def _by_tensor(builder: Builder, left: Tensor, right: Tensor, kept: int) -> Tensor:
-    """Return the same for two tensors."""
+def _by_tensor(builder: TorchBuilder, left: Tensor, right: Tensor, kept: int, shares: bool) -> Tensor:
+    """Return the same for two tensors. If it `shares`, the right one is the same for all samples."""
     axes = [[axis for axis, size in enumerate(x.shape) if size > 1] for x in (left, right)]
     left, right = (view(builder, x, tuple(size for size in x.shape if size > 1)) for x in (left, right))
     result = sorted({axis for own in axes for axis in own if axis < kept})
     if not result:
+        right = builder.for_each_sample(right) if shares else right
         return builder.sum(builder.multiply(left, right), range(len(left.shape)))
     first, second, third = ("".join(ascii_letters[axis] for axis in each) for each in (*axes, result))
-    return builder.contract(f"{first},{second}->{third}", left, right)
+    return (builder.contract_shared if shares else builder.contract)(
+        f"{first},{second}->{third}", left, right
+    )

@@ -6,6 +6,8 @@ The format is torch's `_export/serde/schema.py`. Keys that are not known are pas
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import reduce
+from math import lcm, prod
 from typing import Any, NamedTuple
 
 from hesscli.arrays import Shape
@@ -32,6 +34,7 @@ DTYPES = {
 _LITERALS: dict[str, type] = {"as_int": int, "as_bool": bool, "as_string": str, "as_scalar_type": int}
 _UNREAD = ("as_none", "as_device", "as_layout", "as_memory_format")
 _SYMBOL = re.compile(r"Symbol\('(\w+)'")
+_DIVISOR = re.compile(r"(?:%|//) ?([0-9]{1,6})")
 _STATE = {"parameter": "parameter_name", "buffer": "buffer_name", "tensor_constant": "tensor_constant_name"}
 
 
@@ -49,6 +52,7 @@ class SizeRange(NamedTuple):
 
     least: int
     most: int | None
+    period: int  # they differ from the example's by a multiple of this
 
 
 class GraphInput(NamedTuple):
@@ -84,7 +88,6 @@ class ExportedGraph:
     persistent: set[str] = field(default_factory=set)  # the names that its state dict has
     module_kinds: dict[str, str] = field(default_factory=dict)  # the class of each module that runs
     batch_counts: set[str] = field(default_factory=set)  # the numbers that a dynamic batch's size enters
-    guards: list[str] = field(default_factory=list)  # conditions on the dynamic sizes, as Python's source
 
 
 def read_graph(document: Any) -> ExportedGraph:
@@ -93,14 +96,15 @@ def read_graph(document: Any) -> ExportedGraph:
         raise UnsupportedError(f"its graph has schema {major!r:.20}, and hesscli reads schema {SCHEMA}")
     version = re.match(r"[0-9.]{0,20}", typed(document.get("torch_version", ""), str, "torch's version"))
     graph, module = ExportedGraph(version[0] if version else ""), document["graph_module"]
-    graph.guards = [typed(guard, str, "a guard") for guard in document.get("guards_code", [])]
-    batch_symbols = _read_inputs(graph, module, document["range_constraints"])
+    batch_symbols = _read_inputs(
+        graph, module, document["range_constraints"], document.get("guards_code", [])
+    )
     _inline(graph, module["graph"], {}, "", batch_symbols, 0)
     _read_outputs(graph, module)
     return graph
 
 
-def _read_inputs(graph: ExportedGraph, module: Any, ranges: Any) -> set[str]:
+def _read_inputs(graph: ExportedGraph, module: Any, ranges: Any, guards: Any) -> set[str]:
     """Fill in the inputs, parameters and constants, and return the symbols of a dynamic batch's size."""
     symbols = set()
     for spec in module["signature"]["input_specs"]:
@@ -117,7 +121,13 @@ def _read_inputs(graph: ExportedGraph, module: Any, ranges: Any) -> set[str]:
             example = tuple(
                 typed(size.get("as_expr", {}).get("hint", size)["as_int"], int, "a size") for size in sizes
             )
-            graph.inputs.append(GraphInput(name, example, tuple(_range(size, ranges) for size in sizes)))
+            graph.inputs.append(
+                GraphInput(
+                    name,
+                    example,
+                    tuple(_range(size, ranges, _period(guards, axis)) for axis, size in enumerate(sizes)),
+                )
+            )
         elif role != "constant_input" and "as_none" not in entry.get("arg", ()):
             raise UnsupportedError(f"it has an input ({role!r:.40}) that is neither a tensor nor a constant")
     return symbols
@@ -127,15 +137,25 @@ def _symbols(number: Any) -> list[str]:
     return _SYMBOL.findall(number["as_expr"]["expr_str"]) if "as_expr" in number else []
 
 
-def _range(size: Any, ranges: Any) -> SizeRange | None:
+def _period(guards: Any, axis: int) -> int:
+    """Return a step by which a size can change while each guard on its remainders holds as it did.
+
+    Guards are Python's source, such as `(L['x'].size()[2] % 8) == 0`. Only their divisors are read.
+    """
+    on_remainders = (guard for guard in guards if "%" in guard and f"size()[{axis}]" in guard)
+    periods = (prod(map(int, _DIVISOR.findall(guard)[:8])) or 1 for guard in on_remainders)
+    return reduce(lambda a, b: min(lcm(a, b), limits.MAX_INPUT_VALUES), periods, 1)
+
+
+def _range(size: Any, ranges: Any, period: int) -> SizeRange | None:
     if "as_expr" not in size:
         return None
     if not (symbol := _SYMBOL.match(size["as_expr"]["expr_str"])):  # derived, as 2 * n is
-        return SizeRange(hint := size["as_expr"]["hint"]["as_int"], hint)
+        return SizeRange(hint := size["as_expr"]["hint"]["as_int"], hint, 1)
     least, most = (ranges.get(symbol[1], {}).get(end) for end in ("min_val", "max_val"))
     least = typed(least or 0, int, "a size's lower bound")
     # torch traces with sizes of 2 or more, and then lets the graph run on a size of 1.
-    return SizeRange(least if least > 2 else 1, most and typed(most, int, "a size's upper bound"))
+    return SizeRange(least if least > 2 else 1, most and typed(most, int, "a size's upper bound"), period)
 
 
 def _inline(

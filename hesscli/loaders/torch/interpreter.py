@@ -16,7 +16,7 @@ from hesscli.loaders.torch.arithmetic import cast, overwritten
 from hesscli.loaders.torch.aten import BatchCount, rule_for
 from hesscli.loaders.torch.exported import AtenNode, ExportedGraph, changes_state
 from hesscli.loaders.torch.movement import entry_numbers
-from hesscli.loaders.torch.values import Constant, TorchBuilder, Value, constant
+from hesscli.loaders.torch.values import Constant, TorchBuilder, Value, constant, varies_by_sample
 from hesscli.network.records import Ref, map_all
 from hesscli.network.tensor import ShapeError
 
@@ -27,7 +27,7 @@ Step = Callable[[Value], Value]
 class _Memory:
     """What several views share."""
 
-    # Its present contents, if it began as a constant, as a mask or a `zeros` to fill does. Otherwise None.
+    # Its present contents, if no input went into making it, as with a mask or a `zeros` to fill. Else None.
     contents: Value | None
     state: str | None = None  # the name of the parameter or buffer that it is
     writes: int = 0
@@ -87,9 +87,8 @@ class Interpreter:
                 steps = None if base.steps is None or rule.view == "maybe" else (*base.steps, step)
                 self._bindings[name] = _Binding(result, base.memory, steps, base.memory.writes)
             else:
-                self._bindings[name] = _Binding(
-                    result, _Memory(result if isinstance(result, Constant) else None)
-                )
+                contents = result if isinstance(result, Value) and not varies_by_sample(result) else None
+                self._bindings[name] = _Binding(result, _Memory(contents))
 
     def _dtype(self, name: str) -> str | None:
         return self.graph.types[name].dtype if name in self.graph.types else None

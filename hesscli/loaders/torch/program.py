@@ -4,6 +4,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 
+import numpy as np
+
 from hesscli.arrays import Array, Shape
 from hesscli.errors import InputError, UnsupportedError
 from hesscli.loaders.assembly import assembled, checked_input
@@ -15,7 +17,7 @@ from hesscli.loaders.torch.outputs import output_tensor
 from hesscli.loaders.torch.tensors import StoredTensor
 from hesscli.loaders.torch.values import Batch, Computed, Constant, Positions, TorchBuilder, Value
 from hesscli.network.construction import Parameter
-from hesscli.network.graph import Network
+from hesscli.network.graph import Network, NetworkInput
 from hesscli.network.layout import Layout
 from hesscli.network.records import Layer, Model, Output, Ref
 from hesscli.network.tensor import ShapeError
@@ -57,10 +59,11 @@ class TorchProgram:
                 given[value] = Positions(builder, positions[name])
             else:
                 given[value] = cast(Constant(builder, self.constants[name]), graph.types[value].kind)
-        outputs = {name: output_tensor(y) for name, y in Interpreter(builder, graph, given).run().items()}
+        values = Interpreter(builder, graph, given).run()
+        outputs = {y.name: output_tensor(values[y.name]) for y in model.outputs}
         network = builder.network([x.name for x in graph.inputs], outputs)
         _require_nothing_detached(network, builder.detached)
-        return network
+        return replace(network, inputs=tuple(_with_mask_bounds(x, graph) for x in network.inputs))
 
     def _parameters(self, model: Model, selected: Collection[str] | None) -> Iterator[Parameter]:
         for layer in model.layers:
@@ -152,14 +155,22 @@ def _batch_size(inputs: Sequence[GraphInput]) -> int:
 
 def _input(builder: TorchBuilder, graph: ExportedGraph, x: GraphInput, shape: Shape) -> Value:
     for size, example, allowed in zip(shape, x.example[1:], x.ranges[1:], strict=True):
-        least, most = allowed or (example, example)
-        if not least <= size <= (most or size):
+        least, most, period = allowed or (example, example, 1)
+        if not least <= size <= (most or size) or (size - example) % period:
             sizes = f"from {least:,} to {most:,}" if most else f"of {least:,} or more"
+            sizes += f" that differ from {example:,} by a multiple of {period:,}" if period > 1 else ""
             raise ShapeError(
                 f"{x.name!r} was exported for sizes {sizes}, not {size:,}; export it at that size"
             )
     value = Computed(builder, builder.input(shape), (builder.batch_size, *shape), Batch(0))
     return cast(value, graph.types[x.name].kind)
+
+
+def _with_mask_bounds(x: NetworkInput, graph: ExportedGraph) -> NetworkInput:
+    """Return a mask as ids from 0 to 1, so that it is checked, never scaled, and made up rightly."""
+    kind = graph.types[x.name].kind
+    is_mask = kind == "b" or (kind == "i" and "mask" in x.name)
+    return replace(x, vocabulary=np.full(x.shape, 2)) if is_mask and x.vocabulary is None else x
 
 
 def _require_nothing_detached(network: Network, detached: Mapping[int, str]) -> None:

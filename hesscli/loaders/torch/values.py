@@ -16,8 +16,10 @@ from hesscli.arrays import Array, Indices, Shape
 from hesscli.errors import UnsupportedError
 from hesscli.loaders import limits
 from hesscli.network.construction import NetworkBuilder, Parameter
-from hesscli.network.ops.selection import Fixed, for_each_sample
-from hesscli.network.ops.take import Take
+from hesscli.network.ops.bilinear import Contract
+from hesscli.network.ops.selection import Fixed, TokenIds, for_each_sample
+from hesscli.network.ops.sharing import ForEachSample, SharedContract, SharedOne
+from hesscli.network.ops.take import Gather, Take
 from hesscli.network.tensor import ShapeError, Tensor, stored_constant, stored_order
 from hesscli.network.views import view
 
@@ -57,6 +59,10 @@ class TorchBuilder(NetworkBuilder):
     @cached_property
     def one(self) -> Tensor:
         """The number 1, of shape (1,), from which all values that the samples share are made."""
+        return self._emit(SharedOne(), [self._ones], (1,))
+
+    @cached_property
+    def _ones(self) -> Tensor:
         return self.constant([1.0])
 
     def shared_constant(self, array: Array, order: Shape) -> Tensor:
@@ -64,11 +70,18 @@ class TorchBuilder(NetworkBuilder):
         return self._emit(op, [self.one], array.shape, order)
 
     def shared_weights(self, positions: Indices, order: Shape) -> Tensor:
-        flat = self.affine(self.weights(positions.transpose(order).reshape(1, -1)), self.one)
+        flat = self.affine(self.weights(positions.transpose(order), columns=positions.size), self.one)
         return Tensor(flat.node, positions.shape, order)
 
     def for_each_sample(self, shared: Tensor) -> Tensor:
-        return shared
+        return self._emit(ForEachSample(), [shared, self._ones], shared.shape, shared.order)
+
+    def contract_shared(self, subscripts: str, left: Tensor, shared: Tensor) -> Tensor:
+        y = self.contract(subscripts, left, shared)
+        node = self.nodes[y.node]
+        assert isinstance(node.op, Contract)
+        self.nodes[y.node] = replace(node, op=SharedContract(node.op))
+        return y
 
     def again(self, node: int, source: int) -> int:
         """Return a new node that does to the source what this one does to its own."""
@@ -78,6 +91,13 @@ class TorchBuilder(NetworkBuilder):
     def take(self, x: Tensor, axis: int, indices: Indices) -> Tensor:
         op = Take(x.stored, x.stored_axis(axis), indices)
         return self._emit(op, [x], x.resized([axis], len(indices)), x.order)
+
+    def gather(self, x: Tensor, axis: int, index: Tensor, length: int | None = None) -> Tensor:
+        """Return x's entries at each sample's own indices or, given a `length`, their sums at those."""
+        whole = x if length is None else replace(x, shape=x.resized([axis], length))
+        ids = self.fixed(TokenIds(whole.shape[axis]), self.arranged(index, x.order))
+        op = Gather(whole.stored, x.stored_axis(axis), scatters=length is not None)
+        return self._emit(op, [x, ids], index.shape if length is None else whole.shape, x.order)
 
 
 class Batch(NamedTuple):
@@ -227,6 +247,14 @@ def computed(x: Value) -> Computed:
         return x
     frame = Frame.of([x])
     return frame.result(frame.tensor(x), x.array.dtype.kind if isinstance(x, Constant) else "f")
+
+
+def side_by_side(values: Sequence[Value], axis: int) -> list[Computed]:
+    """Return values whose shapes differ only along an axis, with their batch in one place off that axis."""
+    values = [free_along(x, [axis], reduces=True) if isinstance(x, Computed) else x for x in values]
+    frame = Frame.of(values, joined=axis)._replace(order=None)
+    frame = frame._replace(batch=None) if frame.batch and frame.batch.axis == axis else frame
+    return [frame._replace(shape=x.shape).result(frame.tensor(x)) for x in values]
 
 
 class Frame(NamedTuple):

@@ -6,13 +6,14 @@ from math import inf, prod
 
 import numpy as np
 
-from hesscli.arrays import Shape
-from hesscli.loaders.torch.arithmetic import add, largest, mean, multiply
+from hesscli.arrays import Array, Shape
+from hesscli.loaders.torch.arithmetic import add, fixed, largest, mean, multiply, ranks
+from hesscli.loaders.torch.aten.indexing import gather, scatter_add
 from hesscli.loaders.torch.aten.registry import NotComputed, aten
-from hesscli.loaders.torch.aten.shapes import flatten, flip, padded, transpose, unflatten
+from hesscli.loaders.torch.aten.shapes import flatten, flip, padded, sliced, transpose, unflatten
 from hesscli.loaders.torch.contraction import along_axis, contract
-from hesscli.loaders.torch.movement import move_axis, reshape, select, spread, take
-from hesscli.loaders.torch.values import Positions, Value, axis_of, constant, free_along
+from hesscli.loaders.torch.movement import entry_numbers, expand, move_axis, reshape, select, spread, take
+from hesscli.loaders.torch.values import Positions, Value, axis_of, constant, filled, free_along
 from hesscli.network.compositions import convolve, pool
 from hesscli.network.ops.windows import spans
 from hesscli.network.tensor import ShapeError, Tensor
@@ -227,8 +228,8 @@ def _adaptive(x: Value, sizes: Shape, maximum: bool) -> Value:
     return x
 
 
-def _pools(rank: int) -> None:
-    @aten(f"max_pool{rank}d")
+def _max_pools(name: str, rank: int, with_indices: bool) -> None:
+    @aten(name)
     def max_pool(
         x: Value,
         kernel_size: list[int],
@@ -236,26 +237,36 @@ def _pools(rank: int) -> None:
         padding: Sizes = None,
         dilation: Sizes = None,
         ceil_mode: bool = False,
-    ) -> Value:
+    ) -> list[Value]:
         size, gaps = _per_axis(kernel_size, rank, 0), _per_axis(dilation, rank, 1)
-        strides = _per_axis(stride, rank, size)
+        strides, taps = _per_axis(stride, rank, size), len(x.shape)
         margins = _pool_margins(x, spans(size, gaps), strides, padding, ceil_mode)
-        if max(gaps) == 1:
-            return _pooled(x, size, strides, margins, largest=True)
+        if max(gaps) == 1 and not with_indices:
+            return [_pooled(x, size, strides, margins, largest=True)]
         patches = _patches(_zero_padded(x, margins, -inf), size, strides, gaps)
-        return move_axis(select(largest(patches, len(x.shape), False), len(x.shape), 0), -1, -rank - 1)
+        found = [largest(patches, taps, share_ties=False)]
+        if with_indices:
+            plane = constant(x.builder, entry_numbers(filled(x.builder, x.shape[-rank:], 0)))
+            places = _patches(_zero_padded(expand(plane, x.shape), margins), size, strides, gaps)
+            found.append(gather(places, taps, sliced(ranks(patches, taps, descending=True), taps, 0, 1)))
+        return [move_axis(select(y, taps, 0), -1, -rank - 1) for y in found]
 
-    @aten(f"max_pool{rank}d_with_indices")
-    def max_pool_with_indices(
-        x: Value,
-        kernel_size: list[int],
-        stride: Sizes = None,
-        padding: Sizes = None,
-        dilation: Sizes = None,
-        ceil_mode: bool = False,
-    ) -> list[Value | NotComputed]:
-        return [max_pool(x, kernel_size, stride, padding, dilation, ceil_mode), NotComputed()]
 
+@aten("max_unpool2d", "max_unpool3d", ignored=["stride", "padding"])
+def max_unpool(x: Value, indices: Value, output_size: list[int]) -> Value:
+    """Return zeros with x at the indices. Where windows overlapped, an entry has their mean."""
+    x, indices = (flatten(each, -len(output_size)) for each in (x, indices))
+    zeros = filled(x.builder, (*x.shape[:-1], prod(output_size)), 0.0)
+    counts = scatter_add(zeros, -1, indices, constant(x.builder, 1.0))
+    means = multiply(scatter_add(zeros, -1, indices, x), fixed(_reciprocal_or_one, counts, kind="f"))
+    return unflatten(means, -1, output_size)
+
+
+def _reciprocal_or_one(counts: Array) -> Array:
+    return 1 / np.maximum(counts, 1)
+
+
+def _pools(rank: int) -> None:
     @aten(f"avg_pool{rank}d")
     def avg_pool(
         x: Value,
@@ -289,3 +300,5 @@ def _pools(rank: int) -> None:
 
 for _rank in (1, 2, 3):
     _pools(_rank)
+    _max_pools(f"max_pool{_rank}d", _rank, with_indices=False)
+    _max_pools(f"max_pool{_rank}d_with_indices", _rank, with_indices=True)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from hesscli.arrays import Array
 from hesscli.errors import UnsupportedError
 from hesscli.loaders.torch.aten.registry import aten
 from hesscli.loaders.torch.movement import expand
@@ -66,6 +67,17 @@ def linspace(builder: TorchBuilder, start: float, end: float, steps: int) -> Val
 def eye(builder: TorchBuilder, n: int, m: int | None = None) -> Value:
     rows, columns = builder.reserve((n, n if m is None else m))
     return constant(builder, np.eye(rows, columns))
+
+
+def _triangle(name: str, indices: Callable[..., tuple[Array, ...]]) -> None:
+    @aten(name)
+    def rule(builder: TorchBuilder, row: int, col: int, offset: int = 0) -> Value:
+        builder.reserve((2, row, col))
+        return constant(builder, np.stack(indices(row, offset, col)))
+
+
+_triangle("tril_indices", np.tril_indices)
+_triangle("triu_indices", np.triu_indices)
 
 
 @aten("alias", "positive", "resolve_conj", "resolve_neg", view="always")

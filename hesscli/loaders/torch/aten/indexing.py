@@ -1,4 +1,4 @@
-"""Tables and indices. Constant indices pick entries, and computed ones multiply by their one-hot code."""
+"""Tables and indices. A computed index that picks whole rows multiplies by its one-hot code."""
 
 from math import prod
 
@@ -32,7 +32,18 @@ from hesscli.loaders.torch.movement import (
     unsqueeze,
     with_rank,
 )
-from hesscli.loaders.torch.values import Computed, Constant, Positions, Value, axis_of, computed, constant
+from hesscli.loaders.torch.values import (
+    Computed,
+    Constant,
+    Positions,
+    Value,
+    axis_of,
+    computed,
+    constant,
+    filled,
+    mixing,
+    side_by_side,
+)
 from hesscli.network.ops.selection import TokenIds
 from hesscli.network.tensor import ShapeError, common_shape
 
@@ -65,13 +76,13 @@ def embedding(
         rows = ids.holding(builder.lookup(builder.weights(weight.array), ids.tensor))
     else:
         rows = index_select(weight, 0, indices)
-    if padding_idx < 0 or not isinstance(weight, Positions):
+    if padding_idx < 0:
         return rows
-    # torch gives this row no gradient, so training holds it where it is. So does the function here.
+    # torch passes no gradient to this row, so training holds it still. So do the derivatives here.
     is_padding = fixed(np.equal, unsqueeze(indices, len(indices.shape)), padding_idx % vocabulary)
     if isinstance(is_padding, Constant) and not is_padding.array.any():
         return rows
-    return where(is_padding, constant(builder, builder.values[weight.array[padding_idx]]), rows)
+    return where(is_padding, fixed(np.positive, rows, kind="f"), rows)
 
 
 @aten("embedding_bag", "_embedding_bag", "_embedding_bag_forward_only", ignored=["sparse"])
@@ -167,8 +178,8 @@ def gather(x: Value, dim: int, index: Value) -> Value:
     if isinstance(index, Constant):
         indices = index.array
         return moved(x, lambda array: np.take_along_axis(array, indices, axis), index.shape)
-    labels = list(range(len(x.shape)))
-    return contract(x, resized(tuple(labels), axis, -1), one_hot(index, x.shape[axis]), [*labels, -1], labels)
+    x, index = side_by_side([x, index], axis)
+    return x.holding(x.builder.gather(x.tensor, x.axis(axis), index.tensor))
 
 
 @aten("take_along_dim")
@@ -184,11 +195,8 @@ def _scattered(x: Value, axis: int, index: Value, source: Value) -> Value:
         raise ShapeError("hesscli scatters only with an index as large as the tensor on its other axes")
     for other, size in enumerate(index.shape if source.shape else ()):
         source = sliced(source, other, 0, size)
-    labels = list(range(len(x.shape)))
-    code = one_hot(index, x.shape[axis])
-    return contract(
-        expand(source, index.shape), labels, code, [*labels, -1], resized(tuple(labels), axis, -1)
-    )
+    source, index = side_by_side([expand(source, index.shape), index], axis)
+    return source.holding(x.builder.gather(source.tensor, source.axis(axis), index.tensor, x.shape[axis]))
 
 
 @aten("scatter_add")
@@ -216,13 +224,30 @@ def index_put(x: Value, indices: list[Value | None], values: Value, accumulate: 
     if not accumulate and mask is not None and kind_of(mask) == "b" and not any(before) and not values.shape:
         after = len(x.shape) - len(before) - len(mask.shape)
         return where(reshape(mask, mask.shape + (1,) * after), values, x)
-    if accumulate or _constant_key(indices) is None:
-        raise UnsupportedError(
-            "it assigns to computed indices, or adds up there; use `scatter` or `torch.where`"
-        )
-    entries = indexed(Constant(x.builder, entry_numbers(x)), indices)
-    assert isinstance(entries, Constant)
-    return overwritten(x, entries.array, values)
+    if not accumulate and _constant_key(indices) is not None:
+        entries = indexed(Constant(x.builder, entry_numbers(x)), indices)
+        assert isinstance(entries, Constant)
+        return overwritten(x, entries.array, values)
+    # Each row of x is scattered into, at the numbers within that row of the entries that are indexed.
+    first, rows = indices[0], x.shape[0]
+    if first and not (isinstance(first, Constant) and np.array_equal(first.array.ravel(), np.arange(rows))):
+        raise mixing()
+    numbers = constant(x.builder, entry_numbers(filled(x.builder, x.shape[1:], 0)))
+    own = indexed(expand(numbers, x.shape), indices)
+    if own.shape[:1] != (rows,):
+        raise mixing()
+    flat = [reshape(each, (rows, prod(each.shape[1:]))) for each in (x, own, expand(values, own.shape))]
+    return reshape((scatter_add if accumulate else scatter)(flat[0], 1, flat[1], flat[2]), x.shape)
+
+
+@aten("index_copy")
+def index_copy(x: Value, dim: int, index: Value, source: Value) -> Value:
+    return index_put(x, [*[None] * axis_of(x, dim), index], source)
+
+
+@aten("index_fill")
+def index_fill(x: Value, dim: int, index: Value, value: Value) -> Value:
+    return index_copy(x, dim, index, value)
 
 
 @aten("slice_scatter")

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from hesscli.errors import InputError
+from hesscli.errors import InputError, UnsupportedError
 from hesscli.loaders.torch.arithmetic import add, apply, multiply, scaled, total
 from hesscli.loaders.torch.aten.registry import NotComputed, aten
-from hesscli.loaders.torch.aten.shapes import unflatten
+from hesscli.loaders.torch.aten.shapes import transpose, unflatten
 from hesscli.loaders.torch.movement import reshape
-from hesscli.loaders.torch.values import Constant, Value, axis_of, free_along
+from hesscli.loaders.torch.values import Computed, Constant, Value, axis_of, free_along
 from hesscli.network.activations import SQUARE, power
 from hesscli.network.normalization import inverse_rms, standardized
 from hesscli.network.tensor import ShapeError
@@ -39,6 +39,25 @@ _UNUSED = ["training", "momentum", "cudnn_enabled", "cudnn_enable"]  # training 
 
 @aten("batch_norm", ignored=_UNUSED)
 def batch_norm(
+    x: Value,
+    weight: Value | None,
+    bias: Value | None,
+    running_mean: Value | None,
+    running_var: Value | None,
+    eps: float,
+) -> Value:
+    if running_mean and running_var:
+        return _by_statistics(x, weight, bias, running_mean, running_var, eps)
+    if isinstance(x, Computed) and not x.shared and not (x.batch and x.batch.axis == 1):
+        raise UnsupportedError(
+            "it uses each batch's own statistics, which mixes its samples; build the layer with"
+            " `track_running_stats=True`"
+        )
+    # A kernel is standardized in this way, and so are samples that have been merged with the channels.
+    return _by_channel(transpose(_standardized(transpose(x, 0, 1), 1, eps), 0, 1), weight, bias)
+
+
+def _by_statistics(
     x: Value, weight: Value | None, bias: Value | None, running_mean: Value, running_var: Value, eps: float
 ) -> Value:
     variance = add(running_var, eps)
@@ -48,9 +67,14 @@ def batch_norm(
     return _by_channel(_by_channel(x, factor, multiply(multiply(running_mean, -1), factor)), weight, bias)
 
 
-@aten("_native_batch_norm_legit_no_training", ignored=_UNUSED)
+@aten("_native_batch_norm_legit_no_training", "_native_batch_norm_legit", ignored=_UNUSED)
 def native_batch_norm(
-    x: Value, weight: Value | None, bias: Value | None, running_mean: Value, running_var: Value, eps: float
+    x: Value,
+    weight: Value | None,
+    bias: Value | None,
+    eps: float,
+    running_mean: Value | None = None,
+    running_var: Value | None = None,
 ) -> list[Value | NotComputed]:
     return [batch_norm(x, weight, bias, running_mean, running_var, eps), NotComputed(), NotComputed()]
 
@@ -66,7 +90,7 @@ def instance_norm(
     eps: float,
 ) -> Value:
     if running_mean and running_var and not use_input_stats:
-        return batch_norm(x, weight, bias, running_mean, running_var, eps)
+        return _by_statistics(x, weight, bias, running_mean, running_var, eps)
     return _by_channel(_standardized(x, 2, eps), weight, bias)
 
 
@@ -77,6 +101,13 @@ def group_norm(
     return _by_channel(
         reshape(_standardized(unflatten(x, 1, [num_groups, -1]), 2, eps), x.shape), weight, bias
     )
+
+
+@aten("native_group_norm", ignored=["N", "C", "HxW"])
+def native_group_norm(
+    x: Value, weight: Value | None, bias: Value | None, group: int, eps: float
+) -> list[Value | NotComputed]:
+    return [group_norm(x, group, weight, bias, eps), NotComputed(), NotComputed()]
 
 
 @aten("layer_norm", ignored=_UNUSED)

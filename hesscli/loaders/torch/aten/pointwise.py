@@ -44,8 +44,19 @@ _SMOOTH = {
     "rsqrt": power(-0.5),
     "reciprocal": power(-1.0),
 }
-_exp, _log, _relu = (partial(apply, _SMOOTH[name]) for name in ("exp", "log", "relu"))
+_exp, _log, _log1p = (partial(apply, _SMOOTH[name]) for name in ("exp", "log", "log1p"))
+
+
+def _asin(x: Value) -> Value:
+    return apply(
+        _SMOOTH["atan"], multiply(x, apply(power(-0.5), multiply(add(x, 1), add(multiply(x, -1), 1))))
+    )
+
+
 _COMPOSED: dict[str, Callable[[Value], Value]] = {
+    "asin": _asin,
+    "acos": lambda x: add(multiply(_asin(x), -1), pi / 2),
+    "atanh": lambda x: multiply(subtract(_log1p(x), _log1p(multiply(x, -1))), 0.5),
     "neg": lambda x: multiply(x, -1),
     "tan": lambda x: divide(apply(_SMOOTH["sin"], x), apply(_SMOOTH["cos"], x)),
     "sinh": lambda x: multiply(subtract(_exp(x), _exp(multiply(x, -1))), 0.5),
@@ -116,6 +127,7 @@ for _name in ("and", "or", "xor"):
     _binary(partial(fixed, getattr(np, f"logical_{_name}")), f"logical_{_name}")
     _binary(partial(_bitwise, getattr(np, f"logical_{_name}")), f"bitwise_{_name}", f"__{_name}__")
 _binary(multiply, "mul", "multiply")
+_binary(lambda x, other: add(other, apply(ACTIVATIONS["softplus"], subtract(x, other))), "logaddexp")
 _binary(larger, "maximum", "max.other")
 _binary(minimum, "minimum", "min.other")
 _binary(partial(_remainder, "floor"), "remainder")
@@ -268,7 +280,7 @@ def glu(x: Value, dim: int = -1) -> Value:
 @aten("logit", "special_logit")
 def logit(x: Value, eps: float | None = None) -> Value:
     x = x if eps is None else apply(_clipping(eps, 1 - eps, passes_at_ends=True), x)
-    return subtract(_log(x), apply(_SMOOTH["log1p"], multiply(x, -1)))
+    return subtract(_log(x), _log1p(multiply(x, -1)))
 
 
 def _finite(x: Value) -> Value:

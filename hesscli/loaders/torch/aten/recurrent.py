@@ -11,7 +11,7 @@ from hesscli.loaders.torch.aten.registry import aten
 from hesscli.loaders.torch.aten.shapes import cat, flatten, sliced, transpose, unflatten
 from hesscli.loaders.torch.contraction import linear
 from hesscli.loaders.torch.movement import select, stack
-from hesscli.loaders.torch.values import Computed, Frame, Positions, Value, filled
+from hesscli.loaders.torch.values import Positions, Value, filled, side_by_side
 from hesscli.network import cells
 from hesscli.network.activations import ONE_MINUS_SIGMOID, RELU, SIGMOID, TANH
 from hesscli.network.builder import Weights, require_few_ops
@@ -22,10 +22,8 @@ State = list[Value]  # the first is the step's output
 
 def _on_tensors(function: Callable[..., Sequence[Tensor]], *values: Value) -> State:
     """Return a function of one sample's tensors, for values of (N, width) with any widths."""
-    frame = Frame.of(values, joined=1)._replace(order=None)
-    tensors = [frame.builder.broadcast(frame.tensor(x), frame.local(x.shape)) for x in values]
-    first = Computed(frame.builder, tensors[0], values[0].shape, frame.batch, frame.shared)
-    return [first.holding(y) for y in function(*tensors)]
+    operands = side_by_side(values, 1)
+    return [operands[0].holding(y) for y in function(*(x.tensor for x in operands))]
 
 
 class Cell(NamedTuple):

@@ -218,6 +218,13 @@ def topk(x: Value, k: int, dim: int = -1, largest: bool = True) -> list[Value]:
     return [gather(x, dim, indices), indices]
 
 
+@aten("median.dim")
+def median(x: Value, dim: int, keepdim: bool = False) -> list[Value]:
+    middle = (x.shape[dim] - 1) // 2
+    found = [sliced(y, dim, middle, middle + 1) for y in sort(x, dim)]
+    return found if keepdim else [squeeze(y, dim) for y in found]
+
+
 def _extreme(name: str, sign: int) -> None:
     @aten(f"arg{name}")
     def index(x: Value, dim: int | None = None, keepdim: bool = False) -> Value:

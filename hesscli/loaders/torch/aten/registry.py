@@ -21,6 +21,24 @@ View = Literal["always", "maybe"] | None
 
 # These change no value. A result's dtype is taken from the file's record of it.
 _IGNORED = frozenset({"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"})
+_ALIASES = {
+    "absolute": "abs",
+    "negative": "neg",
+    "sgn": "sign",
+    "arctan": "atan",
+    "arcsin": "asin",
+    "arccos": "acos",
+    "less": "lt",
+    "less_equal": "le",
+    "greater": "gt",
+    "greater_equal": "ge",
+    "not_equal": "ne",
+    "special_erf": "erf",
+    "special_softmax": "softmax",
+    "special_log_softmax": "log_softmax",
+    "linalg_matmul": "matmul",
+    "row_stack": "vstack",
+}
 _EVAL = "export `model.eval()`"
 _RANDOM = ("rand", "bernoulli", "normal", "uniform", "multinomial", "exponential", "poisson", "gumbel")
 _ADVICE = {
@@ -70,8 +88,11 @@ def aten(*names: str, view: View = None, ignored: Iterable[str] = ()) -> Callabl
 
 
 def _find(node: AtenNode) -> tuple[AtenRule | None, bool]:
-    op = {"__iand__": "__and___", "__ior__": "__or___"}.get(node.op, node.op)
-    for name, in_place in ((op, False), (op.removesuffix("_"), True)):
+    plain = (
+        f"__{node.op[3:]}" if node.op.startswith("__i") else node.op.removesuffix("_")
+    )  # `__ior__`, `add_`
+    for name, in_place in ((node.op, False), (plain, True)):
+        name = _ALIASES.get(name, name)
         if rule := RULES.get(f"{name}.{node.overload}", RULES.get(name)):
             return rule, in_place
     return None, False
@@ -89,16 +110,10 @@ def require_readable(nodes: list[AtenNode]) -> None:
     for node in nodes:
         given = node.arguments
         chance = given.get("dropout_p") or (given.get("train") and given.get("p", given.get("dropout")))
-        if given.get("training") is True and "batch_norm" in node.op and given.get("running_mean") is None:
-            raise UnsupportedError(
-                f"{node.place} uses each batch's own statistics, which mixes its samples; build the"
-                " layer with `track_running_stats=True`"
-            )
-        if (
-            chance
-            or given.get("training") is True
-            or (given.get("use_input_stats") and given.get("running_mean"))
-        ):
+        learns = given.get("training", given.get("use_input_stats")) and (
+            given.get("running_mean") or "rrelu" in node.op
+        )
+        if chance or learns:
             raise UnsupportedError(
                 f"{node.place} is in training mode, so its result is not a row's own; {_EVAL}"
             )

@@ -1,15 +1,20 @@
-"""`interpolate`, one axis at a time: each is a constant (new, old) matrix, or a pick of entries."""
+"""`interpolate`, as a constant (new, old) matrix or a pick of entries along each axis; and `grid_sample`."""
 
-from math import floor
+from functools import reduce
+from math import floor, prod
 
 import numpy as np
 
 from hesscli.arrays import Array
+from hesscli.errors import UnsupportedError
+from hesscli.loaders.torch.arithmetic import add, fixed, multiply, subtract
+from hesscli.loaders.torch.aten.indexing import gather
+from hesscli.loaders.torch.aten.pointwise import hardtanh
 from hesscli.loaders.torch.aten.registry import aten
-from hesscli.loaders.torch.aten.shapes import repeated
-from hesscli.loaders.torch.contraction import along_axis
-from hesscli.loaders.torch.movement import take
-from hesscli.loaders.torch.values import Value
+from hesscli.loaders.torch.aten.shapes import flatten, repeated
+from hesscli.loaders.torch.contraction import along_axis, contract
+from hesscli.loaders.torch.movement import expand, reshape, select, take, unsqueeze
+from hesscli.loaders.torch.values import Value, constant
 from hesscli.network.interpolation import FILTERS, cubic, normalized_filter
 
 
@@ -71,3 +76,38 @@ for _rank, _linear in enumerate(("linear", "bilinear", "trilinear"), 1):
 _interpolation("upsample_bicubic2d", "bicubic", 2)
 _interpolation("_upsample_bilinear2d_aa", "bilinear_aa", 2)
 _interpolation("_upsample_bicubic2d_aa", "bicubic_aa", 2)
+
+
+@aten("affine_grid_generator")
+def affine_grid(theta: Value, size: list[int], align_corners: bool) -> Value:
+    """Return (N, *positions, rank): theta times each pixel's (x, y, ..., 1), in units of half the image."""
+    theta.builder.reserve((*size[2:], len(size)))
+    sides = [np.linspace(-1, 1, n) * ((n > 1) if align_corners else (n - 1) / n) for n in size[2:]]
+    points = np.stack([*np.meshgrid(*sides, indexing="ij")[::-1], np.ones(size[2:])], -1)
+    places = range(len(sides))
+    return contract(theta, "noi", constant(theta.builder, points), [*places, "i"], ["n", *places, "o"])
+
+
+@aten("grid_sampler")
+def grid_sample(
+    x: Value, grid: Value, interpolation_mode: int, padding_mode: int, align_corners: bool
+) -> Value:
+    """Return x at the grid's points, from the pixels around. Padding 0 is zeros, and 1 the border."""
+    if interpolation_mode != 0 or padding_mode not in (0, 1):
+        raise UnsupportedError(
+            "hesscli reads it with `mode='bilinear'`, and a padding of zeros or the border"
+        )
+    corners: list[tuple[Value, Value]] = [(constant(x.builder, 0), constant(x.builder, 1.0))]  # index, weight
+    for axis, n in enumerate(x.shape[2:]):
+        coordinate = unsqueeze(select(flatten(grid, 1, -2), 2, -1 - axis), 1)
+        point = add(multiply(coordinate, (n - align_corners) / 2), (n - 1) / 2)
+        point = hardtanh(point, 0, n - 1) if padding_mode else point
+        low = fixed(np.floor, point, kind="i")
+        share, sides = subtract(point, low), []
+        for pixel, weight in ((low, add(multiply(share, -1), 1)), (add(low, 1), share)):
+            inside = fixed(np.minimum, fixed(np.maximum, pixel, 0), n - 1, kind="i")
+            sides.append((inside, multiply(weight, fixed(np.equal, inside, pixel))))
+        corners = [(add(multiply(i, n), j), multiply(u, w)) for i, u in corners for j, w in sides]
+    shape = (*x.shape[:2], prod(grid.shape[1:-1]))
+    terms = (multiply(gather(flatten(x, 2), 2, expand(index, shape)), weight) for index, weight in corners)
+    return reshape(reduce(add, terms), (*x.shape[:2], *grid.shape[1:-1]))
