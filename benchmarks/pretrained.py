@@ -33,7 +33,12 @@ def pretrained(name):
     torch.manual_seed(0)
     if name.startswith("timm"):
         inputs = {"x": torch.randn(3, 3, 32, 32)}
-        return timm.create_model(name, pretrained=True), inputs, torch.randint(1000, (3,)), cross_entropy
+        return (
+            timm.create_model(name.removeprefix("timm/"), pretrained=True),
+            inputs,
+            torch.randint(1000, (3,)),
+            cross_entropy,
+        )
     if name.endswith("gpt2"):
         model = transformers.AutoModelForCausalLM.from_pretrained(name, use_cache=False)
         ids = torch.randint(50257, (3, 9))
@@ -84,7 +89,7 @@ def write_reference(name, folder):
         operator = HessianLinearOperator(
             model,
             torch.nn.CrossEntropyLoss(),
-            dict(model.named_parameters()),
+            weights,
             batches,
             check_deterministic=False,
         )

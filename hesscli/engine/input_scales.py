@@ -52,6 +52,7 @@ def input_scales(objective: "Objective") -> Array:
 
 def _sums_on_enough_rows(shard: Shard, probes: list[Array]) -> Array:
     """Return `_sums` as if on all the rows. Where each has many positions, some stand for all."""
+    shard = replace(shard, graph=shard.graph.sharing_once)
     graph, rows = shard.graph, len(shard.data)
     positions = max((prod(graph.use(step).positions) for step in graph.use_steps), default=1)
     spacing = max(1, min(positions, rows // _MIN_ROWS, rows * graph.values_per_sample // _ENOUGH_VALUES))
@@ -67,16 +68,17 @@ def _sums(size: int, probes: list[Array], chunk: Chunk) -> Array:
     """
     graph, weights = chunk.trace.graph, row_weights(chunk)
     sums, initial = np.zeros((3, size)), []
+    uses = graph.use_steps - graph.shared_steps  # a weight that is made into a value counts as a bias
     for state, probe in zip(chunk.terms, probes, strict=True):
         if state.times_curvature is not None:
             probe = np.broadcast_to(probe, state.prediction.shape)
             initial.append((state.term.node, np.stack([probe, state.times_curvature(probe)])))
     gains = {
         step: np.einsum("cm,cm->c", *graph.use(step).flat(cotangents))
-        for step, cotangents in pull_back(chunk.trace, initial, graph.use_steps)
-        if step in graph.use_steps
+        for step, cotangents in pull_back(chunk.trace, initial, uses)
+        if step in uses
     }
-    for step in sorted(graph.use_steps):
+    for step in sorted(uses):
         use = graph.use(step)
         own = np.zeros((3, use.rows, use.groups, use.units))
         own[2] = gains[step].reshape(use.groups, use.units) if step in gains else 0
