@@ -30,6 +30,11 @@ def matching(constant: ArrayLike, x: Array) -> Array:
     return np.asarray(constant, x.dtype, like=x)
 
 
+def contiguous(x: Array) -> Array:
+    """Return x in C order, on its own device."""
+    return np.ascontiguousarray(x, like=x)
+
+
 def namespace(x: Array) -> ModuleType:
     """Return NumPy, or CuPy for its arrays: for the few functions that NumPy does not pass on to CuPy."""
     return sys.modules[type(x).__module__.partition(".")[0]]

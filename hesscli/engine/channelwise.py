@@ -32,14 +32,16 @@ class ChannelwisePrefix:
 
     def unit_tangents(self, trace: Trace) -> dict[int, Array]:
         """Return the joint tangents (1, C, ..., N) at each node, for a tangent of one in every unit."""
-        return push_forward(trace, {self.use: np.ones((1, *trace.value(self.use).shape))}, self.steps)
+        return push_forward(
+            trace, {self.use: np.ones_like(trace.value(self.use), order="C")[None]}, self.steps
+        )
 
     def separate(self, trace: Trace, joint: Array, units: slice) -> Array:
         """Return some units' own tangents (T * units, *shape, N) at the entry, from their joint one."""
         if self.next_linear is None:  # each is zero outside its own channels
             chosen = np.arange(self.units)[units]
             source = self.by_unit(joint, joint.ndim - 2)
-            apart = np.zeros((len(joint), len(chosen), *source.shape[1:]))
+            apart = np.zeros((len(joint), len(chosen), *source.shape[1:]), like=joint)
             apart[:, np.arange(len(chosen)), :, chosen] = np.moveaxis(source[:, :, units], 2, 0)
             return apart.reshape(-1, *joint.shape[1:])
         # The linear op's image of those, without forming the zeros.

@@ -1,6 +1,6 @@
 """How an objective's sums are computed: the arithmetic, the threads, and how the work is split."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -42,6 +42,10 @@ class Compute:
     @cached_property
     def _memory(self) -> int:
         return memory.total_bytes()
+
+    def for_products(self) -> "Compute":
+        """Return the budgets of passes that hold few values at once, where the size of each op decides."""
+        return replace(self, batch_values=self.batch_values // 2, workspace_values=4 * self.workspace_values)
 
     def converted(self, array: Array) -> Array:
         """Return an array of floats in this dtype, and any other as it is."""

@@ -13,7 +13,7 @@ from itertools import chain
 
 import numpy as np
 
-from hesscli.arrays import Array, tiles
+from hesscli.arrays import Array, matching, on_host, tiles
 from hesscli.engine.channelwise import ChannelwisePrefix, channelwise_prefix
 from hesscli.engine.chunks import Chunk, Shard
 from hesscli.engine.objective import Objective, require_finite
@@ -53,11 +53,11 @@ def _of_dense_layers(shard: Shard) -> Array:
     outputs = sum(map(shard.graph.size, scored))
     wide = frozenset(p.use for p in prefixes if p.units > 2 * outputs and p.next_linear not in scored)
     work = partial(_diagonal, shard.weights.size, prefixes, wide)
-    return fast.sum_rows(lambda rows: work(fast.whole_chunk(rows)), "Diagonal")
+    return on_host(fast.sum_rows(lambda rows: work(fast.whole_chunk(rows)), "Diagonal"))
 
 
 def _diagonal(size: int, prefixes: list[ChannelwisePrefix], wide: frozenset[int], chunk: Chunk) -> Array:
-    graph, diagonal = chunk.trace.graph, np.zeros(size)
+    graph, diagonal = chunk.trace.graph, np.zeros(size, like=chunk.terms[0].prediction)
     chunk.find_cotangents(frozenset(prefix.use for prefix in prefixes))
     from_outputs = _loss_terms_backward(chunk, wide)
     for prefix in prefixes:
@@ -76,7 +76,7 @@ def _loss_terms_backward(chunk: Chunk, uses: frozenset[int]) -> dict[int, Array]
         if state.times_curvature is None:
             continue
         shape = state.prediction.shape
-        for unit_vector in np.eye(state.prediction.size // len(chunk)):
+        for unit_vector in matching(np.eye(state.prediction.size // len(chunk)), state.prediction):
             picked = np.broadcast_to(unit_vector.reshape(*shape[:-1], 1), shape)
             both = np.stack([picked, state.times_curvature(picked)])
             for step, cotangent in pull_back(chunk.trace, [(state.term.node, both)], uses):
@@ -88,7 +88,7 @@ def _loss_terms_backward(chunk: Chunk, uses: frozenset[int]) -> dict[int, Array]
 def _forward_terms(chunk: Chunk, prefix: ChannelwisePrefix, with_loss: bool) -> Array:
     """Return D as (units, N), from the curved ops, and from the loss if asked."""
     trace = chunk.trace
-    graph, second = trace.graph, np.zeros((prefix.units, len(chunk)))
+    graph, second = trace.graph, np.zeros((prefix.units, len(chunk)), like=trace.value(prefix.use))
     joint = prefix.unit_tangents(trace)
     if (curvature := prefix.curvature(trace, joint)) is not None:
         second += curvature.reshape(second.shape)

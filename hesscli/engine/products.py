@@ -68,7 +68,11 @@ def _add_products(products: Array, shard: FastShard, directions: Array, curvatur
 
 def _chunk_terms(along: ByMatrix, count: int, curvature: LossCurvature, chunk: Chunk) -> ByMatrix:
     """Return a chunk's share of H v by matrix, for the matrices' tangents along `count` directions."""
-    at_once = chunk.compute.workspace_values // (len(chunk) * chunk.trace.graph.values_per_sample)
+    at_once = (
+        chunk.compute.for_products().workspace_values
+        // 4
+        // (len(chunk) * chunk.trace.graph.values_per_sample)
+    )
     parts = [
         threads.sums_by_key(_terms({m: tangent[some] for m, tangent in along.items()}, curvature, chunk))
         for some in tiles(0, count, at_once)

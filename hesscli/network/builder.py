@@ -211,6 +211,14 @@ class Builder:
                 before = prod(shape[:axis]) == prod(x.shape[:channel])
                 if shape[axis] == x.shape[channel] and (before or shape[axis] == 1):
                     return Tensor(x.node, shape, stored_order(len(shape), axis))
+            if (
+                channel == len(x.shape) - 1 > 0
+                and len(shape) > channel + 1
+                and shape[:channel] == x.shape[:-1]
+            ):
+                return Tensor(
+                    x.node, shape, (*range(channel, len(shape)), *range(channel))
+                )  # or is only split
         flat = self._rearrange(x, tuple(range(len(x.shape))), (prod(shape),))
         return self.arranged(Tensor(flat.node, shape, tuple(range(len(shape)))))
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hesscli.arrays import Array, Indices, Shape
+from hesscli.arrays import Array, Indices, Shape, matching
 from hesscli.network.layout import Layout
 from hesscli.network.ops.base import Op
 from hesscli.network.ops.sharing import SharedOne, SharingOp
@@ -81,7 +81,7 @@ class WeightMatrix:
             return self.places.gathered(directions)
         assert self.positions is not None
         gathered = directions[..., self.positions]
-        return gathered if self.frozen is None else gathered * (self.positions >= 0)
+        return gathered if self.frozen is None else gathered * matching(self.positions >= 0, gathered)
 
     def add_into(self, flat: Array, values: Array) -> None:
         """Add (..., I, G, J) to its places in (..., W): the transpose of `tangent`."""
@@ -93,7 +93,7 @@ class WeightMatrix:
         if self._is_injective:
             flat[..., self.span or places] += values
         else:
-            np.add.at(flat, (..., places), values * (places >= 0))  # type: ignore[arg-type]
+            np.add.at(flat, (..., places), values * matching(places >= 0, values))  # type: ignore[arg-type]
 
     def renumbered(self, numbers: Indices, weights: Array) -> "WeightMatrix":
         """Return the matrix whose weight i is now `numbers[i]`, or frozen for -1. Tensors stay whole."""

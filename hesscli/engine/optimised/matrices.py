@@ -71,7 +71,7 @@ class FoldedMatrix(WeightMatrix):
         """Add the tangent of `add_into(flat, gradient)` along directions (T, W), for dE/dU held still."""
         if self.gain is None:
             return
-        carried = matching(gradient * self.factor, directions)
+        carried = matching(gradient * matching(self.factor, gradient), directions)
         self._add_to_kernel(flat, carried * self._gamma_of(self.gain.tangent(directions)))
         terms = _with_bias_row(self.kernel.tangent(directions), self.has_bias) * carried
         self._add_to_gain(flat, terms, np.zeros_like(terms[..., 0, :, :]))

@@ -152,10 +152,7 @@ class DirectShard(Shard):
 
     @cached_property
     def _first_split(self) -> tuple[list[slice], int]:
-        """A product holds few of its values at once, so that the size of each op decides."""
-        batch, workspace = self.compute.batch_values // 2, 4 * self.compute.workspace_values
-        compute = replace(self.compute, batch_values=batch, workspace_values=workspace)
-        return Shard(self.fast, self.weights, self.data, (), compute).split
+        return Shard(self.fast, self.weights, self.data, (), self.compute.for_products()).split
 
     @cached_property
     def _after_frozen(self) -> dict[Graph, Graph]:

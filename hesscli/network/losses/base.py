@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from hesscli.arrays import Array
+from hesscli.arrays import Array, matching
 from hesscli.network.ops.base import PickledAsCall
 
 Rule = Callable[[Array, Array, Any], Array]
@@ -64,7 +64,7 @@ class Loss(ABC):
 
 def channel_identity(a: Array) -> Array:
     """Return the identity over the channels of a, as (K, K, 1, ...)."""
-    return np.eye(len(a), dtype=a.dtype, like=a).reshape(len(a), len(a), *(1,) * (a.ndim - 1))
+    return matching(np.eye(len(a)), a).reshape(len(a), len(a), *(1,) * (a.ndim - 1))
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,9 @@ from math import prod
 
 import numpy as np
 
-from hesscli.arrays import Array, Shape, matching, namespace
+from hesscli.arrays import Array, Shape, contiguous, matching, namespace
 from hesscli.network.ops.base import Linear, OpState, Tangents, only
-from hesscli.network.ops.layouts import as_rows, empty_value, from_rows
+from hesscli.network.ops.layouts import as_rows, from_rows
 from hesscli.network.ops.weights import Affine
 from hesscli.network.ops.windows import Sliding
 
@@ -113,14 +113,11 @@ class Depthwise(ChannelsLast):
 
     def _slide(self, kernel: Array, x: Array, sliding: Sliding) -> Array:
         windows, taps, places = sliding.view(sliding.padded(x)), self._taps, self._places
-        output = empty_value(max(x, kernel, key=np.ndim), (self.groups, *sliding.placements), True)
         if prod(sliding.size) == 1:
-            return np.multiply(
-                windows.reshape(*x.shape[: -self.rank - 1], *output.shape[-self.rank - 1 :]),
-                kernel,
-                out=output,
-            )
-        return np.einsum(f"...c{taps}{places}b,...c{taps}b->...c{places}b", windows, kernel, out=output)
+            output = windows.squeeze(tuple(range(-2 * self.rank - 1, -self.rank - 1))) * kernel
+        else:
+            output = np.einsum(f"...c{taps}{places}b,...c{taps}b->...c{places}b", windows, kernel)
+        return from_rows(contiguous(as_rows(output, self.rank)), sliding.placements)
 
     @cached_property
     def _mirrored(self) -> Sliding | None:
@@ -170,7 +167,7 @@ class Tiles(Linear):
 
     def apply(self, x: Array) -> Array:
         rank = len(self.matrices)
-        values = np.ascontiguousarray(as_rows(self.sliding.padded(x), rank))
+        values = contiguous(as_rows(self.sliding.padded(x), rank))
         before, tiles = (
             prod(x.shape[: -rank - 2]),
             1,
@@ -186,7 +183,7 @@ class Tiles(Linear):
 
     def apply_transpose(self, y: Array) -> Array:
         sliding, rank = self.sliding, len(self.matrices)
-        values = np.ascontiguousarray(as_rows(y, rank + 1))
+        values = contiguous(as_rows(y, rank + 1))
         before, tiles = prod(y.shape[: -rank - 3]) * self.positions[0], prod(sliding.placements)
         for axis, matrix in reversed(list(enumerate(self.matrices))):
             count, step, transposed = sliding.placements[axis], sliding.strides[axis], matching(matrix.T, y)
@@ -301,7 +298,7 @@ def _vandermonde(points: int, width: int) -> Array:
 
 def _column_sums(rows: Array) -> Array:
     """Return (..., C) from (..., M, C). BLAS does this several times as fast as `sum` over short rows."""
-    return np.ones(rows.shape[-2], rows.dtype, like=rows) @ rows
+    return namespace(rows).ones(rows.shape[-2], rows.dtype) @ rows
 
 
 def _add_to_rows(rows: Array, bias: Array, repeats: int) -> None:

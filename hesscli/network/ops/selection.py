@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hesscli.arrays import Array, matching
+from hesscli.arrays import Array, matching, on_host
 from hesscli.errors import InputError
 from hesscli.network.ops.base import NotDifferentiable, Op, OpState, Tangents, only
 
@@ -51,12 +51,12 @@ class Max(Op):
 class Fixed(NotDifferentiable):
     """A value without a derivative: a constant, a mask, a comparison."""
 
-    function: Callable[..., Array]  # no lambda, so that the op can be pickled
+    function: Callable[..., Array]  # of NumPy arrays; no lambda, so that the op can be pickled
     differentiable = False
     is_linear_on_branch = True
 
     def branch(self, inputs: Sequence[Array]) -> Array:
-        return matching(self.function(*inputs), inputs[0])
+        return matching(self.function(*map(on_host, inputs)), inputs[0])
 
     def forward(self, state: OpState) -> Array:
         return state.branch
@@ -77,7 +77,7 @@ class TokenIds:
 
 def for_each_sample(constant: Array, x: Array) -> Array:
     """Return a constant (..., 1) as (..., N), for the N samples of x."""
-    return np.broadcast_to(matching(constant, x), (*constant.shape[:-1], x.shape[-1]))
+    return np.broadcast_to(constant, (*constant.shape[:-1], x.shape[-1]))
 
 
 def weighted_sum(x: Array, weights: Array, axis: int) -> Array:

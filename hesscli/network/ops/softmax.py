@@ -30,11 +30,13 @@ class Distribution:
     """Probabilities p along an axis, with their leading class marked."""
 
     p: Array
-    leader: Array
+    leader: Array | None
     axis: int
 
     def centred(self, t: Array) -> Array:
         """Return t - <p, t>. From the leader's t, the mean is a sum of small terms and cancels nothing."""
+        if self.leader is None:
+            return t - np.expand_dims(weighted_sum(t, self.p, self.axis), self.axis)
         t = t - np.expand_dims(weighted_sum(t, self.leader, self.axis), self.axis)
         t -= np.expand_dims(weighted_sum(t, self.p, self.axis), self.axis)
         return t
@@ -47,6 +49,7 @@ class Distribution:
 
     def excess_over(self, y: Array) -> Array:
         """Return p sum(y) - y. It sums to zero, so the leader's term is minus the sum of the others."""
+        assert self.leader is not None
         others = (self.p * y.sum(self.axis, keepdims=True) - y) * (1 - self.leader)
         return others - self.leader * others.sum(self.axis, keepdims=True)
 
@@ -89,12 +92,27 @@ class Softmax(Normalized):
 
     def curvature(self, state: OpState, tangents: Tangents, towards: int) -> Array | None:
         # R(p (d - <p, d>)) = J (c t'), with c = d - <p, d> and t' = t - <p, t>.
-        distribution, cotangent = self._distribution(state), state.cotangent
+        distribution, cotangent = self._distribution(state), self._centred_cotangent(state)
         if cotangent is None:
             return None
         centred = distribution.centred(only(tangents))
-        centred *= state.once("centred", lambda: distribution.centred(cotangent))
+        centred *= cotangent
         return distribution.jacobian_times(centred)
+
+    def residuals(self, state: OpState) -> OpState:
+        self._centred_cotangent(state)
+        return OpState((), output=state.output, memo=state.memo)
+
+    def _distribution(self, state: OpState) -> Distribution:
+        # Float32 serves searches, which need digits only beside the norm, and it halves attention's passes.
+        is_single = state.output.dtype == np.float32
+        return Distribution(state.output, None, self.axis) if is_single else super()._distribution(state)
+
+    def _centred_cotangent(self, state: OpState) -> Array | None:
+        distribution = self._distribution(state)
+        if state.cotangent is not None and "centred" not in state.memo:
+            state.memo["centred"] = distribution.centred(state.cotangent)
+        return state.memo.get("centred")
 
 
 class LogSoftmax(Normalized):

@@ -12,7 +12,7 @@ from math import prod
 
 import numpy as np
 
-from hesscli.arrays import Array, Shape
+from hesscli.arrays import Array, Shape, contiguous
 from hesscli.network.ops.base import NotDifferentiable, Op, OpState, Tangents
 
 
@@ -152,7 +152,7 @@ class Lookup(WeightUse, NotDifferentiable):
 
     def apply(self, matrix: Array, inputs: Sequence[Array]) -> Array:
         found = matrix[..., 0, :].take(self._ids(inputs), axis=-2).mT
-        return self.unflat(found if self.channels_last else np.ascontiguousarray(found))
+        return self.unflat(found if self.channels_last else contiguous(found))
 
     def weight_gradient(self, inputs: Sequence[Array], cotangent: Array) -> Array:
         ids, d = self._ids(inputs), self.flat(cotangent)

@@ -133,7 +133,7 @@ class MaxPool(Op):
 
     def tangent(self, state: OpState, tangents: Tangents) -> Array:
         rows = as_rows(only(tangents), len(self.sliding.size))
-        picked = rows.reshape(*rows.shape[:-2], -1).take(self._sources(state), axis=-1, mode="wrap")
+        picked = rows.reshape(*rows.shape[:-2], -1).take(self._sources(state), axis=-1)
         return from_rows(picked.reshape(*rows.shape[:-2], -1, rows.shape[-1]), (1, *self.sliding.placements))
 
     def transpose(self, state: OpState, cotangent: Array, towards: int) -> Array:
