@@ -1,4 +1,4 @@
-"""Names for the array types, the one way to cut an axis into pieces, and how records of arrays print."""
+"""Names for the array types, cutting an axis into pieces, rounding as float32, and how records print."""
 
 import sys
 from inspect import signature
@@ -43,6 +43,16 @@ def namespace(x: Array) -> ModuleType:
 def on_host(x: Any) -> Array:
     """Return a NumPy array, for one of NumPy's or CuPy's."""
     return x.get() if hasattr(x, "__cuda_array_interface__") else x
+
+
+def in_float32(function: np.ufunc, *operands: Array | np.float64) -> Array:
+    """Return a step function of operands rounded as a framework holds them, so that 0.1 is not above 0.1."""
+    return function(*(x.astype(np.float32) for x in operands))
+
+
+def truncated(x: Array) -> Array:
+    """Return x cast to whole numbers from float32. Those that are whole already keep all their digits."""
+    return np.where(x == np.trunc(x), x, in_float32(np.trunc, x))
 
 
 def short_repr(record_type: RecordType) -> RecordType:

@@ -54,7 +54,8 @@ def users_folder(tmp_path, monkeypatch):
     for name in ("model.keras", "epoch-1.keras", "epoch-2.keras"):
         shutil.copy(IRIS / "dense-iris-k3/model.keras", name)
     with zipfile.ZipFile("model.keras") as archive:
-        Path("m.weights.h5").write_bytes(archive.read("model.weights.h5"))
+        for name in ("m.weights.h5", "epoch-3.weights.h5"):
+            Path(name).write_bytes(archive.read("model.weights.h5"))
         Path("m.json").write_bytes(archive.read("config.json"))
     Path("run").mkdir()
     for name, copy in (

@@ -101,6 +101,9 @@ def _in_order(model: Model) -> tuple[Call, ...]:
         for source in sources:
             if source not in known:
                 raise InputError(f"{reader!r} reads {source!r}, which is no layer or input of the model")
+    places = {name: index for index, name in enumerate(calls)}
+    if all(places.get(source, -1) < places[name] for name, sources in reads.items() for source in sources):
+        return model.calls  # their order can decide which masks they see
     return tuple(calls[name] for name in sorted_by_dependence(reads) if name in calls)
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hesscli.arrays import Array, Indices
+from hesscli.arrays import Array, Indices, truncated
 from hesscli.network.builder import Builder
 from hesscli.network.graph import ActivityPenalty, Graph, Network, NetworkInput, NetworkOutput, WeightPenalty
 from hesscli.network.layout import Layout
@@ -85,7 +85,7 @@ def _vocabularies(graph: Graph) -> list[Indices | None]:
             continue
         elif isinstance(op, Rearrange | Slice):
             found = op.apply_transpose(inverse_sizes.pop(step))
-        elif isinstance(op, Fixed) and op.function is np.trunc:
+        elif isinstance(op, Fixed) and op.function in (np.trunc, truncated):
             found = inverse_sizes.pop(step)
         else:
             continue

@@ -25,3 +25,13 @@ def normalized_filter(name: str, points: Array, length: int, width: float = 1.0)
     """Return weights (points, length) whose rows sum to 1. Pixel centres lie at halves."""
     weights = FILTERS[name](np.abs(points[:, None] - 0.5 - np.arange(length)) / width)
     return weights / weights.sum(1, keepdims=True)
+
+
+def torch_filter(name: str, points: Array, length: int) -> Array:
+    """Return bilinear or bicubic weights (points, length), with the edges repeated. Centres are whole."""
+    taps = np.floor(points).astype(np.intp)[:, None] + np.arange(-1, 3)
+    distances = np.abs(points[:, None] - taps)
+    weights = cubic(distances, -0.75) if name == "bicubic" else FILTERS["bilinear"](distances)
+    matrix = np.zeros((len(points), length))
+    np.add.at(matrix, (np.arange(len(points))[:, None], taps.clip(0, length - 1)), weights)
+    return matrix

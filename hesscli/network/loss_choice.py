@@ -37,7 +37,16 @@ NAMES = (*losses.WITHOUT_OPTIONS, "huber", COSINE, *CLASSIFYING, *GAUSSIANS)
 # from_logits  None: a linear output is taken as logits.
 # shortcut     Keras on TensorFlow reads the logits under any final sigmoid or softmax, even one that does
 #              not suit the loss, and even with from_logits. Without it, only under the one that suits.
-_CROSS_ENTROPY: dict[str, Any] = {"from_logits": None, "label_smoothing": 0.0, "shortcut": True}
+# hides_logits It reads none: off TensorFlow, and where Keras 3 copies the output to blank an ignored class.
+_CROSS_ENTROPY: dict[str, Any] = {
+    "from_logits": None,
+    "label_smoothing": 0.0,
+    "shortcut": True,
+    "hides_logits": False,
+}
+# second_epsilon    Keras 2 adds 1e-7 again inside each logarithm.
+# clips_in_float32  There 1 - 1e-7 is 1 - 1.19e-7, so a sure and wrong answer costs 15.94, and not 16.12.
+_CLIPPING: dict[str, Any] = {"second_epsilon": False, "clips_in_float32": False}
 _FOCAL: dict[str, Any] = {**_CROSS_ENTROPY, "shortcut": False, "alpha": 0.25, "gamma": 2.0}
 # counts_masked       A mean divides by the count of all the terms, as in Keras 2.3 to 2.10.
 # skips_zero_weights  A mean also divides by the share of sample weights that are not zero, as before 2.3.
@@ -45,11 +54,11 @@ _SHARED: dict[str, Any] = {"counts_masked": False, "skips_zero_weights": False}
 _OWN: dict[str, dict[str, Any]] = {
     "huber": {"delta": 1.0},
     COSINE: {"epsilon": losses.EPSILON},  # the least length that it divides by
-    BINARY: {**_CROSS_ENTROPY, "second_epsilon": False},  # Keras 2 adds 1e-7 again inside each logarithm
+    BINARY: {**_CROSS_ENTROPY, **_CLIPPING},
     CATEGORICAL: _CROSS_ENTROPY,
-    # Keras 3 copies the output to blank the ignored terms, which `hides_logits`.
-    SPARSE: {**_CROSS_ENTROPY, "ignore_class": None, "hides_logits": False},
-    BINARY_FOCAL: {**_FOCAL, "apply_class_balancing": False, "second_epsilon": False},
+    # TensorFlow `clips_first`, and then divides the probabilities by their sum. The `shortcut` implies it.
+    SPARSE: {**_CROSS_ENTROPY, "ignore_class": None, "clips_first": False},
+    BINARY_FOCAL: {**_FOCAL, "apply_class_balancing": False, **_CLIPPING},
     CATEGORICAL_FOCAL: _FOCAL,
     **{name: {"converts_labels": True} for name in HINGES},  # 0 to -1, as from Keras 2.3
     # spread_output  The index of the output that holds the spreads; None: they follow the means.
@@ -185,7 +194,7 @@ def _cross_entropy(
 ) -> tuple[losses.Loss, int, bool]:
     """Return the formula, the node that it reads, and whether the framework takes that for logits."""
     suited: FinalActivation = "sigmoid" if name in OF_LABELS else "softmax"
-    if options.get("hides_logits"):
+    if options["hides_logits"]:
         output = replace(output, logits=None)
     logits, is_suited = _logits(graph, output, suited, options), final_activation(graph, output) == suited
     unclipped = logits is not None
@@ -201,13 +210,14 @@ def _cross_entropy(
 
     formula: losses.Loss
     if name in OF_LABELS:
+        margin = 2.0**-23 if options["clips_in_float32"] else losses.EPSILON
         clipping = (
             losses.clipped_binary_cross_entropy if logits is None else losses.clipped_sigmoid_cross_entropy
         )
         formula = (
             losses.sigmoid_cross_entropy()
             if unclipped
-            else clipping(losses.EPSILON * options["second_epsilon"])
+            else clipping(losses.EPSILON * options["second_epsilon"], margin)
         )
         if name == BINARY_FOCAL:
             alpha = options["alpha"] if options["apply_class_balancing"] else None
@@ -222,7 +232,7 @@ def _cross_entropy(
     elif unclipped:
         formula = losses.SoftmaxCrossEntropy()
     else:
-        clips_first = name == SPARSE and options["shortcut"]
+        clips_first = name == SPARSE and (options["shortcut"] or options["clips_first"])
         formula = (losses.ClippedCrossEntropy if logits is None else losses.ClippedSoftmaxCrossEntropy)(
             clips_first
         )

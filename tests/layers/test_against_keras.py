@@ -50,7 +50,13 @@ def test_the_whole_matrix_gives_the_product_of_keras(name):
 
 
 @pytest.mark.parametrize(
-    "name", [*NEWEST, "keras-2.15/tensorflow_functions", "keras-2.15/masks_through_merging"]
+    "name",
+    [
+        *NEWEST,
+        "keras-2.15/tensorflow_functions",
+        "keras-2.15/masks_through_merging",
+        "keras-2.15/masks_given_to_models",
+    ],
 )
 def test_the_native_format_carries_the_model(name, tmp_path):
     case = fixture(name)
@@ -85,7 +91,8 @@ def test_every_option_has_a_case_away_from_its_default():
         for option, rule in kind.options.items()
         if (kind.lower, option) not in tried and not rule.expected.startswith("off")
     }
-    assert untried == {"mode", "order", "causal"}  # two have one value only; the next test has the third
+    # Two have one value only, and the next test has the third. The reader sets the rest, for other tests.
+    assert untried == {"mode", "order", "causal", "backend", "among_channels_first", "adds_by_size"}
 
 
 def test_the_causal_option_of_older_files_is_the_causal_mask_of_newer_ones():

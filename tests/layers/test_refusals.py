@@ -32,6 +32,9 @@ def refusal(model, shape, error=InputError):
         (lstm(stateful=True), "'stateful'"),
         (lstm(time_major=True), "'time_major'"),
         (layer("Softmax", axis=0), "across the samples"),
+        (layer("Softmax", axis=None), "across the samples"),
+        (layer("ops.LogSoftmax", axis=None), "across the samples"),
+        (layer("ops.Normalize", axis=None), "across the samples"),
         (layer("ops.Mean"), "across the samples"),
         (layer("ops.Reshape", newshape=[4, -1]), "axis of the samples"),
         (layer("UpSampling1D", interpolation="gaussian"), "'gaussian'"),
@@ -40,6 +43,26 @@ def refusal(model, shape, error=InputError):
 def test_what_is_not_reproduced_is_refused_by_name(refused, words):
     message = refusal(chain(refused), (4, 2), UnsupportedError)
     assert message.startswith(f"layer {refused.name!r}: ") and words in message
+
+
+def test_a_scale_that_fits_both_ends_of_an_image_is_refused_among_channels_first():
+    rescaling = layer("Rescaling", scale=[1.0, 2.0], among_channels_first=True)
+    assert "image_data_format" in refusal(chain(rescaling), (2, 3, 2), UnsupportedError)
+
+
+def test_a_constant_that_keras_adds_along_the_wrong_axis_is_refused():
+    model = chain(layer("ops.Add", adds_by_size=True), keywords={"x2": [[1.0], [2.0]]})
+    assert "wrong axis" in refusal(model, (2, 2), UnsupportedError)
+    assert lower(model, [(2, 3)]).outputs
+
+
+def test_attention_across_the_heads_is_refused():
+    model = fixture("keras-2.15/negative_attention_axes").model
+    layers = tuple(
+        replace(x, options={**x.options, "attention_axes": [-2]}) if "attention_axes" in x.options else x
+        for x in model.layers
+    )
+    assert "across the heads" in refusal(replace(model, layers=layers), (2, 3, 2), UnsupportedError)
 
 
 @pytest.mark.parametrize(
@@ -159,7 +182,9 @@ def mutated(model, shapes, rng):
         case 4:
             call = replace(call, arguments=(*call.arguments[: rng.randrange(3)], junk))
         case 5:
-            keyword = rng.choice(["mask", "training", "initial_state", "attention_mask", "time_distributed"])
+            keyword = rng.choice(
+                ["mask", "training", "initial_state", "attention_mask", "time_distributed", "within_steps"]
+            )
             call = replace(call, keywords={**call.keywords, keyword: junk})
         case _:
             shapes = [tuple(rng.choice([1, 2, 4, *s]) for _ in range(rng.randrange(5))) for s in shapes]

@@ -304,6 +304,13 @@ def test_operations_recorded_as_graph_nodes(tmp_path):
     assert loss_of(path) == pytest.approx(np.mean((output - Y) ** 2))
 
 
+def test_bilinear_upsampling_from_an_unknown_tensorflow_1_is_refused(tmp_path):
+    early = dense(kernel_initializer={"class_name": "GlorotUniform", "config": {"dtype": "float32"}})
+    config = sequential(entry("UpSampling2D", "up", interpolation="bilinear"), early, shape=(2, 2, 2))
+    with pytest.raises(InputError, match=r"'up' interpolates bilinearly.*TensorFlow 1"):
+        read_model(keras_hdf5(tmp_path / "m.h5", config, version="2.2.4-tf"))
+
+
 def nested(depth):
     return sequential(nested(depth - 1) if depth else dense())
 

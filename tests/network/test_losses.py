@@ -111,6 +111,12 @@ def test_hiding_the_logits_keeps_the_gauss_newton_matrix_and_the_accuracy(loss):
     assert evaluate(hidden).accuracy == evaluate(seen).accuracy
 
 
+def test_a_clipped_sigmoid_keeps_the_curvature_of_a_sure_and_wrong_answer_in_float32():
+    loss, a, y = losses.clipped_sigmoid_cross_entropy(0.0), np.float32([[15.0]]), np.float32([[0.0]])
+    curvature = loss.curvature(a, y, loss.branch(a, y), np.float32(1))(np.float32([[1.0]]))
+    assert curvature.dtype == np.float32 and curvature.item() == pytest.approx(np.exp(-15), rel=1e-5)
+
+
 class Quartic(losses.Loss):
     def value(self, a, y, branch):
         return ((a - y) ** 4).sum(-y.ndim)

@@ -105,7 +105,9 @@ def test_only_kernels_and_tables_are_prunable(name):
     prunable, used = prunable_weights(objective), objective.shard.graph.positions.values()
     used = np.isin(np.arange(objective.size), np.concatenate([[], *(places.ravel() for places in used)]))
     for tensor in objective.network.layout.tensors:
-        is_kernel = tensor.name.endswith(("kernel", "embeddings")) and tensor.size > 1
+        is_kernel = tensor.name.endswith(("kernel", "embeddings"))
+        if is_kernel and tensor.size == 1:  # alone it looks like a scale, but a recurrent layer stacks two
+            continue
         assert set(prunable[tensor.span]) == {is_kernel and used[tensor.start]}, tensor.label
 
 

@@ -119,11 +119,11 @@ def _body(name: str, entry: Any, writer: Writer, depth: int) -> tuple[Leaf | Tre
     if config.get("activity_regularizer"):
         raise layer_config.activity_refusal(what)
     body, wrappers = _body(name, config.get("layer"), writer, depth + 1)
-    if not layer_config.is_trainable(config, what):
-        if isinstance(body, Leaf):
-            body.layer = replace(body.layer, trainable=False)
-        else:
-            body.trainable = False
+    trainable = layer_config.is_trainable(config, what)
+    if isinstance(body, Tree):  # in Keras 3, this only orders the arrays of an HDF5 list
+        body.trainable = trainable and (writer.keras_3 or body.trainable)
+    elif not trainable and writer.wrappers_freeze:
+        body.layer = replace(body.layer, trainable=False)
     return body, wrappers + 1
 
 

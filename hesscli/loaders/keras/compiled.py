@@ -1,6 +1,7 @@
 """The losses that a model was compiled with."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -26,11 +27,13 @@ from hesscli.network.loss_choice import (
     SPARSE,
     canonical_name,
     choose_loss,
+    final_activation,
 )
-from hesscli.network.records import LossSpec, Model
+from hesscli.network.records import LossSpec, Model, Output
 
 _MEANS = ("auto", "sum_over_batch_size", "mean")
 _REMARKS = ("name", "dtype", "fn", "reduction")
+_BARE_ACTIVATIONS = ("tf.nn.softmax", "tf.math.sigmoid")  # Keras 2 finds their logits only in the graph
 # By the version of Keras.
 _ADDED = {BINARY_FOCAL: (2, 8), CATEGORICAL_FOCAL: (2, 13)}
 _REMOVED = {"huber_loss": (3, 0), "cosine": (2, 4), "cosine_proximity": (2, 4)}
@@ -50,7 +53,21 @@ def with_losses(model: Model, paths: list[Path], compiled: Any, writer: Writer) 
         )
     except InputError as error:
         return replace(model, loss_refusal=str(error))
+    if any(layer.kind in _BARE_ACTIVATIONS for layer in model.layers):
+        with suppress(InputError):  # no fault of the loss's
+            outputs = tuple(_after_function(y, lowered(), index) for index, y in enumerate(outputs))
     return replace(model, outputs=outputs)
+
+
+def _after_function(output: Output, network: Network, index: int) -> Output:
+    """Return the output with its logits hidden, if it is from a bare function that does not suit its loss."""
+    spec, end = output.loss, network.outputs[index]
+    if spec is None or not spec.options.get("shortcut"):
+        return output
+    is_suited = final_activation(network.graph, end) == ("sigmoid" if spec.name in OF_LABELS else "softmax")
+    if is_suited or network.graph.nodes[end.node].layer.kind not in _BARE_ACTIVATIONS:
+        return output
+    return replace(output, loss=replace(spec, options={**spec.options, "hides_logits": True}))
 
 
 def _by_output(setting: Any, model: Model, paths: list[Path], what: str) -> list[Any]:
@@ -200,9 +217,13 @@ def _with_habits(name: str, options: Config, writer: Writer) -> Config:
     from_tensorflow = writer.backend == "tensorflow" and not (writer.standalone and writer.version < (2, 3))
     # Keras 3's focal losses apply their own softmax or sigmoid, and look beneath no other.
     is_own = name == CATEGORICAL_FOCAL or (name == BINARY_FOCAL and options["from_logits"])
-    habits["shortcut"] = from_tensorflow and not (writer.keras_3 and is_own)
+    # Before 2.4, it found the logits only in the graph, beneath the activation that suits the loss.
+    habits["shortcut"] = from_tensorflow and writer.version >= (2, 4) and not (writer.keras_3 and is_own)
+    if name == SPARSE and writer.backend == "tensorflow" and not habits["shortcut"]:
+        habits["clips_first"] = True
     if name in OF_LABELS:
         habits["second_epsilon"] = from_tensorflow and not writer.keras_3
-    if "ignore_class" in options and writer.keras_3:
+        habits["clips_in_float32"] = not writer.in_float64
+    if not from_tensorflow or ("ignore_class" in options and writer.keras_3):
         habits["hides_logits"] = True
     return options | habits

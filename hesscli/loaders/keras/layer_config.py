@@ -10,6 +10,7 @@ from hesscli.loaders.keras.layers import KINDS, weight_names
 from hesscli.loaders.keras.serialized import Config, class_and_config, decoded, function_name, user_code
 from hesscli.loaders.keras.writer import Writer
 from hesscli.network.records import Layer, Penalty, Reduction
+from hesscli.spelling import option
 
 # Keys that any layer may have, and that leave its function alone. Constraints act only after a training step.
 _COMMON_KEYS = {"name", "trainable", "dtype", "autocast", "dynamic", "input_dtype", "lora_alpha"}
@@ -33,7 +34,7 @@ _CUDNN_ACTIVATIONS = {"activation": "tanh", "recurrent_activation": "sigmoid"}
 def read_layer(name: str, class_name: str, config: Config, writer: Writer, depth: int = 0) -> Layer:
     limits.check_count(depth, limits.MAX_NESTING, "models and wrappers within one another")
     what = f"layer {name!r}"
-    kind, config = _in_keras_3_spelling(what, class_name, config)
+    kind, config = _in_keras_3_spelling(what, class_name, config, writer)
     _refuse_unreadable(what, kind, config)
     options: dict[str, Any] = {"keras_version": list(writer.version)}
     wrapped: dict[str, Layer] = {}
@@ -48,6 +49,14 @@ def read_layer(name: str, class_name: str, config: Config, writer: Writer, depth
             options[key] = _activation(name, value, writer, depth) if is_activation else decoded(value)
         elif not (value is None or _is_common(key) or KINDS[kind].ignores(key)):
             options[key] = value  # `weight_names` refuses it by name
+    if "backend" in KINDS[kind].options:
+        options |= _backend(what, options, writer)
+    if (
+        writer.adds_by_size
+        and "adds_by_size" in KINDS[kind].options
+        and options.get("data_format") != "channels_last"
+    ):
+        options["adds_by_size"] = True
     layer = Layer(name, kind, options, trainable=is_trainable(config, what))
     penalties = {
         weight: penalty
@@ -58,7 +67,25 @@ def read_layer(name: str, class_name: str, config: Config, writer: Writer, depth
     if activity := _penalty(config.get("activity_regularizer"), what):
         reduction: Reduction = "sum" if writer.sums_activity_penalties else "mean"
         layer = replace(layer, activity_penalty=activity, activity_reduction=reduction)
-    return _with_directions(layer, wrapped) if wrapped else layer
+    if wrapped:
+        return _with_directions(
+            replace(layer, trainable=layer.trainable or not writer.wrappers_freeze), wrapped
+        )
+    return layer
+
+
+def _backend(what: str, options: Config, writer: Writer) -> Config:
+    """Return the option `backend`, unless it is TensorFlow 2 or resizes as that does."""
+    if writer.keras_3 and writer.backend != "tensorflow":
+        return {"backend": "torch" if writer.backend == "torch" else "jax"}
+    if options.get("interpolation") != "bilinear":
+        return {}
+    if writer.early_tensorflow or (writer.standalone and writer.backend != "tensorflow"):
+        raise UnsupportedError(
+            f"{what} interpolates bilinearly, which Theano, CNTK and the releases of TensorFlow 1 each do in"
+            " their own way; load the model in TensorFlow 2, check its accuracy, and save it again"
+        )
+    return {"backend": "tensorflow_1"} if writer.standalone else {}
 
 
 def _is_common(key: str) -> bool:
@@ -76,15 +103,17 @@ def activity_refusal(what: str) -> UnsupportedError:
     )
 
 
-def _in_keras_3_spelling(what: str, class_name: str, config: Config) -> tuple[str, Config]:
+def _in_keras_3_spelling(what: str, class_name: str, config: Config, writer: Writer) -> tuple[str, Config]:
     match class_name:
         case "RNN":
             cell, cell_config = class_and_config(config.get("cell"), f"the cell of {what}")
             if cell not in ("SimpleRNNCell", "GRUCell", "LSTMCell"):
                 raise UnsupportedError(f"{what} has a {cell!r} cell; use one SimpleRNN, GRU or LSTM a layer")
-            trainable = is_trainable(config, what) and is_trainable(cell_config, what)
+            trainable = is_trainable(cell_config, what) and (
+                is_trainable(config, what) or not writer.wrappers_freeze
+            )
             merged = cell_config | config | {"cell": None, "trainable": trainable}
-            return _in_keras_3_spelling(what, cell.removesuffix("Cell"), merged)
+            return _in_keras_3_spelling(what, cell.removesuffix("Cell"), merged, writer)
         case "GRU":
             return class_name, {"reset_after": False} | config
         case "CuDNNGRU":
@@ -107,7 +136,8 @@ def _in_keras_3_spelling(what: str, class_name: str, config: Config) -> tuple[st
 
 def _refuse_unreadable(what: str, kind: str, config: Config) -> None:
     if kind == "Lambda":
-        raise user_code(what, "a Lambda")
+        route = f"JSON with built-in layers in its place can serve as {option('architecture')}"
+        raise user_code(what, f"a Lambda ({route})")
     if kind not in KINDS:
         raise UnsupportedError(
             f"{what} is of the class {kind!r}, a user class or a part of Keras that hesscli does not read;"

@@ -112,9 +112,17 @@ def _lower_call(builder: Builder, layer: BoundLayer, call: Call, tensors: dict[R
     outputs = [_without_stale_logits(y, given) for y in apply_layer(builder, layer, arguments, keywords)]
     if layer.kind == "MultiHeadAttention" and layer.since(3, 8):
         # It takes the masks off its inputs in place, so the layers that read them later find none.
-        stripped = {x for x in (*arguments, *keywords.values()) if isinstance(x, Tensor) and x.mask}
-        tensors.update({ref: x.masked_by(None) for ref, x in tensors.items() if x in stripped})
+        for x in given:
+            if x.mask is not None:
+                _replace_in_place(tensors, x, x.masked_by(None))
+    elif layer.kind == "NestedInput" and not layer["wrappers"]:  # likewise, it puts the mask on
+        outputs = [outputs[0].with_logits(given[0].logits)]
+        _replace_in_place(tensors, given[0], outputs[0])
     return outputs
+
+
+def _replace_in_place(tensors: dict[Ref, Tensor], old: Tensor, new: Tensor) -> None:
+    tensors.update({ref: new for ref, x in tensors.items() if x is old})
 
 
 def _without_stale_logits(y: Tensor, given: Sequence[Tensor]) -> Tensor:
@@ -127,7 +135,8 @@ def _activity_penalty(layer: Layer, bound: BoundLayer, call: Call) -> Penalty:
     penalty = layer.activity_penalty or Penalty()
     if layer.kind == "ActivityRegularization" and penalty == Penalty():
         penalty = Penalty(bound["l1"], bound["l2"])
-    if penalty != Penalty() and (layer.kind == "MultiHeadAttention" or call.keywords.get("time_distributed")):
+    is_wrapped = call.keywords.get("time_distributed") or call.keywords.get("within_steps")
+    if penalty != Penalty() and (layer.kind == "MultiHeadAttention" or is_wrapped):
         raise UnsupportedError("hesscli does not read activity penalties inside attention or TimeDistributed")
     return penalty
 

@@ -1,6 +1,7 @@
 """From what a container holds to a model's records."""
 
 from dataclasses import replace
+from typing import Any
 
 from hesscli.errors import UnsupportedError
 from hesscli.loaders.assembly import assembled
@@ -8,9 +9,10 @@ from hesscli.loaders.keras.architecture import read_architecture
 from hesscli.loaders.keras.assets import with_token_inputs
 from hesscli.loaders.keras.compiled import with_losses
 from hesscli.loaders.keras.containers import Saved
+from hesscli.loaders.keras.layers.masks import makes_mask
 from hesscli.loaders.keras.lowering import lower_at_any_length
 from hesscli.loaders.keras.optimizer import read_optimizer
-from hesscli.loaders.keras.tree import leaves
+from hesscli.loaders.keras.tree import Tree, leaves
 from hesscli.loaders.keras.weights import attach_listed, attach_walked, in_tensorflow_layout
 from hesscli.loaders.keras.wiring import flattened
 from hesscli.loaders.keras.writer import Writer, identify_writer
@@ -25,8 +27,11 @@ def keras_model(saved: Saved) -> Model:
         attach_listed(tree, saved.listed, writer)
     else:
         attach_walked(tree, saved.walked, saved.assets, writer)
+    has_channels_first = any(x.layer.options.get("data_format") == "channels_first" for x in leaves(tree))
     for leaf in leaves(tree):
         leaf.layer = in_tensorflow_layout(leaf.layer, writer)
+        if has_channels_first and writer.keras_3 and leaf.layer.kind == "Rescaling":
+            leaf.layer = replace(leaf.layer, options={**leaf.layer.options, "among_channels_first": True})
     model = assembled(flattened(tree, writer, f"Keras {writer.label}, {saved.container}"))
     model = with_token_inputs(model)
     require_known_version(model, writer)
@@ -34,7 +39,24 @@ def keras_model(saved: Saved) -> Model:
         model = replace(
             model, optimizer=optimizer, weight_decay=WeightDecay(optimizer.equivalent_decay or 0.0)
         )
-    return with_losses(model, list(tree.outputs), saved.compiled, writer)
+    arrays = (array for layer in model.layers for array in layer.weights.values())
+    writer = writer._replace(in_float64=any(array.dtype == "float64" for array in arrays))
+    return with_losses(
+        model, list(tree.outputs), _by_output_names(saved.compiled, tree, model, writer), writer
+    )
+
+
+def _by_output_names(compiled: Any, tree: Tree, model: Model, writer: Writer) -> Any:
+    """Return the compile config with our names in its maps. Keras 3 gives a layer's outputs all one name."""
+    names = [port.layer for port in tree.outputs.values()]
+    is_list = all(isinstance(at, int) for path in tree.outputs for at in path)
+    if not (writer.keras_3 and is_list and isinstance(compiled, dict) and len(names) == len(model.outputs)):
+        return compiled
+    return compiled | {
+        key: {y.name: setting[name] for y, name in zip(model.outputs, names, strict=True)}
+        for key in ("loss", "loss_weights")
+        if isinstance(setting := compiled.get(key), dict) and setting.keys() == set(names)
+    }
 
 
 def require_known_version(model: Model, writer: Writer) -> None:
@@ -42,7 +64,7 @@ def require_known_version(model: Model, writer: Writer) -> None:
     if writer.oldest is None or writer.oldest == writer.version:
         return
     penalised = any(layer.activity_penalty for layer in model.layers)
-    masked = any(layer.kind == "Masking" or layer.options.get("mask_zero") for layer in model.layers)
+    masked = any(map(makes_mask, model.layers)) or any("mask" in call.keywords for call in model.calls)
     oldest = writer._replace(version=writer.oldest)
     if penalised and oldest.sums_activity_penalties != writer.sums_activity_penalties:
         difference = "scale its activity penalty"

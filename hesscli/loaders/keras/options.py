@@ -123,6 +123,7 @@ def listed(value: Any) -> list[Any]:
 
 SIZE = integer(least=1)  # a size that the weights also give; it is checked against them
 DATA_FORMAT = choice("channels_last", "channels_first")
+BACKEND = choice("tensorflow", "tensorflow_1", "jax", "torch")  # for the few layers that differ among them
 KERAS_VERSION = LayerOption(
     (3, 15),
     "[major, minor]",

@@ -1,21 +1,22 @@
 """From a tree to flat records: each layer once under its own name, and nested models inlined as calls."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from hesscli.errors import InputError
 from hesscli.loaders import limits
-from hesscli.loaders.assembly import checked_input, sorted_by_dependence
+from hesscli.loaders.assembly import checked_input
 from hesscli.loaders.json_values import typed
+from hesscli.loaders.keras.call_order import CallId, CallNumbering, in_keras_order
+from hesscli.loaders.keras.layers.masks import makes_mask
 from hesscli.loaders.keras.serialized import Config, InboundNode, Port, flatten
-from hesscli.loaders.keras.tree import Leaf, Member, Placeholder, Tree, leaves
+from hesscli.loaders.keras.tree import Leaf, Member, Placeholder, Tree
 from hesscli.loaders.keras.writer import Writer
 from hesscli.loaders.naming import Namer
 from hesscli.network.records import Call, Input, Layer, Model, Output, Ref, find_all, map_all
 
-CallId = tuple[str, int]  # a member's name, and which of its nodes
 Result = str | list[Ref]  # the name of a layer's call, or all the tensors of a nested model or an input
 
 
@@ -25,16 +26,17 @@ def flattened(tree: Tree, writer: Writer, origin: str) -> Model:
     limits.check_count(connections, limits.MAX_CONNECTIONS, "connections in one model")
     inputs = _inputs(tree)
     layers = _named_layers(tree, writer, [x.name for x in inputs])
-    inliner = _Inliner(layers, writer, Namer([x.name for x in inputs] + [x.name for x in layers.values()]))
+    fresh = Namer([x.name for x in inputs] + [x.name for x in layers.values()])
+    inliner = _Inliner(layers, writer, fresh, _has_masks(tree))
     tensors = inliner.inline(tree, [Ref(x.name) for x in inputs], {})
-    # Keras names an output after the layer or nested model that gives it.
+    # Keras names an output after the layer or nested model that gives it. Data go by these names.
     ends = [port.layer for port in tree.outputs.values()]
     names = ends if len(ends) == len(tensors) else ends * len(tensors)
-    outputs = tuple(map(Output, map(Namer(), names), tensors))
+    outputs = tuple(map(Output, map(Namer(x.name for x in inputs), names), tensors))
     for layer in layers.values():
         if layer.name not in inliner.called:
             raise InputError(f"layer {layer.name!r} is never called")
-    return Model(inputs, tuple(layers.values()), tuple(inliner.calls), outputs, origin)
+    return Model(inputs, (*layers.values(), *inliner.borders), tuple(inliner.calls), outputs, origin)
 
 
 def _inlined_size(tree: Tree) -> tuple[int, int]:
@@ -93,16 +95,16 @@ def _walk(
         if isinstance(member.body, Leaf):
             yield member.body, parents, unfrozen
         elif isinstance(member.body, Tree):
-            # In Keras 3 a layer can be thawed within a frozen nested model; in Keras 2 it cannot.
-            within = unfrozen and (writer.keras_3 or member.body.trainable)
+            within = unfrozen and (member.body.trainable or not writer.wrappers_freeze)
             yield from _walk(member.body, writer, (*parents, member.name), within)
 
 
 class _Inliner:
-    def __init__(self, layers: dict[Leaf, Layer], writer: Writer, fresh: Namer) -> None:
+    def __init__(self, layers: dict[Leaf, Layer], writer: Writer, fresh: Namer, masked: bool) -> None:
         self.calls: list[Call] = []
         self.called: set[str] = set()
-        self._layers, self._writer, self._fresh = layers, writer, fresh
+        self.borders: list[Layer] = []  # see layers/nesting.py
+        self._layers, self._writer, self._fresh, self._masked = layers, writer, fresh, masked
 
     def inline(self, tree: Tree, tensors: list[Ref], inherited: Config) -> list[Ref]:
         """Return a model's outputs for these tensors. `inherited` keywords go to each of its calls."""
@@ -113,75 +115,66 @@ class _Inliner:
             (port.layer, 0): value for port, value in zip(tree.inputs.values(), given, strict=True)
         }
         members = {member.name: member for member in tree.members}
-        numbering = _CallNumbering(tree, self._writer)
+        numbering = CallNumbering(tree, self._writer)
         nodes = {(m.name, index): node for m in tree.members for index, node in enumerate(m.nodes)}
-        reads = {key: [numbering.call(port) for port in find_all(node, Port)] for key, node in nodes.items()}
-        for key in sorted_by_dependence(reads, lambda key: key[0]):
+        reads = {
+            key: [
+                numbering.call(port)
+                for port in find_all([node.arguments, sorted(node.keywords.items())], Port)
+            ]
+            for key, node in nodes.items()
+        }
+        ends = [(numbering.end(port), port) for port in tree.outputs.values()]
+        for key in in_keras_order(reads, [key for key, _ in ends]):
             if key in nodes:
                 node = map_all(nodes[key], Port, lambda port: _tensor(results, numbering.call(port), port))
                 results[key] = self._apply(members[key[0]], InboundNode(*node), inherited)
-        ends = [_tensor(results, numbering.end(port), port) for port in tree.outputs.values()]
-        return find_all(ends, Ref)
+        return find_all([_tensor(results, *end) for end in ends], Ref)
 
     def _apply(self, member: Member, node: InboundNode, inherited: Config) -> Result:
-        inherited = dict(inherited)
-        if member.wrappers:
-            inherited["time_distributed"] = inherited.get("time_distributed", 0) + member.wrappers
         if isinstance(member.body, Tree):
-            if node.keywords.get("training") is not None:
-                inherited["training"] = node.keywords["training"]
-            return self.inline(member.body, _nested_inputs(member, member.body, node), inherited)
+            return self._apply_model(member, member.body, node, inherited)
         if not isinstance(leaf := member.body, Leaf):
             raise InputError(f"the InputLayer {member.name!r} is in the middle of the model")
         layer = self._layers[leaf.twin if leaf.tied and leaf.twin else leaf].name
         keywords = {key: value for key, value in node.keywords.items() if value is not None}
         if member.wrappers:
-            keywords.pop("mask", None)  # masks travel with the tensors
+            keywords["time_distributed"] = inherited.get("time_distributed", 0) + member.wrappers
+            if self._masked and self._writer.keras_3:
+                keywords["drops_step_masks"] = True
         name = self._fresh(f"{layer}_call") if layer in self.called else layer
         self.called.add(layer)
         self.calls.append(Call(name, layer, tuple(node.arguments), inherited | keywords))
         return name
 
+    def _apply_model(self, member: Member, tree: Tree, node: InboundNode, outer: Config) -> list[Ref]:
+        inner = dict(outer)
+        if node.keywords.get("training") is not None:
+            inner["training"] = node.keywords["training"]
+        if member.wrappers:
+            key = "within_steps" if self._masked else "time_distributed"
+            inner[key] = outer.get(key, 0) + member.wrappers
+        tensors, masks = _nested_inputs(member, tree, node)
+        is_bordered = self._masked and member.wrappers > 0
+        is_reset = any(masks) and not self._writer.keras_3
+        inputs = [
+            self._border("NestedInput", member, (x,), mask, outer) if mask or is_reset or is_bordered else x
+            for x, mask in zip(tensors, masks, strict=True)
+        ]
+        outputs = self.inline(tree, inputs, inner)
+        if is_bordered:
+            return [self._border("NestedOutput", member, (tensors[0], y), masks[0], outer) for y in outputs]
+        return outputs
 
-class _CallNumbering:
-    """Which of a layer's stored calls a port means.
-
-    The first call of a nested model is number 0 or 1, by version and by how the model was built, and
-    Keras 3.0 also counts calls made outside the model. But a config keeps only the calls that something
-    reads, in order, so the k-th smallest number in use is the k-th call.
-    """
-
-    def __init__(self, tree: Tree, writer: Writer) -> None:
-        self._members = {member.name: member for member in tree.members}
-        self._keras_3 = writer.keras_3
-        self._miswritten = not writer.keras_3 and any(leaf.twin for leaf in leaves(tree))
-        used: defaultdict[str, set[int]] = defaultdict(set)
-        ends = [self._as_inner(port) for port in tree.outputs.values()]
-        for port in [*find_all([member.nodes for member in tree.members], Port), *ends]:
-            used[port.layer].add(port.call)
-        self._index = {name: {n: i for i, n in enumerate(sorted(numbers))} for name, numbers in used.items()}
-
-    def call(self, port: Port) -> CallId:
-        if port.layer not in self._members:
-            cause = "; Keras 2 miswrites a layer that two Functional models share" if self._miswritten else ""
-            raise InputError(f"the model reads {port.layer!r}, which is not one of its layers{cause}")
-        stored, index = len(self._members[port.layer].nodes), self._index[port.layer]
-        if stored > 1 and len(index) != stored:
-            raise InputError(f"layer {port.layer!r} has {stored} calls, but the model reads {len(index)}")
-        return port.layer, index[port.call] if stored > 1 else 0
-
-    def end(self, port: Port) -> CallId:
-        port = self._as_inner(port)
-        key = self.call(port)
-        if self._keras_3 and len(self._members[port.layer].nodes) > 1 and key[1] != port.call:
-            raise InputError(f"the calls of layer {port.layer!r} are numbered inconsistently")
-        return key
-
-    def _as_inner(self, port: Port) -> Port:
-        """Return the port counted from 0. In `output_layers`, Keras 3 counts a nested Functional's from 1."""
-        member = self._members.get(port.layer)
-        shifted = self._keras_3 and member is not None and member.class_name == "Functional"
-        return port._replace(call=port.call - shifted)
+    def _border(
+        self, kind: str, member: Member, arguments: tuple[Ref, ...], mask: Ref | None, inherited: Config
+    ) -> Ref:
+        """Return the output of a new call, which gives a nested model's input or output its mask."""
+        name = self._fresh(f"{member.name}_{kind.removeprefix('Nested').lower()}")
+        options = {"keras_version": list(self._writer.version), "wrappers": member.wrappers}
+        self.borders.append(Layer(name, kind, options))
+        self.calls.append(Call(name, name, arguments, inherited | ({"mask": mask} if mask else {})))
+        return Ref(name)
 
 
 def _tensor(results: dict[CallId, Result], key: CallId, port: Port) -> Ref | list[Ref]:
@@ -197,15 +190,30 @@ def _tensor(results: dict[CallId, Result], key: CallId, port: Port) -> Ref | lis
     return result[port.output]
 
 
-def _nested_inputs(member: Member, tree: Tree, node: InboundNode) -> list[Ref]:
-    argument: Any = node.arguments[0] if node.arguments else node.keywords.get("inputs")
+def _nested_inputs(member: Member, tree: Tree, node: InboundNode) -> tuple[list[Ref], list[Ref | None]]:
+    """Return the tensors that a nested model is called on, and the mask that is given for each."""
     # A map of tensors goes by the keys of the model's inputs, or else by their names.
     keys = [
         path[0] if path and isinstance(path[0], str) else port.layer for path, port in tree.inputs.items()
     ]
-    if isinstance(argument, dict) and argument.keys() >= set(keys):
-        argument = [argument[key] for key in dict.fromkeys(keys)]
-    tensors = list(flatten(argument).values())
-    if not tensors or not all(isinstance(tensor, Ref) for tensor in tensors):
+
+    def by_input(argument: Any) -> list[Any]:
+        if isinstance(argument, dict) and argument.keys() >= set(keys):
+            argument = [argument[key] for key in dict.fromkeys(keys)]
+        return list(flatten(argument).values())
+
+    given = dict(zip(("inputs", "training", "mask"), node.arguments, strict=False)) | node.keywords
+    tensors, masks = by_input(given.get("inputs")), by_input(given.get("mask"))
+    if not tensors or not all(isinstance(x, Ref) for x in [*tensors, *(m for m in masks if m is not None)]):
         raise InputError(f"the nested model {member.name!r} is called on something other than tensors")
-    return tensors
+    return tensors, (masks + [None] * len(tensors))[: len(tensors)]
+
+
+def _has_masks(tree: Tree) -> bool:
+    """Return whether any layer makes a mask, or any call is given one."""
+    return any(
+        find_all([node.keywords.get("mask") for node in member.nodes], Port)
+        or (isinstance(member.body, Tree) and _has_masks(member.body))
+        or (isinstance(member.body, Leaf) and makes_mask(member.body.layer))
+        for member in tree.members
+    )

@@ -20,6 +20,8 @@ class Writer(NamedTuple):
     version: tuple[int, int]
     backend: str = "tensorflow"  # Keras's default, for a file that does not tell
     oldest: tuple[int, int] | None = None  # where no version is recorded: any from this one to `version`
+    in_float64: bool = False  # whether its arrays are, as under set_floatx("float64")
+    early_tensorflow: bool = False  # the tf.keras of TensorFlow 1, where it may be older than 1.15
 
     @property
     def keras_3(self) -> bool:
@@ -31,6 +33,20 @@ class Writer(NamedTuple):
         return self.standalone or (3, 0) <= self.version < (3, 14)
 
     @property
+    def adds_by_size(self) -> bool:
+        """Whether it finds the axis of a bias by its size alone: see `require_added_in_place`."""
+        return self.backend == "tensorflow" and (3, 7) <= self.version < (3, 16)
+
+    @property
+    def wrappers_freeze(self) -> bool:
+        """Whether the flag of a wrapper or nested model holds for all within it.
+
+        In Keras 3 only a layer's own flag counts: setting `trainable` sets those within, and passing it to
+        the constructor does not.
+        """
+        return not self.keras_3
+
+    @property
     def standalone(self) -> bool:
         """Keras 2 before it became a part of TensorFlow."""
         return self.version < (2, 4) and not self.label.endswith("-tf")
@@ -38,6 +54,10 @@ class Writer(NamedTuple):
 
 def identify_writer(config: Any, compiled: Any, version: Any, backend: Any) -> Writer:
     writer = _inferred_writer(config) if version is None else _stated_writer(version)
+    if writer.label == "2.2.4-tf":  # TensorFlow 1.13 to 2.1. Only 1.x gives initialisers a dtype.
+        text = json.dumps(config)
+        is_early = re.search(r'_initializer": {[^}]*"dtype":', text) and '"ragged":' not in text
+        writer = writer._replace(early_tensorflow=bool(is_early))
     if backend in (None, JAX_OR_TORCH) and "keras.src.backend.torch.optimizers" in str(compiled):
         backend = "torch"  # which has optimisers of its own
     return writer._replace(backend=backend) if isinstance(backend, str) else writer

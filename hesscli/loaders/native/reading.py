@@ -58,6 +58,8 @@ def read_native(file: h5py.File) -> Model:
     names = {x.name for x in inputs} | {entry["name"] for entry in entries}
     sources = [inputs[0].name, *(entry["name"] for entry in entries)]
     calls = [_call(entry, layers, source, names) for entry, source in zip(entries, sources, strict=False)]
+    steps = {entry["name"]: number(entry.get("step", 0), "a layer's step") for entry in entries}
+    calls.sort(key=lambda call: steps[call.name])
     outputs, refusal = _outputs(ends or [{"source": sources[-1]}], root, names)
     return _with_decay(Model(inputs, tuple(layers.values()), tuple(calls), outputs, "native", refusal), root)
 

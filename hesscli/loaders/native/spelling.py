@@ -13,7 +13,7 @@ from hesscli.network.records import Layer, Ref, map_all
 FORMATS = (1, 2)  # all are read alike; `writing.format_needed` says which a file gets
 OPEN_SIZE = -1  # in a shape: the data decide
 
-CALL_ATTRIBUTES = frozenset({"name", "inputs", "arguments", "keywords"})
+CALL_ATTRIBUTES = frozenset({"name", "inputs", "arguments", "keywords", "step"})
 LAYER_ATTRIBUTES = CALL_ATTRIBUTES | {"kind", "shares", "trainable", "options", "activity_reduction"}
 ROOT_ATTRIBUTES = frozenset({"hesscli_format", "input_shape", "loss_refusal"})
 ROOT_ATTRIBUTES |= {

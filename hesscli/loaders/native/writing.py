@@ -104,12 +104,16 @@ def _write_outputs(file: h5py.File, model: Model) -> None:
 def _entries(model: Model) -> Iterator[tuple[dict[str, Any], Mapping[str, Array]]]:
     """Yield each layer with its first call, in the order of the weights; then the calls that share one."""
     layers = {layer.name: layer for layer in model.layers}
-    calls = {call.name: call for call in model.calls}
+    is_ordered = any(layer.kind in ("MultiHeadAttention", "NestedInput") for layer in model.layers)
+    attributes = {
+        call.name: _call_attributes(call, layers[call.layer]) | ({"step": step} if is_ordered else {})
+        for step, call in enumerate(model.calls)
+    }
     for layer in model.layers:
-        yield _layer_attributes(layer) | _call_attributes(calls[layer.name], layer), layer.weights
+        yield _layer_attributes(layer) | attributes[layer.name], layer.weights
     for call in model.calls:
         if call.name != call.layer:
-            yield {"shares": call.layer} | _call_attributes(call, layers[call.layer]), {}
+            yield {"shares": call.layer} | attributes[call.name], {}
 
 
 def _layer_attributes(layer: Layer) -> dict[str, Any]:

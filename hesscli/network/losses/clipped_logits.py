@@ -11,11 +11,10 @@ from typing import Any
 import numpy as np
 
 from hesscli.arrays import Array
-from hesscli.network.activations import sigmoid, sigmoid_derivative
+from hesscli.network.activations import sigmoid
 from hesscli.network.losses.base import EPSILON, Pointwise, TimesCurvature, clipped, side_of
 from hesscli.network.losses.cross_entropy import (
     SoftmaxCrossEntropy,
-    clipped_binary_cross_entropy,
     sigmoid_cross_entropy,
 )
 from hesscli.network.ops.base import pickled_as_call
@@ -74,20 +73,34 @@ def _centred_share(distribution: Distribution, branch: Array) -> Array:
 
 
 @pickled_as_call
-def clipped_sigmoid_cross_entropy(guard: float) -> Pointwise:
-    """Return f(sigmoid a), for f the clipped binary cross-entropy, with its derivatives by the chain rule."""
-    f = clipped_binary_cross_entropy(guard)
-    find_branch, curvature = f.find_branch, f.second_derivative
-    assert find_branch is not None and curvature is not None
+def clipped_sigmoid_cross_entropy(guard: float, margin: float = EPSILON) -> Pointwise:
+    """Return `clipped_binary_cross_entropy` of p = sigmoid(a): -y log(p + g) - (1 - y) log(q + h).
+
+    q is sigmoid(-a), since 1 - p would lose the digits of a sure answer.
+    """
+    g, h = guard, margin if guard else 0.0
+
+    def shares(a: Array, side: Array) -> tuple[Array, Array]:
+        return clipped(sigmoid(a), side, EPSILON, 1 - margin), clipped(sigmoid(-a), side, 1 - EPSILON, margin)
+
+    def each(a: Array, y: Array, side: Array) -> Array:
+        p, q = shares(a, side)
+        return -y * np.log(p + g) - (1 - y) * np.log(q + h)
+
+    def derivative(a: Array, y: Array, side: Array) -> Array:
+        p, q = shares(a, side)
+        return (side == 0) * p * q * ((1 - y) / (q + h) - y / (p + g))
 
     def second_derivative(a: Array, y: Array, side: Array) -> Array:
-        p, slope = sigmoid(a), sigmoid_derivative(a)
-        return slope * (curvature(p, y, side) * slope + f.derivative(p, y, side) * (1 - 2 * p))
+        p, q = shares(a, side)
+        of_zeros, of_ones = (q - p * h / (q + h)) / (q + h), (p - q * g / (p + g)) / (p + g)
+        return (side == 0) * p * q * ((1 - y) * of_zeros + y * of_ones)
 
+    low, high = log(EPSILON / (1 - EPSILON)), log((1 - margin) / margin)
     return replace(
         sigmoid_cross_entropy(),
-        each=lambda a, y, side: f.each(sigmoid(a), y, side),
-        derivative=lambda a, y, side: f.derivative(sigmoid(a), y, side) * sigmoid_derivative(a),
+        each=each,
+        derivative=derivative,
         second_derivative=second_derivative,
-        find_branch=lambda a, y: find_branch(sigmoid(a), y),
+        find_branch=lambda a, y: side_of(a, low, high),
     )

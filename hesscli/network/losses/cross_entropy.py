@@ -117,13 +117,17 @@ def sigmoid_cross_entropy() -> Pointwise:
 
 
 @pickled_as_call
-def clipped_binary_cross_entropy(guard: float) -> Pointwise:
-    """Return -y log(p + guard) - (1 - y) log(1 - p + guard), for p clipped."""
+def clipped_binary_cross_entropy(guard: float, margin: float = EPSILON) -> Pointwise:
+    """Return -y log(p + guard) - (1 - y) log(1 - p + guard), for p clipped to [1e-7, 1 - margin].
+
+    TensorFlow's graphs add the second guard to the 1 beforehand, which rounds it to the margin.
+    """
+    top, upper_guard = 1 - margin, margin if guard else 0.0
 
     def rule(formula: Callable[[Array, Array, Array], Array], flat_when_clipped: bool) -> Rule:
         def apply(a: Array, y: Array, side: Array) -> Array:
-            p = clipped(a, side, EPSILON, 1 - EPSILON)
-            result = formula(y, p + guard, 1 - p + guard)
+            p = clipped(a, side, EPSILON, top)
+            result = formula(y, p + guard, 1 - p + upper_guard)
             return result * (side == 0) if flat_when_clipped else result
 
         return apply
@@ -132,6 +136,6 @@ def clipped_binary_cross_entropy(guard: float) -> Pointwise:
         rule(lambda y, p, q: -y * np.log(p) - (1 - y) * np.log(q), False),
         rule(lambda y, p, q: (1 - y) / q - y / p, True),
         rule(lambda y, p, q: (1 - y) / q**2 + y / p**2, True),
-        lambda a, y: side_of(a, EPSILON, 1 - EPSILON),
+        lambda a, y: side_of(a, EPSILON, top),
         noise="bernoulli",
     )

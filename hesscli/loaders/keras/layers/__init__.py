@@ -10,6 +10,7 @@ from hesscli.loaders.keras.layers import (  # noqa: F401
     lookups,
     masks,
     merging,
+    nesting,
     normalization,
     operations,
     recurrent,

@@ -10,7 +10,13 @@ import numpy as np
 from hesscli.arrays import Array, Shape
 from hesscli.errors import InputError, UnsupportedError
 from hesscli.loaders.keras.layers.activation import empty_rows_of
-from hesscli.loaders.keras.layers.axes import as_array, as_constant, axes_of, require_rank
+from hesscli.loaders.keras.layers.axes import (
+    as_array,
+    as_constant,
+    axis_of,
+    require_added_in_place,
+    require_rank,
+)
 from hesscli.loaders.keras.layers.masks import (
     MASKED_SCORE,
     EmptyRows,
@@ -20,7 +26,7 @@ from hesscli.loaders.keras.layers.masks import (
     with_given_mask,
 )
 from hesscli.loaders.keras.layers.registry import BoundLayer, Options, layer_kind
-from hesscli.loaders.keras.options import SIZE, choice, flag, integers, number
+from hesscli.loaders.keras.options import SIZE, choice, flag, integers, listed, number
 from hesscli.network.activations import SIGMOID, TANH
 from hesscli.network.builder import Builder
 from hesscli.network.compositions import nonzero, scale_and_shift, scatter_last, sizes_along, with_axis
@@ -133,7 +139,10 @@ def _project(builder: Builder, part: BoundLayer, x: Tensor, old: Shape, *new: in
     kernel = part.weight("kernel", *old, *new)
     made = kernel.shape[len(old) :]
     weights = builder.weights(kernel.reshape(x.shape[-1], -1), bias=part.bias(*made))
-    return builder.reshape(builder.affine(weights, x), (*x.shape[:-1], *made))
+    y = builder.reshape(builder.affine(weights, x), (*x.shape[:-1], *made))
+    if part["adds_by_size"] and part.since(3, 9) and weights.has_bias:
+        require_added_in_place(made, y)
+    return y
 
 
 @layer_kind(
@@ -147,6 +156,7 @@ def _project(builder: Builder, part: BoundLayer, x: Tensor, old: Shape, *new: in
         "value_dim": SIZE,
         "use_bias": flag(True),
         "use_gate": flag(False),
+        "adds_by_size": flag(False),
         "attention_axes": integers(),
         "sliding_window": SIZE,
         "dropout": number(0.0),  # it picks Keras 3's code path, and so what a fully masked query gets
@@ -169,7 +179,8 @@ def multi_head_attention(
         query_mask = None
     key = with_given_mask(builder, key or value.masked_by(None), key_mask)
     attended = with_given_mask(builder, query, query_mask), key, with_given_mask(builder, value, value_mask)
-    axes = _attended_axes(layer, *attended)
+    is_fused = layer.since(3, 7) and not (layer["dropout"] > 0 or return_attention_scores)
+    axes = _attended_axes(layer, is_fused, *attended)
     queries, keys, values = (_as_sequences(builder, x, axes) for x in attended)
 
     def project(name: str, x: Tensor, *new: int | None) -> Tensor:
@@ -183,8 +194,7 @@ def multi_head_attention(
     scores = builder.contract(f"{b}qhd,{b}khd->{b}hqk", builder.scale(q, 1 / sqrt(size)), k)
 
     masks = _attention_masks(builder, layer, attended, scores, attention_mask, use_causal_mask)
-    fused = layer.since(3, 7) and not (layer["dropout"] > 0 or return_attention_scores)
-    shares = attention_shares(builder, scores, masks, "uniform" if fused else empty_rows_of(layer))
+    shares = attention_shares(builder, scores, masks, "uniform" if is_fused else empty_rows_of(layer))
     context = builder.fold(builder.contract(f"{b}hqk,{b}khd->h{b}qd", shares, v))
     if layer["use_gate"]:
         gate = builder.apply(SIGMOID, project("gate", queries, *v.shape[-2:]))
@@ -205,14 +215,26 @@ def multi_head_attention(
     ]
 
 
-def _attended_axes(layer: BoundLayer, query: Tensor, key: Tensor, value: Tensor) -> list[int]:
+def _attended_axes(layer: BoundLayer, is_fused: bool, query: Tensor, key: Tensor, value: Tensor) -> list[int]:
     rank = len(query.shape)
     if rank < 2 or len(key.shape) != rank or key.shape[:-1] != value.shape[:-1]:
         raise ShapeError(f"it cannot attend from {query.shape} to keys {key.shape} and values {value.shape}")
     if layer["attention_axes"] is None:
         return list(range(rank - 1))
-    axes = axes_of(layer["attention_axes"], rank)
-    if not axes or rank - 1 in axes:
+    given = listed(layer["attention_axes"])
+    # Before 3.12, Keras counts a negative axis on the projections, whose last two are the heads and their
+    # size. Later versions save no negative axis, so the bound may be 3.15, which native files default to.
+    if not layer.since(3, 15) and min(given, default=0) < 0:
+        if is_fused and rank == 2:  # that path never reads the axes
+            return [0]
+        if max(axis for axis in given if axis < 0) >= -2:
+            raise UnsupportedError(
+                f"its attention_axes {given} make this version of Keras attend across the heads, which"
+                " hesscli does not reproduce; was a positive axis meant?"
+            )
+        given = [axis + (axis < 0) for axis in given]
+    axes = [axis_of(axis, rank) for axis in given]
+    if not axes or rank - 1 in axes or len(set(axes)) < len(axes):
         raise InputError("its attention_axes must be among the axes between the samples and the channels")
     return axes
 

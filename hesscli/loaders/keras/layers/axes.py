@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from hesscli.arrays import Array
+from hesscli.arrays import Array, Shape
 from hesscli.errors import InputError, UnsupportedError
 from hesscli.loaders.json_values import constant_array
 from hesscli.loaders.keras.options import listed
@@ -50,6 +50,21 @@ def as_constant(value: Any, rank: int) -> Array:
     if array.ndim > rank + 1 or len(array) > 1:
         raise UnsupportedError(f"a constant of shape {array.shape} differs between the samples of a batch")
     return array[0]
+
+
+def require_added_in_place(sizes: Shape, x: Tensor) -> None:
+    """Refuse an array with one long axis that Keras 3.7 to 3.15, on TensorFlow, adds along another of x's.
+
+    They take the last axis if it has that size, or else the first.
+    """
+    long = [axis for axis in range(-len(sizes), 0) if sizes[axis] > 1]
+    if len(long) == 1:
+        taken = next((axis for axis in (-1, -len(x.shape)) if x.shape[axis] == sizes[long[0]]), long[0])
+        if taken != long[0]:
+            raise UnsupportedError(
+                f"on TensorFlow, Keras 3.7 to 3.15 add its array of shape {sizes} along the wrong axis of"
+                f" {x.shape}, which hesscli does not reproduce"
+            )
 
 
 def in_dimensions(pattern: str, ranks: Sequence[int] = (1, 2, 3)) -> list[str]:

@@ -3,6 +3,7 @@
 import inspect
 import reprlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from types import UnionType
 from typing import Any, get_args, get_origin
@@ -10,11 +11,12 @@ from typing import Any, get_args, get_origin
 from hesscli.errors import InputError, UnsupportedError
 from hesscli.loaders.keras.layers.activation import activate
 from hesscli.loaders.keras.layers.axes import require_rank
-from hesscli.loaders.keras.layers.masks import any_along, passes_masks_on, with_given_mask
+from hesscli.loaders.keras.layers.masks import with_given_mask
+from hesscli.loaders.keras.layers.nesting import leaving_steps, with_mask_over_steps
 from hesscli.loaders.keras.layers.registry import KINDS, BoundLayer, layer_kind
 from hesscli.loaders.keras.options import is_integer, listed
 from hesscli.network.builder import Builder
-from hesscli.network.compositions import stack, take
+from hesscli.network.compositions import scale_and_shift, stack, take
 from hesscli.network.records import find_all, map_all
 from hesscli.network.tensor import MAX_AXES, ShapeError, Tensor
 
@@ -24,16 +26,22 @@ _signature = cache(inspect.signature)
 def apply_layer(
     builder: Builder, layer: BoundLayer, arguments: Sequence[Any], keywords: Mapping[str, Any]
 ) -> list[Tensor]:
-    """Return the call's outputs. The keywords `mask` and `time_distributed` serve every kind."""
+    """Return the call's outputs. Every kind takes the keyword `mask`, and these.
+
+    time_distributed  The count of TimeDistributed wrappers around the layer.
+    drops_step_masks  Whether they drop a mask that the layer makes within the steps, as Keras 3's do.
+    within_steps      The count of those around the models that hold it, which leave its masks alone.
+    """
     lower = KINDS[layer.kind].lower
     keywords = {name: value for name, value in keywords.items() if any(v is not None for v in listed(value))}
-    depth = keywords.pop("time_distributed", 0)
-    if not is_integer(depth, least=0) or depth > MAX_AXES:
-        raise InputError("time_distributed must count the wrappers around the layer")
-    if "mask" in keywords and arguments and (depth or "mask" not in _signature(lower).parameters):
+    for name, unwrap in (("within_steps", _at_each_step), ("time_distributed", _time_distributed)):
+        if not is_integer(depth := keywords.pop(name, 0), least=0) or depth > MAX_AXES:
+            raise InputError(f"{name} must count the wrappers around the layer")
+        if depth:
+            return unwrap(builder, layer, arguments, {**keywords, name: depth - 1})
+    keywords.pop("drops_step_masks", None)
+    if "mask" in keywords and arguments and "mask" not in _signature(lower).parameters:
         arguments = [_under_mask(builder, arguments[0], keywords.pop("mask")), *arguments[1:]]
-    if depth:
-        return _over_time(builder, layer, arguments, {**keywords, "time_distributed": depth - 1})
     try:
         bound = _signature(lower).bind(builder, layer, *arguments, **keywords)
     except TypeError as error:
@@ -54,8 +62,22 @@ def _in_data_format(builder: Builder, layer: BoundLayer, x: Tensor) -> Tensor:
     if is_first:
         x = builder.arranged(builder.transpose(x, [*range(1, len(x.shape)), 0])).masked_by(x.mask)
     (y,) = listed(KINDS[layer.kind].lower(builder, layer, x))
+    if (
+        is_first
+        and layer.options.get("adds_by_size")
+        and "bias" in layer.positions
+        and y.shape[-2] == y.shape[-1]
+    ):
+        y = _with_bias_along_the_width(builder, layer, x)
     y = builder.transpose(y, [len(y.shape) - 1, *range(len(y.shape) - 1)]) if is_first else y.masked_by(None)
     return activate(builder, layer, y) if "activation" in layer.options else y
+
+
+def _with_bias_along_the_width(builder: Builder, layer: BoundLayer, x: Tensor) -> Tensor:
+    """Return a convolution as Keras 3.7 to 3.15 do it on TensorFlow, if it is as wide as it has filters."""
+    kernels = {name: positions for name, positions in layer.positions.items() if name != "bias"}
+    (y,) = listed(KINDS[layer.kind].lower(builder, replace(layer, positions=kernels), x))
+    return scale_and_shift(builder, y, [len(y.shape) - 2], None, layer.positions["bias"])
 
 
 def _suits(value: Any, annotation: Any) -> bool:
@@ -86,24 +108,41 @@ def _under_mask(builder: Builder, inputs: Any, masks: Any) -> Any:
     return tensors if isinstance(inputs, list) else tensors[0]
 
 
-def _over_time(
+def _time_distributed(
     builder: Builder, layer: BoundLayer, arguments: Sequence[Any], keywords: Mapping[str, Any]
 ) -> list[Tensor]:
-    """Return TimeDistributed's outputs: those of the layer at each step of its inputs' first axis."""
+    """Return the outputs of the layer in a TimeDistributed, under the masks that the wrapper gives them."""
+    keywords = dict(keywords)
+    if (mask := keywords.pop("mask", None)) is not None:
+        x = next(iter(arguments), None)
+        if not (isinstance(x, Tensor) and isinstance(mask, Tensor)):
+            raise UnsupportedError("hesscli gives a mask to TimeDistributed only with a single input")
+        arguments = [with_mask_over_steps(builder, x, mask, 1), *arguments[1:]]
+    outputs = _at_each_step(builder, layer, arguments, keywords)
+    x = find_all([arguments, keywords], Tensor)[0]
+    # A native file may spell a nested model as a run of such calls, so a mask within the steps goes on.
+    return [
+        y
+        if y.mask and len(y.shape) > 2 and not keywords.get("drops_step_masks")
+        else leaving_steps(builder, layer, x, y)
+        for y in outputs
+    ]
+
+
+def _at_each_step(
+    builder: Builder, layer: BoundLayer, arguments: Sequence[Any], keywords: Mapping[str, Any]
+) -> list[Tensor]:
+    """Return the layer's outputs at each step of its inputs' first axis, stacked with their masks."""
     tensors = find_all([arguments, keywords], Tensor)
     if len({x.shape[:1] for x in tensors}) != 1 or not tensors[0].shape:
         raise ShapeError("TimeDistributed needs inputs with one number of steps")
     if KINDS[layer.kind].positionwise and layer.options.get("axis", -1) == -1 and len(tensors[0].shape) > 1:
-        outputs = apply_layer(builder, layer, arguments, keywords)
-    else:
-        steps = [
-            apply_layer(builder, layer, *map_all([arguments, keywords], Tensor, partial(_at, builder, time)))
-            for time in range(tensors[0].shape[0])
-        ]
-        outputs = [_stacked(builder, parts, tensors[0].mask) for parts in zip(*steps, strict=True)]
-    # A mask within each step belongs to a nested model, and goes on to its next layer.
-    outputs = [y if passes_masks_on(layer) or len(y.shape) > 2 else y.masked_by(None) for y in outputs]
-    return [y.with_logits(None) for y in outputs]
+        return [y.with_logits(None) for y in apply_layer(builder, layer, arguments, keywords)]
+    steps = [
+        apply_layer(builder, layer, *map_all([arguments, keywords], Tensor, partial(_at, builder, time)))
+        for time in range(tensors[0].shape[0])
+    ]
+    return [_stacked(builder, parts) for parts in zip(*steps, strict=True)]
 
 
 def _at(builder: Builder, time: int, x: Tensor) -> Tensor:
@@ -111,15 +150,9 @@ def _at(builder: Builder, time: int, x: Tensor) -> Tensor:
     return take(builder, x, 0, time).masked_by(mask)
 
 
-def _stacked(builder: Builder, steps: Sequence[Tensor], input_mask: Tensor | None) -> Tensor:
-    """Return the steps as one tensor, under their own masks or else where any part of the input counts."""
-    y = stack(builder, steps)
-    if masks := [step.mask for step in steps if step.mask is not None]:
-        return y.masked_by(stack(builder, masks))
-    if input_mask is None or len(y.shape) != 2:
-        return y
-    counted = any_along(builder, input_mask, range(1, len(input_mask.shape)))
-    return y.masked_by(builder.reshape(counted, (y.shape[0], 1)))
+def _stacked(builder: Builder, steps: Sequence[Tensor]) -> Tensor:
+    masks = [step.mask for step in steps if step.mask is not None]
+    return stack(builder, steps).masked_by(stack(builder, masks) if masks else None)
 
 
 # The TensorFlow functions that Keras 2 records as layers, each read as the like operation of Keras 3.

@@ -24,6 +24,7 @@ _COMMON = {
     "data_format": DATA_FORMAT,
     "activation": activation(),
     "use_bias": flag(True),
+    "adds_by_size": flag(False),
 }
 
 

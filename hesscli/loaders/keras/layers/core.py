@@ -10,11 +10,11 @@ import numpy as np
 
 from hesscli.errors import UnsupportedError
 from hesscli.loaders.keras.layers.activation import activate
-from hesscli.loaders.keras.layers.axes import in_dimensions
+from hesscli.loaders.keras.layers.axes import in_dimensions, require_added_in_place
 from hesscli.loaders.keras.layers.registry import BoundLayer, layer_kind, with_bias
 from hesscli.loaders.keras.options import REQUIRED, SIZE, activation, flag, number, text
 from hesscli.network.builder import Builder
-from hesscli.network.compositions import gather_last, scale_and_shift
+from hesscli.network.compositions import gather_last, only_along, scale_and_shift
 from hesscli.network.tensor import ShapeError, Tensor
 
 _NOISE = ("Dropout", "AlphaDropout", "GaussianDropout", "GaussianNoise", *in_dimensions("SpatialDropout{}D"))
@@ -36,7 +36,12 @@ def dense(builder: Builder, layer: BoundLayer, x: Tensor) -> Tensor:
     "EinsumDense",
     weights=lambda options: ["kernel", "bias"] if options["bias_axes"] else ["kernel"],
     ignored=("output_shape",),
-    options={"equation": text(REQUIRED), "bias_axes": text(""), "activation": activation()},
+    options={
+        "equation": text(REQUIRED),
+        "bias_axes": text(""),
+        "activation": activation(),
+        "adds_by_size": flag(False),
+    },
 )
 def einsum_dense(builder: Builder, layer: BoundLayer, x: Tensor) -> Tensor:
     """Return the product. Each kernel axis is summed (rows), in input and output (groups), or new (units)."""
@@ -60,6 +65,8 @@ def einsum_dense(builder: Builder, layer: BoundLayer, x: Tensor) -> Tensor:
         axes = [index for index, axis in enumerate(result) if axis in layer["bias_axes"]]
         if layer.positions["bias"].size != prod(y.shape[axis] for axis in axes):
             raise ShapeError(f"its bias does not suit the axes {layer['bias_axes']!r} of shape {y.shape}")
+        if layer["adds_by_size"] and layer.since(3, 9):  # it used TensorFlow's own addition before
+            require_added_in_place(only_along(y, axes), y)
         y = scale_and_shift(builder, y, axes, None, layer.positions["bias"])
     return activate(builder, layer, y)
 

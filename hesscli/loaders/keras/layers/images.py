@@ -2,14 +2,23 @@
 
 import numpy as np
 
-from hesscli.arrays import Shape
+from hesscli.arrays import Array, Shape
 from hesscli.errors import LimitError, UnsupportedError
 from hesscli.loaders.keras.layers.axes import in_dimensions
 from hesscli.loaders.keras.layers.registry import BoundLayer, layer_kind
-from hesscli.loaders.keras.options import DATA_FORMAT, REQUIRED, choice, flag, integer, integers, unsupported
+from hesscli.loaders.keras.options import (
+    BACKEND,
+    DATA_FORMAT,
+    REQUIRED,
+    choice,
+    flag,
+    integer,
+    integers,
+    unsupported,
+)
 from hesscli.network.builder import Builder
 from hesscli.network.compositions import repeat
-from hesscli.network.interpolation import FILTERS, normalized_filter
+from hesscli.network.interpolation import FILTERS, normalized_filter, torch_filter
 from hesscli.network.tensor import Tensor
 
 LONGEST_RESIZED_SIDE = 4096  # its dense (new, old) matrix is then at most 128 MiB
@@ -23,6 +32,7 @@ AUGMENTATIONS = (
 )
 
 
+_BICUBIC_TABLE = 1024  # TensorFlow looks its weights up, at this many points between two pixels
 _TARGET = {
     "height": integer(REQUIRED, least=1),
     "width": integer(REQUIRED, least=1),
@@ -32,7 +42,7 @@ _TARGET = {
 
 @layer_kind(*AUGMENTATIONS, ignored="all", differs_in_training=True, positionwise=True)
 def augmentation(builder: Builder, layer: BoundLayer, x: Tensor) -> Tensor:
-    return x.masked_by(None)
+    return x
 
 
 @layer_kind(
@@ -40,6 +50,7 @@ def augmentation(builder: Builder, layer: BoundLayer, x: Tensor) -> Tensor:
     options={
         "size": integers(2, least=1),
         "interpolation": choice("nearest", *FILTERS),
+        "backend": BACKEND,
         "data_format": DATA_FORMAT,
     },
 )
@@ -48,7 +59,7 @@ def upsampling(builder: Builder, layer: BoundLayer, x: Tensor) -> Tensor:
         if layer["interpolation"] == "nearest":
             x = repeat(builder, x, axis, times)
         else:
-            x = _resampled(builder, x, axis, x.shape[axis] * times, layer["interpolation"])
+            x = _resampled(builder, layer, x, axis, x.shape[axis] * times, layer["interpolation"])
     return x
 
 
@@ -58,6 +69,7 @@ def upsampling(builder: Builder, layer: BoundLayer, x: Tensor) -> Tensor:
     options={
         **_TARGET,
         "interpolation": choice(*FILTERS, "nearest"),
+        "backend": BACKEND,
         "crop_to_aspect_ratio": flag(False),
         "pad_to_aspect_ratio": unsupported("hesscli does not reproduce it"),
         "antialias": unsupported("hesscli does not reproduce it"),
@@ -99,18 +111,31 @@ def _resized(
     if crop:
         x = _centre(builder, x, (max(width * rows // columns, 1), max(height * columns // rows, 1)))
     for axis, length in enumerate((rows, columns)):
-        x = _resampled(builder, x, axis, length, interpolation)
+        x = _resampled(builder, layer, x, axis, length, interpolation)
     return x
 
 
-def _resampled(builder: Builder, x: Tensor, axis: int, length: int, interpolation: str) -> Tensor:
-    """Return x at a new length. Pixel centres lie at halves, and the weights inside the image sum to 1."""
+def _resampled(
+    builder: Builder, layer: BoundLayer, x: Tensor, axis: int, length: int, interpolation: str
+) -> Tensor:
     old = x.shape[axis]
     if length == old:
         return x
     if max(length, old) > LONGEST_RESIZED_SIDE:
         raise LimitError(f"it resizes a side of more than {LONGEST_RESIZED_SIDE:,} pixels")
-    points = (np.arange(length) + 0.5) * old / length
-    if interpolation == "nearest":
-        return builder.along_axis(x, axis, (np.floor(points)[:, None] == np.arange(old)).astype(np.float64))
-    return builder.along_axis(x, axis, normalized_filter(interpolation, points, old))
+    backend = layer.options.get("backend", "tensorflow")
+    return builder.along_axis(x, axis, _resampling(old, length, interpolation, backend))
+
+
+def _resampling(old: int, new: int, interpolation: str, backend: str) -> Array:
+    """Return the weights (new, old). Pixel centres lie at halves; TensorFlow 1 aligns the first two."""
+    centres = np.arange(new) + 0.5
+    if interpolation == "nearest":  # on the border of two pixels, the rounding of float32 decides
+        nearest = np.floor(centres.astype(np.float32) * np.float32(old / new))
+        return (nearest[:, None] == np.arange(old)).astype(np.float64)
+    points = np.arange(new) * old / new + 0.5 if backend == "tensorflow_1" else centres * old / new
+    if (interpolation, backend) == ("bicubic", "torch"):
+        return torch_filter(interpolation, points - 0.5, old)
+    if (interpolation, backend) == ("bicubic", "tensorflow"):
+        points = np.round(points * _BICUBIC_TABLE) / _BICUBIC_TABLE
+    return normalized_filter(interpolation, points, old)

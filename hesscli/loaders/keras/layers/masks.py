@@ -5,13 +5,13 @@ from functools import partial, reduce
 from typing import Literal
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from hesscli.arrays import Array
+from hesscli.arrays import Array, in_float32
 from hesscli.loaders.keras.layers.registry import BoundLayer, layer_kind
 from hesscli.loaders.keras.options import number
 from hesscli.network.builder import Builder
 from hesscli.network.compositions import nonzero
+from hesscli.network.records import Layer
 from hesscli.network.tensor import ShapeError, Tensor
 
 # What a softmax gives where every entry is masked: the softmax without the mask, equal shares, or zeros.
@@ -21,17 +21,14 @@ MASKED_SCORE = -1e9  # Keras's
 
 @layer_kind("Masking", positionwise=True, options={"mask_value": number(0.0)})
 def masking(builder: Builder, layer: BoundLayer, x: Tensor) -> Tensor:
-    mask = any_along(builder, builder.fixed(partial(differs, layer["mask_value"]), x), [-1])
+    mask = any_along(
+        builder, builder.fixed(partial(in_float32, np.not_equal, np.float64(layer["mask_value"])), x), [-1]
+    )
     return builder.multiply(x, mask).masked_by(mask)
 
 
-def differs(a: ArrayLike, b: ArrayLike) -> Array:
-    """Return a != b in float32, as Keras compares, so that float64 data can equal a mask value of -0.1."""
-    return np.asarray(a, np.float32) != np.asarray(b, np.float32)
-
-
-def equals(a: ArrayLike, b: ArrayLike) -> Array:
-    return ~differs(a, b)
+def makes_mask(layer: Layer) -> bool:
+    return layer.kind == "Masking" or bool(layer.options.get("mask_zero"))
 
 
 def any_along(builder: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:

@@ -100,10 +100,31 @@ def _stored_or_given(layer: BoundLayer, name: str, x: Tensor, axes: Sequence[int
         raise ShapeError(f"its {name} of shape {given.shape} does not suit shape {x.shape}") from None
 
 
-@layer_kind("Rescaling", options={"scale": numbers(REQUIRED), "offset": numbers(0.0)})
+@layer_kind(
+    "Rescaling",
+    options={"scale": numbers(REQUIRED), "offset": numbers(0.0), "among_channels_first": flag(False)},
+)
 def rescaling(builder: Builder, layer: BoundLayer, x: Tensor) -> Tensor:
+    """Return x * scale + offset.
+
+    Under the global setting channels_first, which no file records, Keras 3 aligns an image's scale, though
+    not its offset, with the first axis. The shapes show that, unless the scale fits both ways.
+    """
     factor, offset = (as_constant(layer[name], len(x.shape)) for name in ("scale", "offset"))
+    if layer.since(3) and len(x.shape) == 3 and factor.ndim < 3 and factor.size > 1:
+        first = factor.reshape(*factor.shape, *(1,) * (3 - factor.ndim))
+        if _fits(first, x) and not _fits(factor, x):
+            factor = first
+        elif _fits(first, x) and layer["among_channels_first"]:
+            raise UnsupportedError(
+                "its scale lies along the first or the last axis, by Keras's image_data_format, which the"
+                " file does not record; give the scale three axes, such as (3, 1, 1), and save it again"
+            )
     return builder.scale(x, factor, offset).masked_by(x.mask if layer.since(3) else None)
+
+
+def _fits(constant: Array, x: Tensor) -> bool:
+    return all(size in (1, full) for size, full in zip(constant.shape[::-1], x.shape[::-1], strict=False))
 
 
 @layer_kind(

@@ -1,16 +1,17 @@
 """The bare arithmetic on tensors that Keras 3 records as layers, under the kinds `ops.Add` and so on."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from hesscli.arrays import Array
+from hesscli.arrays import Array, in_float32, truncated
 from hesscli.errors import InputError, UnsupportedError
 from hesscli.loaders.keras.layers.activation import elementwise_kind
-from hesscli.loaders.keras.layers.axes import as_array, as_constant, axes_of
+from hesscli.loaders.keras.layers.axes import as_array, as_constant, axes_of, require_added_in_place
 from hesscli.loaders.keras.layers.core import einsum_terms
-from hesscli.loaders.keras.layers.masks import any_along, differs, equals
+from hesscli.loaders.keras.layers.masks import any_along
 from hesscli.loaders.keras.layers.merging import largest_of
 from hesscli.loaders.keras.layers.normalization import unit_length
 from hesscli.loaders.keras.layers.registry import BoundLayer, layer_kind
@@ -51,12 +52,12 @@ _UNARY |= {
     "ops.OnesLike": Fixed(np.ones_like),
     "ops.ZerosLike": Fixed(np.zeros_like),
     "ops.Sign": Fixed(np.sign),
-    "ops.Floor": Fixed(np.floor),
-    "ops.Ceil": Fixed(np.ceil),
+    "ops.Floor": Fixed(partial(in_float32, np.floor)),
+    "ops.Ceil": Fixed(partial(in_float32, np.ceil)),
 }
-_COMPARISONS: dict[str, Callable[..., Array]] = {
-    "ops.Equal": equals,
-    "ops.NotEqual": differs,
+_COMPARISONS: dict[str, np.ufunc] = {
+    "ops.Equal": np.equal,
+    "ops.NotEqual": np.not_equal,
     "ops.Greater": np.greater,
     "ops.GreaterEqual": np.greater_equal,
     "ops.Less": np.less,
@@ -87,7 +88,7 @@ def unary(builder: Builder, layer: BoundLayer, x: Tensor) -> Tensor:
 
 @layer_kind(*_COMPARISONS)
 def comparison(builder: Builder, layer: BoundLayer, x1: Any, x2: Any) -> Tensor:
-    return builder.fixed(_COMPARISONS[layer.kind], *_tensors(builder, x1, x2))
+    return builder.fixed(partial(in_float32, _COMPARISONS[layer.kind]), *_tensors(builder, x1, x2))
 
 
 def _clip(layer: BoundLayer) -> Elementwise:
@@ -132,14 +133,17 @@ def cast(builder: Builder, layer: BoundLayer, x: Tensor) -> Tensor:
         return nonzero(builder, x)
     if layer["dtype"] not in ("int32", "int64"):
         raise UnsupportedError(f"hesscli does not cast to {layer['dtype']!r}")
-    return builder.fixed(np.trunc, x)
+    return builder.fixed(truncated, x)
 
 
-@layer_kind("ops.Add", "ops.Subtract")
+@layer_kind("ops.Add", options={"adds_by_size": flag(False)})
+@layer_kind("ops.Subtract")
 def add(builder: Builder, layer: BoundLayer, x1: Any, x2: Any) -> Tensor:
     left, right = _operands(x1, x2)
     subtracts = layer.kind == "ops.Subtract"
     if not isinstance(right, Tensor):
+        if layer.options.get("adds_by_size"):
+            require_added_in_place(right.shape, x1)
         return builder.scale(x1, offset=-right if subtracts else right)
     if not isinstance(left, Tensor):
         return builder.scale(right, -1.0 if subtracts else None, left)

@@ -23,6 +23,7 @@ from hesscli.loaders.keras.layers.registry import (
     with_bias,
 )
 from hesscli.loaders.keras.options import (
+    BACKEND,
     SIZE,
     LayerOption,
     activation,
@@ -123,6 +124,10 @@ def _run(
     state, outputs = initial or [zeros] * state_count, []
     flat = builder.reshape(x, (length * channels,))
     masks = [] if x.mask is None else _mask_and_complement(builder, x.mask, units)
+    # Unrolled, Keras zeroes the masked outputs only afterwards, and on JAX not at all.
+    on_jax, unrolled = layer["backend"] == "jax", layer["unroll"]
+    zeroes = layer["zero_output_for_mask"] and not (on_jax and unrolled)
+    zeroes_later = zeroes and unrolled and layer["return_sequences"]
     for time in reversed(range(length)) if layer["go_backwards"] else range(length):
         before = len(builder.nodes)
         new = step(builder.part(flat, 0, slice(time * channels, (time + 1) * channels)), state)
@@ -134,16 +139,20 @@ def _run(
             on, off = (builder.part(mask, 0, slice(time * units, (time + 1) * units)) for mask in masks)
             select = partial(_select, builder, on, off)
             state = [select(now, old) for now, old in zip(new, state, strict=True)]
-            if layer["zero_output_for_mask"]:
+            if zeroes and not zeroes_later:
                 output = builder.multiply(new[0], on)
-            else:
-                output = select(new[0], output) if initial else state[0]
+            else:  # before the first step that counts, only JAX's loop gives the initial state
+                output = select(new[0], output) if initial and (unrolled or not on_jax) else state[0]
         outputs.append(output)
         require_few_ops((len(builder.nodes) - before) * length)  # known from the first step on
+    if masks and zeroes_later:  # with the mask in the input's order, even if the steps went backwards
+        outputs = [
+            builder.multiply(y, on) for y, on in zip(outputs, blocks(builder, masks[0], length), strict=True)
+        ]
     if layer["return_sequences"]:
         joined = builder.concatenate(outputs[::-1] if backwards_output else outputs, 0)
         output = builder.reshape(joined, (length, units))
-    return [y if layer["unroll"] else y.with_logits(None) for y in (output, *state)]
+    return [y if unrolled else y.with_logits(None) for y in (output, *state)]
 
 
 def _mask_and_complement(builder: Builder, mask: Tensor, units: int) -> list[Tensor]:
@@ -188,6 +197,7 @@ def _recurrent_kind(name: str, **own_options: LayerOption) -> Callable[[Lowering
             "return_state": flag(False),
             "go_backwards": flag(False),
             "zero_output_for_mask": flag(False),
+            "backend": BACKEND,
             "unroll": flag(False),  # without a loop, the last step's own tensor is returned, with its logits
             "stateful": unsupported("a row's result would depend on earlier batches; save it stateless"),
             "time_major": unsupported("the samples must be the first axis"),

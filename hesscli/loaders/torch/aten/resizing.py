@@ -15,7 +15,7 @@ from hesscli.loaders.torch.aten.shapes import flatten, repeated
 from hesscli.loaders.torch.contraction import along_axis, contract
 from hesscli.loaders.torch.movement import expand, reshape, select, take, unsqueeze
 from hesscli.loaders.torch.values import Value, constant
-from hesscli.network.interpolation import FILTERS, cubic, normalized_filter
+from hesscli.network.interpolation import normalized_filter, torch_filter
 
 
 def _matrix(mode: str, old: int, new: int, step: float, align_corners: bool) -> Array:
@@ -25,12 +25,7 @@ def _matrix(mode: str, old: int, new: int, step: float, align_corners: bool) -> 
     if mode.endswith("_aa"):
         return normalized_filter(mode.removesuffix("_aa"), (np.arange(new) + 0.5) * step, old, max(step, 1))
     points = np.arange(new) * step if align_corners else (np.arange(new) + 0.5) * step - 0.5
-    taps = np.floor(points).astype(np.intp)[:, None] + np.arange(-1, 3)
-    distances = np.abs(points[:, None] - taps)
-    weights = cubic(distances, -0.75) if mode == "bicubic" else FILTERS["bilinear"](distances)
-    matrix = np.zeros((new, old))
-    np.add.at(matrix, (np.arange(new)[:, None], taps.clip(0, old - 1)), weights)  # the edge is repeated
-    return matrix
+    return torch_filter(mode, points, old)
 
 
 def _resized(x: Value, axis: int, new: int, factor: float | None, mode: str, align_corners: bool) -> Value:
