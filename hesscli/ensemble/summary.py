@@ -1,7 +1,9 @@
 """What both kinds of learning report about a finished run."""
 
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import reduce
 from itertools import pairwise
 
 import numpy as np
@@ -10,15 +12,16 @@ from hesscli.arrays import Array, Indices, short_repr
 from hesscli.engine.passes import Trace, pull_back
 from hesscli.ensemble.cost import Ensemble
 from hesscli.ensemble.priors import affine_steps, root_mean_square
-from hesscli.ensemble.rules import ratio
 from hesscli.ensemble.updates import Learned
 from hesscli.network.layout import Layout
+from hesscli.network.ops.base import OpState
 from hesscli.spelling import flag
 from hesscli.text import number
+from hesscli.threads import accumulate
 
 _HARMLESS_GAP = 3.0  # nats: odds of 20 to 1
 _LATELY = 50  # sweeps, as in the test for convergence
-_MIN_EFFECT = 0.5  # nats: a shift of the outputs as large as the noise of one observation
+_MAX_EFFECT = 0.5  # nats: a shift of the outputs as large as the noise of one observation
 
 
 @short_repr
@@ -74,8 +77,11 @@ def summarise(learned: Learned, layout: Layout, rule: str, seed: int, unit: Arra
 
 
 def _switched_off(ensemble: Ensemble, layout: Layout, seed: int) -> dict[str, Indices]:
-    """Return, by hidden dense layer, the units that a constant could replace to no effect."""
-    stack = ensemble.observations.stack
+    """Return, by hidden dense layer, units that their means can replace all at once to no effect.
+
+    Units are ranked by their own effects, to first order. The most that pass a trial together are taken.
+    """
+    observations, stack = ensemble.observations, ensemble.observations.stack
     dense = [
         (step, stack.matrices[op.matrix].positions) for step, op in affine_steps(stack) if op.groups == 1
     ]
@@ -84,29 +90,64 @@ def _switched_off(ensemble: Ensemble, layout: Layout, seed: int) -> dict[str, In
         for (_, positions), (reader, _) in pairwise(dense)
         if positions is not None
     }
-    effects = _effects(ensemble, frozenset(hidden.values()), seed)
-    return {layer: np.flatnonzero(effects[node] < _MIN_EFFECT) for layer, node in hidden.items()}
+    if not hidden:
+        return {}
+    # A learned noise can be far above the errors, and would then excuse large changes.
+    errors = observations.squared_errors(ensemble.unknowns.mean) / observations.count
+    precision = np.maximum(ensemble.noise.precision, 1 / errors)
+    means, effects = _means_and_effects(ensemble, frozenset(hidden.values()), precision, seed)
+    limits = np.unique(np.concatenate([[-np.inf], *(x[x < _MAX_EFFECT] for x in effects.values())]))
+
+    def is_harmful(limit: float) -> bool:
+        constants = {node: np.where(x <= limit, means[node], np.nan) for node, x in effects.items()}
+        return not precision @ _squared_changes(ensemble, constants) / 2 < _MAX_EFFECT
+
+    limit = limits[bisect_left(limits, True, lo=1, key=is_harmful) - 1]
+    return {layer: np.flatnonzero(effects[node] <= limit) for layer, node in hidden.items()}
 
 
-def _effects(ensemble: Ensemble, nodes: frozenset[int], seed: int) -> dict[int, Array]:
-    """Return for each unit z, at the means, the least over constants c of sum_rows g^2 (z - c)^2 / 2.
+def _means_and_effects(
+    ensemble: Ensemble, nodes: frozenset[int], precision: Array, seed: int
+) -> tuple[dict[int, Array], dict[int, Array]]:
+    """Return each unit z's mean c over the rows, at the posterior means, and sum_rows g^2 (z - c)^2 / 2.
 
     g^2 is the sum over outputs of precision (df/dz)^2. One backward pass with random signs on the outputs
     gives it exactly for one output, and without bias for several.
     """
-    observations, scale = ensemble.observations, np.sqrt(ensemble.noise.precision)[:, None]
+    observations, scale = ensemble.observations, np.sqrt(precision)[:, None]
 
-    def sums(trace: Trace, rows: slice) -> dict[int, Array]:
+    def total(work: Callable[[Trace, slice], dict[int, Array]]) -> dict[int, Array]:
+        return reduce(accumulate, observations.map_values(ensemble.unknowns.mean, work))
+
+    def shares(trace: Trace, rows: slice) -> dict[int, Array]:
+        return {x: observations.weighted(trace.value(x), rows).sum(1) / observations.count for x in nodes}
+
+    def effects(trace: Trace, rows: slice) -> dict[int, Array]:
         signs = np.random.default_rng([seed, rows.start]).choice([-1, 1], observations.targets[:, rows].shape)
-        found = {}
-        for node, g in pull_back(trace, [(trace.graph.steps[-1], scale * signs)], nodes):
-            if node in nodes:
-                squares = observations.weighted(g * g, rows)
-                found[node] = np.array([(squares * trace.value(node) ** power).sum(1) for power in range(3)])
-        return found
+        return {
+            node: observations.weighted(np.square(g * (trace.value(node) - means[node][:, None])), rows).sum(
+                1
+            )
+            / 2
+            for node, g in pull_back(trace, [(trace.graph.steps[-1], scale * signs)], nodes)
+            if node in nodes
+        }
 
-    chunks = list(observations.map_values(ensemble.unknowns.mean, sums))
-    totals = {node: np.sum([found[node] for found in chunks], axis=0) for node in nodes}
-    return {
-        node: (second - first * ratio(first, weight)) / 2 for node, (weight, first, second) in totals.items()
-    }
+    means = total(shares)
+    return means, total(effects)
+
+
+def _squared_changes(ensemble: Ensemble, constants: dict[int, Array]) -> Array:
+    """Return the sum over rows of each output's squared change, with units held at the constants not NaN."""
+    observations = ensemble.observations
+
+    def of_chunk(trace: Trace, rows: slice) -> Array:
+        stack, value = trace.graph, trace.value(trace.graph.inputs[0])
+        for step in stack.steps:
+            state = OpState([value], stack.op(step).branch([value]), trace.states[step].matrix)
+            value = stack.op(step).forward(state)
+            if step in constants:
+                value = np.where(np.isnan(held := constants[step][:, None]), value, held)
+        return observations.weighted(np.square(value - trace.value(stack.steps[-1])), rows).sum(1)
+
+    return np.sum(list(observations.map_values(ensemble.unknowns.mean, of_chunk)), axis=0)
