@@ -69,7 +69,8 @@ def users_folder(tmp_path, monkeypatch):
     for name in ("iris.csv", "train.csv", "test.csv"):
         Path(name).write_text("".join(f"{row or 'Id'},{line}\n" for row, line in enumerate(lines)))
     normal = np.random.default_rng(0).normal
-    np.savez("rows.npz", x=normal(size=(12, 4)), y=np.tile(np.eye(3), (4, 1)))
+    for name in ("rows.npz", "val.npz", "new.npz"):
+        np.savez(name, x=normal(size=(12, 4)), y=np.tile(np.eye(3), (4, 1)))
     np.savez(
         "weights.npz", W1=normal(size=(4, 5)), b1=normal(size=5), W2=normal(size=(5, 3)), b2=normal(size=3)
     )

@@ -9,14 +9,21 @@ sample weight u counts as u rows.
 
 from dataclasses import dataclass, replace
 from math import log, pi
+from typing import Literal, NamedTuple
 
 import numpy as np
 
+from hesscli.arrays import Array
+from hesscli.engine.chunks import Chunk
 from hesscli.engine.evaluation import evaluate
+from hesscli.engine.jacobian import flattened
 from hesscli.engine.objective import Objective
-from hesscli.network.loss_choice import GAUSSIANS, ChosenLoss
+from hesscli.engine.optimised.replay import direct_shard
+from hesscli.network.loss_choice import GAUSSIANS, OF_LABELS, ChosenLoss
 from hesscli.network.records import Dataset, LossSpec
 from hesscli.text import number
+
+Link = Literal["softmax", "sigmoid"]
 
 _USUAL_WEIGHTS = 2  # a mean weight within this factor of 1 changes a standard deviation by under a half
 
@@ -30,10 +37,22 @@ class Likelihood:
     relative_precisions: dict[int, float]
     unnormalised: tuple[str, ...]  # losses that are not minus the log of a probability
     predicted_noise: dict[int, ChosenLoss]  # by output, the losses that read a spread beside each mean
+    classifiers: tuple[int, ...]  # the outputs whose loss is a cross-entropy
+    links: dict[int, Link]  # by output, what a loss applies to the logits that it reads
 
     def log_probability(self, error: float, beta: float) -> float:
         """Return ln p(targets | w), where E(w) = `error`."""
         return -beta * error + self.observations * log(beta / (2 * pi)) / 2 - self.constant
+
+    def noise(self, beta: float) -> dict[int, float]:
+        """Return by output the noise's variance, or the factor on a variance that the network predicts."""
+        variances = {index: 1 / (beta * precision) for index, precision in self.relative_precisions.items()}
+        return variances | dict.fromkeys(self.predicted_noise, 1.0)
+
+
+class Observed(NamedTuple):
+    targets: Array  # (N, positions, channels), with labels as one-hot vectors
+    weights: Array  # (N, positions): the sample weight times the mask
 
 
 def likelihood_of(objective: Objective, beta: float | None = None) -> tuple[Objective, Likelihood]:
@@ -50,14 +69,19 @@ def likelihood_of(objective: Objective, beta: float | None = None) -> tuple[Obje
     unnormalised = tuple(sorted({spec.name for index, spec in scored.items() if noises[index] is None}))
     predicted = {index: objective.chosen_losses[index] for index in scored if noises[index] == "predicted"}
     constant = sum(_count(objective, index) for index in predicted) * log(2 * pi) / 2
+    classifiers = tuple(index for index in scored if noises[index] in ("categorical", "bernoulli"))
+    links: dict[int, Link] = {
+        index: "sigmoid" if loss.name in OF_LABELS else "softmax"
+        for index, loss in objective.chosen_losses.items()
+        if loss.from_logits
+    }
+    found = Likelihood(beta or 1.0, 0, constant, {}, unnormalised, predicted, classifiers, links)
     if not counts:
-        return _with_losses(objective, summed), Likelihood(
-            beta or 1.0, 0, constant, {}, unnormalised, predicted
-        )
+        return _with_losses(objective, summed), found
     if len(scored) == 1:
-        precisions = dict.fromkeys(counts, 1.0)
-        return _with_losses(objective, summed), Likelihood(
-            beta, sum(counts.values()), 0.0, precisions, (), {}
+        ones, total = dict.fromkeys(counts, 1.0), sum(counts.values())
+        return _with_losses(objective, summed), replace(
+            found, beta=beta, observations=total, relative_precisions=ones
         )
 
     precisions = {}
@@ -66,7 +90,28 @@ def likelihood_of(objective: Objective, beta: float | None = None) -> tuple[Obje
         precisions[index] = beta or count / max(2 * error, np.finfo(np.float64).eps ** 2)
         summed[index] = replace(summed[index], weight=precisions[index])
     constant -= sum(counts[index] * log(precision / (2 * pi)) for index, precision in precisions.items()) / 2
-    return _with_losses(objective, summed), Likelihood(1.0, 0, constant, precisions, unnormalised, predicted)
+    return _with_losses(objective, summed), replace(
+        found, beta=1.0, constant=constant, relative_precisions=precisions
+    )
+
+
+def observed(objective: Objective) -> dict[int, Observed]:
+    """Return the targets of each output that counts in the loss, without any smoothing of the labels."""
+
+    def of_chunk(chunk: Chunk) -> dict[int, Observed]:
+        found, rows = {}, objective.data.take(chunk.rows)
+        for term in (state.term for state in chunk.terms):
+            if term.output is not None and term.scale:
+                state = replace(term, smoothing=0.0, scale=1.0).state(chunk.trace, rows)
+                weights = flattened([np.broadcast_to(state.weight, (1, *state.target.shape[1:]))])
+                found[term.output] = Observed(flattened([state.target]).reshape(*weights.shape, -1), weights)
+        return found
+
+    chunks = list(direct_shard(objective.shard).map(of_chunk, "Targets"))
+    return {
+        index: Observed(*map(np.concatenate, zip(*(chunk[index] for chunk in chunks), strict=True)))
+        for index in chunks[0]
+    }
 
 
 def sample_weight_caution(data: Dataset) -> str | None:
@@ -83,6 +128,8 @@ def sample_weight_caution(data: Dataset) -> str | None:
 
 def with_fisher(objective: Objective) -> Objective:
     """Return it with the Fisher information in place of a Gaussian likelihood's indefinite curvature."""
+    if not any(spec and spec.name in GAUSSIANS for spec in objective.losses):
+        return objective  # with the passes that it has kept
     losses = (
         replace(spec, options={**spec.options, "fisher": True}) if spec and spec.name in GAUSSIANS else spec
         for spec in objective.losses

@@ -140,9 +140,20 @@ def affords_sequential_inverse(operator: CurvatureOperator) -> bool:
     return fits and updates + outputs * operator.product_cost <= MAX_FLOPS / 2
 
 
-def affordable_quadratic_forms(size: int) -> int:
-    """Return how many b^T A^-1 b, each a Laplace error bar over `size` weights, cost next to nothing."""
-    return int(NEGLIGIBLE_FLOPS // size**2)
+def choose_structure(
+    hessian: CurvatureOperator, full: tuple[float, float], kronecker: tuple[float, float], is_regression: bool
+) -> str:
+    """Return the best structure for a Laplace approximation, from the costs of each and of its error bars.
+
+    A default search for eigenvalues sets the scale. A regression gains more from the full covariance than a
+    classifier does, and its last layer alone gives error bars that are far too narrow.
+    """
+    search = usual_products(top=5, bottom=1) * hessian.product_cost / 2  # in float32
+    is_quick = full[0] <= max(search, MAX_FLOPS / 6 if is_regression else 10 * NEGLIGIBLE_FLOPS)
+    if is_quick and full[1] <= max(MAX_FLOPS / 6, 2 * kronecker[1]):
+        return "full"
+    is_bearable = is_regression or sum(kronecker) <= 2 * max(search, MAX_FLOPS)
+    return "kronecker" if kronecker[0] < inf and is_bearable else "last-layer"
 
 
 def cheapest(blocks: Mapping[str, CurvatureOperator], work: MatrixWork, flops: float) -> set[str]:

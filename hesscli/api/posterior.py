@@ -1,33 +1,43 @@
-"""How well the data determine each weight: by mean-field variational inference, and by Laplace's method."""
+"""Error bars on weights and predictions: by Laplace's method, and by mean-field variational inference."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Unpack
+from typing import Annotated, Literal, Unpack
 
 import numpy as np
 
-from hesscli.analysis.laplace import Laplace, too_large
+from hesscli.analysis.laplace import Laplace
 from hesscli.analysis.laplace import laplace as laplace_approximation
 from hesscli.analysis.likelihood import sample_weight_caution
+from hesscli.analysis.structures import Structure, plan_laplace
+from hesscli.analysis.validation import MIN_ROWS, Validation
 from hesscli.api.error_bars import Predictions, Predictor
 from hesscli.api.load import LoadOptions, ModelSource, as_problem
 from hesscli.api.outputs import Destination, destination
-from hesscli.api.problem import Setting
+from hesscli.api.problem import Problem, Setting
 from hesscli.api.result import Result
 from hesscli.arrays import Array
 from hesscli.engine.evaluation import evaluate, require_not_diverged
+from hesscli.engine.objective import Objective
 from hesscli.ensemble.rules import DEFAULT_RULE, RuleName
 from hesscli.ensemble.stack import NotAStackError, regression_stack
-from hesscli.ensemble.supervised import SWEEPS, PosteriorSettings, WeightPosterior, weight_posterior
+from hesscli.ensemble.supervised import (
+    SWEEPS,
+    PosteriorSettings,
+    WeightPosterior,
+    affordable_sweeps,
+    weight_posterior,
+)
 from hesscli.errors import InputError, LimitError
 from hesscli.keywords import Force, with_options
 from hesscli.loaders.data.options import Data
+from hesscli.loaders.lowering import lower
 from hesscli.loaders.native import write_native
 from hesscli.network.layout import Layout
 from hesscli.network.records import Dataset, Model
 from hesscli.options import PRECISION, Choice, Count, FileOrValue, FilePath, Number, OutputFile, Switch
 from hesscli.progress import Stopwatch
-from hesscli.spelling import flag
+from hesscli.spelling import flag, option
 from hesscli.text import Verdict, counted, number
 
 
@@ -42,6 +52,8 @@ class PosteriorResult(Result, command="posterior"):
     why_no_ensemble: str | None
     laplace: Laplace | None  # at `mean`
     why_no_laplace: str | None
+    structure_given: bool  # rather than chosen by the planner
+    leading: Literal["laplace", "ensemble"]  # gives the noise, and the first of the error bars
     sample_weight_caution: str | None
     own_rows: Predictions  # on some of the rows that were fitted
     new_rows: Predictions | None  # on those given as `predict`
@@ -57,17 +69,31 @@ class PosteriorResult(Result, command="posterior"):
         return self.saved_weights if self.ensemble is None else self.ensemble.mean
 
     @property
+    def has_ensembles_variance(self) -> bool:
+        """Whether `variance` is ensemble learning's: where that ran, unless an option asked for Laplace's."""
+        is_asked_for = self.leading == "laplace" and (self.structure_given or self.validation)
+        return self.ensemble is not None and not is_asked_for
+
+    @property
     def variance(self) -> Array | None:
-        """Ensemble learning's where it applies, and otherwise Laplace's marginal variances."""
-        if self.ensemble is not None:
-            return self.ensemble.variance
-        gaussian = self.laplace and self.laplace.gaussian
-        return gaussian.variance if gaussian else None
+        """Each weight's: with the others held, from ensemble learning, or marginal, from Laplace's method."""
+        source = (
+            self.ensemble if self.has_ensembles_variance else self.laplace.gaussian if self.laplace else None
+        )
+        return source.variance if source else None
+
+    @property
+    def structure(self) -> Structure | None:
+        return self.laplace.plan.structure if self.laplace else None
+
+    @property
+    def validation(self) -> Validation | None:
+        return self.laplace.validation if self.laplace else None
 
     @property
     def noise_std(self) -> float | None:
-        """The root mean square over the outputs, by `variance`'s method; None without a squared error."""
-        if self.ensemble is not None:
+        """The leading method's root mean square over the outputs; None without a squared error."""
+        if self.ensemble and self.leading == "ensemble":
             return self.ensemble.run.noise_std
         return self.laplace.noise_std if self.laplace else None
 
@@ -78,7 +104,8 @@ class PosteriorResult(Result, command="posterior"):
     @property
     def cautions(self) -> list[str]:
         """A sentence for each reason to distrust the result."""
-        found = [text for method in (self.ensemble, self.laplace) if method for text in method.cautions()]
+        methods = (self.laplace, self.ensemble)[:: 1 if self.leading == "laplace" else -1]
+        found = [text for one in (self.validation, *methods) if one for text in one.cautions()]
         found += filter(None, [self.sample_weight_caution])
         if reason := self.why_no_laplace:
             return [f"These variances ignore correlations between weights, since {reason}.", *found]
@@ -86,11 +113,18 @@ class PosteriorResult(Result, command="posterior"):
 
     @property
     def verdict(self) -> Verdict:
-        """How many weights the data determine."""
+        """How the error bars did on held-out rows, or else how many weights the data determine."""
         headline, *sentences = self._finding()
+        if self.validation:
+            headline, sentences = self.validation.finding()
         if self.noise_std is not None:
-            units = ", in scaled units" if any(bars.unscaled for bars in self.own_rows.error_bars) else ""
-            sentences.append(f"The noise std is {number(self.noise_std, 3)}{units}.")
+            noise, bars = f"The noise std is {number(self.noise_std, 3)}", self.own_rows.error_bars[0]
+            own = np.sqrt(np.mean(bars.std**2 - bars.weight_std**2))
+            units = (
+                f" in scaled units, or {number(own, 3)} in those of {bars.output}" if bars.unscaled else ""
+            )
+            method = {"laplace": ", by Laplace's method", "ensemble": ", by ensemble learning"}[self.leading]
+            sentences.append(f"{noise}{units}{method if self.ensemble and self.laplace else ''}.")
         return Verdict(headline, " ".join(sentences), "warn" if self.cautions else "good")
 
     def _finding(self) -> tuple[str, ...]:
@@ -98,16 +132,26 @@ class PosteriorResult(Result, command="posterior"):
         ensemble, gaussian = self.ensemble, self.laplace and self.laplace.gaussian
         weights = counted(self.layout.size, "weight")
         effective = gaussian and f"{gaussian.effective_weights:,.1f}"
+        if self.laplace and gaussian and (ensemble is None or self.structure != "full"):
+            covered = counted(self.laplace.eigenvalues.size, "weight")
+            how = {
+                "full": "",
+                "kronecker": ", with Kronecker factors",
+                "last-layer": ", in the last layer alone",
+            }
+            return (
+                f"{effective} of {covered} effective",
+                f"By Laplace's method{how[self.laplace.plan.structure]}.",
+            )
         if ensemble is None:
-            if gaussian is None:
-                return "No posterior", "Ensemble learning does not apply."
-            return f"{effective} of {weights} effective", "By Laplace's method."
-        held = f"With the other weights held, the data fix {ensemble.conditionally_determined.sum():,}."
+            return "No posterior", f"Ensemble learning is left out: {self.why_no_ensemble}."
+        count = ensemble.conditionally_determined.sum()
+        held = f"Taken one at a time, with all the others held, the data fix {count:,}."
         if ensemble.well_determined is None:
             why = "Learning did not finish." if gaussian else "No marginal variance is known."
             return "Undecided how many weights are well determined", why, held
         well = f"{ensemble.well_determined.sum():,} of {weights} well determined"
-        if ensemble.astray:
+        if ensemble.astray and self.leading == "ensemble":
             return "Variances in doubt", f"The exact curvature shows {well}."
         if (ensemble.conditionally_determined & ~ensemble.well_determined).any():
             return well, held, f"In all, they constrain {effective} combinations of weights."
@@ -127,6 +171,17 @@ Sweeps = Annotated[int, Count("Stop after N sweeps at the latest.", "N")]
 def posterior(
     model: ModelSource,
     *,
+    predict: Annotated[Data | None, FileOrValue("Predict these new rows, with error bars.")] = None,
+    validate: Annotated[
+        Data | None,
+        FileOrValue("Tune the prior and the noise on these held-out rows, and check the error bars."),
+    ] = None,
+    structure: Annotated[
+        Structure | None,
+        Choice(
+            "Laplace's covariance: full, kronecker or last-layer.", "NAME", by_default="the best affordable"
+        ),
+    ] = None,
     fit: Annotated[bool, Switch("Move the means too, instead of keeping the saved weights.")] = False,
     alpha: Annotated[
         float | None, Number("Fix the precision of every weight's prior.", "A", PRECISION)
@@ -134,9 +189,11 @@ def posterior(
     beta: Annotated[
         float | None, Number("Fix the precision of the noise, 1 / std^2.", "B", PRECISION)
     ] = None,
-    predict: Annotated[Data | None, FileOrValue("Predict these new rows, with error bars.")] = None,
     moments: Moments = DEFAULT_RULE,
-    sweeps: Sweeps = SWEEPS,
+    sweeps: Annotated[
+        int | None,
+        Count("Stop ensemble learning after N sweeps.", "N", by_default=f"{SWEEPS}, if affordable"),
+    ] = None,
     laplace: Annotated[bool, Switch("Leave out the Laplace approximation.")] = True,
     save: Annotated[
         FilePath, OutputFile("Write the model, its data and the posterior to a native file.")
@@ -146,23 +203,41 @@ def posterior(
 ) -> PosteriorResult:
     """Return a Gaussian posterior of the weights, at the saved weights unless `fit` lets the means move.
 
-    `alpha` and `beta` fix the precisions of the prior and of the noise, which are otherwise learned.
-    `predict` is a file or an array of new rows, which get predictions with error bars.
+    `predict` is a file or an array of new rows, which get predictions with error bars. `alpha` and `beta` fix
+    the precisions of the prior and of the noise. Otherwise they are tuned on `validate`, a file or `(x, y)`
+    of held-out rows, or without it they maximise the evidence.
     """
     problem = as_problem(model, options)
-    settings = PosteriorSettings(fit, alpha, beta, moments, sweeps, problem.seed)
     objective = problem.objective()
+    for name, value in (("validate", validate), ("structure", structure)):
+        if value is not None and not laplace:
+            raise InputError(
+                f"{option(name)} is for the Laplace approximation; drop {option('laplace', False)}"
+            )
     new_inputs = None if predict is None else problem.read_inputs(predict)
-    inputs = [*problem.files, *([predict] if isinstance(predict, Path) else [])]
+    held_out = None if validate is None else _held_out(problem, validate)
+    inputs = [*(held_out or problem).files, *([predict] if isinstance(predict, Path) else [])]
     output = destination(Path(save), "posterior", inputs, force) if save else None
     evaluation = evaluate(objective)
     require_not_diverged(objective.network.weights, problem.layout, evaluation)
-    why_no_laplace = too_large(objective) if laplace else f"{flag('laplace', False)} was given"
 
-    watch, stack, ensemble, why_no_ensemble, found = Stopwatch(), None, None, None, None
+    plan, why_no_laplace = None, None if laplace else f"{flag('laplace', False)} was given"
+    rows = len(new_inputs[0]) if new_inputs else 0
+    rows += 2 * min(len(held_out.objective().data), MIN_ROWS) if held_out else 0
+    try:
+        plan = plan_laplace(objective, structure, held_out is not None, rows) if laplace else None
+    except LimitError as error:
+        if structure or held_out:
+            raise
+        why_no_laplace = str(error)
+
+    watch, ensemble, why_no_ensemble, found = Stopwatch(), None, None, None
+    settings = PosteriorSettings(fit, alpha, beta, moments, sweeps or SWEEPS, problem.seed)
     with watch("ensemble"):
         try:
             stack = regression_stack(objective)
+            is_needed = fit or plan is None
+            settings = settings._replace(sweeps=sweeps or affordable_sweeps(objective, stack, fit, is_needed))
             ensemble = weight_posterior(objective, stack, settings)
             objective = objective.at(ensemble.mean)
         except NotAStackError as error:
@@ -170,15 +245,26 @@ def posterior(
     if why_no_ensemble and why_no_laplace:
         refusal = LimitError if laplace else InputError
         raise refusal(f"ensemble learning does not apply ({why_no_ensemble}), and {why_no_laplace}")
+    weights = objective.network.weights
     with watch("laplace"):
-        if not why_no_laplace:
-            found = laplace_approximation(objective, settings.alpha, settings.beta)
-    if ensemble and found and found.gaussian and not ensemble.run.is_unfinished:
-        ensemble = ensemble.with_marginals(found.gaussian, objective.scales)
-    if found and not (ensemble or found.gaussian) and (output or new_inputs):
+        if plan:
+            checked = held_out.objective().without_penalties().at(weights) if held_out else None
+            found = laplace_approximation(objective, plan, alpha, beta, checked, problem.seed)
+    gaussian = found.gaussian if found else None
+    if ensemble and gaussian and plan and plan.structure == "full" and not ensemble.run.is_unfinished:
+        ensemble = ensemble.with_marginals(gaussian, objective.scales)
+    if found and not (ensemble or gaussian) and (output or new_inputs):
         raise InputError(f"there is no posterior to save or predict from: {found.undefined}")
 
-    predictor = Predictor(objective.network, found, ensemble, stack, problem.output_scalings)
+    is_preferred = bool(held_out or structure)  # or the evidence decides
+    ensemble_leads = ensemble is not None and (
+        gaussian is None or (not is_preferred and ensemble.log_evidence > gaussian.log_evidence)
+    )
+    predictor, new_rows = Predictor(found, ensemble, ensemble_leads, problem.output_scalings), None
+    with watch("error_bars"):
+        own_rows = predictor.on_own_rows(objective)
+        if new_inputs:
+            new_rows = predictor.on_rows(_at_sizes(problem, new_inputs).at(weights), new_inputs, {})
     result = PosteriorResult(
         setting=problem.setting(evaluation),
         layout=problem.layout,
@@ -189,9 +275,11 @@ def posterior(
         why_no_ensemble=why_no_ensemble,
         laplace=found,
         why_no_laplace=why_no_laplace,
+        structure_given=structure is not None,
+        leading="ensemble" if ensemble_leads else "laplace",
         sample_weight_caution=sample_weight_caution(objective.data),
-        own_rows=predictor.on_own_rows(objective.data),
-        new_rows=None if new_inputs is None else predictor.on_rows(new_inputs, {}),
+        own_rows=own_rows,
+        new_rows=new_rows,
         saved=output.path if output else None,
         timings={"load": problem.load_seconds, **watch.seconds},
     )
@@ -200,6 +288,31 @@ def posterior(
         fitted = problem.at(result.mean).trained_model
         save_posterior(output, fitted, problem.data, mean=result.mean, variance=result.variance)
     return result
+
+
+def _held_out(problem: Problem, rows: Data) -> Problem:
+    held_out = problem.held_out(rows)
+    own, other = problem.objective().data.inputs, held_out.objective().data.inputs
+    is_subsample = (
+        problem.data_path and problem.data_path == held_out.data_path and _is_among(own[0], other[0])
+    )
+    if is_subsample or all(map(np.array_equal, own, other)):
+        raise InputError(
+            f"{option('validate')} gives the training rows again; it needs rows that were held out"
+        )
+    return held_out
+
+
+def _is_among(rows: Array, others: Array) -> bool:
+    return {hash(row.tobytes()) for row in rows} <= {hash(row.tobytes()) for row in others}
+
+
+def _at_sizes(problem: Problem, inputs: tuple[Array, ...]) -> Objective:
+    """Return the objective with a network for these inputs, whose sequences may have another length."""
+    objective = problem.objective()
+    if (shapes := [x.shape[1:] for x in inputs]) == [x.shape[1:] for x in objective.data.inputs]:
+        return objective
+    return replace(objective, network=lower(problem.model, shapes, problem.selected))
 
 
 def save_posterior(output: Destination, model: Model, data: Dataset | None, **arrays: Array) -> None:

@@ -94,13 +94,13 @@ COMMANDS = {
     ),
     "posterior": Page(
         "MODEL",
-        "Learn the weights' variances, beside Laplace's.",
-        """Show how well the data determine each weight of MODEL.
+        "Put error bars on the weights and on predictions.",
+        """Put error bars on the weights of MODEL, and on its predictions.
 
-        Ensemble learning, which is mean-field variational inference, gives every weight of a dense regression
-        network a Gaussian posterior. Beside it, and for any other network whose Hessian fits in memory, comes
-        the Laplace approximation: the evidence, the effective number of weights, and error bars.""",
-        """hesscli posterior model.h5
+        The Laplace approximation serves any network, with a full, Kronecker-factored or last-layer covariance
+        by its size. Held-out rows tune the error bars and check them. A dense regression network also gets
+        ensemble learning, which is mean-field variational inference.""",
+        """hesscli posterior model.h5 --validate val.npz --predict new.npz
         hesscli posterior model.h5 --fit --save fitted.h5
         hesscli posterior model.h5 --alpha 1 --beta 100 --predict new.csv""",
     ),

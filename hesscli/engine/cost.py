@@ -58,6 +58,12 @@ def hessian_cost(objective: Objective) -> float:
     return (rows + 100) * size**2 + tangents * _PASSES_PER_HVP / 4 * rows * _pass_cost(graph)
 
 
+def sweep_cost(stack: Graph, rows: int, size: int) -> float:
+    """Return the cost of a sweep of ensemble learning with the means held: three passes of moments."""
+    curved = sum(stack.size(step) for step in stack.steps if step not in stack.use_steps)
+    return rows * (20 * stack.products_per_sample + 40 * _PER_EXPONENTIAL * curved) + 10 * _PER_WEIGHT * size
+
+
 def four_pass_cost(objective: Objective, rows: int) -> float:
     """Return the cost of the whole four-pass matrix, where a weight's passes serve all its partners."""
     from hesscli.engine.differences.perturbations import perturbations_by_matrix  # only `check` needs it

@@ -33,18 +33,13 @@ class NodeValues:
         `work` holds `held` numbers for each row, beside the backward passes.
         """
         fast, graph = fast_shard(self.shard, by_sample=True), self.shard.graph
-        units = unflattened(graph, self.nodes, np.eye(self.size))
+        units = unflattened(graph, self.nodes, np.eye(self.size)[..., None])
 
         def of_rows(rows: slice) -> tuple[Array, Result]:
             chunk = fast.whole_chunk(rows)
             initial = [
-                (
-                    node,
-                    np.broadcast_to(
-                        np.moveaxis(unit, -1, 0)[..., None], (self.size, *state.prediction.shape)
-                    ),
-                )
-                for node, unit, state in zip(self.nodes, units, chunk.terms, strict=True)
+                (node, np.broadcast_to(unit, (*unit.shape[:-1], len(chunk))))
+                for node, unit in zip(self.nodes, units, strict=True)
             ]
             return self._values(chunk), work(SampleGradients(fast, chunk), initial)
 
@@ -84,11 +79,11 @@ def flattened(values: Sequence[Array], lead: int = 0) -> Array:
 
 
 def unflattened(graph: Graph, nodes: Sequence[int], flat: Array) -> list[Array]:
-    """Return each node's (C, *positions, N) from (N, V)."""
-    parts = np.split(flat, np.cumsum([graph.size(node) for node in nodes[:-1]], dtype=np.intp), axis=1)
-    shapes = (graph.nodes[node].shape for node in nodes)
+    """Return each node's (..., C, *positions, M) from (..., V, M)."""
+    parts = np.split(flat, np.cumsum([graph.size(node) for node in nodes[:-1]], dtype=np.intp), axis=-2)
+    shapes, lead = (graph.nodes[node].shape for node in nodes), flat.shape[:-2]
     return [
-        part.reshape(len(flat), *positions, channels).swapaxes(0, -1)
+        np.moveaxis(part.reshape(*lead, *positions, channels, flat.shape[-1]), -2, len(lead))
         for part, (channels, *positions) in zip(parts, shapes, strict=True)
     ]
 

@@ -7,8 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from hesscli import progress
+from hesscli.analysis import planner
 from hesscli.analysis.laplace import Gaussian
 from hesscli.arrays import Array, short_repr
+from hesscli.engine import cost
 from hesscli.engine.objective import Objective
 from hesscli.engine.operators import Hessian
 from hesscli.ensemble.cost import Ensemble, Observations
@@ -22,7 +24,7 @@ from hesscli.ensemble.priors import (
     weight_groups,
 )
 from hesscli.ensemble.rules import DEFAULT_RULE, RULES
-from hesscli.ensemble.stack import stack_inputs
+from hesscli.ensemble.stack import NotAStackError, stack_inputs
 from hesscli.ensemble.summary import Run, summarise
 from hesscli.ensemble.updates import Schedule, learn
 from hesscli.errors import InputError
@@ -32,12 +34,13 @@ from hesscli.network.layout import Layout
 from hesscli.network.ops.base import Elementwise
 from hesscli.network.ops.linear import Scale
 from hesscli.network.records import LossSpec
-from hesscli.spelling import option
+from hesscli.spelling import flag, option
 from hesscli.text import counted
 
 SWEEPS = 1500  # twice the most that benchmarks/ensemble_survey.py needs
 WELL_DETERMINED = 100  # a weight's precision over its prior's
 
+_USUAL_SWEEPS = 150  # with the means held. Sampling the cost takes as long as some thirty more.
 _FAR_FROM_ONE = 2  # a factor in equation 28. In the survey, sharply curved weights stay within 1.15.
 _FIRST_VARIANCE = 1e-6  # too little to blur a trained network
 _FIRST_NOISE_SHARE = 0.1  # of the targets' spread
@@ -76,6 +79,11 @@ class WeightPosterior:
     well_determined: Array | None = None  # a mask, which takes marginal variances and a finished run
 
     @property
+    def log_evidence(self) -> float:
+        """A lower bound on it: minus the cost, or minus the sampled cost if that is higher."""
+        return -max(float(self.run.costs[-1]), self.run.sampled_cost)
+
+    @property
     def ratios(self) -> Array:
         """v_i A_ii, which equation 28 says is 1."""
         return self.variance * self.curvature
@@ -106,7 +114,10 @@ class WeightPosterior:
         yield from self.run.cautions()
         if self.astray:
             weights = counted(self.astray, "sharply curved weight")
-            yield f"For {weights}, variance and exact curvature disagree by a factor over {_FAR_FROM_ONE}."
+            yield (
+                f"For {weights}, ensemble learning's variance and the exact curvature disagree by a factor"
+                f" over {_FAR_FROM_ONE}."
+            )
 
     def with_marginals(self, marginal: Gaussian, scales: Array) -> "WeightPosterior":
         """Return it with `well_determined`: where Laplace's variance is under a hundredth of the prior's.
@@ -128,6 +139,18 @@ class WeightPosterior:
         rows = Observations(stack, RULES[self.run.rule], self.mean.size, features[:0], features)
         outputs = rows.map(Gaussians(self.mean, self.variance), lambda passed, _: passed.output)
         return Gaussians(*np.concatenate(list(outputs), -1).mT)
+
+
+def affordable_sweeps(objective: Objective, stack: Graph, fit: bool, is_needed: bool) -> int:
+    """Return the most sweeps by default. Unless it `is_needed`, refuse a run that would take long."""
+    each = cost.sweep_cost(stack, len(objective.data), objective.size) * (3 if fit else 1)
+    if not is_needed and _USUAL_SWEEPS * each > planner.MAX_FLOPS / 4:
+        raise NotAStackError(
+            f"it would take long at this size; {flag('sweeps', SWEEPS)} runs it all the same"
+        )
+    return int(
+        np.clip(planner.MAX_FLOPS * (2 if is_needed else 0.5) / each, 2 * _HOLD_HYPERPARAMETERS, SWEEPS)
+    )
 
 
 def weight_posterior(objective: Objective, stack: Graph, settings: PosteriorSettings) -> WeightPosterior:

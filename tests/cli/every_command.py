@@ -17,6 +17,7 @@ def arguments_by_command(folder):
         folder / "m\x1b[2J.h5", [(*hidden, "tanh"), (*output, "linear")], x, y, names=[NAME, "out"]
     )
     np.save(folder / "x.npy", x[:3])
+    np.savez(folder / "held_out.npz", x=x[::2] + 0.01, y=y[::2])
     np.save(folder / "rows.npy", np.c_[x, y, x * y])
     return {
         "info": [model, "--weight-order"],
@@ -25,7 +26,15 @@ def arguments_by_command(folder):
         "spectrum": [model, model, "--density"],
         "approx": [model],
         "prune": [model, "--sparsity", 0.5, "-o", folder / "pruned.h5"],
-        "posterior": [model, "--sweeps", 5, "--predict", folder / "x.npy"],
+        "posterior": [
+            model,
+            "--sweeps",
+            5,
+            "--validate",
+            folder / "held_out.npz",
+            "--predict",
+            folder / "x.npy",
+        ],
         "factor": [folder / "rows.npy", "--hidden", 2, "--sweeps", 5, "--restarts", 1],
         "pack": [model, "-o", folder / "packed.h5"],
     }

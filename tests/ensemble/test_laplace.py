@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import hesscli
-from hesscli.analysis import laplace
+from hesscli.analysis import covariance
 from hesscli.network.records import Call, Input, LossSpec, Model, Output, Penalty, Ref, dense_stack
 from tests.commands import run, run_json
 from tests.ensemble import problems
@@ -27,7 +27,7 @@ def with_ones(x):
 @pytest.mark.parametrize("loss", [{}, {"loss": "sse"}, {"reduction": "sum"}])
 @pytest.mark.parametrize("small", [1200, 0])
 def test_a_linear_model_with_two_outputs_however_its_loss_is_reduced(loss, small, monkeypatch):
-    monkeypatch.setattr(laplace, "_SMALL", small)
+    monkeypatch.setattr(covariance, "_SMALL", small)
     _, x, y, _ = problems.linear(0, 0.5, outputs=2)
     exact, new = closed_form(x, y), np.random.default_rng(1).normal(size=(4, 5))
     model = linear_model(exact.mean, 2)

@@ -32,7 +32,13 @@ def calls(arguments):
         "spectrum": partial(hesscli.spectrum, [model, model], density=True),
         "approx": partial(hesscli.approx, model),
         "prune": partial(hesscli.prune, model, sparsity=0.5, output=arguments["prune"][-1]),
-        "posterior": partial(hesscli.posterior, model, sweeps=5, predict=arguments["posterior"][-1]),
+        "posterior": partial(
+            hesscli.posterior,
+            model,
+            sweeps=5,
+            validate=arguments["posterior"][-3],
+            predict=arguments["posterior"][-1],
+        ),
         "factor": partial(hesscli.factor, rows, hidden=2, sweeps=5, restarts=1),
         "pack": partial(hesscli.pack, model, output=arguments["pack"][-1]),
     }
