@@ -30,9 +30,9 @@ clean:
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-# curvlinops would bring in torchvision, which the benchmark does not use.
+# curvlinops and laplace-torch would bring in torchvision, which the benchmarks do not use.
 $(VENV)/.installed-peers: $(VENV)/.installed-bench
-	$(BIN)/python -m pip install --quiet --no-deps curvlinops-for-pytorch einconv linear_operator pyhessian
+	$(BIN)/python -m pip install --quiet --no-deps curvlinops-for-pytorch einconv laplace-torch linear_operator pyhessian
 	touch $@
 
 # Installs the project with one of its extras.

@@ -12,7 +12,17 @@ from threadpoolctl import threadpool_info
 
 from benchmarks.harness import Row, matrix_product_rate
 
-SUITES = ("matrix", "differences", "spectrum", "everyday", "pruning", "startup", "scaling", "many_rows")
+SUITES = (
+    "matrix",
+    "differences",
+    "spectrum",
+    "everyday",
+    "pruning",
+    "laplace",
+    "startup",
+    "scaling",
+    "many_rows",
+)
 
 
 def seconds(value: float) -> str:
