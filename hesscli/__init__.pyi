@@ -8,6 +8,8 @@ from .api.factor import FactorResult as FactorResult
 from .api.factor import factor as factor
 from .api.info import InfoResult as InfoResult
 from .api.info import info as info
+from .api.live import from_keras as from_keras
+from .api.live import from_torch as from_torch
 from .api.load import LoadOptions as LoadOptions
 from .api.load import load as load
 from .api.operators import gauss_newton_operator as gauss_newton_operator

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, TypedDict, Unpack
 
 from hesscli.api.loss_options import (
-    canonical_names,
     ignoring_class,
+    known_names,
     named_losses,
     require_weighable,
+    with_classes_last,
     with_weight_decay,
 )
 from hesscli.api.problem import LossSource, Problem
@@ -24,8 +25,10 @@ from hesscli.loaders.data.options import Data, DataKeywords, DataOptions, RowOpt
 from hesscli.loaders.data.records import PreparedData
 from hesscli.loaders.data.rows import listed, quoted
 from hesscli.loaders.data.synthetic import synthetic_data
+from hesscli.loaders.data.targets import ClassesLastError
 from hesscli.loaders.lowering import lower, weight_layout
 from hesscli.loaders.model import NoArchitectureError, model_files, read_model, read_on_graph
+from hesscli.network.graph import Network
 from hesscli.network.records import LossSpec, Model, Reduction
 from hesscli.options import Choice, Count, File, FilePath, Name, Names, Number, Words, as_path, at_least
 from hesscli.spelling import option
@@ -38,7 +41,7 @@ FALLBACK_ROWS = 32  # one batch, at Keras's default size
 class ModelKeywords(TypedDict, total=False):
     loss: Annotated[
         str | None,
-        Name("Replace the stored loss: one name, or one for each output.", "NAME", then=canonical_names),
+        Name("Replace the stored loss: one name, or one for each output.", "NAME", then=known_names),
     ]
     reduction: Annotated[
         Reduction | None,
@@ -147,7 +150,7 @@ def _load(source: str | Path | Model, request: Request, data_options: DataOption
     selected = _selected_layers(model, request.layers)
     seed = request.seed
     try:
-        data, network, data_files = chosen_data(path, model, data_options, seed, selected)
+        model, data, network, data_files = _with_data(path, model, data_options, seed, selected)
     except InputError as error:
         if model.loss_refusal is None:
             raise
@@ -179,6 +182,16 @@ def _load(source: str | Path | Model, request: Request, data_options: DataOption
 
 def _model_in(request: Request, path: Path) -> Model:
     return _read(path, request)[1]
+
+
+def _with_data(
+    path: Path | None, model: Model, options: DataOptions, seed: int, selected: tuple[str, ...] | None
+) -> tuple[Model, PreparedData | None, Network | None, tuple[Path, ...]]:
+    """Return the model, with its classes on the axis that the labels fit, and what `chosen_data` gives."""
+    try:
+        return model, *chosen_data(path, model, options, seed, selected)
+    except ClassesLastError as error:
+        return _with_data(path, with_classes_last(model, str(error)), options, seed, selected)
 
 
 def _read(source: str | Path | Model, request: Request) -> tuple[Path | None, Model, tuple[str, ...]]:
@@ -256,7 +269,7 @@ def _selected_layers(model: Model, patterns: tuple[str, ...]) -> tuple[str, ...]
 
 def _matches(layer: str, pattern: str) -> bool:
     """Return whether a pattern names the layer or, as `encoder` does `encoder.0.norm`, a module around it."""
-    return layer == pattern or fnmatchcase(layer, pattern) or fnmatchcase(layer, f"{pattern}.*")
+    return layer == pattern or fnmatchcase(layer, pattern) or fnmatchcase(layer, f"{pattern}[./]*")
 
 
 def _with_fallbacks(problem: Problem, reduction: Reduction | None) -> Problem:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from hesscli.errors import InputError, UnsupportedError
 from hesscli.loaders.data.rows import listed, quoted
 from hesscli.loaders.lowering import weight_layout
+from hesscli.network import torch_losses
 from hesscli.network.graph import Network
 from hesscli.network.loss_choice import GAUSSIANS, SPARSE, canonical_name
 from hesscli.network.records import Dataset, LossSpec, Model, WeightDecay
@@ -15,8 +16,17 @@ from hesscli.spelling import option
 _SPREAD = re.compile("var|std|sig|scale|dev", re.IGNORECASE)  # in the name of an output
 
 
-def canonical_names(text: str) -> str:
-    return ",".join(canonical_name(name.strip()) for name in text.split(","))
+def known_names(text: str) -> str:
+    """Return the text, once each name in it is known."""
+    for name in text.split(","):
+        canonical_name(name.strip())
+    return text
+
+
+def _name_for(model: Model, name: str) -> str:
+    """Return the canonical name. One that both frameworks have, as `huber_loss`, is the model's own."""
+    own = torch_losses.SPELLINGS if model.program else {}
+    return own.get(torch_losses.without_module(name)) or canonical_name(name)
 
 
 def named_losses(model: Model, text: str) -> list[LossSpec | None]:
@@ -24,10 +34,11 @@ def named_losses(model: Model, text: str) -> list[LossSpec | None]:
 
     One Gaussian likelihood takes two outputs as means and then spreads, unless their names say the reverse.
     """
-    names, outputs = text.split(","), [output.name for output in model.outputs]
-    if text in GAUSSIANS and len(outputs) == 2:
+    names = [_name_for(model, name.strip()) for name in text.split(",")]
+    outputs = [output.name for output in model.outputs]
+    if len(names) == 1 and names[0] in GAUSSIANS and len(outputs) == 2:
         is_reversed = bool(_SPREAD.search(outputs[0])) and not _SPREAD.search(outputs[1])
-        spec = LossSpec(text, {"spread_output": 0 if is_reversed else 1})
+        spec = LossSpec(names[0], {"spread_output": 0 if is_reversed else 1})
         return [None, spec] if is_reversed else [spec, None]
     if len(names) not in (1, len(outputs)):
         raise InputError(f"{option('loss')} takes one name, or one for each output: {listed(outputs)}")
@@ -38,12 +49,14 @@ def ignoring_class(model: Model, label: int) -> Model:
     """Return the model with this label masked in each sparse cross-entropy."""
     outputs = tuple(
         replace(y, loss=replace(y.loss, options={**y.loss.options, "ignore_class": label}))
-        if y.loss and canonical_name(y.loss.loss) == SPARSE
+        if y.loss and canonical_name(y.loss.loss) in (SPARSE, *torch_losses.OF_CLASSES)
         else y
         for y in model.outputs
     )
     if all(new is old for new, old in zip(outputs, model.outputs, strict=True)):
-        raise InputError(f"{option('ignore_class')} applies only to {option('loss', SPARSE)}")
+        raise InputError(
+            f"{option('ignore_class')} applies only to {option('loss', SPARSE)} and torch's kin of it"
+        )
     return replace(model, outputs=outputs)
 
 
@@ -59,6 +72,17 @@ def require_weighable(model: Model, network: Network, data: Dataset) -> None:
                 f"output {model.outputs[index].name!r} has no axis but the rows', so for targets (N,)"
                 f" Keras gives every row the mean weight; {option('loss', loss.name)} gives each its own"
             )
+
+
+def with_classes_last(model: Model, name: str) -> Model:
+    """Return the model with the classes of one output on its last axis, as a language model has them."""
+    outputs = (
+        replace(y, loss=replace(y.loss, options={**y.loss.options, "classes_last": True}))
+        if y.loss and y.name == name
+        else y
+        for y in model.outputs
+    )
+    return replace(model, outputs=tuple(outputs))
 
 
 def with_weight_decay(model: Model, rate: float | None, excluded: Sequence[str]) -> Model:

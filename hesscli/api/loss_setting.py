@@ -6,10 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from hesscli.network.graph import Network
+from hesscli.arrays import Array
+from hesscli.network import torch_losses
+from hesscli.network.graph import Network, NetworkOutput
 from hesscli.network.loss_choice import (
     OF_LABELS,
     OPTIONS,
+    ChosenLoss,
     canonical_name,
     choose_loss,
     final_activation,
@@ -31,12 +34,15 @@ class LossSetting:
     @property
     def text(self) -> str:
         details = [
-            f"{name.replace('_', ' ')} {' '.join(f'{x:g}' for x in np.ravel(value))}"
-            for name, value in self.options.items()
+            f"{name.replace('_', ' ')} {_some(np.ravel(value))}" for name, value in self.options.items()
         ]
         if self.weight != 1:
             details.append(f"weight {self.weight:g}")
         return ", ".join([f"{self.name} from the logits" if self.from_logits else self.name, *details])
+
+
+def _some(values: Array) -> str:
+    return " ".join(f"{x:g}" for x in values[:12]) + (" ..." if len(values) > 12 else "")
 
 
 def loss_settings(model: Model, network: Network | None, data: Dataset | None) -> Iterator[LossSetting]:
@@ -50,7 +56,9 @@ def loss_settings(model: Model, network: Network | None, data: Dataset | None) -
 def _shown_options(spec: LossSpec) -> dict[str, Any]:
     defaults = OPTIONS.get(canonical_name(spec.loss), {})
     options = {**(defaults if "gamma" in defaults else {}), **spec.options}
-    shown = {key: options.get(key) for key in ("delta", "gamma", "ignore_class")}
+    shown = {
+        key: options.get(key) for key in ("delta", "beta", "gamma", "ignore_class", "weight", "pos_weight")
+    }
     shown["alpha"] = options.get("alpha") if options.get("apply_class_balancing", True) else None
     shown["label_smoothing"] = options.get("label_smoothing") or None
     return {key: value for key, value in shown.items() if value is not None}
@@ -63,7 +71,9 @@ def loss_notes(model: Model, network: Network, data: Dataset | None) -> Iterator
             continue
         loss, end = choose_loss(output.loss, network, index, data), network.outputs[index]
         unsuited = "softmax" if loss.name in OF_LABELS else "sigmoid"
-        if loss.node == end.logits and final_activation(network.graph, end) == unsuited:
+        if loss.name in torch_losses.OPTIONS:
+            yield from _torch_notes(loss, network, end)
+        elif loss.node == end.logits and final_activation(network.graph, end) == unsuited:
             yield (
                 f"{loss.name} reads the logits beneath the {unsuited} of {output.name}, as Keras does on"
                 " TensorFlow. On JAX or PyTorch it reads the probabilities, and gives another loss."
@@ -75,6 +85,18 @@ def loss_notes(model: Model, network: Network, data: Dataset | None) -> Iterator
             )
         if (spreads := loss.options.get("spread_output")) is not None:
             yield f"The means are from {output.name}, and the spreads from {model.outputs[spreads].name}."
+
+
+def _torch_notes(loss: ChosenLoss, network: Network, output: NetworkOutput) -> Iterator[str]:
+    final = final_activation(network.graph, output)
+    if loss.name in (torch_losses.CROSS_ENTROPY, torch_losses.BCE_WITH_LOGITS) and final in (
+        "softmax",
+        "sigmoid",
+    ):
+        yield f"{output.name} ends in a {final}, and {loss.name} still takes it for logits, as in torch."
+    if loss.name in torch_losses.OF_CLASSES and len(output.shape) > 1:
+        axis = "axis 1, as in torch" if output.classes_moved else "last axis"
+        yield f"The {loss.channels:,} classes of {output.name} are on its {axis}."
 
 
 def decay_note(model: Model) -> str | None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from hesscli.arrays import Array
 from hesscli.engine.chunks import Chunk, Shard, Term
+from hesscli.network import torch_losses
 from hesscli.network.graph import Graph, Network, Node
 from hesscli.network.loss_choice import OF_LABELS, ChosenLoss
 from hesscli.network.losses import activity_penalty
@@ -24,11 +25,13 @@ def loss_term(rows: Shard, index: int, loss: ChosenLoss, mask: int | None) -> Te
         sum                       1
         mean                      sum(m), so that u changes the size of the loss
         mean_with_sample_weight   sum(m u); without a mask, the sum of u as it is given, by row or by step
+
+    torch's cross-entropy of labels divides its mean by sum(m u w), with the weight w of each label's class.
     """
     options, given = loss.options, rows.data.sample_weights.get(index)
     smoothing, classes = options.get("label_smoothing", 0.0), 2 if loss.name in OF_LABELS else loss.channels
     term = Term(loss.formula, loss.node, 1.0, index, mask, smoothing, classes, options.get("ignore_class"))
-    total = float(len(rows.data) * prod(rows.graph.nodes[loss.node].shape[1:]))
+    total = terms = float(len(rows.data) * prod(rows.graph.nodes[loss.node].shape[1:]))
     labelled = unmasked = weighted = total / loss.squeezed
     if mask is not None or term.ignored is not None:
         masks = replace(rows, graph=rows.graph.pruned([] if mask is None else [mask]))
@@ -38,6 +41,13 @@ def loss_term(rows: Shard, index: int, loss: ChosenLoss, mask: int | None) -> Te
         weighted = float(given.sum(dtype=np.float64))
         total *= weighted / given.size
     count = labelled if options["counts_masked"] else unmasked
+    labels = rows.data.targets[index]
+    if loss.name in torch_losses.OF_CLASSES and labels is not None and labels.size == terms:
+        if len(by_class := np.array(options["weight"])) > 1:
+            each = by_class[labels.clip(0, len(by_class) - 1).astype(np.intp)]
+            data = replace(rows.data, sample_weights={index: each if given is None else (each.T * given.T).T})
+            weighted = float(masks.sum(partial(_totals, term, data), "Class weights")[2])
+        count = weighted = weighted * (by_class[0] if len(by_class) == 1 else 1)
     if options["skips_zero_weights"] and given is not None:
         count *= np.count_nonzero(given) / given.size
     divisor = {"sum": 1.0, "mean": count, "mean_with_sample_weight": weighted}[loss.reduction]

@@ -51,8 +51,10 @@ def checked_loss(name: Any, options: Mapping[str, Any], weight: Any, reduction: 
         if option not in OPTIONS[name]:
             raise UnsupportedError(f"the loss {name} has the option {option!r}, which hesscli does not know")
         checked[option] = _loss_option(name, option, value)
-    if not (0 <= checked.get("label_smoothing", 0) <= 1 and checked.get("gamma", 0) >= 0):
-        raise InputError("a loss's label_smoothing must be from 0 to 1, and its gamma not negative")
+    if not (
+        0 <= checked.get("label_smoothing", 0) <= 1 and checked.get("gamma", checked.get("beta", 0)) >= 0
+    ):
+        raise InputError("a loss's label_smoothing must be from 0 to 1, and its gamma or beta not negative")
     if not (checked.get("delta", 1) > 0 and checked.get("epsilon", 1) > 0):
         raise InputError("a loss's delta and epsilon must be positive")
     reduction = (
@@ -69,6 +71,11 @@ def _loss_option(loss: str, option: str, value: Any) -> Any:
         if not (abs(number(value, what)) < 2**53 and value == int(value)):
             raise malformed(value, "a whole number", what)
         return int(value)
+    if isinstance(OPTIONS[loss][option], list):
+        weights = [number(weight, what) for weight in (value if isinstance(value, list) else [value])]
+        if not weights or min(weights) < 0:
+            raise malformed(value, "numbers that are not negative", what)
+        return weights
     if (loss, option) == (CATEGORICAL_FOCAL, "alpha") and isinstance(value, list):
         return [number(alpha, what) for alpha in value]
     return number(value, what) if isinstance(OPTIONS[loss][option], float) else flag(value, what)

@@ -40,7 +40,7 @@ def read_on_graph(path: Path, architecture: Path, state_dict: str | None) -> tup
     if (checkpoint := read_checkpoint(path)) is None:
         raise _takes_no_architecture(path)
     with naming_files(architecture):
-        graph = None if architecture.suffix == ".json" else _contents(architecture)
+        graph = None if architecture.suffix == ".json" else contents_of(architecture)
     if not isinstance(graph, Model) or graph.program is None:
         raise InputError(
             f"{path} is a state dict, and {architecture} is no graph of PyTorch's."
@@ -79,7 +79,7 @@ def model_files(path: Path) -> list[Path]:
 
 
 def _read(path: Path, architecture: Path | None) -> Model:
-    contents = _contents(path)
+    contents = contents_of(path)
     if not isinstance(contents, containers.Saved):
         if contents is None:
             raise NoArchitectureError(f"{path} holds arrays but no architecture")
@@ -103,7 +103,7 @@ def _read(path: Path, architecture: Path | None) -> Model:
 def _keras_architecture(path: Path) -> containers.Saved:
     if not os.path.isdir(path) and container_of(path) in ("json", "other"):  # noqa: PTH112
         return containers.from_json(path)
-    whole = _contents(path)
+    whole = contents_of(path)
     if not isinstance(whole, containers.Saved) or whole.config is None:
         raise InputError(
             f"{path} holds no Keras architecture; {option('architecture')} takes what `model.save` or"
@@ -112,7 +112,7 @@ def _keras_architecture(path: Path) -> containers.Saved:
     return whole
 
 
-def _contents(path: Path) -> Model | containers.Saved | None:
+def contents_of(path: Path) -> Model | containers.Saved | None:
     return _folder_contents(path) if os.path.isdir(path) else _file_contents(path)  # noqa: PTH112
 
 

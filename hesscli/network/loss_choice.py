@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from hesscli.arrays import Array
 from hesscli.errors import InputError, UnsupportedError
-from hesscli.network import losses
+from hesscli.network import losses, torch_losses
 from hesscli.network.activations import SIGMOID
 from hesscli.network.graph import Graph, Network, NetworkOutput
 from hesscli.network.ops.base import Elementwise, Linear
@@ -22,8 +22,13 @@ CATEGORICAL_FOCAL = "categorical_focal_crossentropy"
 CATEGORICAL_HINGE = "categorical_hinge"
 COSINE = "cosine_similarity"
 
-OF_LABELS = (BINARY, BINARY_FOCAL)  # each unit has its own probability
-OF_CLASSES = (CATEGORICAL, SPARSE, CATEGORICAL_FOCAL)  # the units share one distribution
+OF_LABELS = (BINARY, BINARY_FOCAL, *torch_losses.OF_LABELS)  # each unit has its own probability
+OF_CLASSES = (
+    CATEGORICAL,
+    SPARSE,
+    CATEGORICAL_FOCAL,
+    *torch_losses.OF_CLASSES,
+)  # the units share one distribution
 HINGES = ("hinge", "squared_hinge")
 CLASSIFYING = (*OF_LABELS, *OF_CLASSES, *HINGES, CATEGORICAL_HINGE)
 GAUSSIANS: dict[str, losses.Spread] = {
@@ -32,7 +37,8 @@ GAUSSIANS: dict[str, losses.Spread] = {
     "gaussian_nll_std": "std",
     "gaussian_nll_log_std": "log_std",
 }
-NAMES = (*losses.WITHOUT_OPTIONS, "huber", COSINE, *CLASSIFYING, *GAUSSIANS)
+_OF_KERAS = [name for name in CLASSIFYING if name not in torch_losses.OPTIONS]
+NAMES = (*losses.WITHOUT_OPTIONS, "huber", COSINE, *_OF_KERAS, *GAUSSIANS, *torch_losses.OPTIONS)
 
 # from_logits  None: a linear output is taken as logits.
 # shortcut     Keras on TensorFlow reads the logits under any final sigmoid or softmax, even one that does
@@ -63,10 +69,14 @@ _OWN: dict[str, dict[str, Any]] = {
     **{name: {"converts_labels": True} for name in HINGES},  # 0 to -1, as from Keras 2.3
     # spread_output  The index of the output that holds the spreads; None: they follow the means.
     **{name: {"spread_output": None, "fisher": False} for name in GAUSSIANS},
+    **torch_losses.OPTIONS,
 }
 OPTIONS = {name: _SHARED | _OWN.get(name, {}) for name in NAMES}
 
-_SPELLINGS = {name.replace("_", ""): name for name in NAMES} | {
+_SPELLINGS = {
+    spelling.replace("_", "").lower(): name
+    for spelling, name in (torch_losses.SPELLINGS | dict(zip(NAMES, NAMES, strict=True))).items()
+} | {
     "meansquarederror": "mse",
     "meanabsoluteerror": "mae",
     "meanabsolutepercentageerror": "mape",
@@ -97,7 +107,8 @@ class ChosenLoss:
     @property
     def averaged(self) -> int:
         """The count of values that each term is the mean of."""
-        return 1 if self.formula.summed else self.channels * self.squeezed
+        is_summed = self.formula.summed or self.name in torch_losses.OPTIONS  # a sum of torch's is of all
+        return 1 if is_summed else self.channels * self.squeezed
 
     @property
     def is_changed_by_squeezing(self) -> bool:
@@ -106,11 +117,13 @@ class ChosenLoss:
 
 
 def canonical_name(name: str | losses.Loss) -> str:
-    """Return our name for any of Keras's spellings of a loss, or a loss object's class name."""
+    """Return our name for any of Keras's or torch's spellings of a loss, or a loss object's class name."""
     if not isinstance(name, str):
         return type(name).__name__
+    if (bare := torch_losses.without_module(name)) in NAMES:
+        return bare
     try:
-        return _SPELLINGS[re.sub("[_-]", "", name.lower())]
+        return _SPELLINGS[re.sub("[_-]", "", bare.lower())]
     except KeyError:
         raise UnsupportedError(f"the loss {name!r} is not one of {', '.join(NAMES)}") from None
 
@@ -154,6 +167,12 @@ def choose_loss(spec: LossSpec, network: Network, index: int, data: Dataset | No
     """Return the formula for an output, and the node that it reads."""
     name, graph, output = canonical_name(spec.loss), network.graph, network.outputs[index]
     options, squeezed = {**OPTIONS.get(name, _SHARED), **spec.options}, 1
+    if name in torch_losses.OPTIONS:
+        found = torch_losses.torch_loss(name, options, reduction := reduction_of(spec), graph, output)
+        weight, channels = spec.weight * found.factor, graph.nodes[found.node].shape[0]
+        return ChosenLoss(
+            name, found.formula, found.node, options, reduction, weight, found.from_logits, 1, channels
+        )
     if (
         data
         and name not in ("sse", *GAUSSIANS)

@@ -113,7 +113,8 @@ def test_a_mistyped_keyword_is_a_type_error_with_the_nearest_name(name, typed, m
 
 
 def test_every_exception_pickles():
-    modules = [import_module(found.name) for found in walk_packages(hesscli.__path__, "hesscli.")]
+    names = [found.name for found in walk_packages(hesscli.__path__, "hesscli.")]
+    modules = [import_module(name) for name in names if ".live." not in name]  # those import a framework
     classes = {each for module in modules for each in vars(module).values() if isinstance(each, type)}
     errors = [kind("why") for kind in classes if issubclass(kind, hesscli.InputError)]
     assert len(errors) >= 3

@@ -62,6 +62,10 @@ def test_layers_choose_a_block_of_the_whole_hessian():
 @pytest.mark.parametrize("loss", NAMES)
 @pytest.mark.parametrize("final", ["softmax", "sigmoid", "softplus"])
 def test_made_up_targets_suit_every_loss(loss, final):
+    if (loss, final) == ("BCELoss", "softplus"):  # as in torch, it has no value above 1
+        with pytest.raises(ValueError, match="not finite"):
+            loss_of(stack((4, 5, 3), final, loss), synthetic=40)
+        return
     model = stack((4, 5, 2) if loss in GAUSSIANS else (4, 5, 3), final, loss)
     data = load(model, synthetic=40).data
     assert loss_of(model, data=(data.inputs[0], data.targets[0])) == loss_of(model, synthetic=40)

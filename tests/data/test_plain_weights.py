@@ -120,7 +120,6 @@ def test_without_flags_the_arrays_are_listed_with_the_command():
         (STATE, {"activations": "tanh,linear"}, "one for each of the 3 layers"),
         (STATE, {"activations": "tanh,leaky_relu,linear"}, "give leaky_relu its slope"),
         (STATE, {"activations": "tanh,wiggle,linear"}, "'wiggle'"),
-        (STATE, {"activations": "tanh,tanh,log_softmax"}, "end `activations` with softmax"),
         (STATE, {"layout": "in-out"}, "do not chain as in-out"),
         (STATE, {"weights": "0.weight,1.bias"}, "'1.bias' is not among the arrays"),
         (STATE, {"weights": "0.bias,0.weight"}, "kernel, a matrix, and then its bias"),

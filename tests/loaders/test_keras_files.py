@@ -325,7 +325,7 @@ def doubling(depth):
     [
         (
             sequential(entry("Lambda", "f", function=["4wEAAAA=", None, None]), dense()),
-            "'f' is a Lambda.*rebuild",
+            "'f' is a Lambda.*from_keras",
         ),
         (sequential(entry("Capsule", "caps"), dense()), "'caps' is of the class 'Capsule'"),
         (sequential(dense() | {"module": None, "registered_name": "Dense"}), "the user class 'Dense'"),

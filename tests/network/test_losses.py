@@ -14,7 +14,7 @@ from hesscli.engine.products import hessian_product
 from hesscli.network import losses
 from hesscli.network.activations import ACTIVATIONS, FUNCTIONS
 from hesscli.network.loss_choice import GAUSSIANS
-from hesscli.network.losses import ClippedSoftmaxCrossEntropy, clipped_sigmoid_cross_entropy
+from hesscli.network.losses import ClippedSoftmaxCrossEntropy, clipped_sigmoid_cross_entropy, pytorch
 from hesscli.network.records import LossSpec, Penalty, dense_stack
 from tests.layers.keras_fixtures import MEMBERS, fixture
 from tests.networks import dense_objective, relative_error
@@ -37,6 +37,11 @@ CURVED = [
     losses.hinge(squared=True, converts_labels=True),
     losses.CosineSimilarity(1e-7),
     *FOCAL,
+    pytorch.WeightedCrossEntropy((0.5, 1, 2, 3)),
+    pytorch.SoftmaxDivergence(),
+    pytorch.weighted_sigmoid_cross_entropy((2.0,), (0.5, 1, 2, 3)),
+    pytorch.clamped_binary_cross_entropy((0.5, 1, 2, 3)),
+    pytorch.poisson_of_log_rate(),
     *(losses.GaussianLikelihood(spread) for spread in GAUSSIANS.values()),
 ]
 EVERY = [
@@ -46,6 +51,7 @@ EVERY = [
     ClippedSoftmaxCrossEntropy(renormalises=True),
     losses.hinge(squared=False, converts_labels=False),
     losses.CategoricalHinge(),
+    pytorch.of_log_probabilities((0.5, 1, 2, 3), with_entropy=True),
 ]
 
 

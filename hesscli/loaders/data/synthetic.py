@@ -17,6 +17,7 @@ from hesscli.network.graph import Network, NetworkInput
 from hesscli.network.loss_choice import CATEGORICAL_HINGE, CLASSIFYING, OF_CLASSES
 from hesscli.network.records import Model
 from hesscli.network.tensor import ShapeError
+from hesscli.network.torch_losses import KL_DIVERGENCE, POISSON
 from hesscli.spelling import option
 
 OPEN_SIZES = (8, 16, 32, 64, 128, 256, 512)  # the first that the model accepts is used
@@ -81,9 +82,9 @@ def _targets(rng: np.random.Generator, count: int, head: Head) -> Array:
     if head.units > 1 and (head.loss in (*OF_CLASSES, CATEGORICAL_HINGE) or head.final == "softmax"):
         labels = rng.integers(head.units, size=shape[:-1])
         return np.where(labels == head.ignored, (labels + 1) % head.units, labels)
-    if head.loss in (*CLASSIFYING, "kl_divergence") or head.final == "sigmoid":
+    if head.loss in (*CLASSIFYING, "kl_divergence", KL_DIVERGENCE) or head.final == "sigmoid":
         targets = rng.integers(2, size=shape, dtype=np.uint8)
-    elif head.loss in ("poisson", "msle"):
+    elif head.loss in ("poisson", "msle", POISSON):
         targets = rng.poisson(2.0, shape)
     else:
         targets = rng.standard_normal(shape)

@@ -32,15 +32,21 @@ from hesscli.network.loss_choice import (
     HINGES,
     OF_CLASSES,
     OF_LABELS,
+    OPTIONS,
     FinalActivation,
     canonical_name,
     final_activation,
 )
 from hesscli.network.records import LossSpec
+from hesscli.network.torch_losses import KL_DIVERGENCE
 from hesscli.spelling import flag, option
 
 SUM_TOLERANCE = 0.02  # for class probabilities that were saved with two decimals
 _USUALLY_IGNORED = (-100, -1, 255)  # torch's label for padding, Keras's, and that of segmentation masks
+
+
+class ClassesLastError(InputError):
+    """The labels of the output so named fit its last axis, and not the axis 1 that torch's loss takes."""
 
 
 class Head(NamedTuple):
@@ -52,6 +58,7 @@ class Head(NamedTuple):
     loss: str | None
     ignored: int | None = None  # a label that is no class
     squeezes: bool = False  # whether it matters that a target lacks a last axis of one: see `is_squeezed`
+    classes_moved: bool = False  # as in `NetworkOutput`
 
     @classmethod
     def of(cls, network: Network, index: int, loss: LossSpec | None) -> "Head":
@@ -62,7 +69,8 @@ class Head(NamedTuple):
                 output.name, _shape_of_means(network, index, options.get("spread_output")), "linear", name
             )
         final, is_keras = final_activation(network.graph, output), not network.layout.qualified
-        return cls(output.name, output.shape, final, name, options.get("ignore_class"), is_keras)
+        ignored = options.get("ignore_class", OPTIONS.get(name or "", {}).get("ignore_class"))
+        return cls(output.name, output.shape, final, name, ignored, is_keras, output.classes_moved)
 
     @property
     def units(self) -> int:
@@ -108,6 +116,15 @@ class FittedTarget(NamedTuple):
 
 def fit_target(rows: Rows, head: Head, classes: tuple[str, ...] = (), reshape: Shape = ()) -> FittedTarget:
     """Return targets of shape (N, *head.shape), or without its last axis, with the classes' names."""
+    if head.classes_moved and fitted(rows, head.shape[:-1]) is None:
+        unmoved = (head.units, *head.shape[:-1])
+        if fitted(rows, unmoved[:-1]) is not None:
+            raise ClassesLastError(head.name)
+        raise InputError(
+            f"the targets, {rows.origin}, have shape {shape_text(rows.shape, len(rows.values))}, and"
+            f" {head.loss} on an output of {shape_text(unmoved)} is read only with labels,"
+            f" of {shape_text(unmoved[1:])}"
+        )
     target = _fitted_target(rows, head, classes, reshape)
     if head.squeezes and head.units == 1 and rows.shape and rows.shape == head.shape[:-1]:
         return target._replace(rows=target.rows.reshaped(rows.shape))
@@ -144,7 +161,7 @@ def require_suited(rows: Rows, head: Head) -> None:
         raise InputError(f"{head.loss} is constant for the single unit of {head.name!r}; use {other}")
     if head.loss in HINGES and rows.find(lambda y: y == 0):  # or Keras reads 0 as -1 in some batches only
         rows.require(lambda y: (y == 0) | (y == 1), f"{for_loss} that are all 0 or 1, or all -1 or 1")
-    if head.loss in (*OF_LABELS, *OF_CLASSES, "kl_divergence"):
+    if head.loss in (*OF_LABELS, *OF_CLASSES, "kl_divergence", KL_DIVERGENCE):
         fix = "check their scale" if prod(head.shape) > 1 else f"name both labels with {option('classes')}"
         complaint = f"{for_loss} from 0 to 1; {fix}, or choose another {option('loss')}"
         rows.require(lambda y: (y >= 0) & (y <= 1), complaint)

@@ -13,6 +13,7 @@ from hesscli.loaders.keras.lowering import lower_at_any_length
 from hesscli.loaders.keras.serialized import Config, decoded, flatten, function_name, is_built_in, is_object
 from hesscli.loaders.keras.tree import Path
 from hesscli.loaders.keras.writer import Writer
+from hesscli.network import torch_losses
 from hesscli.network.graph import Network
 from hesscli.network.loss_choice import (
     BINARY,
@@ -46,7 +47,7 @@ def with_losses(model: Model, paths: list[Path], compiled: Any, writer: Writer) 
         losses = _by_output(config.get("loss"), model, paths, "loss")
         _refuse_mispaired(config, model, paths, writer)
         weights = _by_output(_loss_weights(config, paths, writer), model, paths, "loss_weights")
-        lowered = cache(partial(lower_at_any_length, model))
+        lowered = cache(partial(_lowered, model))
         outputs = tuple(
             output if loss is None else replace(output, loss=_loss(loss, weight, lowered, index, writer))
             for index, (output, loss, weight) in enumerate(zip(model.outputs, losses, weights, strict=True))
@@ -68,6 +69,11 @@ def _after_function(output: Output, network: Network, index: int) -> Output:
     if is_suited or network.graph.nodes[end.node].layer.kind not in _BARE_ACTIVATIONS:
         return output
     return replace(output, loss=replace(spec, options={**spec.options, "hides_logits": True}))
+
+
+def _lowered(model: Model) -> Network:
+    program = model.program
+    return program.lower(model, program.example_shapes, None) if program else lower_at_any_length(model)
 
 
 def _by_output(setting: Any, model: Model, paths: list[Path], what: str) -> list[Any]:
@@ -189,7 +195,7 @@ def _built_in(name: str, writer: Writer) -> str:
             f"the stored loss {name!r} is a user function, or one that hesscli does not read"
         ) from None
     if (
-        canonical in ("sse", *GAUSSIANS)
+        canonical in ("sse", *GAUSSIANS, *torch_losses.OPTIONS)
         or (canonical == "huber" and not _has_loss_classes(writer))
         or writer.version < _ADDED.get(canonical, (2, 0))
         or writer.version >= _REMOVED.get(name, (4, 0))

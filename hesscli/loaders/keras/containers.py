@@ -17,7 +17,7 @@ from hesscli.loaders.archives import from_bfloat16
 from hesscli.loaders.hdf5 import arrays_in, open_hdf5, read_array, read_attribute
 from hesscli.loaders.json_values import parse_json, read_json, typed
 from hesscli.loaders.keras.assets import read_assets
-from hesscli.loaders.keras.serialized import flatten
+from hesscli.loaders.keras.serialized import LIVE_ADVICE, flatten
 from hesscli.loaders.keras.writer import JAX_OR_TORCH, KERAS_1_ADVICE
 from hesscli.loaders.naming import is_storable
 from hesscli.loaders.stored_arrays import InHdf5, read_from
@@ -57,7 +57,7 @@ def from_hdf5(file: h5py.File) -> Saved | None:
     unread = arrays_in(group)
     groups = {name: _listed_arrays(group, name, unread) for name in layer_names}
     if any(name.startswith("top_level_model_weights/") for name in unread):
-        raise UnsupportedError("the model has weights of its own, outside any layer, so it needs its code")
+        raise UnsupportedError(f"the model has weights of its own, outside any layer; {LIVE_ADVICE}")
     version, backend = (
         read_attribute(file, a) or read_attribute(group, a) for a in ("keras_version", "backend")
     )

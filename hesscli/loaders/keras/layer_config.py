@@ -7,7 +7,14 @@ from hesscli.errors import UnsupportedError
 from hesscli.loaders import limits
 from hesscli.loaders.json_values import flag, number
 from hesscli.loaders.keras.layers import KINDS, weight_names
-from hesscli.loaders.keras.serialized import Config, class_and_config, decoded, function_name, user_code
+from hesscli.loaders.keras.serialized import (
+    LIVE_ADVICE,
+    Config,
+    class_and_config,
+    decoded,
+    function_name,
+    user_code,
+)
 from hesscli.loaders.keras.writer import Writer
 from hesscli.network.records import Layer, Penalty, Reduction
 from hesscli.spelling import option
@@ -141,7 +148,7 @@ def _refuse_unreadable(what: str, kind: str, config: Config) -> None:
     if kind not in KINDS:
         raise UnsupportedError(
             f"{what} is of the class {kind!r}, a user class or a part of Keras that hesscli does not read;"
-            " rebuild the model from the layers in docs/layers.md, copy the weights, and save that"
+            f" {LIVE_ADVICE}"
         )
     if kind in _HALLMARKS and _HALLMARKS[kind] not in config:
         raise user_code(what, f"a user class named {kind!r} (Keras's own would store {_HALLMARKS[kind]!r})")
@@ -199,7 +206,7 @@ def _penalty(entry: Any, what: str) -> Penalty | None:
         return None
     what = f"a regularizer of {what}"
     if (function := function_name(entry, what)) is not None:
-        raise user_code(what, f"the user function {function!r}")
+        raise UnsupportedError(f"{what} is the user function {function!r}; hesscli reads L1, L2 and L1L2")
     class_name, config = class_and_config(entry, what)
     if class_name not in ("L1", "L2", "L1L2"):
         raise UnsupportedError(f"{what} is of the class {class_name!r}; hesscli reads L1, L2 and L1L2")

@@ -12,7 +12,7 @@ from hesscli.loaders.keras.containers import Saved
 from hesscli.loaders.keras.layers.masks import makes_mask
 from hesscli.loaders.keras.lowering import lower_at_any_length
 from hesscli.loaders.keras.optimizer import read_optimizer
-from hesscli.loaders.keras.tree import Tree, leaves
+from hesscli.loaders.keras.tree import Path, Tree, leaves
 from hesscli.loaders.keras.weights import attach_listed, attach_walked, in_tensorflow_layout
 from hesscli.loaders.keras.wiring import flattened
 from hesscli.loaders.keras.writer import Writer, identify_writer
@@ -35,15 +35,20 @@ def keras_model(saved: Saved) -> Model:
     model = assembled(flattened(tree, writer, f"Keras {writer.label}, {saved.container}"))
     model = with_token_inputs(model)
     require_known_version(model, writer)
-    if optimizer := read_optimizer(saved.compiled):
+    return as_compiled(
+        model, list(tree.outputs), _by_output_names(saved.compiled, tree, model, writer), writer
+    )
+
+
+def as_compiled(model: Model, paths: list[Path], compiled: Any, writer: Writer) -> Model:
+    """Return the model with the optimiser and the losses of a compile config. `paths` place its outputs."""
+    if optimizer := read_optimizer(compiled):
         model = replace(
             model, optimizer=optimizer, weight_decay=WeightDecay(optimizer.equivalent_decay or 0.0)
         )
     arrays = (array for layer in model.layers for array in layer.weights.values())
     writer = writer._replace(in_float64=any(array.dtype == "float64" for array in arrays))
-    return with_losses(
-        model, list(tree.outputs), _by_output_names(saved.compiled, tree, model, writer), writer
-    )
+    return with_losses(model, paths, compiled, writer)
 
 
 def _by_output_names(compiled: Any, tree: Tree, model: Model, writer: Writer) -> Any:

@@ -8,6 +8,7 @@ from hesscli.loaders.json_values import constant_array, malformed, typed
 
 Config = dict[str, Any]
 
+LIVE_ADVICE = "load the model in Python with KERAS_BACKEND=torch, and pass it to `hesscli.from_keras`"
 _KERAS_MODULE = re.compile(r"(tf_keras|keras|tensorflow)(\.|$)")
 
 
@@ -51,10 +52,7 @@ def function_name(entry: Any, what: str) -> str | None:
 
 
 def user_code(what: str, code: str) -> UnsupportedError:
-    return UnsupportedError(
-        f"{what} is {code}, and hesscli never runs code from a file;"
-        " rebuild the model from Keras's own parts, copy the weights with `set_weights`, and save that"
-    )
+    return UnsupportedError(f"{what} is {code}, and hesscli never runs code from a file; {LIVE_ADVICE}")
 
 
 def is_port(value: Any) -> bool:

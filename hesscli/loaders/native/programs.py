@@ -9,6 +9,7 @@ from hesscli.errors import InputError
 from hesscli.loaders.hdf5 import arrays_in, read_array, read_attribute
 from hesscli.loaders.json_values import flag, parse_json, typed
 from hesscli.loaders.torch.archive import checked_graph
+from hesscli.loaders.torch.keras_program import KerasProgram, with_keras_parts
 from hesscli.loaders.torch.program import TorchProgram, torch_model
 from hesscli.network.records import Model
 
@@ -18,8 +19,11 @@ def write_program(group: h5py.Group, model: Model) -> None:
     assert isinstance(program, TorchProgram)
     group["graph"] = np.frombuffer(program.document.encode(), np.uint8)
     group.attrs["ties"] = json.dumps(dict(program.ties))
+    if isinstance(program, KerasProgram):
+        group["keras"] = np.frombuffer(json.dumps(program.parts).encode(), np.uint8)
     for layer in model.layers:
-        for name, values in layer.weights.items():
+        for weight, values in layer.weights.items():
+            name = program.graph_name(layer.name, weight)
             group[f"parameters/{name}"] = values
             group[f"parameters/{name}"].attrs["trainable"] = layer.trainable and name not in program.frozen
     for name, values in program.constants.items():
@@ -40,4 +44,7 @@ def read_program(group: h5py.Group) -> Model:
     )
     trains = {name: read_attribute(arrays[f"parameters/{name}"], "trainable") for name in parameters}
     frozen = frozenset(name for name in parameters if not flag(trains[name], f"trainable of {name!r}"))
-    return torch_model(TorchProgram(graph, document, constants, ties, frozen), parameters, "native")
+    model = torch_model(TorchProgram(graph, document, constants, ties, frozen), parameters, "native")
+    if "keras" not in arrays:
+        return model
+    return with_keras_parts(model, parse_json(read_array(arrays["keras"]).tobytes(), "/program/keras"))

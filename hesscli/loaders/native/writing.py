@@ -14,6 +14,7 @@ from hesscli.loaders.data.storage import is_past_format_1, write_data
 from hesscli.loaders.lowering import lower
 from hesscli.loaders.naming import is_storable
 from hesscli.loaders.native import spelling
+from hesscli.network import torch_losses
 from hesscli.network.loss_choice import choose_loss
 from hesscli.network.records import Call, Dataset, Layer, LossSpec, Model, Ref, find_all
 
@@ -57,6 +58,7 @@ def format_needed(model: Model, data: Dataset | None) -> int:
     needs_format_2 = [
         model.program is not None,
         data is not None and is_past_format_1(data),
+        any(y.loss and y.loss.name in torch_losses.OPTIONS for y in model.outputs),
         bool(_decay_attributes(model)),
         data is not None and _has_squeezed_loss(model, data),
     ]

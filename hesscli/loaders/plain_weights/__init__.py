@@ -63,10 +63,6 @@ def read_plain_weights(
     for pair, word in zip(chain.pairs, activations, strict=True):
         bias = None if pair.bias is None else arrays[pair.bias].ravel()
         layers.append((pairing.in_out(arrays[pair.kernel], chain.layout), bias, _activation(word)))
-    if layers[-1][2] == "log_softmax":
-        raise InputError(
-            f"for log_softmax and NLLLoss, end {option('activations')} with softmax and use a cross-entropy"
-        )
     model = assembled(replace(dense_stack(layers), origin=f"plain weights, {file.container}"))
     unused = [name for name in (file.state.entries if file.state else [*arrays, *faults]) if name not in used]
     return model, (*_notes(model, chain), *notes_on(file.state, unused))

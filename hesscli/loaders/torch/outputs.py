@@ -12,7 +12,7 @@ from hesscli.loaders.torch.values import TorchBuilder, Value, computed
 from hesscli.network.activations import SIGMOID
 from hesscli.network.ops.base import Elementwise
 from hesscli.network.ops.linear import Rearrange, Slice
-from hesscli.network.ops.softmax import Softmax
+from hesscli.network.ops.softmax import LogSoftmax, Normalized
 from hesscli.network.tensor import Tensor
 from hesscli.network.views import view
 
@@ -21,14 +21,24 @@ def output_tensor(y: Value) -> Tensor:
     builder, tensor = y.builder, _of_one_sample(y)
     last, moves = _beneath_views(builder, tensor)
     op = builder.nodes[last].op
-    if op is SIGMOID or (isinstance(op, Softmax) and _class_axis(builder, tensor) == len(tensor.shape) - 1):
+    if op is SIGMOID or (
+        isinstance(op, Normalized) and _class_axis(builder, tensor) == len(tensor.shape) - 1
+    ):
         node = builder.nodes[last].inputs[0]
         for move in moves:
             node = builder.again(move, node)
         logits = builder.arranged(replace(tensor, node=node))
+        if isinstance(op, LogSoftmax):
+            return builder.softmax(logits, log=True)
         return (builder.apply(op, logits) if op is SIGMOID else builder.softmax(logits)).with_logits(logits)
     tensor = builder.arranged(tensor)
     return tensor.with_logits(tensor) if isinstance(op, Elementwise) else tensor
+
+
+def has_positions_last(y: Value) -> bool:
+    """Return whether it is (batch, classes, positions...) to a loss of torch's."""
+    y = computed(y)
+    return len(y.shape) > 2 and (y.batch is None or y.batch.axis == 0)
 
 
 def _of_one_sample(y: Value) -> Tensor:

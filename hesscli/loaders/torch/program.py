@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
+from typing import ClassVar
 
 import numpy as np
 
@@ -13,14 +14,16 @@ from hesscli.loaders.torch.arithmetic import cast
 from hesscli.loaders.torch.aten import require_readable
 from hesscli.loaders.torch.exported import ExportedGraph, GraphInput, names_read
 from hesscli.loaders.torch.interpreter import Interpreter
-from hesscli.loaders.torch.outputs import output_tensor
+from hesscli.loaders.torch.movement import move_axis
+from hesscli.loaders.torch.outputs import has_positions_last, output_tensor
 from hesscli.loaders.torch.tensors import StoredTensor
 from hesscli.loaders.torch.values import Batch, Computed, Constant, Positions, TorchBuilder, Value
 from hesscli.network.construction import Parameter
 from hesscli.network.graph import Network, NetworkInput
 from hesscli.network.layout import Layout
-from hesscli.network.records import Layer, Model, Output, Ref
+from hesscli.network.records import Layer, Model, Output, Penalty, Ref
 from hesscli.network.tensor import ShapeError
+from hesscli.network.torch_losses import has_classes_first
 
 # A dynamic batch is lowered at this size. Few other axes have it, so a constant's batch is easily found.
 _DYNAMIC_BATCH = 7
@@ -37,39 +40,57 @@ class TorchProgram:
     frozen: frozenset[str]  # the parameters with requires_grad=False
     storage: Mapping[str, StoredTensor] = field(default_factory=dict)  # in the .pt2 that it came from
 
+    qualified: ClassVar[bool] = True  # as in `Layout`
+
+    def graph_name(self, layer: str, weight: str) -> str:
+        """Return the graph's name for one of a layer's weights."""
+        return weight
+
     @property
     def example_shapes(self) -> tuple[Shape, ...]:
         return tuple(x.example[1:] for x in self.graph.inputs)
 
     def weight_layout(self, model: Model, selected: Collection[str] | None) -> Layout:
         trained = (p for p in self._parameters(model, selected) if p.trainable)
-        return Layout.of(((p.layer, p.name, p.values.shape) for p in trained), qualified=True)
+        return Layout.of(((p.layer, p.name, p.values.shape) for p in trained), self.qualified)
 
     def lower(self, model: Model, input_shapes: Sequence[Shape], selected: Collection[str] | None) -> Network:
         graph, parameters = self.graph, list(self._parameters(model, selected))
         stored = sum(p.values.size for p in parameters) + sum(x.size for x in self.constants.values())
-        builder = TorchBuilder(parameters, _batch_size(graph.inputs), stored)
+        builder = TorchBuilder(parameters, _batch_size(graph.inputs), stored, self.qualified)
         given = {
             x.name: _input(builder, graph, x, shape)
             for x, shape in zip(graph.inputs, input_shapes, strict=True)
         }
-        positions = {name: array for arrays in builder.positions.values() for name, array in arrays.items()}
+        positions = {self.graph_name(p.layer, p.name): builder.positions[p.layer][p.name] for p in parameters}
         for value, name in {**graph.parameters, **graph.constants}.items():
             if (name := self.ties.get(name, name)) in positions:
                 given[value] = Positions(builder, positions[name])
             else:
                 given[value] = cast(Constant(builder, self.constants[name]), graph.types[value].kind)
-        values = Interpreter(builder, graph, given).run()
-        outputs = {y.name: output_tensor(values[y.name]) for y in model.outputs}
-        network = builder.network([x.name for x in graph.inputs], outputs)
+        network = self._network(builder, model, Interpreter(builder, graph, given).run())
         _require_nothing_detached(network, builder.detached)
         return replace(network, inputs=tuple(_with_mask_bounds(x, graph) for x in network.inputs))
+
+    def _network(self, builder: TorchBuilder, model: Model, values: Mapping[str, Value]) -> Network:
+        moved = {
+            y.name for y in model.outputs if has_classes_first(y.loss) and has_positions_last(values[y.name])
+        }
+        outputs = {
+            name: output_tensor(move_axis(y, 1, len(y.shape) - 1) if name in moved else y)
+            for name, y in ((output.name, values[output.name]) for output in model.outputs)
+        }
+        network = builder.network([x.name for x in self.graph.inputs], outputs)
+        return replace(
+            network, outputs=tuple(replace(y, classes_moved=y.name in moved) for y in network.outputs)
+        )
 
     def _parameters(self, model: Model, selected: Collection[str] | None) -> Iterator[Parameter]:
         for layer in model.layers:
             is_chosen = layer.trainable and (selected is None or layer.name in selected)
             for name, values in layer.weights.items():
-                yield Parameter(layer.name, name, values, is_chosen and name not in self.frozen)
+                trains = is_chosen and self.graph_name(layer.name, name) not in self.frozen
+                yield Parameter(layer.name, name, values, trains, layer.penalties.get(name, Penalty()))
 
 
 def torch_model(program: TorchProgram, parameters: Mapping[str, Array], origin: str) -> Model:

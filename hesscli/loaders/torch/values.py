@@ -29,8 +29,10 @@ INFINITY, LARGEST = 2.0**110, 2.0**100
 
 
 class TorchBuilder(NetworkBuilder):
-    def __init__(self, parameters: Sequence[Parameter], batch_size: int, stored_values: int) -> None:
-        super().__init__(parameters, qualified=True)
+    def __init__(
+        self, parameters: Sequence[Parameter], batch_size: int, stored_values: int, qualified: bool = True
+    ) -> None:
+        super().__init__(parameters, qualified)
         self.batch_size = batch_size
         self.dtype = "float32"  # of the node that is being lowered, as torch computed it
         self.detached: dict[int, str] = {}  # nodes that autograd takes for constants, and where

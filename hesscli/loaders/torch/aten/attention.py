@@ -1,6 +1,7 @@
 """Matrix products, from `linear` to `einsum` and attention."""
 
 from collections.abc import Hashable
+from functools import partial
 from math import inf, sqrt
 
 import numpy as np
@@ -123,5 +124,6 @@ def attention(
     bias = where(attn_mask, 0, -inf) if kind_of(attn_mask) == "b" else attn_mask
     mixed = matmul(softmax(add(scores, bias), last), value)
     # A query that may see no key gets zeros.
-    sees = largest(fixed(np.greater, bias, -INFINITY / 2), len(bias.shape) - 1, share_ties=False)
+    hidden = -inf if isinstance(bias, Constant) else -INFINITY / 2  # any finite bias, however low, is seen
+    sees = largest(fixed(partial(np.less, hidden), bias), len(bias.shape) - 1, share_ties=False)
     return mixed if isinstance(sees, Constant) and sees.array.all() else multiply(mixed, sees)
