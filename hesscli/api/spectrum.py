@@ -95,9 +95,8 @@ def spectrum(
     matrix: Annotated[
         str,
         Choice(
-            "hessian, gauss-newton (its outer-product part), kronecker (the KFAC of that), scale-free "
-            "(diag|w| H diag|w|, for comparing models) or empirical-fisher.",
-            "NAME",
+            "The matrix. gauss-newton is the Hessian's outer-product part, kronecker the KFAC of that, and "
+            "scale-free is diag|w| H diag|w|, for comparing models.",
             among=MATRICES,
         ),
     ] = "hessian",
