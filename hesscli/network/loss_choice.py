@@ -160,7 +160,13 @@ def is_squeezed(output: NetworkOutput, target: Array | None, weights: Array | No
     rank = len(output.shape)
     if target is None or rank < 2 or output.shape[-1] != 1 or target.ndim != rank:
         return False
-    return output.mask is None and (weights is None or weights.shape[rank - 1 : rank] in ((), (1,)))
+    is_by_step = weights is not None and weights.shape[rank - 1 : rank] not in ((), (1,))
+    if (is_by_step or output.mask is not None) and rank > 2 and output.shape[0] == 1:
+        raise UnsupportedError(
+            f"Keras would mix the rows of {output.name!r}, since its targets lack the last axis of one and"
+            " its first axis is one too; give the targets that last axis"
+        )
+    return output.mask is None and not is_by_step
 
 
 def choose_loss(spec: LossSpec, network: Network, index: int, data: Dataset | None = None) -> ChosenLoss:

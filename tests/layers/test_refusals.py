@@ -56,6 +56,15 @@ def test_a_constant_that_keras_adds_along_the_wrong_axis_is_refused():
     assert lower(model, [(2, 3)]).outputs
 
 
+def test_a_loss_on_masked_attention_scores_is_refused():
+    model = fixture("keras-3.16/multi_head_attention").model
+    (call,) = (c for c in model.calls if c.keywords.get("return_attention_scores"))
+    shapes, scores = [x.shape for x in model.inputs], replace(model.outputs[0], tensor=Ref(call.name, 1))
+    with pytest.raises(UnsupportedError, match="mask of attention scores"):
+        lower(replace(model, outputs=(scores,)), shapes)
+    assert lower(replace(model, outputs=(replace(scores, loss=None),)), shapes).outputs[0].mask is None
+
+
 def test_attention_across_the_heads_is_refused():
     model = fixture("keras-2.15/negative_attention_axes").model
     layers = tuple(

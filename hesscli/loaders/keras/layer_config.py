@@ -133,6 +133,8 @@ def _in_keras_3_spelling(what: str, class_name: str, config: Config, writer: Wri
             return {"TFDConcat": "Concatenate", "TFDIdentity": "Identity"}[class_name], config
         case "TextVectorization" if any(isinstance(config.get(k), dict) for k in ("standardize", "split")):
             raise user_code(f"the standardize or split of {what}", "a user function")
+        case "Masking" if "float64" in str(config.get("dtype")):
+            return class_name, config | {"in_float64": True}
         case "BatchNormalizationV1" | "BatchNormalizationV2":
             return "BatchNormalization", config
         case "ActivityRegularization":

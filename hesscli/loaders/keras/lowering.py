@@ -14,7 +14,7 @@ from hesscli.network.builder import Builder
 from hesscli.network.construction import NetworkBuilder, Parameter
 from hesscli.network.graph import ActivityPenalty, LayerLabel, Network
 from hesscli.network.layout import Layout
-from hesscli.network.records import Call, Layer, Model, Penalty, Ref, find_all, map_all
+from hesscli.network.records import Call, Layer, Model, Output, Penalty, Ref, find_all, map_all
 from hesscli.network.tensor import Tensor
 
 _ANY_LENGTH = 32  # long enough for the usual stack of windows and pools
@@ -89,7 +89,7 @@ def lower(model: Model, input_shapes: Sequence[Shape], selected: Collection[str]
             tensors[Ref(call.name, index)] = y
             if penalty != Penalty():
                 builder.activity_penalties.append(ActivityPenalty(y.node, penalty, layer.activity_reduction))
-    ends = {y.name: _resolved(y.tensor, tensors) for y in model.outputs}
+    ends = {y.name: _scored(y, _resolved(y.tensor, tensors)) for y in model.outputs}
     return builder.network([x.name for x in model.inputs], ends)
 
 
@@ -139,6 +139,18 @@ def _activity_penalty(layer: Layer, bound: BoundLayer, call: Call) -> Penalty:
     if penalty != Penalty() and (layer.kind == "MultiHeadAttention" or is_wrapped):
         raise UnsupportedError("hesscli does not read activity penalties inside attention or TimeDistributed")
     return penalty
+
+
+def _scored(output: Output, y: Tensor) -> Tensor:
+    """Return an output's tensor, with a mask only if a loss can obey it."""
+    if y.mask is None or y.mask.shape[-1] == 1:
+        return y
+    if output.loss is not None:
+        raise UnsupportedError(
+            f"the output {output.name!r} has the mask of attention scores, which Keras's loss aligns with the"
+            " wrong axes; end it with Flatten"
+        )
+    return y.masked_by(None)
 
 
 def _resolved(ref: Ref, tensors: Mapping[Ref, Tensor]) -> Tensor:

@@ -209,10 +209,9 @@ def multi_head_attention(
     if not return_attention_scores:
         return [output]
     apart = sizes_along(query, _other_axes(query, axes))
-    return [
-        output,
-        builder.reshape(shares, (*apart, heads, *sizes_along(query, axes), *sizes_along(key, axes))),
-    ]
+    shares = builder.reshape(shares, (*apart, heads, *sizes_along(query, axes), *sizes_along(key, axes)))
+    # Keras leaves the softmax's mask on them. It has an axis too many, so whatever would obey it refuses.
+    return [output, shares.masked_by(nonzero(builder, shares) if masks else None)]
 
 
 def _attended_axes(layer: BoundLayer, is_fused: bool, query: Tensor, key: Tensor, value: Tensor) -> list[int]:

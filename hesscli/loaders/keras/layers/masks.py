@@ -8,7 +8,7 @@ import numpy as np
 
 from hesscli.arrays import Array, in_float32
 from hesscli.loaders.keras.layers.registry import BoundLayer, layer_kind
-from hesscli.loaders.keras.options import number
+from hesscli.loaders.keras.options import flag, number
 from hesscli.network.builder import Builder
 from hesscli.network.compositions import nonzero
 from hesscli.network.records import Layer
@@ -19,11 +19,14 @@ EmptyRows = Literal["unmasked", "uniform", "zero"]
 MASKED_SCORE = -1e9  # Keras's
 
 
-@layer_kind("Masking", positionwise=True, options={"mask_value": number(0.0)})
+@layer_kind("Masking", positionwise=True, options={"mask_value": number(0.0), "in_float64": flag(False)})
 def masking(builder: Builder, layer: BoundLayer, x: Tensor) -> Tensor:
-    mask = any_along(
-        builder, builder.fixed(partial(in_float32, np.not_equal, np.float64(layer["mask_value"])), x), [-1]
-    )
+    value = np.float64(layer["mask_value"])
+    if layer["in_float64"]:  # Keras 3 still rounds the value to float32, though not the rows
+        differs = partial(np.not_equal, float(np.float32(value)) if layer.since(3) else value)
+    else:
+        differs = partial(in_float32, np.not_equal, value)
+    mask = any_along(builder, builder.fixed(differs, x), [-1])
     return builder.multiply(x, mask).masked_by(mask)
 
 
