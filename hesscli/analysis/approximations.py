@@ -5,7 +5,7 @@ Errors and damping are taken in H_ij / (s_i s_j), for the input scales s, or one
 
 from contextlib import suppress
 from dataclasses import dataclass
-from math import hypot
+from math import hypot, inf
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -19,7 +19,7 @@ from hesscli.engine.diagonal_approximation import approximate_diagonal
 from hesscli.engine.evaluation import Evaluation
 from hesscli.engine.jacobian import outer_product_factors
 from hesscli.engine.objective import Objective
-from hesscli.engine.operators import CurvatureOperator, Formed, FromCallable, GaussNewton, Hessian, Kronecker
+from hesscli.engine.operators import Formed, GaussNewton, Hessian, Kronecker, Rescaled
 from hesscli.errors import InputError, LimitError
 from hesscli.linalg.dense import dense_extremes, lapack_threads
 from hesscli.linalg.eigenpairs import Bounds, Extremes
@@ -103,9 +103,12 @@ class Approximations:
                 rest += f" The outer product's Newton step is off by {percent(step)}."
                 return Verdict(f"The {nearer} is close in norm", f"It {rest}", "warn")
             return Verdict(f"The {nearer} is close", f"It {rest}", "good")
-        if min(least - least_bar, most - most_bar) < _CLOSE:
-            return Verdict("Undecided whether either is close", f"The {nearer} {rest}", "warn")
-        return Verdict("Neither approximation is close", f"The {nearer} {rest}", "warn")
+        if (
+            min(least - least_bar, most - most_bar, inf if factored is None else factored - factored_bar)
+            < _CLOSE
+        ):
+            return Verdict("Undecided whether any is close", f"The {nearer} {rest}", "warn")
+        return Verdict("No approximation is close", f"The {nearer} {rest}", "warn")
 
 
 def approximations_of(
@@ -161,10 +164,7 @@ def _definite_damping(hessian: Hessian, matrices: Matrices | None, scales: Array
     if matrices is not None:
         found = _lowest_of_matrix(Formed(hessian, matrices.hessian), scales, seed)
     else:
-        scaled: CurvatureOperator = hessian
-        if (scales != 1).any():
-            scaled = FromCallable(hessian.objective, lambda v: hessian.matmat(v / scales) / scales)
-            scaled.scales = np.ones(hessian.size)
+        scaled = Rescaled(hessian, 1 / scales) if (scales != 1).any() else hessian
         usual = planner.usual_products(top=0, bottom=1)
         most = planner.affordable_products(hessian, planner.MAX_FLOPS / 10, usual, 10 * usual)
         try:
@@ -176,11 +176,7 @@ def _definite_damping(hessian: Hessian, matrices: Matrices | None, scales: Array
 
 def _lowest_of_matrix(hessian: Formed, scales: Array, seed: int) -> Extremes:
     """Return the scaled matrix's bottom: from products if a gap makes its bounds tight, or else by LAPACK."""
-
-    def matmat(directions: Array) -> Array:
-        return hessian.matmat(directions / scales) / scales
-
-    usual = planner.usual_products(top=0, bottom=1)
+    matmat, usual = Rescaled(hessian, 1 / scales).matmat, planner.usual_products(top=0, bottom=1)
     if planner.choose_route(hessian, planner.EIGENVALUES, usual) != "matrix":
         most = planner.products_before_matrix(hessian, planner.EIGENVALUES, 10 * usual)
         with suppress(PrecisionLost):

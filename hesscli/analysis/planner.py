@@ -11,6 +11,7 @@ import numpy as np
 
 from hesscli import memory
 from hesscli.engine import cost as costs
+from hesscli.engine.jacobian import loss_values
 from hesscli.engine.objective import Objective
 from hesscli.engine.operators import CurvatureOperator, Formed
 from hesscli.linalg.deflation import LowRankBlock
@@ -119,7 +120,7 @@ def low_rank_block(operator: CurvatureOperator) -> LowRankBlock | None:
     if not uniform or not fits_in_memory(operator.held_values + _DEFLATED_COPIES * operator.size**2):
         return None
     widest = max(uniform, key=lambda span: span.stop - span.start)
-    outputs = sum(shard.graph.size(term.node) for term in shard.terms)
+    outputs = loss_values(shard)
     return LowRankBlock(widest, outputs * len(objective.data), float(penalty[widest.start]))
 
 
@@ -133,7 +134,7 @@ def layer_flops(operator: CurvatureOperator, is_solved: bool, lesser: LesserFlop
 def affords_sequential_inverse(operator: CurvatureOperator) -> bool:
     """Return whether there is time and room for a rank-one update for each output of each row."""
     shard, size = operator.objective.shard, operator.size
-    outputs = sum(shard.graph.size(term.node) for term in shard.terms)
+    outputs = loss_values(shard)
     # Two products with the inverse, and LAPACK's share of decomposing the row's loss curvature.
     updates = outputs * len(operator.objective.data) * (4 * size**2 + 2000 * (size + outputs))
     fits = outputs * (size + shard.graph.values_per_sample) <= _MAX_JACOBIAN_VALUES

@@ -42,7 +42,7 @@ def used_once(objective: Objective) -> Array:
 
 
 def _of_dense_layers(shard: Shard) -> Array:
-    uses = [shard.graph.uses[matrix][0] for matrix in shard.graph.dense_matrices()]
+    uses = shard.graph.dense_steps()
     if not uses:
         return np.zeros(shard.weights.size)
     fast = fast_shard(

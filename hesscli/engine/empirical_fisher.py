@@ -14,9 +14,10 @@ import numpy as np
 
 from hesscli.arrays import Array, matching, on_host
 from hesscli.engine.chunks import Chunk, Shard
+from hesscli.engine.gauss_newton_diagonal import add_squared_gradients
 from hesscli.engine.objective import Objective, require_finite
 from hesscli.engine.optimised.replay import fast_shard
-from hesscli.engine.passes import ByNode, pull_back
+from hesscli.engine.passes import ByNode
 from hesscli.engine.terms import row_weights
 
 
@@ -55,7 +56,7 @@ def fisher_diagonal(objective: Objective, divisor: float) -> Array:
 
 
 def _diagonal(shard: Shard, divisor: float) -> Array:
-    uses = frozenset(shard.graph.uses[matrix][0] for matrix in shard.graph.dense_matrices())
+    uses = frozenset(shard.graph.dense_steps())
     if not uses:
         return np.zeros(shard.weights.size)
     fast = fast_shard(shard, by_sample=True)
@@ -65,12 +66,8 @@ def _diagonal(shard: Shard, divisor: float) -> Array:
 
 
 def _squares(shard: Shard, uses: frozenset[int], divisor: float, chunk: Chunk) -> Array:
-    trace, diagonal = chunk.trace, shard.converted(np.zeros(shard.weights.size))
-    for step, d in pull_back(trace, chunk.loss_gradients(), uses):
-        if step in uses:
-            use = trace.graph.use(step)
-            squares = use.weight_diagonal(trace.states[step].inputs, d * d * _inverse_shares(divisor, chunk))
-            trace.graph.matrices[use.matrix].add_into(diagonal, squares)
+    diagonal, roots = shard.converted(np.zeros(shard.weights.size)), _inverse_shares(divisor, chunk) ** 0.5
+    add_squared_gradients(diagonal, chunk, [(x, (r * roots)[None]) for x, r in chunk.loss_gradients()], uses)
     return diagonal
 
 

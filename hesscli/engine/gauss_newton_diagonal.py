@@ -9,7 +9,6 @@ With each row's output curvature M_n = sum_r l_r l_r^T,   diag G = sum_n sum_r (
   signs are independent, so that the cross terms have mean zero.
 """
 
-from functools import partial
 from math import ceil
 
 import numpy as np
@@ -21,6 +20,7 @@ from hesscli.engine.jacobian import loss_values, root_cotangents
 from hesscli.engine.objective import Objective, require_finite
 from hesscli.engine.optimised.replay import fast_shard
 from hesscli.engine.passes import pull_back
+from hesscli.engine.sample_gradients import Cotangents
 
 _MAX_EXACT_OUTPUTS = 16  # each takes a backward pass
 _GROUPS = 32  # an entry's relative error is then about sqrt(2 / 32), or 25%
@@ -37,33 +37,36 @@ def gauss_newton_diagonal(objective: Objective, seed: int) -> Array:
 
 
 def _diagonal(shard: Shard, seed: int) -> Array:
-    graph = shard.graph
-    dense = frozenset(graph.uses[matrix][0] for matrix in graph.dense_matrices())
-    draws = None if dense == graph.use_steps and loss_values(shard) <= _MAX_EXACT_OUTPUTS else 1
+    dense = frozenset(shard.graph.dense_steps())
+    draws = None if dense == shard.graph.use_steps and loss_values(shard) <= _MAX_EXACT_OUTPUTS else 1
 
     def of_chunk(chunk: Chunk) -> Array:
         diagonal = np.zeros(shard.weights.size, chunk.compute.dtype)
-        add_squares = partial(_add_squares, diagonal, chunk, dense, ceil(len(shard.data) / _GROUPS))
         for roots in root_cotangents(chunk, _MAX_EXACT_OUTPUTS, draws, seed):
-            add_squares([(node, matching(root, diagonal)) for node, root in roots])
+            initial = [(node, matching(root, diagonal)) for node, root in roots]
+            add_squared_gradients(diagonal, chunk, initial, dense, ceil(len(shard.data) / _GROUPS))
         return diagonal
 
-    return fast_shard(shard).sum(of_chunk, "Diagonal")
+    return fast_shard(shard, by_sample=True).sum(of_chunk, "Diagonal")
 
 
-def _add_squares(
-    diagonal: Array, chunk: Chunk, dense: frozenset[int], group_rows: int, roots: list[tuple[int, Array]]
+def add_squared_gradients(
+    diagonal: Array, chunk: Chunk, initial: Cotangents, dense: frozenset[int], group_rows: int | None = None
 ) -> None:
-    """Add the squares of J^T l to (W,), for cotangents l (T, ..., N). T is 1 unless every use is dense."""
+    """Add the squares of each row's J^T l to (W,), for cotangents l (T, ..., N), at the `dense` steps.
+
+    With `group_rows` the other uses add those of sums over so many rows, and then T must be 1.
+    """
     trace, graph, reused = chunk.trace, chunk.trace.graph, []
-    for step, d in pull_back(trace, roots, graph.use_steps):
+    uses = graph.use_steps if group_rows else dense
+    for step, d in pull_back(trace, initial, uses):
         if step in dense:
             use = graph.use(step)
             squares = use.weight_diagonal(trace.states[step].inputs, np.square(d).sum(0))
             graph.matrices[use.matrix].add_into(diagonal, squares)
-        elif step in graph.use_steps:
+        elif step in uses:
             reused.append((graph.use(step), trace.states[step].inputs, d[0]))
-    for rows in tiles(0, len(chunk), group_rows) if reused else ():
+    for rows in tiles(0, len(chunk), group_rows) if group_rows and reused else ():
         gradient = np.zeros_like(diagonal)
         terms = threads.sums_by_key(
             (use.matrix, use.weight_gradient([z[..., rows] for z in inputs], d[..., rows]))

@@ -160,6 +160,10 @@ class Graph:
         few = (m for m, uses in self.uses.items() if len(uses) <= most_uses and m not in self.tied)
         return [m for m in few if all(map(self.is_dense, self.uses[m]))]
 
+    def dense_steps(self) -> list[int]:
+        """Return the uses of the untied matrices that one plain dense layer alone uses, in order."""
+        return [self.uses[matrix][0] for matrix in self.dense_matrices()]
+
     @cached_property
     def positions(self) -> dict[int, Indices]:
         """Those of each trainable matrix in use, in order of first use."""

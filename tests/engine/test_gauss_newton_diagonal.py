@@ -11,6 +11,7 @@ from hesscli.engine.gauss_newton_diagonal import gauss_newton_diagonal
 from hesscli.engine.operators import GaussNewton
 from tests.loaders.saved_by_keras import FIXTURES
 from tests.networks import dense_objective, relative_error
+from tests.pt2 import fixtures as pt2
 from tests.random_graphs import RandomGraph
 from tests.spectrum.problems import reference
 
@@ -45,6 +46,11 @@ def test_it_is_unbiased_on_any_graph(seed):
 @pytest.mark.parametrize("case", ["conv-maxpool-k2", "sequence-masked-k3", "dense-batchnorm-k2"])
 def test_it_is_unbiased_on_keras_layers(case):
     assert_unbiased(distillation(reference(FIXTURES / "reference" / case)[0].objective()), draws=16)
+
+
+@pytest.mark.parametrize("case", ["class_token", "embeddings"])
+def test_it_is_unbiased_where_all_the_rows_share_a_use(case):
+    assert_unbiased(distillation(pt2.problem(case).objective()), draws=12)
 
 
 @pytest.mark.parametrize(

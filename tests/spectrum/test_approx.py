@@ -79,7 +79,7 @@ def test_everything_is_exact_for_a_linear_model_at_its_minimum():
 def test_the_verdict_names_the_close_approximation(tmp_path):
     linear, deep = random_problem((4, 2), final="linear", loss="mse"), random_problem()
     assert "The outer product is close" in run("approx", saved(linear, tmp_path / "a.h5")).stdout
-    assert "Neither approximation is close" in run("approx", saved(deep, tmp_path / "b.h5")).stdout
+    assert "No approximation is close" in run("approx", saved(deep, tmp_path / "b.h5")).stdout
 
 
 def test_the_slope_explains_the_change_away_from_a_minimum():

@@ -39,7 +39,7 @@ def without_dead_units(shard: Shard) -> Shard:
 def _feeds(shard: Shard) -> dict[int, _Feed]:
     """Return, by dense use, its one input if that may have dead channels."""
     graph = shard.graph
-    steps = [graph.uses[matrix][0] for matrix in graph.dense_matrices()]
+    steps = graph.dense_steps()
     varying = graph.downstream(graph.use_steps)
     feeds = {s: xs for s in steps if len(xs := graph.nodes[s].inputs) == 1 and xs[0] not in varying}
     for prefix in (channelwise_prefix(shard, step) for step in steps):
