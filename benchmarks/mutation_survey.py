@@ -1,8 +1,10 @@
 """Loads and evaluates thousands of damaged files, each in a process with capped memory and time.
 
     python -m benchmarks.mutation_survey --files 5000
+    python -m benchmarks.mutation_survey --files 2000 --torch
 
-It exits 1 if any gives a traceback, a warning, a hang or a crash. `--first SEED --files 1` repeats one.
+It exits 1 if any gives a traceback, a warning, a hang, a crash or a large allocation.
+`--first SEED --files 1` repeats one.
 """
 
 import multiprocessing
@@ -18,12 +20,20 @@ from typing import Any
 import click
 import psutil
 
-from tests.loaders.mutations import is_refused, mutant, sound_samples
+from tests.loaders.mutations import is_refused, mutant, sound_samples, torch_samples
 
 SPARE_MEMORY = 2 * 2**30
+LARGE_ALLOCATION = 2**29  # the sound files take a few MiB
 CPU_SECONDS = 10
 WALL_SECONDS = 120
-OUTCOMES = {0: "read", 1: "TRACEBACK", 2: "refused", None: "HANG", -24: "HANG"}  # -24: out of CPU time
+OUTCOMES = {
+    0: "read",
+    1: "TRACEBACK",
+    2: "refused",
+    3: "MEMORY",
+    None: "HANG",
+    -24: "HANG",
+}  # -24: out of CPU
 
 
 def attempt(arguments: dict[str, Any]) -> None:
@@ -31,7 +41,10 @@ def attempt(arguments: dict[str, Any]) -> None:
     resource.setrlimit(resource.RLIMIT_AS, (memory, memory))
     resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS + 1))
     warnings.simplefilter("error", RuntimeWarning)
-    sys.exit(2 if is_refused(arguments) else 0)
+    start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    is_read = not is_refused(arguments)
+    grown = 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - start)
+    sys.exit(3 if grown > LARGE_ALLOCATION else 0 if is_read else 2)
 
 
 def outcome_of(arguments: dict[str, Any]) -> str:
@@ -46,11 +59,12 @@ def outcome_of(arguments: dict[str, Any]) -> str:
 @click.command(help=__doc__)
 @click.option("--files", default=5000, show_default=True)
 @click.option("--first", default=0, show_default=True, help="The first seed.")
-def main(files: int, first: int) -> None:
+@click.option("--torch", is_flag=True, help="Damage PyTorch's programs and checkpoints, not the other files.")
+def main(files: int, first: int, torch: bool) -> None:
     counts: Counter[tuple[str, str]] = Counter()
     slowest = 0.0
     with tempfile.TemporaryDirectory() as sound, tempfile.TemporaryDirectory() as damaged:
-        samples = sound_samples(Path(sound))
+        samples = (torch_samples if torch else sound_samples)(Path(sound))
         for sample in samples[-3:]:  # so that each process finds the lazy imports done
             is_refused(sample.options | sample.files)
         for seed in range(first, first + files):

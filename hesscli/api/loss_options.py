@@ -25,7 +25,7 @@ def known_names(text: str) -> str:
 
 def _name_for(model: Model, name: str) -> str:
     """Return the canonical name. One that both frameworks have, as `huber_loss`, is the model's own."""
-    own = torch_losses.SPELLINGS if model.program else {}
+    own = torch_losses.SPELLINGS if weight_layout(model).qualified else {}
     return own.get(torch_losses.without_module(name)) or canonical_name(name)
 
 

@@ -96,6 +96,15 @@ def single_or_all(parts: Sequence[Any]) -> Any:
     return parts[0] if len(parts) == 1 else tuple(parts) or None
 
 
+def bytes_as_reals(inputs: Any) -> Any:
+    """Return the inputs with reals for bytes, which are pixels that have yet to be scaled."""
+    if isinstance(inputs, Mapping):
+        return {name: bytes_as_reals(part) for name, part in inputs.items()}
+    if isinstance(inputs, tuple):
+        return tuple(map(bytes_as_reals, inputs))
+    return inputs.astype(np.float32) if getattr(inputs, "dtype", None) == np.uint8 else inputs
+
+
 def rows_to_export(inputs: Sequence[Array]) -> list[Array]:
     """Return a copy of seven rows of each. If the model fixes its batch's size, few other axes have that."""
     return [x[np.arange(7) % len(x)] for x in inputs]

@@ -15,7 +15,7 @@ import numpy as np
 from hesscli.arrays import Array
 from hesscli.errors import InputError, UnsupportedError
 from hesscli.live.agreement import TOLERANCES, failing_as
-from hesscli.live.batches import as_array, in_memory, is_batched, single_or_all
+from hesscli.live.batches import as_array, bytes_as_reals, in_memory, is_batched, single_or_all
 from hesscli.loaders.keras.containers import Saved
 from hesscli.loaders.keras.model import keras_model
 from hesscli.loaders.keras.serialized import LIVE_ADVICE
@@ -55,7 +55,7 @@ class LiveKerasModel:
         example, data = in_memory(example), in_memory(data)
         self.declared = self._declared("input")  # None for a subclassed model
         if example is None and isinstance(data, tuple | np.ndarray):
-            example = data[0] if isinstance(data, tuple) else data
+            example = bytes_as_reals(data[0] if isinstance(data, tuple) else data)
         self.example = self._in_order(example, self.declared)
         self.compiled = live.get_compile_config() or {}
         if loss is not None:
@@ -148,12 +148,8 @@ class LiveKerasModel:
     def _precision(self) -> str:
         """Return the narrowest type of its layers. Keras has float32 constants even in a float64 model."""
         types = {str(layer.compute_dtype) for layer in self.live._flatten_layers()} | {"float32"}
-        device = (
-            getattr(getattr(self.live.weights[0], "value", None), "device", "cpu")
-            if self.live.weights
-            else "cpu"
-        )
-        if not (device is None or "cpu" in str(device).lower()):
+        variable = self.live.trainable_weights[0]
+        if "cpu" not in str((variable.value if self.is_keras_3 else variable).device).lower():
             types.add("tensorfloat32")
         return max(types & TOLERANCES.keys(), key=TOLERANCES.__getitem__)
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from hesscli.errors import InputError
-from hesscli.live.batches import in_memory, is_batched, single_or_all
+from hesscli.live.batches import bytes_as_reals, in_memory, is_batched, single_or_all
 from hesscli.spelling import option
 
 _TARGET_KEYS = ("y", "labels", "label", "targets", "target")
@@ -46,16 +46,7 @@ def example_and_data(module: Any, example: Any, data: Any, has_target: bool) -> 
             inputs, data = (inputs,), (named, data[1])
     if example is None and inputs is None:
         raise InputError("from_torch needs an example: a few rows of the module's inputs")
-    return _as_reals(inputs) if example is None else example, data
-
-
-def _as_reals(inputs: Any) -> Any:
-    """Return the inputs with reals for bytes, which are pixels that have yet to be scaled."""
-    if isinstance(inputs, Mapping):
-        return {name: _as_reals(part) for name, part in inputs.items()}
-    if isinstance(inputs, tuple):
-        return tuple(map(_as_reals, inputs))
-    return inputs.astype(np.float32) if getattr(inputs, "dtype", None) == np.uint8 else inputs
+    return bytes_as_reals(inputs) if example is None else example, data
 
 
 def _split_tuple(parts: tuple[Any, ...], count: int) -> tuple[Any, Any]:

@@ -53,7 +53,7 @@ def refuse_by_members(names: Collection[str]) -> None:
 def refuse_hugging_face(folder: Path, names: Collection[str]) -> None:
     if "config.json" not in names or any(name.startswith("model.weights.") for name in names):
         return
-    cause = "it is a Hugging Face folder, which names an architecture and holds no graph"
+    cause = "it is a Hugging Face folder, which holds weights (a state dict) and no graph"
     match read_json(folder / "config.json"):
         case {"architecture": str()}:
             loading = f"timm.create_model({f'local-dir:{folder}'!r}, pretrained=True)"

@@ -138,12 +138,13 @@ def test_a_transformer_with_its_own_layers_matches_keras(masked, by_step, tmp_pa
 
 
 @on_torch
-def test_lambdas_frozen_weights_and_penalties_match_keras():
+def test_lambdas_frozen_weights_and_penalties_match_keras(tmp_path):
     frozen = layers.Dense(5, kernel_regularizer="l2", trainable=False)
     middle = layers.Lambda(lambda x: x * ops.sin(x)), frozen, Gated(), layers.ActivityRegularization(l2=0.03)
     model = classifier(*middle, layers.BatchNormalization(), activity_regularizer="l1", bias_regularizer="l2")
     model.fit(X, LABELS, verbose=0)
-    assert_matches_keras(hesscli.from_keras(model, data=(X, LABELS)), model, X, LABELS)
+    hesscli.pack(hesscli.from_keras(model, data=(X, LABELS)), output=tmp_path / "packed.h5")
+    assert_matches_keras(tmp_path / "packed.h5", model, X, LABELS)
     assert hesscli.from_keras(model, layers="*/gated*").layout.size == 5
 
 

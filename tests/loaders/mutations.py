@@ -1,4 +1,4 @@
-"""Seeded damage to sound files, of four kinds: bytes, attributes, configs and shapes."""
+"""Seeded damage to sound files, of six kinds: bytes, attributes, configs, shapes, ops and pickles."""
 
 import io
 import json
@@ -13,6 +13,7 @@ import numpy as np
 
 import hesscli
 from tests.loaders.saved_by_keras import REFERENCE, WIRING_ARCHIVES, saved_files, unpack
+from tests.loaders.torch_mutations import damaged_ops, damaged_pickle, torch_files
 
 ROWS = 4
 NUMBERS = [0, -1, 1, 2, 3, -2, 1000, 10**6, 2**31, 2**62, 0.5, -0.5, 1e308, float("nan"), float("inf")]
@@ -98,6 +99,10 @@ def sound_samples(folder):
     return samples + 6 * _plain_samples(folder)
 
 
+def torch_samples(folder):
+    return [Sample(files, options) for files, options in torch_files(folder)]
+
+
 def _plain_samples(folder):
     rng = np.random.default_rng(0)
     arrays = {
@@ -166,6 +171,10 @@ def _damaged(content, rng):
             return _damaged_zip(content, rng)
         if content.startswith(b"\x89HDF"):
             return _damaged_hdf5(content, rng)
+        if content.startswith(b"\x80") and content.endswith(b".") and b"torch" in content:
+            return damaged_pickle(content, rng, JSON_VALUES), "pickles"
+        if content.startswith(b'{"graph_module"') and rng.random() < 0.6:
+            return damaged_ops(content, rng), "ops"
         if content.startswith(b"{"):
             return _damaged_json(content, rng).encode(), "configs"
         if content.startswith(b"\x93NUMPY") and rng.random() < 0.7:
@@ -195,7 +204,7 @@ def _damaged_zip(content, rng):
     """Damage a member beneath a valid checksum."""
     with zipfile.ZipFile(io.BytesIO(content)) as archive:
         members = {name: archive.read(name) for name in archive.namelist()}
-    [name] = rng.choices(list(members), [1 if name == "metadata.json" else 8 for name in members])
+    [name] = rng.choices(list(members), [_chance(name, len(members)) for name in members])
     members[name], kind = _damaged(members[name], rng)
     if rng.random() < 0.03:
         del members[name]
@@ -204,6 +213,13 @@ def _damaged_zip(content, rng):
         for name, member in members.items():
             archive.writestr(name, member)
     return result.getvalue(), kind
+
+
+def _chance(member, count):
+    """Among torch's many members, the graph or the pickle is chosen most often."""
+    if member.endswith(("/model.json", "/data.pkl")):
+        return 32 * count
+    return 8 * count if member.endswith("_weights_config.json") else 1 if member == "metadata.json" else 8
 
 
 def _damaged_hdf5(content, rng):
@@ -294,7 +310,9 @@ def _damaged_json(text, rng):
 def _places(node):
     """Each (container, key), leaving out the bulk that no loader reads."""
     for key in node if isinstance(node, dict) else range(len(node)):
-        if not str(key).endswith(("initializer", "constraint", "optimizer", "optimizer_config")):
+        if not str(key).endswith(
+            ("initializer", "constraint", "optimizer", "optimizer_config", "torch_fn", "device")
+        ):
             yield node, key
             if isinstance(node[key], dict | list):
                 yield from _places(node[key])

@@ -54,6 +54,7 @@ class TorchProgram:
         trained = (p for p in self._parameters(model, selected) if p.trainable)
         return Layout.of(((p.layer, p.name, p.values.shape) for p in trained), self.qualified)
 
+    @np.errstate(invalid="ignore")  # widening a signalling NaN in a buffer warns
     def lower(self, model: Model, input_shapes: Sequence[Shape], selected: Collection[str] | None) -> Network:
         graph, parameters = self.graph, list(self._parameters(model, selected))
         stored = sum(p.values.size for p in parameters) + sum(x.size for x in self.constants.values())

@@ -7,6 +7,7 @@ from math import inf, prod
 import numpy as np
 
 from hesscli.arrays import Array, Shape
+from hesscli.loaders import limits
 from hesscli.loaders.torch.arithmetic import add, fixed, largest, mean, multiply, ranks
 from hesscli.loaders.torch.aten.indexing import gather, scatter_add
 from hesscli.loaders.torch.aten.registry import NotComputed, aten
@@ -25,8 +26,8 @@ Sizes = list[int] | None
 
 def _per_axis(values: Sequence[int] | None, rank: int, default: int | Shape, least: int = 1) -> Shape:
     found = tuple(np.broadcast_to(values or default, rank).tolist())
-    if min(found) < least:
-        raise ShapeError(f"its sizes {found} must be at least {least}")
+    if not least <= min(found) <= max(found) <= limits.MAX_INPUT_VALUES:
+        raise ShapeError(f"its sizes {found} must be from {least} to {limits.MAX_INPUT_VALUES:,}")
     return found
 
 
