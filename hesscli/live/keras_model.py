@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
@@ -25,6 +26,7 @@ from hesscli.loaders.model import contents_of
 from hesscli.network.records import Model
 from hesscli.spelling import option
 
+_ADVICE_FOR_FILES = re.compile(rf" \(JSON with |, and hesscli never runs |; {re.escape(LIVE_ADVICE)}")
 _SWITCH = (
     "Such a model is read only on the torch back end of Keras 3: save its weights, start Python again with"
     " KERAS_BACKEND=torch, build it and load them. Its code must use `keras.ops`"
@@ -108,11 +110,7 @@ class LiveKerasModel:
             return keras_model(saved._replace(container="live", backend=self.backend, compiled=compiled))
         except InputError as error:
             if self.backend != "torch":
-                cause = (
-                    str(error)
-                    .removesuffix(f"; {LIVE_ADVICE}")
-                    .removesuffix(", and hesscli never runs code from a file")
-                )
+                cause = _ADVICE_FOR_FILES.split(str(error))[0]
                 raise (
                     UnsupportedError(f"{cause}. {_SWITCH}") if isinstance(error, UnsupportedError) else error
                 ) from None

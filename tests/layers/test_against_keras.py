@@ -12,6 +12,7 @@ from hesscli.loaders.keras.layers import KINDS, lookups
 from hesscli.loaders.keras.layers.activation import ALONG_LAST_AXIS
 from hesscli.loaders.model import read_model
 from hesscli.loaders.native import write_native
+from hesscli.network import torch_losses
 from hesscli.network.activations import ACTIVATIONS
 from hesscli.network.loss_choice import GAUSSIANS, NAMES, canonical_name
 from tests.layers.keras_fixtures import MEMBERS, fixture
@@ -114,4 +115,4 @@ def test_every_activation_and_loss_has_a_case():
     aliases = {"swish", "hard_swish"}  # Keras 3 saves these as silu and hard_silu
     assert {*ACTIVATIONS, *ALONG_LAST_AXIS} - activations <= aliases
     losses = {canonical_name(y.loss.name) for name in MEMBERS for y in fixture(name).model.outputs}
-    assert set(NAMES) - losses == {"sse", *GAUSSIANS}  # which Keras does not have
+    assert set(NAMES) - losses == {"sse", *GAUSSIANS, *torch_losses.OPTIONS}  # which Keras does not have
