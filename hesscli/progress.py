@@ -10,7 +10,9 @@ from typing import Protocol
 
 Advance = Callable[[float], None]
 
-_FLOPS_PER_SECOND = 5e10  # of two cores, in the units of `engine.cost`
+_FLOPS_PER_SECOND = (
+    1e11  # in the units of `engine.cost`. Products ran at 0.4 to 1.7e11 on one core of a Zen 5.
+)
 
 
 @dataclass

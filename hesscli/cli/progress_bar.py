@@ -90,7 +90,9 @@ class _Watcher(threading.Thread):
             self._bar.update(self._bar.task_ids[0], completed=task.completed, status=status, refresh=True)
 
     def _announce(self, task: Task, elapsed: float) -> None:
-        """Say once that a task is long, and what shortens it."""
+        """Say once that a task is long, and what shortens it. Most end far short of their limit."""
+        if task.is_overdue and elapsed < LONG_SECONDS / 2:
+            return
         left = task.seconds_left(elapsed)
         if left is None or elapsed + left <= LONG_SECONDS or task.description in self._announced:
             return

@@ -70,6 +70,13 @@ def test_work_that_proves_long_says_so_once(screen):
     assert shown.getvalue().count("; shorten it with --rows\n") == 1
 
 
+@pytest.mark.parametrize(("elapsed", "is_said"), [(8, False), (40, True)])
+def test_a_distant_limit_is_announced_only_once_the_work_is_long(screen, elapsed, is_said):
+    shown = screen(False)
+    progress_bar._Watcher([])._announce(progress.Task("Search", 2000, 80, completed=100), elapsed)
+    assert ("may take up to" in shown.getvalue()) == is_said
+
+
 def test_work_that_is_counted_long_says_so_first(tmp_path, monkeypatch):
     monkeypatch.setattr(progress, "_FLOPS_PER_SECOND", 1)
     result = run("spectrum", random_model(tmp_path / "m.h5"), "--route", "products", "--json")
