@@ -95,17 +95,20 @@ class WeightMatrix:
         else:
             np.add.at(flat, (..., places), values * matching(places >= 0, values))  # type: ignore[arg-type]
 
-    def renumbered(self, numbers: Indices, weights: Array) -> "WeightMatrix":
-        """Return the matrix whose weight i is now `numbers[i]`, or frozen for -1. Tensors stay whole."""
+    def restricted(self, kept: Indices, values: Array) -> "WeightMatrix":
+        """Return the matrix over the ascending weights `kept`, in whole tensors. The rest is frozen."""
+
+        def renumbered(positions: Indices | int) -> Indices:
+            found = np.searchsorted(kept, positions).clip(max=len(kept) - 1)
+            return np.where(kept[found] == positions, found, -1)
+
         if isinstance(places := self.places, StridedPositions):
-            blocks = tuple(block._replace(start=int(numbers[block.start])) for block in places.blocks)
+            blocks = tuple(block._replace(start=int(renumbered(block.start))) for block in places.blocks)
             if min(block.start for block in blocks) >= 0:
                 return WeightMatrix(replace(places, blocks=blocks))
             if max(block.start for block in blocks) < 0:
-                return WeightMatrix(None, self.values(weights))
-        return (
-            self if self.positions is None else WeightMatrix.of(numbers[self.positions], self.values(weights))
-        )
+                return WeightMatrix(None, values)
+        return self if self.positions is None else WeightMatrix.of(renumbered(self.positions), values)
 
     @cached_property
     def _is_injective(self) -> bool:
@@ -332,9 +335,7 @@ class Network:
         """Return the network with the other layers' weights frozen, and without their penalty."""
         tensors = [tensor for tensor in self.layout.tensors if tensor.layer in layers]
         kept = np.concatenate([np.arange(tensor.start, tensor.span.stop) for tensor in tensors])
-        renumbered = np.full(self.layout.size + 1, -1)  # the last entry keeps -1 as it is
-        renumbered[kept] = np.arange(len(kept))
-        matrices = tuple(matrix.renumbered(renumbered, self.weights) for matrix in self.graph.matrices)
+        matrices = tuple(m.restricted(kept, values) for m, values in self._matrix_values.items())
         return replace(
             self,
             graph=replace(self.graph, matrices=matrices),
@@ -342,3 +343,8 @@ class Network:
             weights=self.weights[kept],
             penalty=WeightPenalty(self.penalty.l1[kept], self.penalty.l2[kept]),
         )
+
+    @cached_property
+    def _matrix_values(self) -> dict[WeightMatrix, Array]:
+        """One copy, for the restrictions to every layer to share."""
+        return {matrix: matrix.values(self.weights) for matrix in self.graph.matrices}

@@ -57,6 +57,14 @@ def test_the_check_passes(name):
     assert hesscli.check(problem(name)).passed
 
 
+def test_the_blocks_of_all_the_layers_share_one_copy_of_the_frozen_weights():
+    network = problem("class_token").objective().network
+    first, second = (network.restricted([layer]).graph for layer in list(network.layout.layer_spans())[:2])
+    pairs = zip(first.matrices, second.matrices, strict=True)
+    frozen = [a.frozen is b.frozen for a, b in pairs if a.places is None and b.places is None]
+    assert frozen and all(frozen)
+
+
 def test_every_rule_is_in_a_fixture():
     def body(rule):  # those that one factory makes count as one
         return rule.function.__code__
