@@ -122,7 +122,7 @@ def approximations_of(
     with watch("diagonal"):
         diagonal = approximate_diagonal(objective)
     with watch("exact_diagonal"):
-        exact, known = hessian.diagonal()
+        exact, known = hessian.diagonal(planner.diagonal_flops(hessian, planner.MAX_FLOPS))
     with watch("kronecker"):
         kronecker_notes = (kronecker := Kronecker(objective)).notes
     cost = planner.matrix_cost(hessian, planner.INVERSES) + outer.dense_cost

@@ -17,9 +17,7 @@ from hesscli.linalg.dense import dense_extremes
 from hesscli.linalg.eigenpairs import DIGITS, Extremes, LowRank
 from hesscli.linalg.extremes import largest_eigenpair
 
-_TOLERANCE = (
-    DIGITS / 2
-)  # the residual at which a layer's search stops. The value's error is nearer to its square.
+_TOLERANCE = DIGITS / 2  # the residual at which a layer's search stops. Its error is nearer to the square.
 _FEW_PRODUCTS, _MAX_PRODUCTS = 4, 200  # from a good guess, the first gives about three digits
 
 

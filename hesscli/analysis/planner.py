@@ -101,6 +101,14 @@ def lesser_flops(search_flops: float) -> LesserFlops:
     return LesserFlops(trace=0.25 * flops, layers=0.2 * flops, blocks=0.35 * flops)
 
 
+def diagonal_flops(operator: CurvatureOperator, welcome: float = MAX_FLOPS / 10) -> float:
+    """Return what exact entries of the diagonal may cost: `welcome`, or about a third of a default search.
+
+    Each unit before a curved op takes a pass of its own, which in a deep network is far more than that.
+    """
+    return max(welcome, 16 * operator.product_cost)
+
+
 def products_before_matrix(operator: CurvatureOperator, work: MatrixWork, most: int) -> int:
     """Return the products after which a search has cost as much as the matrix, and gives way to it."""
     return affordable_products(operator, matrix_cost(operator, work), 1, most)

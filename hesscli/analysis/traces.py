@@ -13,10 +13,8 @@ from hesscli.engine.operators import CurvatureOperator
 from hesscli.linalg.eigenpairs import LowRank
 from hesscli.linalg.stochastic import PROBES_AT_ONCE, diagonal_samples, error_bar
 
-_FEWEST_PROBES, _MAX_PROBES = (
-    8,
-    200,
-)  # the first unless the budget is less: an early error bar may be small by luck
+_FEWEST_PROBES = 8  # unless the budget is less: an early error bar may be small by luck
+_MAX_PROBES = 200
 _ROUNDINGS = 100  # a product's error, in units of its last place
 _ENOUGH = 0.02  # the error bar's share of the trace
 
@@ -51,7 +49,7 @@ def diagonal_of(
 
     `probed` is the same matrix, perhaps in float32. `probes` overrides the count that `flops` affords.
     """
-    values, exact = operator.diagonal()
+    values, exact = operator.diagonal(planner.diagonal_flops(operator))
     layout = operator.objective.network.layout
     spans = {name: span for name, span in layout.layer_spans().items() if not exact[span].all()}
     batches = planner.affordable_products(probed, flops / PROBES_AT_ONCE, 1, _MAX_PROBES // PROBES_AT_ONCE)

@@ -44,7 +44,13 @@ def hvp_cost(objective: Objective) -> float:
 
 def backward_cost(objective: Objective) -> float:
     """Return the cost of carrying one row's cotangent back to every use, or a tangent forward from them."""
-    return 2 * _pass_cost(fast_shard(objective.shard).graph)
+    graph = fast_shard(objective.shard).graph
+    return tangent_cost(graph, graph.steps, graph.inputs)
+
+
+def tangent_cost(graph: Graph, steps: Collection[int], sources: Collection[int] = ()) -> float:
+    """Return the cost of carrying one row's tangent from some nodes through some steps."""
+    return 2 * _pass_cost(Graph(graph.nodes, graph.matrices, tuple(sources), tuple(steps)))
 
 
 def hessian_cost(objective: Objective) -> float:

@@ -13,7 +13,7 @@ import numpy as np
 
 from hesscli.arrays import Array, tiles
 from hesscli.engine import cost
-from hesscli.engine.diagonal import exact_diagonal, used_once
+from hesscli.engine.diagonal import exact_diagonal, known_weights
 from hesscli.engine.empirical_fisher import fisher_curvature, fisher_diagonal, row_divisor
 from hesscli.engine.exact import exact_hessian
 from hesscli.engine.kronecker import KroneckerFactors, factor_sizes, kronecker_factors
@@ -50,8 +50,8 @@ class CurvatureOperator(ABC):
             matrix[rows] = self.matmat(np.eye(rows.stop - rows.start, self.size, rows.start))
         return matrix
 
-    def diagonal(self) -> tuple[Array, Array]:
-        """Return the diagonal (W,) where it is cheap, and a mask (W,) of those entries."""
+    def diagonal(self, flops: float = np.inf) -> tuple[Array, Array]:
+        """Return the diagonal (W,) where a formula gives it within `flops`, and a mask of those entries."""
         return np.zeros(self.size), np.zeros(self.size, bool)
 
     def block(self, layer: str) -> "CurvatureOperator":
@@ -115,8 +115,8 @@ class Hessian(CurvatureOperator):
     def dense(self) -> Array:
         return exact_hessian(self.objective)
 
-    def diagonal(self) -> tuple[Array, Array]:
-        return exact_diagonal(self.objective)
+    def diagonal(self, flops: float = np.inf) -> tuple[Array, Array]:
+        return exact_diagonal(self.objective, flops)
 
     @cached_property
     def dense_cost(self) -> float:
@@ -157,7 +157,7 @@ class Kronecker(CurvatureOperator):
     def matmat(self, directions: Array) -> Array:
         return self.factors.matmat(directions) + self.objective.network.penalty.curvature * directions
 
-    def diagonal(self) -> tuple[Array, Array]:
+    def diagonal(self, flops: float = np.inf) -> tuple[Array, Array]:
         return self.factors.diagonal() + self.objective.network.penalty.curvature, np.ones(self.size, bool)
 
     def in_float32(self) -> None:
@@ -180,9 +180,9 @@ class EmpiricalFisher(CurvatureOperator):
     def matmat(self, directions: Array) -> Array:
         return hessian_product(self.objective, directions, partial(fisher_curvature, self.divisor))
 
-    def diagonal(self) -> tuple[Array, Array]:
+    def diagonal(self, flops: float = np.inf) -> tuple[Array, Array]:
         diagonal = fisher_diagonal(self.objective, self.divisor) + self.objective.network.penalty.curvature
-        return diagonal, used_once(self.objective)
+        return diagonal, known_weights(self.objective, self.objective.shard.graph.dense_matrices())
 
     def _block(self, restricted: Objective, span: slice) -> CurvatureOperator:
         return EmpiricalFisher(restricted)
@@ -210,8 +210,8 @@ class Rescaled(CurvatureOperator):
             matrix[rows] *= np.outer(self.factors[rows], self.factors)  # which keeps it symmetric to the bit
         return matrix
 
-    def diagonal(self) -> tuple[Array, Array]:
-        diagonal, known = self.source.diagonal()
+    def diagonal(self, flops: float = np.inf) -> tuple[Array, Array]:
+        diagonal, known = self.source.diagonal(flops)
         return self.factors**2 * diagonal, known
 
     def in_float32(self) -> CurvatureOperator | None:
@@ -280,7 +280,7 @@ class Formed(CurvatureOperator):
     def in_float32(self) -> None:
         return None
 
-    def diagonal(self) -> tuple[Array, Array]:
+    def diagonal(self, flops: float = np.inf) -> tuple[Array, Array]:
         return self.matrix.diagonal().copy(), np.ones(self.size, bool)
 
     @cached_property

@@ -25,9 +25,7 @@ from hesscli.linalg.quadrature import BREAKDOWN, Matvec
 _LEAST_RESIDUAL = 3e-8
 _LEAST_NOISE, _MOST_NOISE = 1e-5, 1e-3  # assumed of a value that float64 did not finish, and accepted of any
 _NOISE_MARGIN = 4  # over the largest error of a float32 product that was measured
-_OF_THE_GAP = (
-    0.25  # from the last wanted value to the level. A half or a tenth takes as many products in all.
-)
+_OF_THE_GAP = 0.25  # from the last wanted value to the level. A half or a tenth takes as many products.
 _HEADROOM = 0.8  # of the allowed error. The rest is left for what float32 adds to the residuals.
 
 

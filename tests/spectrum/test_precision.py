@@ -152,6 +152,21 @@ def test_many_layers_take_no_more_products_than_the_search(products, tmp_path, m
     assert None not in [block["norm"] for block in run_json("exact", path, "--probes", 4)["blocks"]]
 
 
+def test_the_exact_diagonal_takes_only_the_layers_that_it_can_afford(monkeypatch):
+    problem = random_problem((6, 30, 30, 30, 3))
+    hessian, spans = Hessian(problem.objective()), problem.layout.layer_spans().values()
+    truth, taken = hessian.dense().diagonal(), set()
+    for flops in np.geomspace(1e3, 1e8, 20):
+        values, known = hessian.diagonal(flops)
+        np.testing.assert_allclose(values[known], truth[known], atol=1e-14)
+        taken.add(sum(known[span].all() * 2**place for place, span in enumerate(spans)))
+    assert {0b0000, 0b1100, 0b1110, 0b1111} <= taken  # the first layers have the most after them
+    monkeypatch.setattr(planner, "diagonal_flops", lambda _: 1e6)
+    monkeypatch.setattr(planner, "cheapest", lambda *_: set())
+    found = hesscli.spectrum(problem, probes=100)
+    assert 0 < abs(found.curvature.trace - truth.sum()) < 2 * found.curvature.trace_error
+
+
 def test_a_trace_within_its_error_bar_of_zero_is_left_out(monkeypatch, tmp_path):
     assert [informative(*each) for each in ((-0.7, 1.1), (-0.7, 0.5), (0.0, 0.0))] == [None, -0.7, 0.0]
     monkeypatch.setattr("hesscli.analysis.traces.error_bar", lambda samples: np.full(samples.shape[1:], 1e9))
