@@ -262,18 +262,21 @@ class Shard:
 
     def _split(self, copies: int) -> tuple[list[slice], int]:
         """Return the chunks' rows, and the count of threads to run them on."""
-        compute, workers = self.compute, self.compute.workers
-        per_sample = self.graph.values_per_sample * copies
+        compute, per_sample = self.compute, self.graph.values_per_sample * copies
+        rows = self.rows_per_chunk(copies)
+        workers = compute.workers_for(min(rows, len(self.data)) * per_sample + self.weights.size * copies)
+        # Less work than this is done before a second thread has woken.
+        is_shared = per_sample * len(self.data) > compute.batch_values // 4
+        return tiles(0, len(self.data), rows, workers if is_shared else 1), workers
+
+    def rows_per_chunk(self, copies: int = 1) -> int:
+        """Return the most rows in a chunk, for work that holds about `copies` passes at once."""
+        compute, per_sample = self.compute, self.graph.values_per_sample * copies
         # A chunk takes enough rows to pay for reading all the weights, and for calling all the ops.
         values = max(
             compute.chunk_values, 4 * self.weights.size * copies, compute.batch_values * len(self.graph.steps)
         )
-        rows = min(min(values, compute.workspace_values) // per_sample, compute.chunk_rows)
-        # Less work than this is done before a second thread has woken.
-        is_shared = per_sample * len(self.data) > compute.batch_values // 4
-        # Larger samples take gigabytes each, so they go one at a time, on BLAS's threads.
-        fit_together = per_sample <= 16 * compute.workspace_values
-        return tiles(0, len(self.data), rows, workers if is_shared else 1), workers if fit_together else 1
+        return max(1, min(min(values, compute.workspace_values) // per_sample, compute.chunk_rows))
 
 
 def _stored_target(rows: Array, shape: Shape) -> Array:

@@ -10,6 +10,10 @@ from hesscli.arrays import Array
 
 MAX_ROWS = 4096  # held at once, however narrow the network: by then Python's share of the time is small
 _LEAST_MEMORY = 256 << 20  # that any machine has, so that a small run need not import what measures it
+_PASS_BYTES = 20  # at the peak of a pass in float64, for each of its values
+_WORKING_SHARE, _LEAST_WORKING_BYTES = 0.25, 500 << 20  # for the passes that all the threads are running
+_USABLE_SHARE = 0.9  # of the memory
+_VECTORS = 60  # as long as the weights, at the peak of a default search, with the engine's own matrices
 
 
 @dataclass(frozen=True)
@@ -35,9 +39,23 @@ class Compute:
         """The count of threads to use now."""
         return self.threads or threads.count()
 
-    def can_keep(self, size: float) -> bool:
-        """Return whether so many bytes of forward passes, in the whole process, are within their share."""
-        return size <= self.kept_share * _LEAST_MEMORY or size <= self.kept_share * self._memory
+    def workers_for(self, values: int) -> int:
+        """Return the count of threads that may each run a pass of so many values. One has BLAS's threads."""
+        size, workers = _PASS_BYTES * values, self.workers
+        if workers == 1 or workers * size <= _LEAST_WORKING_BYTES:
+            return workers
+        return max(1, min(workers, int(max(_WORKING_SHARE * self._memory, _LEAST_WORKING_BYTES) / size)))
+
+    def can_keep(self, size: float, weights: int = 0) -> bool:
+        """Return whether so many bytes of forward passes, in the whole process, are within their share.
+
+        Less is kept where a search's vectors, of so many `weights` each, need the room.
+        """
+        if size <= self.kept_share * _LEAST_MEMORY:
+            return True
+        return size <= min(
+            self.kept_share * self._memory, _USABLE_SHARE * self._memory - 8 * _VECTORS * weights
+        )
 
     @cached_property
     def _memory(self) -> int:

@@ -19,7 +19,7 @@ from hesscli.engine.chunks import Chunk
 from hesscli.engine.optimised.matrices import FoldedMatrix
 from hesscli.engine.optimised.replay import FastShard
 from hesscli.engine.passes import pull_back
-from hesscli.network.ops.base import OpState
+from hesscli.network.ops.base import Copying
 from hesscli.network.ops.convolution import Depthwise
 from hesscli.network.ops.layouts import as_rows
 from hesscli.network.ops.weights import Lookup, matrix_product
@@ -131,15 +131,14 @@ class SampleGradients:
         )
 
     def _values(self, step: int) -> list[Array]:
-        """Return what a use of the direct graph reads. Winograd's form has no patches, so those are made."""
-        sources = self.graph.nodes[step].inputs
-        if self.trace.graph.nodes[step] is self.graph.nodes[step]:
-            return [self.trace.value(source) for source in sources]
-        (windows,) = self.graph.nodes[sources[0]].inputs
-        value = self.trace.value(self.graph.nodes[windows].inputs[0])
-        for lift in (windows, sources[0]):
-            value = self.graph.op(lift).forward(OpState([value]))
-        return [value]
+        """Return what a step of the direct graph reads. Winograd's form has no patches, so those are made."""
+        nodes, fast = self.graph.nodes, self.trace.graph.nodes
+        return [
+            op.apply(*self._values(source))
+            if isinstance(op := nodes[source].op, Copying) and nodes[source] is not fast[source]
+            else self.trace.value(source)
+            for source in nodes[step].inputs
+        ]
 
     def _windows(self, step: int) -> bool:
         """Return whether a use reads patches, which are rearranged windows."""

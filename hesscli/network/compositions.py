@@ -76,7 +76,7 @@ def convolve(
         raise ShapeError(f"{x.shape[-1]} channels and {kernel.shape[-1]} filters do not make {groups} groups")
     if 1 < groups < x.shape[-1]:  # the builder's groups interleave
         runs = builder.reshape(x, (*x.shape[:-1], groups, x.shape[-1] // groups))
-        x = builder.reshape(builder.transpose(runs, [*range(rank), rank + 1, rank]), x.shape)
+        x = builder.fold(builder.transpose(runs, [rank + 1, *range(rank + 1)]))
     if max(*size, *strides) > 1 or max(map(max, margins)) > 0:
         x = builder.fold(builder.windows(x, size, strides, dilation, margins))
     return builder.affine(builder.weights(kernel, bias=bias, groups=groups), x)

@@ -16,7 +16,7 @@ from hesscli.engine.operators import GaussNewton
 from hesscli.engine.optimised import replay
 from hesscli.engine.optimised.replay import direct_shard, fast_shard
 from hesscli.engine.products import hessian_product
-from hesscli.network.activations import ACTIVATIONS, RELU
+from hesscli.network.activations import ACTIVATIONS, RELU, Line, piecewise_linear
 from hesscli.network.builder import Builder
 from hesscli.network.compositions import convolve, pool, scale_and_shift
 from hesscli.network.graph import ActivityPenalty, Network, NetworkInput, NetworkOutput, WeightPenalty
@@ -24,7 +24,7 @@ from hesscli.network.layout import Layout
 from hesscli.network.ops.convolution import Winograd
 from hesscli.network.ops.weights import WeightUse
 from hesscli.network.records import Dataset, LossSpec, Penalty
-from tests.networks import relative_error
+from tests.networks import dense_objective, relative_error
 
 SEEDS, STORED = range(60), 6000
 
@@ -70,6 +70,9 @@ class Convnet:
             )
         y = builder.add(x, y) if x.shape == y.shape and self.choose(0, 1) else y
         y = builder.apply(ACTIVATIONS[self.choose("relu", "relu", "relu6", "tanh")], y)
+        if self.rng.random() < 0.2:  # squeeze and excitation
+            gate = builder.affine(builder.weights(self.positions(units, units)), builder.mean(y, range(rank)))
+            y = builder.multiply(y, builder.apply(ACTIVATIONS["sigmoid"], gate))
         if min(y.shape[:-1]) > 2 and self.rng.random() < 0.4:
             window, margin = self.choose((2, 0), (3, 1))
             y = pool(
@@ -123,13 +126,19 @@ def test_the_seeds_reach_every_rewrite():
     shards = [fast_shard(Convnet(seed).objective().shard) for seed in SEEDS]
     found = sum((ops_of(shard.graph) for shard in shards), Counter())
     assert min(found[name] for name in ("Winograd", "Depthwise", "MaxPool", "ChannelsLast", "Windows")) >= 8
-    ranks = {
-        len(op.positions) - 1
-        for s in shards
-        for op in map(s.graph.op, s.graph.steps)
-        if isinstance(op, Winograd)
-    }
-    assert ranks == {1, 2, 3}
+    tiled = [op for s in shards for op in map(s.graph.op, s.graph.steps) if isinstance(op, Winograd)]
+    assert {op.rank - 1 for op in tiled} == {1, 2, 3} and {op.groups for op in tiled} == {1, 2}
+    assert found["Grouped"]
+
+
+def test_pooling_does_not_pass_an_activation_that_falls():
+    convnet = Convnet(0, (8, 8, 6))
+    y = convnet.builder.affine(
+        convnet.builder.weights(convnet.positions(6, 6, trainable=True)), convnet.input
+    )
+    y = convnet.builder.apply(piecewise_linear("relu", -1, 0, Line(0, 1)), y)
+    objective = convnet.objective(pool(convnet.builder, y, (2, 2), (2, 2), [(0, 0)] * 2, largest=True))
+    assert evaluate(objective).loss == pytest.approx(losses_at(objective, np.zeros((1, objective.size)))[0])
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -201,3 +210,10 @@ def test_some_passes_are_kept_when_not_all_fit_and_the_bits_are_the_same(passes)
     assert passes == [2, 2]
     nothing = frozen_stem(dtype=np.float32, kept_share=0)
     np.testing.assert_array_equal(hessian_product(nothing, np.ones(whole.size)), expected)
+
+
+def test_views_of_the_data_do_not_count_as_kept():
+    objective = dense_objective((400, 2, 1), "tanh", "linear", "mse")
+    for _ in range(2):
+        hessian_product(objective, np.ones(objective.size))
+    assert 0 < fast_shard(objective.shard).residuals.bytes < objective.data.inputs[0].nbytes / 4

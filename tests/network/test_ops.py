@@ -13,7 +13,7 @@ from hesscli.network.activations import ACTIVATIONS, FUNCTIONS, RELU, TANH, powe
 from hesscli.network.ops import linear
 from hesscli.network.ops.base import NotDifferentiable, Op, OpState
 from hesscli.network.ops.bilinear import Contract, Multiply
-from hesscli.network.ops.convolution import ChannelsLast, Depthwise, Tiles, Winograd
+from hesscli.network.ops.convolution import ChannelsLast, Depthwise, Grouped, Tiles, Winograd
 from hesscli.network.ops.selection import Fixed, Max
 from hesscli.network.ops.sharing import ForEachSample, SharedContract, SharedOne
 from hesscli.network.ops.softmax import LogSoftmax, Softmax
@@ -47,8 +47,11 @@ CASES = [
     (MaxPool(SAME), (2, 4, 5)),
     (LIFT, (2, 4, 5)),
     (linear.Transposed(DROP), (2, *DROP.positions)),
-    (Winograd(0, (3, 2), 2, 3, (36, 1, 1)), (2, 36, 1, 1)),
-    (ChannelsLast(0, (4, 1, 2), (4, 2), 3), (3, 4, 2)),
+    (Winograd(0, (3, 2), (2, 1, 3), (36, 1, 1)), (2, 36, 1, 1)),
+    (Winograd(0, (3,), (2, 2, 3), (6, 2)), (4, 6, 2)),
+    (Grouped(0, (4, 2, 3), (4, 2), [3]), (6, 4, 2)),
+    (linear.Transposed(linear.Sum((3, 4), (3, 1), channels_last=True)), (3, 1)),
+    (ChannelsLast(0, (4, 1, 2), (4, 2), [3]), (3, 4, 2)),
     (Depthwise(0, (5, 2, 1), STRIDED), (2, 4, 5)),
     (Depthwise(0, (6, 2, 1), SAME), (2, 4, 5)),
     (Depthwise(0, (2, 3, 1), Sliding((4,), (1,), (1,), (1,), ((0, 0),))), (3, 4)),
@@ -84,7 +87,7 @@ class Point:
         )
         self.kernel = self.matrix = None
         if isinstance(op, Winograd):
-            self.kernel = self.rng.normal(size=(op.transform.shape[1] * op.channels + 1, 1, op.units))
+            self.kernel = self.rng.normal(size=(op.transform.shape[1] * op.channels + 1, op.groups, op.units))
             self.matrix = op.transformed(self.kernel)
         elif isinstance(op, WeightUse):
             self.kernel = self.matrix = self.rng.normal(size=(op.rows, op.groups, op.units))

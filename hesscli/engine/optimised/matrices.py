@@ -23,9 +23,7 @@ class FoldedMatrix(WeightMatrix):
     kernel: WeightMatrix
     has_bias: bool
     factor: Array
-    gain: (
-        WeightMatrix | None
-    )  # gamma above beta, (1 or 2, G * J, 1); None if they are constants within f and o
+    gain: WeightMatrix | None  # gamma above beta, (1 or 2, G * J, 1); None if they are within f and o
     scaled: Array  # A
     gamma: Array
 

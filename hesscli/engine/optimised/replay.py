@@ -18,7 +18,7 @@ import numpy as np
 from hesscli import threads
 from hesscli.arrays import Array
 from hesscli.engine.chunks import Chunk, Shard, TermState
-from hesscli.engine.compute import MAX_ROWS, Compute
+from hesscli.engine.compute import MAX_ROWS
 from hesscli.engine.optimised.rewrite import rewritten
 from hesscli.engine.passes import ByMatrix, Trace, cotangent_terms, forward, pull_back
 from hesscli.network.graph import Graph, to_stored
@@ -45,14 +45,14 @@ class _Store(Generic[Kept]):
     def get(self, rows: slice) -> Kept | None:
         return self.values.get((rows.start, rows.stop))
 
-    def offer(
-        self, rows: slice, value: Kept, arrays: Iterable[Any], compute: Compute, share: float = 1
-    ) -> None:
+    def offer(self, rows: slice, value: Kept, arrays: Iterable[Any], shard: Shard, share: float = 1) -> None:
         """Keep a value that holds these arrays, if all that is kept stays within a share of the budget."""
         owners = (_owner(array) for array in arrays if hasattr(array, "nbytes"))
-        size = sum({id(owner): owner.nbytes for owner in owners}.values())
+        data = {id(_owner(array)) for array in (*shard.data.inputs, *shard.data.targets)}  # held anyway
+        size = sum({id(owner): owner.nbytes for owner in owners if id(owner) not in data}.values())
         with self.lock:
-            if compute.can_keep((size + sum(store.bytes for store in self.every)) / share):
+            total = size + sum(store.bytes for store in self.every)
+            if shard.compute.can_keep(total / share, shard.weights.size):
                 self.values[rows.start, rows.stop] = value
                 self.bytes += size
                 self.every.add(self)
@@ -115,7 +115,7 @@ class DirectShard(Shard):
         )
         if self.rows_recur:
             arrays = (*record.values.values(), *record.branches.values())
-            self.records.offer(rows, record, arrays, self.compute)
+            self.records.offer(rows, record, arrays, self)
         return chunk, record
 
     def replayed(self, shard: Shard, graph: Graph, rows: slice, record: _Record) -> Chunk:
@@ -147,12 +147,14 @@ class DirectShard(Shard):
     @property
     def split(self) -> tuple[list[slice], int]:
         """The chunks' rows, which stay as they first were, and the count of threads to run them on."""
-        spans, workers = self._first_split
-        return spans, min(workers, self.compute.workers)
+        spans = self._first_spans
+        # A first pass has the patches that the fast graph does without, and a gradient of its own.
+        values = (spans[-1].stop - spans[-1].start) * self.graph.values_per_sample + self.weights.size
+        return spans, self.compute.workers_for(values)
 
     @cached_property
-    def _first_split(self) -> tuple[list[slice], int]:
-        return Shard(self.fast, self.weights, self.data, (), self.compute.for_products()).split
+    def _first_spans(self) -> list[slice]:
+        return Shard(self.fast, self.weights, self.data, (), self.compute.for_products()).split[0]
 
     @cached_property
     def _after_frozen(self) -> dict[Graph, Graph]:
@@ -208,7 +210,7 @@ class FastShard(Shard):
         # Float32 is for searches. In float64 one call may be all, and fresh memory costs as much as a pass.
         if self.direct.rows_recur and (self.compute.dtype != np.float64 or rows.start in self.visited):
             chunk = _with_residuals_only(chunk)
-            self.residuals.offer(rows, chunk, _arrays_of(chunk), self.compute, _RESIDUAL_SHARE)
+            self.residuals.offer(rows, chunk, _arrays_of(chunk), self, _RESIDUAL_SHARE)
         self.visited.add(rows.start)
         return chunk
 
@@ -224,9 +226,9 @@ class FastShard(Shard):
 
     @property
     def fits(self) -> bool:
-        """Whether all the residuals are expected to be kept. They take 0.6 to 1.4 times a pass's values."""
+        """Whether all the residuals are expected to be kept. They take 0.5 to 1.4 times a pass's values."""
         size = 1.4 * len(self.data) * self.graph.values_per_sample * np.dtype(self.compute.dtype).itemsize
-        return self.direct.rows_recur and self.compute.can_keep(size / _RESIDUAL_SHARE)
+        return self.direct.rows_recur and self.compute.can_keep(size / _RESIDUAL_SHARE, self.weights.size)
 
 
 # By shard, and then by whether what its samples share is computed once.
@@ -244,7 +246,9 @@ def direct_shard(shard: Shard, by_sample: bool = False) -> DirectShard:
     if once not in made:
         roots = {node for term in shard.terms for node in term.nodes}
         read = shard.graph.sharing_once if once else shard.graph
-        graph, fast, frozen = rewritten(read, shard.weights, roots, len(shard.data))
+        # Without patches, a chunk takes about twice the rows.
+        chunk_rows = 2 * replace(shard, graph=read, compute=shard.compute.for_products()).rows_per_chunk()
+        graph, fast, frozen = rewritten(read, shard.weights, roots, len(shard.data), chunk_rows)
         compute = replace(shard.compute, dtype=np.float64)
         made[once] = DirectShard(
             graph, shard.weights, shard.data, shard.terms, compute, fast=fast, frozen=frozen
@@ -276,9 +280,8 @@ def _with_residuals_only(chunk: Chunk) -> Chunk:
     for step in varying:
         op = graph.op(step)
         state = states[step] = op.residuals(trace.states[step])
-        if isinstance(
-            op, WeightUse
-        ):  # its cross terms pair the tangent of its weights with that of its inputs
+        if isinstance(op, WeightUse):
+            # Its cross terms pair the tangent of its weights with that of its inputs.
             if step not in graph.use_steps:
                 state.inputs = ()
             if step not in graph.use_steps or varying.isdisjoint(graph.nodes[step].inputs):

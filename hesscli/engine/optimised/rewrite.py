@@ -3,6 +3,7 @@
 | As read                                   | Rewritten                                            |
 |-------------------------------------------|------------------------------------------------------|
 | A use at many positions                   | The same, with the channels last                     |
+| A sum over positions, or its broadcast    | The same, with the channels last                     |
 | Windows, patches and a use, at stride 1   | `Tiles`, `Winograd`, and the transpose of `Tiles`    |
 | Windows, patches and a use by channel     | `Depthwise`                                          |
 | Any of those, a constant scale and a gain | One use, of a `FoldedMatrix`                         |
@@ -16,12 +17,13 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from hesscli.arrays import Array
+from hesscli.arrays import Array, Shape
 from hesscli.engine.optimised.matrices import FoldedMatrix, WinogradMatrix
+from hesscli.network.activations import RELU
 from hesscli.network.graph import Graph, Node, WeightMatrix
 from hesscli.network.ops.base import Elementwise, Op
-from hesscli.network.ops.convolution import TILE, ChannelsLast, Depthwise, Tiles, Winograd
-from hesscli.network.ops.linear import Rearrange, Scale, Transposed
+from hesscli.network.ops.convolution import TILE, ChannelsLast, Depthwise, Grouped, Tiles, Winograd
+from hesscli.network.ops.linear import Rearrange, Scale, Sum, Transposed
 from hesscli.network.ops.selection import Max
 from hesscli.network.ops.weights import Affine, Lookup
 from hesscli.network.ops.windows import MaxPool, Sliding, Windows
@@ -31,23 +33,21 @@ Kind = TypeVar("Kind", bound=Op)
 # From timing convolutions of 1 to 512 channels on a Zen 5.
 _MIN_CHANNELS = 6  # with fewer, a copy with the channels last runs in loops too short to pay
 _MIN_TILES = 64  # in all the rows: with fewer, transforming the kernel costs more than the products save
+_CACHED_VALUES = 1 << 18  # of a transformed kernel. Each chunk reads a larger one from memory, which takes
+_KERNEL_READ = 45  # as long as its multiplications at so many places
 
 
 class Rewritten(NamedTuple):
-    """Two graphs of one function. They differ only in the three nodes of each of Winograd's convolutions."""
+    """Two graphs of one function. They differ only within each of Winograd's convolutions."""
 
-    direct: (
-        Graph  # a window of zeros gives exactly its bias here, so it is this one that decides the branches
-    )
+    direct: Graph  # a window of zeros gives exactly its bias here, so this one decides the branches
     fast: Graph  # the same object where no convolution gains
-    frozen: frozenset[
-        int
-    ]  # the steps that no trainable weight affects, but for windows that a later use reads
+    frozen: frozenset[int]  # the steps that no trainable weight affects, but for a later use's windows
 
 
-def rewritten(graph: Graph, weights: Array, roots: Collection[int], rows: int) -> Rewritten:
+def rewritten(graph: Graph, weights: Array, roots: Collection[int], rows: int, chunk_rows: int) -> Rewritten:
     """Return quicker graphs with the same values at the roots, at these weights, for so many rows in all."""
-    rewriter = _Rewriter(graph, weights, frozenset(roots), rows)
+    rewriter = _Rewriter(graph, weights, frozenset(roots), rows, min(chunk_rows, rows))
     for step in graph.steps:
         if step not in rewriter.absorbed:
             rewriter.visit(step)
@@ -61,8 +61,11 @@ def rewritten(graph: Graph, weights: Array, roots: Collection[int], rows: int) -
 
 
 class _Rewriter:
-    def __init__(self, graph: Graph, weights: Array, roots: frozenset[int], rows: int) -> None:
-        self.graph, self.weights, self.roots, self.rows = graph, weights, roots, rows
+    def __init__(
+        self, graph: Graph, weights: Array, roots: frozenset[int], rows: int, chunk_rows: int
+    ) -> None:
+        self.graph, self.weights, self.roots = graph, weights, roots
+        self.rows, self.chunk_rows = rows, chunk_rows
         self.nodes, self.matrices = list(graph.nodes), list(graph.matrices)
         self.fast_nodes: dict[int, Node] = {}
         self.fast_matrices: dict[int, WeightMatrix] = {}
@@ -78,6 +81,10 @@ class _Rewriter:
         op, node = self.graph.op(step), self.graph.nodes[step]
         if isinstance(op, Max):
             self._pool(step, op)
+        elif isinstance(total := op.op if isinstance(op, Transposed) else op, Sum):
+            if total.reduced[0] >= _MIN_CHANNELS and len(total.shape) > 1:
+                last = replace(total, channels_last=True)
+                self._set(step, last if total is op else Transposed(last), *node.inputs)
         elif isinstance(op, Lookup) and prod(op.positions) > 1:
             self._set(
                 step,
@@ -100,7 +107,7 @@ class _Rewriter:
         if not found[1].lowest_margins and sliding.padded_lengths != sliding.lengths:
             return
         before = self._source(windows, Elementwise)
-        if before is None or before[1].name != "relu":
+        if before is None or before[1] is not RELU:
             self._set(step, MaxPool(sliding), *self.graph.nodes[windows].inputs)
         else:  # where the largest is not positive, neither order passes on a derivative
             pooled = replace(
@@ -117,40 +124,61 @@ class _Rewriter:
             patches[2].sliding if patches else Sliding(use.positions, ones, ones, ones, ((0, 0),) * len(ones))
         )
         is_depthwise = use.groups == channels > 1 and use.units == 1
-        if use.groups > 1 and not is_depthwise:
-            return
-        by_tiles = (
-            patches is not None and use.groups == 1 and self._tiles_pay(step, sliding, channels, use.units)
-        )
+        # Winograd's groups are runs of channels, so it reads them from before they were interleaved.
+        interleaving = self._interleaving(patches[0], use.groups) if patches else None
+        is_plain = max(*sliding.strides, *sliding.dilation) == 1 and max(sliding.size) < TILE
+        may_tile = patches is not None and is_plain and (use.groups == 1 or interleaving is not None)
+        by_tiles = may_tile and step not in self.frozen and self._tiles_pay(sliding, channels, use.units)
         end, matrix = self._folded(step, use, always=by_tiles)
         shape = (rows + (use.has_bias or matrix != use.matrix), use.groups, use.units)
         if is_depthwise:
             self._set(end, Depthwise(matrix, shape, sliding), source)
             return
-        self._set(end, ChannelsLast(matrix, shape, use.positions, rows), *self.graph.nodes[step].inputs)
+        kind = ChannelsLast if use.groups == 1 else Grouped
+        self._set(end, kind(matrix, shape, use.positions, [rows]), *self.graph.nodes[step].inputs)
         if patches is None:
             return
-        windows, fold, op = patches
-        self._set(windows, replace(op, channels_last=channels >= _MIN_CHANNELS), source)
+        windows, fold, lift = patches
+        self._set(windows, replace(lift, channels_last=use.groups == 1 and channels >= _MIN_CHANNELS), source)
         if end not in self.frozen:
             self.lifts |= {windows, fold}
         if by_tiles:
-            lift, drop = Tiles.around(sliding)
-            product = Winograd(matrix, sliding.size, channels, use.units, lift.positions)
-            kernel, layer = self.matrices[matrix], self.graph.nodes[step].layer
-            assert isinstance(kernel, FoldedMatrix)
-            self.fast_matrices[matrix] = WinogradMatrix(kernel.places, kernel=kernel, use=product)
-            self.fast_nodes[windows] = Node(lift, (source,), (channels, *lift.positions), layer)
-            self.fast_nodes[fold] = Node(product, (windows,), (use.units, *lift.positions), layer)
-            self.fast_nodes[end] = replace(self.nodes[end], op=Transposed(drop), inputs=(fold,))
+            self._by_tiles(windows, fold, end, sliding)
+            if interleaving is not None:
+                self.lifts.add(interleaving)
+                self.fast_nodes[interleaving] = replace(self.nodes[interleaving], op=Scale(None, None))
 
-    def _tiles_pay(self, step: int, sliding: Sliding, channels: int, units: int) -> bool:
+    def _by_tiles(self, windows: int, fold: int, end: int, sliding: Sliding) -> None:
+        """Put Winograd's form in place of a convolution's three nodes, in the fast graph."""
+        use, (lift, drop), channels = self.nodes[end].op, Tiles.around(sliding), self.nodes[windows].shape[0]
+        assert isinstance(use, Affine)
+        kernel = self.matrices[use.matrix]
+        assert isinstance(kernel, FoldedMatrix)
+        tap_shape = (channels // use.groups, use.groups, use.units)
+        product = Winograd(use.matrix, sliding.size, tap_shape, lift.positions)
+        self.fast_matrices[use.matrix] = WinogradMatrix(kernel.places, kernel=kernel, use=product)
+        self.fast_nodes[windows] = replace(self.nodes[windows], op=lift, shape=(channels, *lift.positions))
+        self.fast_nodes[fold] = replace(
+            self.nodes[fold], op=product, shape=(product.outputs, *lift.positions)
+        )
+        self.fast_nodes[end] = replace(self.nodes[end], op=Transposed(drop))
+
+    def _tiles_pay(self, sliding: Sliding, channels: int, units: int) -> bool:
         """Return whether Winograd's form saves a third of the multiplications, on enough of them."""
-        if step in self.frozen or max(*sliding.strides, *sliding.dilation) > 1 or max(sliding.size) >= TILE:
-            return False
-        points, *tiles = Tiles.around(sliding)[0].positions
-        saves = 3 * points * prod(tiles) <= 2 * prod(sliding.size) * prod(sliding.placements)
-        return saves and min(channels, units) >= _MIN_CHANNELS and prod(tiles) * self.rows >= _MIN_TILES
+        points, *by_axis = Tiles.around(sliding)[0].positions
+        tiles, taps, places = prod(by_axis), prod(sliding.size), prod(sliding.placements)
+        reading = _KERNEL_READ / self.chunk_rows if points * channels * units > _CACHED_VALUES else 0
+        saves = 3 * points * (tiles + reading) <= 2 * taps * (places + reading)
+        return saves and channels >= _MIN_CHANNELS and tiles * self.rows >= _MIN_TILES
+
+    def _interleaving(self, windows: int, groups: int) -> int | None:
+        """Return the node that the windows read, if all it does is interleave so many runs of channels."""
+        if groups == 1 or (found := self._source(windows, Rearrange)) is None:
+            return None
+        channels, *positions = shape = found[1].old
+        return (
+            found[0] if _swaps_first_two(found[1], (groups, channels // groups, *positions), shape) else None
+        )
 
     def _folded(self, step: int, use: Affine, always: bool) -> tuple[int, int]:
         """Return the last node that is folded into a use, and the matrix that gives its value."""
@@ -189,12 +217,8 @@ class _Rewriter:
         if fold is None or windows is None or windows[1].lowest_margins:
             return None
         channels, taps, *placements = shape = self.graph.nodes[windows[0]].shape
-        expected = (shape, (1, 0, *range(2, len(shape))), (taps * channels, *placements))
-        return (
-            (windows[0], fold[0], windows[1])
-            if (fold[1].split, fold[1].order, fold[1].new) == expected
-            else None
-        )
+        is_fold = _swaps_first_two(fold[1], shape, (taps * channels, *placements))
+        return (windows[0], fold[0], windows[1]) if is_fold else None
 
     def _source(self, step: int, kind: type[Kind]) -> tuple[int, Kind] | None:
         """Return a step's first input and its op, if it is of this kind and nothing else reads it."""
@@ -210,3 +234,8 @@ class _Rewriter:
 
     def _set(self, step: int, op: Op, *inputs: int) -> None:
         self.nodes[step] = replace(self.nodes[step], op=op, inputs=inputs)
+
+
+def _swaps_first_two(op: Rearrange, split: Shape, new: Shape) -> bool:
+    """Return whether it reads a value as `split`, swaps the first two axes, and gives the shape `new`."""
+    return (op.split, op.order, op.new) == (split, (1, 0, *range(2, len(split))), new)

@@ -18,7 +18,7 @@ import numpy as np
 
 from hesscli.arrays import Array, Shape, contiguous, matching, namespace
 from hesscli.network.ops.base import Linear, OpState, Tangents, only
-from hesscli.network.ops.layouts import as_rows, from_rows
+from hesscli.network.ops.layouts import as_rows, from_rows, with_channels_last
 from hesscli.network.ops.weights import Affine
 from hesscli.network.ops.windows import Sliding
 
@@ -31,9 +31,9 @@ TILE = len(_POINTS) + 1
 class ChannelsLast(Affine):
     """An ungrouped `Affine` of one input, whose output has its channels last."""
 
-    def __init__(self, matrix: int, matrix_shape: Shape, positions: Shape, input_rows: int) -> None:
-        super().__init__(matrix, matrix_shape, positions, [input_rows])
-        self.rank = len(positions)
+    @property
+    def rank(self) -> int:
+        return len(self.positions)
 
     def apply(self, matrix: Array, inputs: Sequence[Array]) -> Array:
         output = self._times(matrix, inputs[0])
@@ -71,6 +71,16 @@ class ChannelsLast(Affine):
         _add_to_rows(rows, matrix[..., -1, :, :].reshape(*matrix.shape[:-3], -1), self.positions[-1])
 
 
+class Grouped(Affine):
+    """An `Affine` with groups, which reads its input in the default layout and gives the channels last."""
+
+    def apply(self, matrix: Array, inputs: Sequence[Array]) -> Array:
+        return with_channels_last(super().apply(matrix, inputs), len(self.positions))
+
+    def tangent(self, state: OpState, tangents: Tangents) -> Array:
+        return with_channels_last(super().tangent(state, tangents), len(self.positions))
+
+
 class Depthwise(ChannelsLast):
     """A convolution of each channel by itself, on a strided view. Its matrix is (taps, C, 1).
 
@@ -78,7 +88,7 @@ class Depthwise(ChannelsLast):
     """
 
     def __init__(self, matrix: int, matrix_shape: Shape, sliding: Sliding) -> None:
-        super().__init__(matrix, matrix_shape, sliding.placements, prod(sliding.size))
+        super().__init__(matrix, matrix_shape, sliding.placements, [prod(sliding.size)])
         self.sliding = sliding
         self._taps, self._places = "ijklmnop"[: self.rank], "stuvwxyz"[: self.rank]
 
@@ -117,7 +127,7 @@ class Depthwise(ChannelsLast):
             output = windows.squeeze(tuple(range(-2 * self.rank - 1, -self.rank - 1))) * kernel
         else:
             output = np.einsum(f"...c{taps}{places}b,...c{taps}b->...c{places}b", windows, kernel)
-        return from_rows(contiguous(as_rows(output, self.rank)), sliding.placements)
+        return with_channels_last(output, self.rank)
 
     @cached_property
     def _mirrored(self) -> Sliding | None:
@@ -215,74 +225,87 @@ class Tiles(Linear):
 
 
 class Winograd(ChannelsLast):
-    """The channels of every tile times each point's own (C, J): (C, points, *tiles, N) to (J, the same).
+    """The channels of every tile times each point's own kernel, on values (C, points, *tiles, N).
 
-    Its matrix is flat, from `transformed`. It holds G g as it is and transposed, since BLAS's kernels for
-    small matrices take up to 2.5 times as long with a transposed right factor.
+    A group is a run of I input channels and of J outputs. The matrix is flat, from `transformed`. It holds
+    G g as it is and transposed, since BLAS's kernels for small matrices take up to 2.5 times as long with a
+    transposed right factor.
     """
 
-    def __init__(self, matrix: int, size: Shape, channels: int, units: int, positions: Shape) -> None:
-        super().__init__(matrix, (channels + 1, 1, units), positions, channels)
-        self.channels, self.points = channels, positions[0]
+    def __init__(self, matrix: int, size: Shape, tap_shape: Shape, positions: Shape) -> None:
+        """`tap_shape` is (I, groups, J): the kernel at one tap of a window of this `size`."""
+        self.channels, groups, units = tap_shape
+        super().__init__(matrix, (self.channels + 1, groups, units), positions, [self.channels])
+        self.points, self.outputs = positions[0], groups * units
+        self.kernel_size = self.points * prod(tap_shape)
         self.transform = reduce(np.kron, (_vandermonde(_points(width), width) for width in size))
 
     def transformed(self, matrix: Array) -> Array:
-        """Return its matrix (..., 2 * points * C * J + J), for kernel and bias (..., taps * C + 1, 1, J)."""
+        """Return its matrix (..., 2 * kernel_size + outputs), from (..., taps * I + 1, groups, J)."""
         lead = matrix.shape[:-3]
-        packed = np.empty(
-            (*lead, 2 * self.points * self.channels * self.units + self.units), matrix.dtype, like=matrix
-        )
-        kernel = matrix[..., :-1, 0, :].reshape(*lead, -1, self.channels, self.units)
-        for half, by_tap in enumerate((kernel, kernel.mT)):
+        packed = np.empty((*lead, 2 * self.kernel_size + self.outputs), matrix.dtype, like=matrix)
+        kernel = matrix[..., :-1, :, :].reshape(*lead, -1, self.channels, self.groups, self.units)
+        for half, by_tap in enumerate((kernel.swapaxes(-3, -2), kernel.swapaxes(-3, -2).mT)):
             np.matmul(
                 matching(self.transform, matrix),
-                by_tap.reshape(*by_tap.shape[:-2], -1),
+                by_tap.reshape(*by_tap.shape[:-3], -1),
                 out=self._half(packed, half),
             )
-        packed[..., -self.units :] = matrix[..., -1, 0, :]
+        packed[..., -self.outputs :] = matrix[..., -1, :, :].reshape(*lead, -1)
         return packed
 
     def untransformed(self, gradient: Array) -> Array:
-        """Return the gradient of the kernel and bias, (..., taps * C + 1, 1, J), from `weight_gradient`'s."""
+        """Return the gradient of the kernel and bias, (..., taps * I + 1, groups, J), from its own."""
         lead = gradient.shape[:-1]
-        kernel = matching(self.transform.T, gradient) @ self._half(gradient, 0)
-        flat = np.concatenate([kernel.reshape(*lead, -1), gradient[..., -self.units :]], axis=-1)
-        return flat.reshape(*lead, -1, 1, self.units)
+        by_tap = matching(self.transform.T, gradient) @ self._half(gradient, 0)
+        kernel = self._by_group_of(by_tap, self.channels).swapaxes(-3, -2)
+        flat = np.concatenate([kernel.reshape(*lead, -1), gradient[..., -self.outputs :]], axis=-1)
+        return flat.reshape(*lead, -1, self.groups, self.units)
 
     def apply_transpose(self, matrix: Array, cotangent: Array, towards: int) -> Array:
-        return self._at_each_point(cotangent, self._half(matrix, 1))
+        return self._at_each_point(cotangent, self._by_group_of(self._half(matrix, 1), self.units))
 
     def weight_gradient(self, inputs: Tangents, cotangent: Array, with_bias: bool = True) -> Array:
-        """Return z d^T at each point, and then the bias's gradient: (..., points * C * J + J)."""
-        z, d = self._by_point(only(inputs)), self._by_point(cotangent)
-        lead = max(z.shape[:-3], d.shape[:-3], key=len)
-        gradient = np.empty((*lead, (self.points * self.channels + 1) * self.units), z.dtype, like=z)
-        np.matmul(z.mT, d, out=self._half(gradient, 0).reshape(*lead, self.points, -1, self.units))
-        gradient[..., -self.units :] = _column_sums(d[..., 0, :, :]) if with_bias else 0
+        """Return z d^T at each point, and then the bias's gradient: (..., kernel_size + outputs)."""
+        z, d = as_rows(only(inputs), self.rank), as_rows(cotangent, self.rank)
+        lead = max(z.shape[:-2], d.shape[:-2], key=len)
+        gradient = np.empty((*lead, self.kernel_size + self.outputs), z.dtype, like=z)
+        kernels = self._by_group_of(self._half(gradient, 0), self.channels)
+        np.matmul(self._by_point(z).mT, self._by_point(d), out=kernels)
+        gradient[..., -self.outputs :] = _column_sums(self._first_point(d)) if with_bias else 0
         return gradient
 
     design = Depthwise.design
 
     def _times(self, matrix: Array, z: Array) -> Array:
-        return self._at_each_point(z, self._half(matrix, 0))
+        return self._at_each_point(z, self._by_group_of(self._half(matrix, 0), self.channels))
 
     def _add_bias(self, rows: Array, matrix: Array) -> None:
-        first_point = rows[..., : rows.shape[-2] // self.points, :]
-        _add_to_rows(first_point, matrix[..., -self.units :], self.positions[-1])
+        _add_to_rows(self._first_point(rows), matrix[..., -self.outputs :], self.positions[-1])
 
     def _at_each_point(self, x: Array, kernels: Array) -> Array:
-        rows = self._by_point(x)
-        product = rows @ kernels.reshape(*kernels.shape[:-1], rows.shape[-1], -1)
-        return from_rows(product.reshape(*product.shape[:-3], -1, product.shape[-1]), self.positions)
-
-    def _by_point(self, x: Array) -> Array:
         rows = as_rows(x, self.rank)
-        return rows.reshape(*rows.shape[:-2], self.points, -1, rows.shape[-1])
+        lead = max(rows.shape[:-2], kernels.shape[:-4], key=len)
+        product = np.empty((*lead, rows.shape[-2], self.groups * kernels.shape[-1]), x.dtype, like=x)
+        np.matmul(self._by_point(rows), kernels, out=self._by_point(product))
+        return from_rows(product, self.positions)
+
+    def _by_point(self, rows: Array) -> Array:
+        """Return the view (..., points, groups, M, C / groups) of (..., points * M, C)."""
+        shape = (self.points, -1, self.groups, rows.shape[-1] // self.groups)
+        return rows.reshape(*rows.shape[:-2], *shape).swapaxes(-3, -2)
+
+    def _first_point(self, rows: Array) -> Array:
+        return rows[..., : rows.shape[-2] // self.points, :]
+
+    def _by_group_of(self, kernels: Array, rows: int) -> Array:
+        """Return the view (..., groups, rows, columns) of flat kernels."""
+        return kernels.reshape(*kernels.shape[:-1], self.groups, rows, -1)
 
     def _half(self, packed: Array, half: int) -> Array:
-        """Return the view (..., points, C * J) of the kernels (half 0) or their transposes (half 1)."""
-        size = self.points * self.channels * self.units
-        return packed[..., half * size : (half + 1) * size].reshape(*packed.shape[:-1], self.points, -1)
+        """Return the view (..., points, groups * I * J) of the kernels (half 0) or their transposes (1)."""
+        part = packed[..., half * self.kernel_size : (half + 1) * self.kernel_size]
+        return part.reshape(*packed.shape[:-1], self.points, -1)
 
 
 def _points(width: int) -> int:

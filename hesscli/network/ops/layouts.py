@@ -10,7 +10,7 @@ from math import prod
 
 import numpy as np
 
-from hesscli.arrays import Array, Shape
+from hesscli.arrays import Array, Shape, contiguous
 
 
 def as_rows(x: Array, rank: int) -> Array:
@@ -23,6 +23,11 @@ def from_rows(rows: Array, positions: Shape) -> Array:
     """Return the value (..., C, *positions, N) that is a view of (..., positions * N, C)."""
     split = rows.reshape(*rows.shape[:-2], *positions, rows.shape[-2] // prod(positions), rows.shape[-1])
     return split.transpose(_moving(split.ndim, split.ndim - 1, rows.ndim - 2))
+
+
+def with_channels_last(x: Array, rank: int) -> Array:
+    """Return the same value, with `rank` position axes, copied if its channels are not last."""
+    return from_rows(contiguous(as_rows(x, rank)), x.shape[-rank - 1 : -1])
 
 
 def empty_value(x: Array, shape: Shape, channels_last: bool) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 
 from hesscli.arrays import Array, Shape, matching
 from hesscli.network.ops.base import Copying, Linear, Op, OpState, Tangents, sum_present
-from hesscli.network.ops.layouts import zeros_like_with
+from hesscli.network.ops.layouts import with_channels_last, zeros_like_with
 
 
 class Add(Op):
@@ -125,6 +125,7 @@ class Sum(Copying):
 
     shape: Shape
     reduced: Shape
+    channels_last: bool = False  # of what it broadcasts: NumPy gives a product of two layouts the default one
 
     def __post_init__(self) -> None:
         self.keeps_channels = self.shape[0] == self.reduced[0]
@@ -135,6 +136,7 @@ class Sum(Copying):
         return x.sum(axis=self.axes, keepdims=True)
 
     def apply_transpose(self, y: Array) -> Array:
+        y = with_channels_last(y, len(self.shape) - 1) if self.channels_last else y
         return np.broadcast_to(y, (*y.shape[: -len(self.shape) - 1], *self.shape, y.shape[-1]))
 
 
