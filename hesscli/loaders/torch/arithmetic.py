@@ -23,7 +23,7 @@ from hesscli.loaders.torch.values import (
 from hesscli.network.activations import power
 from hesscli.network.compositions import scale_and_shift
 from hesscli.network.ops.base import Elementwise
-from hesscli.network.tensor import common_shape
+from hesscli.network.tensor import Tensor, common_shape
 
 Operand = Value | float
 _DTYPES = {"f": np.float64, "i": np.int64, "b": np.bool_}
@@ -102,11 +102,11 @@ def scaled(x: Value, factor: Value | None, offset: Value | None) -> Value:
     return x if offset is None else add(x, offset)
 
 
-def _combined(fold: Callable[..., Array], emit: Callable[..., object], left: Value, right: Value) -> Value:
+def _combined(fold: Callable[..., Array], emit: Callable[..., Tensor], left: Value, right: Value) -> Value:
     if _are_constant(left, right):
         return _folded(fold, left, right)
     frame = Frame.of(values := aligned(left, right))
-    return frame.result(emit(*map(frame.tensor, values)))  # type: ignore[arg-type]
+    return frame.result(emit(*map(frame.tensor, values)))
 
 
 def _most_varied_first(left: Value, right: Operand) -> list[Value]:
@@ -157,10 +157,8 @@ def where(condition: Value, chosen: Operand, other: Operand) -> Value:
 
 def overwritten(x: Value, entries: Indices, new: Value) -> Value:
     """Return x with x.flat[entries] = new."""
-    sources = np.full(x.builder.reserve(x.shape), -1)
-    sources.flat[entries] = entry_numbers(new) if new.shape == entries.shape else 0
-    if new.shape not in (entries.shape, ()):
-        return overwritten(x, entries, expand(new, entries.shape))
+    new, sources = expand(new, entries.shape) if new.shape else new, np.full(x.builder.reserve(x.shape), -1)
+    sources.flat[entries] = entry_numbers(new)
     return where(constant(x.builder, sources >= 0), picked(new, sources) if new.shape else new, x)
 
 
@@ -204,7 +202,7 @@ def ranks(x: Value, axis: int, descending: bool) -> Value:
     """Return the indices that sort x along an axis. Equal entries keep their order."""
     if isinstance(x, Constant):
         x.builder.reserve(x.shape)
-        return constant(x.builder, _sorting(axis, descending, cast(x, "f").array))  # type: ignore[union-attr]
+        return constant(x.builder, _sorting(axis, descending, x.array.astype(np.float64)))
     x = free_along(x, [axis], reduces=True)
     function = partial(_sorting, x.tensor.stored_axis(x.axis(axis)), descending)
     return replace(x, tensor=x.builder.fixed(function, x.tensor), kind="i")

@@ -13,7 +13,7 @@ from hesscli.arrays import Array
 from hesscli.errors import UnsupportedError
 from hesscli.loaders.torch.aten.registry import aten
 from hesscli.loaders.torch.movement import expand
-from hesscli.loaders.torch.values import Constant, TorchBuilder, Value, computed, constant, filled
+from hesscli.loaders.torch.values import Constant, Positions, TorchBuilder, Value, computed, constant, filled
 from hesscli.network.tensor import ShapeError
 
 _LARGEST_SIZE = 2**63
@@ -95,12 +95,13 @@ def unchanged(x: Value) -> Value:
 @aten("detach", view="always")
 def detach(x: Value) -> Value:
     """Return x, which is right unless it turns out to depend on weights that are differentiated."""
-    if not isinstance(x, Constant):
-        x, module = computed(x), x.builder.layer.name
-        own = x.builder.scale(x.tensor)  # a node of its own, which may turn out to be unused
-        x.builder.detached[own.node] = f"the module {module!r}" if module else "`forward`"
-        return replace(x, tensor=own)
-    return x
+    builder = x.builder
+    if isinstance(x, Constant) or (isinstance(x, Positions) and x.array.min() >= builder.trainable):
+        return x
+    x, module = computed(x), builder.layer.name
+    own = builder.scale(x.tensor)  # a node of its own, which may turn out to be unused
+    builder.detached[own.node] = f"the module {module!r}" if module else "`forward`"
+    return replace(x, tensor=own)
 
 
 @aten("sym_size")
