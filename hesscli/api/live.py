@@ -43,7 +43,9 @@ def from_torch(module: Any, example: Any = None, **options: Unpack[LoadOptions])
         )
     problem = as_problem(replace(live.model, outputs=outputs), given | {"data": data})
     inputs = live.rows if problem.data is None or problem.data.source == "synthetic" else problem.data.inputs
-    unscored = replace(live.model, outputs=tuple(replace(y, loss=None) for y in problem.model.outputs))
+    unscored = replace(
+        live.model, outputs=tuple(replace(y, loss=None, class_axis=-1) for y in problem.model.outputs)
+    )
     network = lower(unscored, [x.shape[1:] for x in inputs], problem.selected)
     note = require_agreement(network, rows_to_compare(network, inputs), live)
     return replace(problem, loss_source=problem.loss_source and "option", notes=(*problem.notes, note))

@@ -13,7 +13,6 @@ from hesscli.api.loss_options import (
     known_names,
     named_losses,
     require_weighable,
-    with_classes_last,
     with_weight_decay,
 )
 from hesscli.api.problem import LossSource, Problem
@@ -25,7 +24,7 @@ from hesscli.loaders.data.options import Data, DataKeywords, DataOptions, RowOpt
 from hesscli.loaders.data.records import PreparedData
 from hesscli.loaders.data.rows import listed, quoted
 from hesscli.loaders.data.synthetic import synthetic_data
-from hesscli.loaders.data.targets import ClassesLastError
+from hesscli.loaders.data.targets import OtherClassAxisError
 from hesscli.loaders.lowering import lower, weight_layout
 from hesscli.loaders.model import NoArchitectureError, model_files, read_model, read_on_graph
 from hesscli.network.graph import Network
@@ -189,9 +188,16 @@ def _with_data(
 ) -> tuple[Model, PreparedData | None, Network | None, tuple[Path, ...]]:
     """Return the model, with its classes on the axis that the labels fit, and what `chosen_data` gives."""
     try:
-        return model, *chosen_data(path, model, options, seed, selected)
-    except ClassesLastError as error:
-        return _with_data(path, with_classes_last(model, str(error)), options, seed, selected)
+        data, network, files = chosen_data(path, model, options, seed, selected)
+    except OtherClassAxisError as error:
+        return _with_data(path, _with_class_axes(model, error.class_axes), options, seed, selected)
+    found = {y.name: y.class_axis for y in network.outputs} if network else {}
+    return _with_class_axes(model, found), data, network, files
+
+
+def _with_class_axes(model: Model, axes: Mapping[str, int | None]) -> Model:
+    outputs = (replace(y, class_axis=axes.get(y.name, y.class_axis)) for y in model.outputs)
+    return replace(model, outputs=tuple(outputs))
 
 
 def _read(source: str | Path | Model, request: Request) -> tuple[Path | None, Model, tuple[str, ...]]:

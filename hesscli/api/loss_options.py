@@ -74,17 +74,6 @@ def require_weighable(model: Model, network: Network, data: Dataset) -> None:
             )
 
 
-def with_classes_last(model: Model, name: str) -> Model:
-    """Return the model with the classes of one output on its last axis, as a language model has them."""
-    outputs = (
-        replace(y, loss=replace(y.loss, options={**y.loss.options, "classes_last": True}))
-        if y.loss and y.name == name
-        else y
-        for y in model.outputs
-    )
-    return replace(model, outputs=tuple(outputs))
-
-
 def with_weight_decay(model: Model, rate: float | None, excluded: Sequence[str]) -> Model:
     """Return the model with this rate or these exclusions, where they are given, in place of its own."""
     own = model.weight_decay

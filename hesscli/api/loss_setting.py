@@ -10,6 +10,7 @@ from hesscli.arrays import Array
 from hesscli.network import torch_losses
 from hesscli.network.graph import Network, NetworkOutput
 from hesscli.network.loss_choice import (
+    OF_CLASSES,
     OF_LABELS,
     OPTIONS,
     ChosenLoss,
@@ -78,6 +79,9 @@ def loss_notes(model: Model, network: Network, data: Dataset | None) -> Iterator
                 f"{loss.name} reads the logits beneath the {unsuited} of {output.name}, as Keras does on"
                 " TensorFlow. On JAX or PyTorch it reads the probabilities, and gives another loss."
             )
+        if end.class_axis is not None and loss.name in OF_CLASSES:
+            axis = "last axis" if end.class_axis == -1 else "axis 1, as in torch"
+            yield f"The {loss.channels:,} classes of {output.name} are on its {axis}."
         if loss.is_changed_by_squeezing:
             yield (
                 f"The targets of {output.name} lack its last axis of one, so Keras makes one term of its"
@@ -94,9 +98,6 @@ def _torch_notes(loss: ChosenLoss, network: Network, output: NetworkOutput) -> I
         "sigmoid",
     ):
         yield f"{output.name} ends in a {final}, and {loss.name} still takes it for logits, as in torch."
-    if loss.name in torch_losses.OF_CLASSES and len(output.shape) > 1:
-        axis = "axis 1, as in torch" if output.classes_moved else "last axis"
-        yield f"The {loss.channels:,} classes of {output.name} are on its {axis}."
 
 
 def decay_note(model: Model) -> str | None:

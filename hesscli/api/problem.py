@@ -283,7 +283,7 @@ class Problem:
             if self.loss_source and not output.loss:
                 continue
             labels = f" or labels {shape_text(head.shape[:-1])}" if head.classifies and head.units > 1 else ""
-            arrays.append(f"{name} of shape {shape_text(head.shape)}{labels}")
+            arrays.append(f"{name} of shape {shape_text(head.own_shape)}{labels}")
         return listed(arrays)
 
     def _notes_on_accuracy(self, evaluation: Evaluation) -> Iterator[str]:

@@ -283,7 +283,9 @@ class NetworkOutput:
     # The node beneath a final sigmoid or softmax, where the framework's cross-entropies read it in place of
     # the output. The reader states it, since the graph does not show what the framework could see.
     logits: int | None = None
-    classes_moved: bool = False  # from torch's axis 1 to the last, where `shape` has them
+    # Where torch's model has the axis that is last here: -1, or minus the rank for torch's axis 1. None if
+    # there is no choice.
+    class_axis: int | None = None
 
 
 @dataclass(frozen=True)

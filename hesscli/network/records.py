@@ -87,6 +87,7 @@ class Output:
     name: str
     tensor: Ref
     loss: LossSpec | None = None
+    class_axis: int | None = None  # as in `NetworkOutput`; None: a program's graph and loss decide
 
 
 class Program(Protocol):

@@ -13,14 +13,13 @@ from hesscli.network.activations import SIGMOID
 from hesscli.network.graph import Graph, NetworkOutput
 from hesscli.network.losses import pytorch
 from hesscli.network.ops.softmax import LogSoftmax
-from hesscli.network.records import LossSpec, Reduction
+from hesscli.network.records import Reduction
 
 CROSS_ENTROPY, NLL, BCE, BCE_WITH_LOGITS = "CrossEntropyLoss", "NLLLoss", "BCELoss", "BCEWithLogitsLoss"
 KL_DIVERGENCE, POISSON = "KLDivLoss", "PoissonNLLLoss"
 OF_CLASSES, OF_LABELS = (CROSS_ENTROPY, NLL), (BCE, BCE_WITH_LOGITS)
 
-# classes_last  The classes of an output with positions lie on its last axis, and not on torch's axis 1.
-_CLASSES: dict[str, Any] = {"weight": [1.0], "ignore_class": -100, "classes_last": False}
+_CLASSES: dict[str, Any] = {"weight": [1.0], "ignore_class": -100}
 _LOSSES: dict[str, tuple[str, dict[str, Any]]] = {  # by class: its function, and its options
     CROSS_ENTROPY: ("cross_entropy", {**_CLASSES, "label_smoothing": 0.0}),
     NLL: ("nll_loss", _CLASSES),
@@ -47,11 +46,6 @@ class TorchLoss(NamedTuple):
 def without_module(name: str) -> str:
     """Return the name in `nn.MSELoss()` or `F.mse_loss`."""
     return re.sub(r"^(torch\.)?(nn\.)?(functional\.|F\.)?|\(\)$", "", name)
-
-
-def has_classes_first(spec: LossSpec | None) -> bool:
-    """Return whether the loss takes the first axis of a sample's output for the classes."""
-    return spec is not None and spec.loss in OF_CLASSES and not spec.options.get("classes_last")
 
 
 def torch_loss(

@@ -4,7 +4,7 @@ import pytest
 from hesscli.engine.evaluation import evaluate
 from hesscli.engine.exact import exact_hessian
 from hesscli.loaders.keras.layers.activation import KERAS_2_ACTIVATIONS
-from hesscli.network.activations import ACTIVATIONS, FUNCTIONS, ONE_MINUS_SIGMOID
+from hesscli.network.activations import ACTIVATIONS, FUNCTIONS, ONE_MINUS_SIGMOID, root
 from hesscli.network.records import Layer, LossSpec, dense_stack
 from tests.layers.small_models import chain
 from tests.networks import objective_of
@@ -106,3 +106,9 @@ def test_a_saturated_update_gate_still_passes_its_small_gradient():
     model = chain(Layer("gru", "GRU", {"reset_after": False}, arrays))
     gradient = evaluate(objective_of(model, [np.zeros((1, 1, 1))], [np.ones((1, 1))])).gradient
     np.testing.assert_allclose(gradient[-1], -2 * TAIL, rtol=1e-12)
+
+
+def test_a_norm_is_flat_at_zero():
+    x, norm = np.array([0.0, 4.0]), root(2)
+    rules = (norm.value, norm.derivative, norm.second_derivative)
+    assert [rule(x, norm.branch([x])).tolist() for rule in rules] == [[0, 2], [0, 1 / 4], [0, -1 / 32]]

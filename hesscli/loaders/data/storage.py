@@ -13,7 +13,7 @@ from hesscli.loaders.data.options import SAMPLE_WEIGHT
 from hesscli.loaders.data.records import Preparation, PreparedData, Scaling
 from hesscli.loaders.data.rows import BLOCK_VALUES
 from hesscli.loaders.hdf5 import arrays_in, open_hdf5, read_array
-from hesscli.network.records import Dataset, Model
+from hesscli.network.records import Dataset, Model, Output
 
 GROUP = "data"
 _RECORD = "preparation/"
@@ -29,13 +29,21 @@ def write_data(file: h5py.File, model: Model, data: Dataset) -> None:
     names = ["x", "y"] if len(ends) == 2 else ends
     if data.sample_weights and SAMPLE_WEIGHT in names:
         raise InputError(f"the model's own {SAMPLE_WEIGHT!r} leaves no name for the rows' weights; rename it")
-    for name, array in zip(names, (*data.inputs, *data.targets), strict=True):
+    targets = map(_in_own_shape, data.targets, model.outputs)
+    for name, array in zip(names, (*data.inputs, *targets), strict=True):
         if array is not None:
             _write_rows(group, name, array)
     for index, weights in data.sample_weights.items():
         suffix = f"/{model.outputs[index].name}" if len(model.outputs) > 1 else ""
         _write_rows(group, SAMPLE_WEIGHT + suffix, weights)
     _write_record(group, data.preparation if isinstance(data, PreparedData) else Preparation(), data.notes)
+
+
+def _in_own_shape(target: Array | None, output: Output) -> Array | None:
+    """Return a target with any classes where the model has them, as a user would give it."""
+    if target is None or output.class_axis is None or target.ndim <= -output.class_axis:
+        return target
+    return np.moveaxis(target, -1, output.class_axis)
 
 
 def is_past_format_1(data: Dataset) -> bool:

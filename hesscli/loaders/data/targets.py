@@ -9,7 +9,7 @@ import numpy as np
 
 from hesscli.arrays import Array, Shape
 from hesscli.errors import InputError
-from hesscli.loaders.data.inputs import fitted
+from hesscli.loaders.data.inputs import fitted, squeezed
 from hesscli.loaders.data.rows import (
     MISSING,
     Rows,
@@ -45,8 +45,12 @@ SUM_TOLERANCE = 0.02  # for class probabilities that were saved with two decimal
 _USUALLY_IGNORED = (-100, -1, 255)  # torch's label for padding, Keras's, and that of segmentation masks
 
 
-class ClassesLastError(InputError):
-    """The labels of the output so named fit its last axis, and not the axis 1 that torch's loss takes."""
+class OtherClassAxisError(InputError):
+    """An output's labels fit the other of the two axes that its classes could lie on."""
+
+    def __init__(self, head: "Head") -> None:
+        super().__init__(f"the labels of {head.name!r} do not fit the axis that its classes lie on")
+        self.class_axes = {head.name: -len(head.shape) if head.class_axis == -1 else -1}
 
 
 class Head(NamedTuple):
@@ -58,7 +62,7 @@ class Head(NamedTuple):
     loss: str | None
     ignored: int | None = None  # a label that is no class
     squeezes: bool = False  # whether it matters that a target lacks a last axis of one: see `is_squeezed`
-    classes_moved: bool = False  # as in `NetworkOutput`
+    class_axis: int | None = None  # as in `NetworkOutput`
 
     @classmethod
     def of(cls, network: Network, index: int, loss: LossSpec | None) -> "Head":
@@ -70,11 +74,16 @@ class Head(NamedTuple):
             )
         final, is_keras = final_activation(network.graph, output), not network.layout.qualified
         ignored = options.get("ignore_class", OPTIONS.get(name or "", {}).get("ignore_class"))
-        return cls(output.name, output.shape, final, name, ignored, is_keras, output.classes_moved)
+        return cls(output.name, output.shape, final, name, ignored, is_keras, output.class_axis)
 
     @property
     def units(self) -> int:
         return self.shape[-1] if self.shape else 1
+
+    @property
+    def own_shape(self) -> Shape:
+        """Its shape in the model, which may have the classes first."""
+        return self.shape if self.class_axis in (None, -1) else (self.units, *self.shape[:-1])
 
     @property
     def classes(self) -> int:
@@ -116,19 +125,29 @@ class FittedTarget(NamedTuple):
 
 def fit_target(rows: Rows, head: Head, classes: tuple[str, ...] = (), reshape: Shape = ()) -> FittedTarget:
     """Return targets of shape (N, *head.shape), or without its last axis, with the classes' names."""
-    if head.classes_moved and fitted(rows, head.shape[:-1]) is None:
-        unmoved = (head.units, *head.shape[:-1])
-        if fitted(rows, unmoved[:-1]) is not None:
-            raise ClassesLastError(head.name)
-        raise InputError(
-            f"the targets, {rows.origin}, have shape {shape_text(rows.shape, len(rows.values))}, and"
-            f" {head.loss} on an output of {shape_text(unmoved)} is read only with labels,"
-            f" of {shape_text(unmoved[1:])}"
-        )
+    if head.class_axis is not None:
+        rows = _with_classes_last(rows, head, head.class_axis)
     target = _fitted_target(rows, head, classes, reshape)
     if head.squeezes and head.units == 1 and rows.shape and rows.shape == head.shape[:-1]:
         return target._replace(rows=target.rows.reshaped(rows.shape))
     return target
+
+
+def _with_classes_last(rows: Rows, head: Head, axis: int) -> Rows:
+    """Return targets of the model's own shape as the network has them, and labels once they fit it."""
+    own, found = head.own_shape, squeezed(rows.shape)
+    if found == squeezed(own):
+        return rows if axis == -1 else rows.holding(np.moveaxis(rows.reshaped(own).values, 1, -1))
+    if found != squeezed(head.shape[:-1]):
+        is_free = head.final != "softmax" and head.loss in (None, *OF_CLASSES)
+        if is_free and found in (squeezed(own[1:]), squeezed(own[:-1])):
+            raise OtherClassAxisError(head)
+        if axis != -1 and prod(rows.shape) != prod(own[1:]):
+            raise InputError(
+                f"the targets, {rows.origin}, have shape {shape_text(rows.shape, len(rows.values))}, and"
+                f" output {head.name!r} needs {shape_text(own)}, or {shape_text(own[1:])} of labels"
+            )
+    return rows
 
 
 def _fitted_target(rows: Rows, head: Head, classes: tuple[str, ...], reshape: Shape) -> FittedTarget:

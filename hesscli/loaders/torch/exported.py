@@ -193,16 +193,13 @@ def _inline(
                 source = _argument(result, _name).source
                 arguments = {"x": Ref(passed.get(source, inner_prefix + source))}
                 graph.nodes.append(AtenNode(op, "default", arguments, (output,), module))
-            continue
-        op, _, overload = target[5:].partition(".") if target.startswith("aten.") else (target, "", "")
-        arguments = {
-            "x" if (name := _name(entry["name"])) in ("self", "input") else name: _argument(
-                entry["arg"], renamed
-            )
-            for entry in node["inputs"]
-            if not target.startswith("higher_order.")
-        }
-        graph.nodes.append(AtenNode(op, overload, arguments, outputs, module))
+        elif target.startswith("higher_order."):  # it is refused by its name
+            graph.nodes.append(AtenNode(target, "", {}, outputs, module))
+        else:
+            op, _, overload = target[5:].partition(".") if target.startswith("aten.") else (target, "", "")
+            named = {_name(entry["name"]): _argument(entry["arg"], renamed) for entry in node["inputs"]}
+            arguments = {"x" if name in ("self", "input") else name: named[name] for name in named}
+            graph.nodes.append(AtenNode(op, overload, arguments, outputs, module))
 
 
 def _name(value: Any) -> str:

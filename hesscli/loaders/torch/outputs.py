@@ -9,16 +9,45 @@ import numpy as np
 
 from hesscli.loaders.torch.movement import move_axis
 from hesscli.loaders.torch.values import TorchBuilder, Value, computed
+from hesscli.network import torch_losses
 from hesscli.network.activations import SIGMOID
+from hesscli.network.loss_choice import OF_CLASSES, canonical_name
 from hesscli.network.ops.base import Elementwise
 from hesscli.network.ops.linear import Rearrange, Slice
 from hesscli.network.ops.softmax import LogSoftmax, Normalized
+from hesscli.network.records import LossSpec, Output
 from hesscli.network.tensor import Tensor
 from hesscli.network.views import view
 
 
-def output_tensor(y: Value) -> Tensor:
+def oriented_output(y: Value, output: Output) -> tuple[Tensor, int | None]:
+    """Return the tensor with its classes last, and its `NetworkOutput.class_axis`."""
     builder, tensor = y.builder, _of_one_sample(y)
+    if (rank := len(tensor.shape)) < 2:
+        return _with_logits(builder, tensor), None
+    axis = output.class_axis or (-rank if _has_classes_first(builder, tensor, output.loss) else -1)
+    return _with_logits(
+        builder, tensor if axis == -1 else builder.transpose(tensor, [*range(1, rank), 0])
+    ), axis
+
+
+def _has_classes_first(builder: TorchBuilder, y: Tensor, loss: LossSpec | None) -> bool:
+    """Return what the graph says: the classes are the last layer's units, or the axis of a final softmax."""
+    name = loss and canonical_name(loss.loss)
+    is_softmax = isinstance(builder.nodes[_beneath_views(builder, y)[0]].op, Normalized)
+    if name not in OF_CLASSES and not (name is None and is_softmax):
+        return False
+    if (axis := _class_axis(builder, y)) in (0, len(y.shape) - 1):
+        return axis == 0
+    return len(y.shape) > 2 or name in torch_losses.OF_CLASSES
+
+
+def output_tensor(y: Value) -> Tensor:
+    """Return the tensor in torch's own order."""
+    return _with_logits(y.builder, _of_one_sample(y))
+
+
+def _with_logits(builder: TorchBuilder, tensor: Tensor) -> Tensor:
     last, moves = _beneath_views(builder, tensor)
     op = builder.nodes[last].op
     if op is SIGMOID or (
@@ -33,12 +62,6 @@ def output_tensor(y: Value) -> Tensor:
         return (builder.apply(op, logits) if op is SIGMOID else builder.softmax(logits)).with_logits(logits)
     tensor = builder.arranged(tensor)
     return tensor.with_logits(tensor) if isinstance(op, Elementwise) else tensor
-
-
-def has_positions_last(y: Value) -> bool:
-    """Return whether it is (batch, classes, positions...) to a loss of torch's."""
-    y = computed(y)
-    return len(y.shape) > 2 and (y.batch is None or y.batch.axis == 0)
 
 
 def _of_one_sample(y: Value) -> Tensor:
@@ -60,8 +83,8 @@ def _beneath_views(builder: TorchBuilder, y: Tensor) -> tuple[int, list[int]]:
     return node, moves[::-1]
 
 
-def _class_axis(builder: TorchBuilder, y: Tensor) -> int | None:
-    """Return the axis of y that holds, whole, the channels of the last node that computes something."""
+def _class_axis(builder: TorchBuilder, y: Tensor) -> int:
+    """Return the axis of y that holds all the channels of the last node that computes something, or -1."""
     last, moves = _beneath_views(builder, y)
     shape = builder.nodes[last].shape
     channels = np.indices((*shape, 1), np.int32, sparse=True)[0] + np.zeros((*shape, 1), np.int32)
@@ -72,4 +95,4 @@ def _class_axis(builder: TorchBuilder, y: Tensor) -> int | None:
     for place, along in enumerate(np.indices(y.stored, sparse=True)[: len(y.shape)]):
         if along.size == shape[0] and (channels == along).all():
             return y.order[place]
-    return None
+    return -1

@@ -14,8 +14,7 @@ from hesscli.loaders.torch.arithmetic import cast
 from hesscli.loaders.torch.aten import require_readable
 from hesscli.loaders.torch.exported import ExportedGraph, GraphInput, names_read
 from hesscli.loaders.torch.interpreter import Interpreter
-from hesscli.loaders.torch.movement import move_axis
-from hesscli.loaders.torch.outputs import has_positions_last, output_tensor
+from hesscli.loaders.torch.outputs import oriented_output
 from hesscli.loaders.torch.tensors import StoredTensor
 from hesscli.loaders.torch.values import Batch, Computed, Constant, Positions, TorchBuilder, Value
 from hesscli.network.construction import Parameter
@@ -23,7 +22,6 @@ from hesscli.network.graph import Network, NetworkInput
 from hesscli.network.layout import Layout
 from hesscli.network.records import Layer, Model, Output, Penalty, Ref
 from hesscli.network.tensor import ShapeError
-from hesscli.network.torch_losses import has_classes_first
 
 # A dynamic batch is lowered at this size. Few other axes have it, so a constant's batch is easily found.
 _DYNAMIC_BATCH = 7
@@ -74,16 +72,10 @@ class TorchProgram:
         return replace(network, inputs=tuple(_with_mask_bounds(x, graph) for x in network.inputs))
 
     def _network(self, builder: TorchBuilder, model: Model, values: Mapping[str, Value]) -> Network:
-        moved = {
-            y.name for y in model.outputs if has_classes_first(y.loss) and has_positions_last(values[y.name])
-        }
-        outputs = {
-            name: output_tensor(move_axis(y, 1, len(y.shape) - 1) if name in moved else y)
-            for name, y in ((output.name, values[output.name]) for output in model.outputs)
-        }
-        network = builder.network([x.name for x in self.graph.inputs], outputs)
+        ends = {y.name: oriented_output(values[y.name], y) for y in model.outputs}
+        network = builder.network([x.name for x in self.graph.inputs], {name: ends[name][0] for name in ends})
         return replace(
-            network, outputs=tuple(replace(y, classes_moved=y.name in moved) for y in network.outputs)
+            network, outputs=tuple(replace(y, class_axis=ends[y.name][1]) for y in network.outputs)
         )
 
     def _parameters(self, model: Model, selected: Collection[str] | None) -> Iterator[Parameter]:

@@ -28,7 +28,7 @@ from hesscli.network import activations
 from hesscli.network.activations import ACTIVATIONS, FUNCTIONS, RELU, SIGMOID, Line, piecewise_linear, power
 from hesscli.network.ops.base import Elementwise
 
-_SMOOTH = {
+_PLAIN = {
     **{
         name: ACTIVATIONS[name]
         for name in ("relu", "relu6", "tanh", "sigmoid", "silu", "mish", "log_sigmoid")
@@ -44,12 +44,12 @@ _SMOOTH = {
     "rsqrt": power(-0.5),
     "reciprocal": power(-1.0),
 }
-_exp, _log, _log1p = (partial(apply, _SMOOTH[name]) for name in ("exp", "log", "log1p"))
+_exp, _log, _log1p = (partial(apply, _PLAIN[name]) for name in ("exp", "log", "log1p"))
 
 
 def _asin(x: Value) -> Value:
     return apply(
-        _SMOOTH["atan"], multiply(x, apply(power(-0.5), multiply(add(x, 1), add(multiply(x, -1), 1))))
+        _PLAIN["atan"], multiply(x, apply(power(-0.5), multiply(add(x, 1), add(multiply(x, -1), 1))))
     )
 
 
@@ -58,20 +58,21 @@ _COMPOSED: dict[str, Callable[[Value], Value]] = {
     "acos": lambda x: add(multiply(_asin(x), -1), pi / 2),
     "atanh": lambda x: multiply(subtract(_log1p(x), _log1p(multiply(x, -1))), 0.5),
     "neg": lambda x: multiply(x, -1),
-    "tan": lambda x: divide(apply(_SMOOTH["sin"], x), apply(_SMOOTH["cos"], x)),
+    "tan": lambda x: divide(apply(_PLAIN["sin"], x), apply(_PLAIN["cos"], x)),
     "sinh": lambda x: multiply(subtract(_exp(x), _exp(multiply(x, -1))), 0.5),
     "cosh": lambda x: multiply(add(_exp(x), _exp(multiply(x, -1))), 0.5),
     "exp2": lambda x: _exp(multiply(x, log(2))),
     "log2": lambda x: fixed(np.log2, x) if isinstance(x, Constant) else multiply(_log(x), 1 / log(2)),
     "log10": lambda x: multiply(_log(x), 1 / log(10)),
-    "erfc": lambda x: subtract(constant(x.builder, 1), apply(_SMOOTH["erf"], x)),
+    "erfc": lambda x: subtract(constant(x.builder, 1), apply(_PLAIN["erf"], x)),
     "deg2rad": lambda x: multiply(x, pi / 180),
     "selu": lambda x: multiply(apply(activations.elu(activations.SELU_ALPHA), x), activations.SELU_SCALE),
     **{
         name: partial(fixed, getattr(np, name), kind="i")
         for name in ("floor", "ceil", "trunc", "round", "sign")
     },
-    **dict.fromkeys(("logical_not", "bitwise_not"), lambda x: fixed(np.logical_not, _truth_values(x))),
+    "logical_not": partial(fixed, np.logical_not),
+    "bitwise_not": lambda x: fixed(np.logical_not, _truth_values(x)),
 }
 _COMPARISONS = {
     "eq": np.equal,
@@ -110,14 +111,16 @@ def minimum(x: Value, other: Value, share_ties: bool = True) -> Value:
 
 
 def _rounded_quotient(rounding: str, x: Value, other: Value) -> Value:
-    return fixed({"floor": np.floor, "trunc": np.trunc}[rounding], divide(x, other), kind="i")
+    return fixed(
+        {"floor": np.floor, "trunc": np.trunc}[rounding], fixed(np.divide, x, other, kind="f"), kind="i"
+    )
 
 
 def _remainder(rounding: str, x: Value, other: Value) -> Value:
     return subtract(x, multiply(_rounded_quotient(rounding, x, other), other))
 
 
-for _name, _elementwise in _SMOOTH.items():
+for _name, _elementwise in _PLAIN.items():
     _unary(_name, partial(apply, _elementwise))
 for _name, _function in _COMPOSED.items():
     _unary(_name, _function)
