@@ -210,7 +210,9 @@ def test_a_query_whose_keys_all_have_the_lowest_bias_sees_them_alike(hides):
         return x + functional.scaled_dot_product_attention(steps, steps, steps, bias).mean(1)
 
     module = Wrapped(attended)
-    assert_matches(hesscli.from_torch(module, data=(X, LABELS), loss="cross_entropy"), module, cross_entropy)
+    problem = hesscli.from_torch(module, data=(X, LABELS), loss="cross_entropy")
+    with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):  # the fused kernel's gradient is wrong here
+        assert_matches(problem, module, cross_entropy)
 
 
 def test_rounding_is_not_taken_for_a_difference():
