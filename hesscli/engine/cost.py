@@ -35,7 +35,7 @@ def forward_cost(objective: Objective, rows: int) -> float:
 
 def hvp_cost(objective: Objective) -> float:
     """Return the cost of one Hessian-vector product within an iteration."""
-    shard = fast_shard(objective.shard)
+    shard = fast_shard(objective.shard, summed=True)
     passes = _PASSES_PER_HVP * (1.0 if shard.fits else 1.5)  # or each repeats the first passes
     overhead = 10 * _PER_CALL * len(shard.graph.steps) + _PER_WEIGHT * objective.size
     speed = np.dtype(np.float64).itemsize / np.dtype(objective.compute.dtype).itemsize

@@ -61,7 +61,7 @@ class _LayerPlan(NamedTuple):
 
 
 def _plans(shard: Shard, matrices: Sequence[int]) -> list[_LayerPlan]:
-    fast, scored = fast_shard(shard, by_sample=True), [term.node for term in shard.terms]
+    fast, scored = fast_shard(shard), [term.node for term in shard.terms]
     graph, outputs, plans = fast.graph, sum(map(shard.graph.size, scored)), []
     for matrix in matrices:
         prefix = channelwise_prefix(fast, shard.graph.uses[matrix][0])
@@ -81,7 +81,7 @@ def _of_dense_layers(shard: Shard, matrices: Sequence[int]) -> Array:
     if not matrices:
         return np.zeros(shard.weights.size)
     double = shard.varied(replace(shard.compute, dtype=np.float64), shard.linearised)
-    fast = fast_shard(double, by_sample=True)
+    fast = fast_shard(double)
     work = partial(_diagonal, shard.weights.size, _plans(double, matrices))
     return on_host(fast.sum_rows(lambda rows: work(fast.whole_chunk(rows)), "Diagonal"))
 

@@ -59,7 +59,7 @@ def _diagonal(shard: Shard, divisor: float) -> Array:
     uses = frozenset(shard.graph.dense_steps())
     if not uses:
         return np.zeros(shard.weights.size)
-    fast = fast_shard(shard, by_sample=True)
+    fast = fast_shard(shard)
     return on_host(
         fast.sum_rows(lambda rows: _squares(fast, uses, divisor, fast.whole_chunk(rows)), "Diagonal")
     )

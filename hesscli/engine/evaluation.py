@@ -94,7 +94,7 @@ def loss_floor(objective: Objective) -> float:
 
 def _gradient_and(shard: Shard, work: Callable[[Chunk], tuple[Array, ...]]) -> tuple[Array, ...]:
     """Return the gradient (W,), and the sums of `work` on the same passes."""
-    direct, gradient = direct_shard(shard), np.zeros(shard.weights.size)
+    direct, gradient = direct_shard(shard, summed=True), np.zeros(shard.weights.size)
     sums = direct.differentiate(work)
     for matrix, term in direct.gradient_terms().items():
         direct.graph.matrices[matrix].add_into(gradient, on_host(term))
@@ -102,12 +102,12 @@ def _gradient_and(shard: Shard, work: Callable[[Chunk], tuple[Array, ...]]) -> t
 
 
 def _on_first_passes(shard: Shard, work: Callable[[Chunk], tuple[Array, ...]]) -> tuple[Array, ...]:
-    return tuple(map(on_host, direct_shard(shard).sum(work, "Loss")))
+    return tuple(map(on_host, direct_shard(shard, summed=True).sum(work, "Loss")))
 
 
 def _sum_of_terms(shard: Shard, work: Callable[[Sequence[TermState]], Array]) -> Array:
     """Return the sum of `work` on each chunk's loss terms, which need no new pass where a record was kept."""
-    direct = direct_shard(shard)
+    direct = direct_shard(shard, summed=True)
     return on_host(direct.sum_rows(lambda rows: work(direct.term_states(rows)), "Loss"))
 
 

@@ -47,7 +47,7 @@ def _diagonal(shard: Shard, seed: int) -> Array:
             add_squared_gradients(diagonal, chunk, initial, dense, ceil(len(shard.data) / _GROUPS))
         return diagonal
 
-    return fast_shard(shard, by_sample=True).sum(of_chunk, "Diagonal")
+    return fast_shard(shard).sum(of_chunk, "Diagonal")
 
 
 def add_squared_gradients(

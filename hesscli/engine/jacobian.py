@@ -32,7 +32,7 @@ class NodeValues:
 
         `work` holds `held` numbers for each row, beside the backward passes.
         """
-        fast, graph = fast_shard(self.shard, by_sample=True), self.shard.graph
+        fast, graph = fast_shard(self.shard), self.shard.graph
         units = unflattened(graph, self.nodes, np.eye(self.size)[..., None])
 
         def of_rows(rows: slice) -> tuple[Array, Result]:
@@ -47,7 +47,7 @@ class NodeValues:
 
     def forward(self, directions: Array) -> tuple[Array, Array]:
         """Return the values (N, V), and their tangents (S, N, V) along directions (S, W)."""
-        fast = fast_shard(self.shard, by_sample=True)
+        fast = fast_shard(self.shard)
         graph = fast.graph
         along = {matrix: graph.matrices[matrix].tangent(directions) for matrix in graph.uses}
 
@@ -99,7 +99,7 @@ def outer_product_factors(shard: Shard) -> Iterator[tuple[Array, Array]]:
     With M = L diag(s) L^T for each sample and term, the b are the columns of J^T L. A loss that is convex in
     the network's output has no negative sign.
     """
-    fast, size = fast_shard(shard, by_sample=True), shard.weights.size
+    fast, size = fast_shard(shard), shard.weights.size
 
     def of_rows(rows: slice) -> tuple[Array, Array]:
         chunk = fast.whole_chunk(rows)

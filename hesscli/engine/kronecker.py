@@ -202,7 +202,7 @@ def _block(positions: Indices, sums: Sums, matrix: int) -> KroneckerBlock:
 
 
 def _sums(shard: Shard, draws: int | None) -> Sums:
-    fast = fast_shard(shard, by_sample=True)
+    fast = fast_shard(shard)
 
     def of_rows(rows: slice) -> Sums:
         return threads.sums_by_key(_terms(fast, fast.whole_chunk(rows), draws))

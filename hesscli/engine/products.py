@@ -37,7 +37,7 @@ def hessian_product(
 
 
 def _products(shard: Shard, directions: Array, curvature: LossCurvature) -> Array:
-    fast = fast_shard(shard)
+    fast = fast_shard(shard, summed=True)
     directions = fast.converted(directions)
     products = np.zeros_like(directions)
     # The matrices' tangents, and each thread's sums, are held for this many directions at once.

@@ -38,7 +38,7 @@ def curved_terms(trace: Trace, tangents: ByNode, steps: Sequence[int]) -> Iterat
 
 
 def _forms(shard: Shard, spans: Sequence[slice], vector: Array) -> Array:
-    fast, alongs, forms = fast_shard(shard), [], []
+    fast, alongs, forms = fast_shard(shard, summed=True), [], []
     for span in spans:
         direction = fast.converted(np.pad(vector[span], (span.start, vector.size - span.stop))[None])
         along = {matrix: fast.graph.matrices[matrix].tangent(direction) for matrix in fast.graph.uses}

@@ -33,7 +33,7 @@ class SampleGradients:
 
     def __init__(self, shard: FastShard, chunk: Chunk) -> None:
         self.graph, self.trace, self.rows = shard.direct.graph, chunk.trace, len(chunk)
-        assert not self.graph.shared_steps, "the shard must be `by_sample`"
+        assert not self.graph.shared_steps, "the shard must not be `summed`"
         self.weight_count = shard.weights.size
         places = {matrix: index for index, matrix in enumerate(self.graph.matrices)}
         self.steps: dict[int, list[int]] = {}  # by matrix

@@ -88,7 +88,7 @@ def test_made_up_rows_have_the_examples_length_and_masks_of_zeros_and_ones():
 
 def test_a_computed_kernel_is_not_repeated_for_every_sample():
     shard = problem("computed_kernels").objective().shard
-    chunk = fast_shard(shard).whole_chunk(slice(0, 5))
+    chunk = fast_shard(shard, summed=True).whole_chunk(slice(0, 5))
     graph = chunk.trace.graph
     assert {chunk.trace.value(step).shape[-1] for step in graph.shared_steps} == {1}
     assert graph.values_per_sample < shard.graph.values_per_sample / 2
@@ -128,3 +128,13 @@ def test_every_kind_of_matrix_is_the_same_whether_or_not_kernels_are_repeated(ki
         found.append([operator.matmat(arrays_of("class_token")["probe"][None]), *operator.diagonal()])
     for shared, repeated in zip(*found, strict=True):
         np.testing.assert_allclose(shared, repeated, atol=1e-12)
+
+
+def test_prune_writes_a_program_with_a_class_token_back(tmp_path):
+    (path := tmp_path / "model.pt2").write_bytes(members()["class_token.pt2"])
+    data = problem("class_token").data
+    options = {"data": (*data.inputs, *data.targets), "loss": "mse"}
+    found = hesscli.prune(path, sparsity=0.3, output=tmp_path / "pruned.pt2", **options).to_dict()
+    assert hesscli.info(tmp_path / "pruned.pt2", **options).setting.loss == pytest.approx(
+        found["loss_after"], 1e-5
+    )

@@ -236,13 +236,13 @@ _direct_shards: WeakKeyDictionary[Shard, dict[bool, DirectShard]] = WeakKeyDicti
 _fast_shards: WeakKeyDictionary[Shard, dict[bool, FastShard]] = WeakKeyDictionary()
 
 
-def direct_shard(shard: Shard, by_sample: bool = False) -> DirectShard:
+def direct_shard(shard: Shard, summed: bool = False) -> DirectShard:
     """Return the shard's first passes, which it shares with those that `varied` made of it.
 
-    They serve sums over the samples. Whatever needs each sample's own derivatives asks for them `by_sample`.
+    If only sums over the samples are taken (`summed`), the values that they share may be computed once.
     """
     shard = shard.origin or shard
-    made, once = _direct_shards.setdefault(shard, {}), not by_sample and _sharing_pays(shard.graph)
+    made, once = _direct_shards.setdefault(shard, {}), summed and _sharing_pays(shard.graph)
     if once not in made:
         roots = {node for term in shard.terms for node in term.nodes}
         read = shard.graph.sharing_once if once else shard.graph
@@ -256,11 +256,11 @@ def direct_shard(shard: Shard, by_sample: bool = False) -> DirectShard:
     return made[once]
 
 
-def fast_shard(shard: Shard, by_sample: bool = False) -> FastShard:
+def fast_shard(shard: Shard, summed: bool = False) -> FastShard:
     """Return the shard's passes for products. What they keep lasts as long as the shard."""
-    made, once = _fast_shards.setdefault(shard, {}), not by_sample and _sharing_pays(shard.graph)
+    made, once = _fast_shards.setdefault(shard, {}), summed and _sharing_pays(shard.graph)
     if once not in made:
-        direct = direct_shard(shard, by_sample)
+        direct = direct_shard(shard, summed)
         graph = direct.after_frozen(direct.fast)
         made[once] = FastShard(
             graph, shard.weights, shard.data, shard.terms, shard.compute, shard.linearised, direct=direct

@@ -46,11 +46,11 @@ _USUALLY_IGNORED = (-100, -1, 255)  # torch's label for padding, Keras's, and th
 
 
 class OtherClassAxisError(InputError):
-    """An output's labels fit the other of the two axes that its classes could lie on."""
+    """The labels of the output so named fit the other of the two axes that its classes could lie on."""
 
-    def __init__(self, head: "Head") -> None:
-        super().__init__(f"the labels of {head.name!r} do not fit the axis that its classes lie on")
-        self.class_axes = {head.name: -len(head.shape) if head.class_axis == -1 else -1}
+    def __init__(self, output: str, class_axis: int = -1) -> None:
+        super().__init__(output)
+        self.class_axes = {output: class_axis}
 
 
 class Head(NamedTuple):
@@ -141,7 +141,7 @@ def _with_classes_last(rows: Rows, head: Head, axis: int) -> Rows:
     if found != squeezed(head.shape[:-1]):
         is_free = head.final != "softmax" and head.loss in (None, *OF_CLASSES)
         if is_free and found in (squeezed(own[1:]), squeezed(own[:-1])):
-            raise OtherClassAxisError(head)
+            raise OtherClassAxisError(head.name, -len(own) if axis == -1 else -1)
         if axis != -1 and prod(rows.shape) != prod(own[1:]):
             raise InputError(
                 f"the targets, {rows.origin}, have shape {shape_text(rows.shape, len(rows.values))}, and"
