@@ -17,6 +17,7 @@ SUITES = (
     "differences",
     "spectrum",
     "everyday",
+    "stability",
     "pruning",
     "laplace",
     "startup",

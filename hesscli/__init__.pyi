@@ -24,6 +24,8 @@ from .api.prune import PruneResult as PruneResult
 from .api.prune import prune as prune
 from .api.spectrum import SpectrumResult as SpectrumResult
 from .api.spectrum import spectrum as spectrum
+from .api.stability import StabilityResult as StabilityResult
+from .api.stability import stability as stability
 from .errors import InputError as InputError
 from .errors import LimitError as LimitError
 from .errors import UnsupportedError as UnsupportedError

@@ -25,6 +25,7 @@ _WORKSPACE_BYTES = 500 << 20
 _UNPROBED_BYTES = 64 << 20  # less than the interpreter and NumPy already hold
 _MAX_JACOBIAN_VALUES = 1 << 24  # of one row: 128 MB
 _DEFLATED_COPIES = 5  # of a matrix, at the most, while `linalg.deflation` finds a block's range
+_MIN_WATCHED_ROWS, _MAX_PERIOD = 512, 10
 _GRADED_COPIES = 7  # of a matrix, while `linalg.graded` mends its small eigenvalues
 
 Route = Literal["matrix", "products", "products, then matrix"]
@@ -43,6 +44,12 @@ class LesserFlops(NamedTuple):
     trace: float
     layers: float  # for searching them; solving the small ones may take half as much again
     blocks: float
+
+
+class SimulationPlan(NamedTuple):
+    watched_rows: int  # on which simulated training takes the loss
+    period: int  # the steps from one such loss to the next
+    gains_from_float32: bool
 
 
 FORMING = MatrixWork(1.5, 0)
@@ -199,3 +206,13 @@ def rows_to_measure(objective: Objective, passes: int) -> int:
     """Return the rows on which so many forward passes are affordable. 256 give an accuracy to 3 points."""
     rows = len(objective.data)
     return max(int(rows * MAX_FLOPS / passes / costs.forward_cost(objective, rows)), 256)
+
+
+def simulation_plan(objective: Objective, batch_rows: int) -> SimulationPlan:
+    """Return a way to watch the loss that costs next to nothing, or about half of what the steps do."""
+    step = costs.step_cost(objective, batch_rows)
+    per_row = (step - costs.step_cost(objective, 0)) / batch_rows / costs.PASSES_PER_GRADIENT
+    budget = max(step / 2, NEGLIGIBLE_FLOPS / 300)  # for each step; a search takes about 300
+    rows = int(min(max(5 * budget / per_row, _MIN_WATCHED_ROWS), len(objective.data)))
+    period = min(int(rows * per_row / budget) + 1, _MAX_PERIOD)
+    return SimulationPlan(rows, period, gains_from_float32=step > NEGLIGIBLE_FLOPS / 500)

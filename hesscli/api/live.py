@@ -21,15 +21,18 @@ from hesscli.network.records import Dataset, LossSpec, Model, WeightDecay
 
 
 @with_options
-def from_torch(module: Any, example: Any = None, **options: Unpack[LoadOptions]) -> Problem:
+def from_torch(
+    module: Any, example: Any = None, optimizer: Any = None, **options: Unpack[LoadOptions]
+) -> Problem:
     """Return the problem of a torch.nn.Module in eval mode. The module is left as it was.
 
     `example` is a batch of its inputs: a tensor, a tuple of them, or a dict of keywords. By default it is
     taken from `data`, which may also be tensors, a Dataset or a DataLoader. `loss` may be a loss of torch.nn.
+    `optimizer` is the one that trains it, for `stability`.
     """
     from hesscli.live.torch_criteria import loss_of
     from hesscli.live.torch_inputs import example_and_data
-    from hesscli.live.torch_module import LiveModule, unwrapped
+    from hesscli.live.torch_module import LiveModule, optimizer_of, unwrapped
 
     module, given = unwrapped(module), dict[str, Any](options)
     loss = None if isinstance(given.get("loss"), str | None) else loss_of(given.pop("loss"))
@@ -41,7 +44,8 @@ def from_torch(module: Any, example: Any = None, **options: Unpack[LoadOptions])
             f"the data hold {len(data[1])} tensors after the module's inputs, which is more than its outputs;"
             " pass an example with all of its inputs, or leave the others out"
         )
-    problem = as_problem(replace(live.model, outputs=outputs), given | {"data": data})
+    stored = None if optimizer is None else optimizer_of(optimizer, module, live.model)
+    problem = as_problem(replace(live.model, outputs=outputs, optimizer=stored), given | {"data": data})
     inputs = live.rows if problem.data is None or problem.data.source == "synthetic" else problem.data.inputs
     unscored = replace(
         live.model, outputs=tuple(replace(y, loss=None, class_axis=-1) for y in problem.model.outputs)

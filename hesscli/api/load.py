@@ -99,19 +99,29 @@ def load(model: ModelSource, **options: Unpack[LoadOptions]) -> Problem:
 
     `data` is a file, `(x, y)`, or a mapping from the names of inputs and outputs to arrays.
     """
-    return as_problem(model, options)
+    return as_problem(model, options, with_state=True)
 
 
-def as_problem(model: ModelSource, options: Mapping[str, Any], fall_back: bool = False) -> Problem:
+def several_models(given: ModelSource | Sequence[ModelSource]) -> Sequence[ModelSource]:
+    models = [given] if isinstance(given, str) or not isinstance(given, Sequence) else given
+    if not models:
+        raise InputError("no model was given")
+    return models
+
+
+def as_problem(
+    model: ModelSource, options: Mapping[str, Any], fall_back: bool = False, with_state: bool = False
+) -> Problem:
     """Return what the loading keywords among `options` make of a model, or of a problem.
 
     With `fall_back`, missing data become seeded rows and a missing loss one that suits the output.
+    `with_state` reads the optimiser's state too.
     """
     request = Request.parse(options)
     if isinstance(model, Problem):
         problem = _varied(model, request, model.seed if options.get("seed") is None else request.seed)
     else:
-        problem = _load(model, request, DataOptions.parse(options))
+        problem = _load(model, request, DataOptions.parse(options), with_state)
     if fall_back:
         problem = _with_fallbacks(problem, request.reduction)
     if request.reduction is not None and problem.loss_source is None:
@@ -137,9 +147,11 @@ def _varied(problem: Problem, request: Request, seed: int) -> Problem:
     return problem.of_layers(_selected_layers(problem.model, request.layers)) if request.layers else problem
 
 
-def _load(source: str | Path | Model, request: Request, data_options: DataOptions) -> Problem:
+def _load(
+    source: str | Path | Model, request: Request, data_options: DataOptions, with_state: bool
+) -> Problem:
     start = time.perf_counter()
-    path, model, notes = _read(source, request)
+    path, model, notes = _read(source, request, with_state)
     model, loss_source = _with_requested_loss(_with_outputs(model, request.outputs), request)
     if request.ignore_class is not None:
         model = ignoring_class(model, request.ignore_class)
@@ -200,7 +212,9 @@ def _with_class_axes(model: Model, axes: Mapping[str, int | None]) -> Model:
     return replace(model, outputs=tuple(outputs))
 
 
-def _read(source: str | Path | Model, request: Request) -> tuple[Path | None, Model, tuple[str, ...]]:
+def _read(
+    source: str | Path | Model, request: Request, with_state: bool = False
+) -> tuple[Path | None, Model, tuple[str, ...]]:
     plain = request.given(*declared_options(PlainWeightKeywords), "state_dict")
     if isinstance(source, Model):
         if request.architecture is not None:
@@ -209,7 +223,7 @@ def _read(source: str | Path | Model, request: Request) -> tuple[Path | None, Mo
     else:
         path = as_path(source, "the model")
         try:
-            model = read_model(path, request.architecture)
+            model = read_model(path, request.architecture, with_state)
         except NoArchitectureError as error:
             if error.keras_weights and not plain:
                 raise
@@ -218,7 +232,7 @@ def _read(source: str | Path | Model, request: Request) -> tuple[Path | None, Mo
                     raise InputError(
                         f"{option(strays[0])} does not apply with {option('architecture')}"
                     ) from None
-                return path, *read_on_graph(path, request.architecture, request.state_dict)
+                return path, *read_on_graph(path, request.architecture, request.state_dict, with_state)
             from hesscli.loaders.plain_weights import read_plain_weights
 
             activations, has_loss = tuple(split_list(request.activations)), request.loss is not None

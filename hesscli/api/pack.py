@@ -32,10 +32,12 @@ def pack(
     """Return what was written to `output`: all that an analysis needs, with layers not selected frozen."""
     path = Path(output)
     require_writable(path)
-    problem = as_problem(model, options)
+    problem = as_problem(model, options, with_state=True)
     objective = problem.objective()
     arrays = [array for layer in problem.model.layers for array in layer.weights.values()]
     arrays += [rows for rows in (*objective.data.inputs, *objective.data.targets) if rows is not None]
+    groups = problem.model.optimizer.groups if problem.model.optimizer else ()
+    arrays += [array for group in groups for slot in (group.state or {}).values() for array in slot]
     target = destination(path, "pack", problem.files, force, size=sum(array.nbytes for array in arrays))
     setting = problem.setting(problem.evaluation())
     write_native(path, problem.trained_model, objective.data, remarks=target.hdf5_attributes)

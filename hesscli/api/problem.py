@@ -46,6 +46,7 @@ class Setting:
     penalties: bool  # whether the model has weight or activity penalties, which the loss includes
     weight_decay: WeightDecay  # which it includes too
     decay_note: str | None  # on the optimiser's own
+    stored_optimizer: str | None  # its name
     data_source: DataSource | None
     data_path: str | None
     samples: int | None
@@ -196,6 +197,7 @@ class Problem:
             ),
             weight_decay=model.weight_decay,
             decay_note=decay_note(model),
+            stored_optimizer=(model.optimizer and model.optimizer.name) or None,
             data_source=None if data is None else data.source,
             data_path=None if self.data_path is None else str(self.data_path),
             samples=None if data is None else len(data),

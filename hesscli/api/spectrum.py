@@ -11,7 +11,7 @@ from hesscli.analysis.curvature import BOTTOM, TOP, Curvature, Ends
 from hesscli.analysis.flatness import Flatness, Measure, compare_flatness
 from hesscli.analysis.search import Precision
 from hesscli.analysis.spectrum import Spectrum, Wanted, spectrum_of
-from hesscli.api.load import LoadOptions, ModelSource, as_problem
+from hesscli.api.load import LoadOptions, ModelSource, as_problem, several_models
 from hesscli.api.outputs import Destination, savable, save_arrays
 from hesscli.api.problem import Problem, Setting
 from hesscli.api.result import Result
@@ -134,10 +134,7 @@ def spectrum(
     With neither count, five and one are found. `figures` adds what a page draws: the loss along the top
     eigenvector, and the density unless it would take long.
     """
-    models = [model] if isinstance(model, str) or not isinstance(model, Sequence) else model
-    if not models:
-        raise InputError("no model was given")
-    *earlier, last = models
+    *earlier, last = models = several_models(model)
     if earlier and save is not None:
         raise InputError(f"{option('save')} keeps the eigenvectors of one model, and several were given")
     kind = MATRICES[matrix]

@@ -72,6 +72,18 @@ COMMANDS = {
         hesscli spectrum epoch-*.keras --data d.npz --top 1 --eigenvalues-only
         hesscli spectrum a.keras b.keras --data d.npz --matrix scale-free""",
     ),
+    "stability": Page(
+        "MODEL...",
+        "Tell whether the learning rate is too high, and find a safe one.",
+        """Tell whether the learning rate of MODEL's optimiser is too high.
+
+        It reads the optimiser and its state from the file, gives the ceiling that the curvature puts on the
+        rate, and simulates training to find a rate that causes no spike. Several checkpoints give the course
+        of a run against the edge of stability.""",
+        """hesscli stability model.keras --data train.npz --batch-size 64
+        hesscli stability model.h5 --optimizer sgd --learning-rate 0.1
+        hesscli stability epoch-*.keras --data train.npz --html edge.html""",
+    ),
     "approx": Page(
         "MODEL",
         "Measure the usual approximations against the exact Hessian.",

@@ -53,6 +53,13 @@ def tangent_cost(graph: Graph, steps: Collection[int], sources: Collection[int] 
     return 2 * _pass_cost(Graph(graph.nodes, graph.matrices, tuple(sources), tuple(steps)))
 
 
+def step_cost(objective: Objective, rows: int) -> float:
+    """Return the cost of a step of training on so many rows. Its update makes about 15 passes."""
+    graph = fast_shard(objective.shard, summed=True).graph
+    overhead = 5 * _PER_CALL * len(graph.steps) + 15 * _PER_VALUE * objective.size
+    return PASSES_PER_GRADIENT * rows * _pass_cost(graph) + overhead
+
+
 def hessian_cost(objective: Objective) -> float:
     """Return the cost of the exact matrix: N W^2, and part of a pass for each unit and each reused weight."""
     graph, rows, size = objective.shard.graph, len(objective.data), untied_size(objective.shard)

@@ -16,7 +16,8 @@ from hesscli.engine.terms import activity_terms, loss_term, with_spreads
 from hesscli.errors import InputError
 from hesscli.network.graph import Network, WeightPenalty
 from hesscli.network.loss_choice import ChosenLoss, choose_loss
-from hesscli.network.records import Dataset, LossSpec, Optimizer
+from hesscli.network.optimizer import Optimizer
+from hesscli.network.records import Dataset, LossSpec
 from hesscli.threads import Result
 
 

@@ -19,6 +19,7 @@ from hesscli.live.agreement import TOLERANCES, failing_as
 from hesscli.live.batches import as_array, bytes_as_reals, in_memory, is_batched, single_or_all
 from hesscli.loaders.keras.containers import Saved
 from hesscli.loaders.keras.model import keras_model
+from hesscli.loaders.keras.optimizer_state import with_stored_state
 from hesscli.loaders.keras.serialized import LIVE_ADVICE
 from hesscli.loaders.keras.vocabulary import input_vocabularies
 from hesscli.loaders.lowering import weight_layout
@@ -66,6 +67,8 @@ class LiveKerasModel:
                 "loss_weights": None,
             }
         self.model = self._read(json.loads(json.dumps(self.compiled, default=str)))
+        if (optimizer := getattr(live, "optimizer", None)) is not None:
+            self.model = self._with_state(optimizer)
         if loss is None and type(live).compute_loss is not self.keras.Model.compute_loss:
             self.model = replace(
                 self.model, loss_refusal="the model computes its loss in its own `compute_loss`"
@@ -117,6 +120,12 @@ class LiveKerasModel:
         from hesscli.live.keras_export import exported_model
 
         return exported_model(self.live, self._example_inputs(), compiled)
+
+    def _with_state(self, optimizer: Any) -> Model:
+        variables = optimizer.variables() if callable(optimizer.variables) else optimizer.variables
+        compiled = json.loads(json.dumps({"optimizer": self._serialized(optimizer)}, default=str))
+        saved = Saved("live", {}, compiled=compiled, optimizer_state=tuple(map(as_array, variables)))
+        return with_stored_state(self.model, saved)
 
     def _example_inputs(self) -> Any:
         """Return rows in the structure and the types that the model takes."""

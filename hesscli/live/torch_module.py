@@ -19,8 +19,11 @@ from hesscli.arrays import Array
 from hesscli.errors import InputError, UnsupportedError
 from hesscli.live.agreement import TOLERANCES, failing_as
 from hesscli.live.batches import as_array, rows_to_export
+from hesscli.loaders.checkpoints.optimizers import torch_optimizer
 from hesscli.loaders.torch.archive import read_pt2
+from hesscli.network.optimizer import FAMILIES, NOT_SIMULATED, Optimizer
 from hesscli.network.records import Model
+from hesscli.spelling import option
 
 
 class LiveModule:
@@ -75,6 +78,27 @@ class LiveModule:
         with torch.inference_mode(False):
             leaves = [tensor(leaf) if isinstance(leaf, np.ndarray) else leaf for leaf in self._leaves]
         return pytree.tree_unflatten(leaves, self._structure)
+
+
+def optimizer_of(optimizer: Any, module: Any, model: Model) -> Optimizer:
+    """Return a copy of its settings and its state, for those of its parameters that are the module's."""
+    optimizer = getattr(optimizer, "optimizer", optimizer)  # within a wrapper of Lightning or Accelerate
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise InputError(
+            f"{option('optimizer')} takes a torch.optim.Optimizer, not {type(optimizer).__name__}"
+        )
+    kind = type(optimizer)
+    title = kind.__name__ if kind.__module__.startswith("torch.optim") else f"custom {kind.__name__}"
+    if title not in FAMILIES:
+        return Optimizer(title, refusal=NOT_SIMULATED)
+    names = {id(p): name for name, p in module.named_parameters()}
+    groups, state = [], dict[int, Any]()
+    for group in optimizer.param_groups:
+        own = [p for p in group["params"] if id(p) in names]
+        groups.append({**group, "params": [id(p) for p in own], "param_names": [names[id(p)] for p in own]})
+        state |= {id(p): dict(optimizer.state.get(p, {})) for p in own}
+    saved = {"param_groups": groups, "state": state}
+    return torch_optimizer(saved, model, lambda tensors: {name: as_array(x) for name, x in tensors.items()})
 
 
 def unwrapped(module: Any) -> Any:

@@ -4,6 +4,7 @@ import os
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -26,16 +27,22 @@ class NoArchitectureError(InputError):
         self.keras_weights = keras_weights  # whether Keras's `save_weights` wrote it
 
 
-def read_model(path: Path, architecture: Path | None = None) -> Model:
-    """Return a native, Keras or .pt2 model. `architecture` is JSON or a whole model, for Keras weights."""
+def read_model(path: Path, architecture: Path | None = None, with_state: bool = False) -> Model:
+    """Return a native, Keras or .pt2 model. `architecture` is JSON or a whole model, for Keras weights.
+
+    `with_state` reads the optimiser's state too.
+    """
     with naming_files(path, architecture):
-        return _read(path, architecture)
+        return _read(path, architecture, with_state)
 
 
-def read_on_graph(path: Path, architecture: Path, state_dict: str | None) -> tuple[Model, tuple[str, ...]]:
+def read_on_graph(
+    path: Path, architecture: Path, state_dict: str | None, with_state: bool = False
+) -> tuple[Model, tuple[str, ...]]:
     """Return a PyTorch graph with the values of a checkpoint, and notes on where in it they were found."""
     from hesscli.loaders.checkpoints.files import read_checkpoint
     from hesscli.loaders.checkpoints.matching import with_checkpoint
+    from hesscli.loaders.checkpoints.optimizers import checkpoint_optimizer
 
     if (checkpoint := read_checkpoint(path)) is None:
         raise _takes_no_architecture(path)
@@ -47,7 +54,9 @@ def read_on_graph(path: Path, architecture: Path, state_dict: str | None) -> tup
             f" {other_formats.export_advice()}"
         )
     with naming_files(path, architecture):
-        return with_checkpoint(graph, checkpoint, state_dict)
+        model, notes = with_checkpoint(graph, checkpoint, state_dict)
+    optimizer = checkpoint_optimizer(checkpoint.contents, model, checkpoint.read if with_state else None)
+    return replace(model, optimizer=optimizer), notes
 
 
 def _takes_no_architecture(path: Path) -> InputError:
@@ -78,8 +87,8 @@ def model_files(path: Path) -> list[Path]:
     return [path]
 
 
-def _read(path: Path, architecture: Path | None) -> Model:
-    contents = contents_of(path)
+def _read(path: Path, architecture: Path | None, with_state: bool) -> Model:
+    contents = contents_of(path, with_state)
     if not isinstance(contents, containers.Saved):
         if contents is None:
             raise NoArchitectureError(f"{path} holds arrays but no architecture")
@@ -97,7 +106,11 @@ def _read(path: Path, architecture: Path | None) -> Model:
         )
     from hesscli.loaders.keras.model import keras_model  # a native file starts sooner without it
 
-    return keras_model(contents)
+    if not with_state:
+        return keras_model(contents)
+    from hesscli.loaders.keras.optimizer_state import with_stored_state
+
+    return with_stored_state(keras_model(contents), contents)
 
 
 def _keras_architecture(path: Path) -> containers.Saved:
@@ -112,17 +125,17 @@ def _keras_architecture(path: Path) -> containers.Saved:
     return whole
 
 
-def contents_of(path: Path) -> Model | containers.Saved | None:
-    return _folder_contents(path) if os.path.isdir(path) else _file_contents(path)  # noqa: PTH112
+def contents_of(path: Path, with_state: bool = False) -> Model | containers.Saved | None:
+    return (_folder_contents if os.path.isdir(path) else _file_contents)(path, with_state)  # noqa: PTH112
 
 
-def _file_contents(path: Path) -> Model | containers.Saved | None:
+def _file_contents(path: Path, with_state: bool) -> Model | containers.Saved | None:
     """Return what the file holds, or None for arrays that are neither Keras's nor ours."""
     other_formats.refuse_by_leading_bytes(path)
     match container_of(path):
         case "hdf5":
             with open_hdf5(path) as file:
-                return read_native(file) if is_native(file) else containers.from_hdf5(file)
+                return (read_native if is_native(file) else containers.from_hdf5)(file, with_state)
         case "zip":
             with open_zip(path) as archive:
                 names = archive.namelist()
@@ -130,7 +143,9 @@ def _file_contents(path: Path) -> Model | containers.Saved | None:
                 if torch_pickle(names):
                     return None
                 read = partial(read_member, archive)
-                saved = containers.from_archive(set(names), read, lambda name: open_hdf5(path, read(name)))
+                saved = containers.from_archive(
+                    set(names), read, lambda name: open_hdf5(path, read(name)), with_state
+                )
             if any(name.rpartition("/")[2] == "archive_format" for name in names):
                 from hesscli.loaders.torch.archive import read_pt2
 
@@ -144,7 +159,7 @@ def _file_contents(path: Path) -> Model | containers.Saved | None:
                     f"{path} is JSON, with no weights; if it is an architecture, name the weights as the"
                     f" model and add {option('architecture', shlex.quote(str(path)))}"
                 )
-            return containers.from_shards(shards)
+            return containers.from_shards(shards, with_state)
         case "safetensors":
             return None
     raise UnsupportedError(
@@ -152,7 +167,7 @@ def _file_contents(path: Path) -> Model | containers.Saved | None:
     )
 
 
-def _folder_contents(path: Path) -> containers.Saved:
+def _folder_contents(path: Path, with_state: bool) -> containers.Saved:
     try:
         names = {entry.name for entry in path.iterdir()}
         names.update(entry.relative_to(path).as_posix() for entry in path.glob("assets/**/*.txt"))
@@ -160,7 +175,7 @@ def _folder_contents(path: Path) -> containers.Saved:
         raise InputError(f"{path} cannot be read: {error.strerror}") from None
     other_formats.refuse_hugging_face(path, names)
     saved = containers.from_archive(
-        names, lambda name: read_file(path / name), lambda name: open_hdf5(path / name)
+        names, lambda name: read_file(path / name), lambda name: open_hdf5(path / name), with_state
     )
     if saved is None:
         raise InputError(f"{path} is a folder, and not an unzipped .keras model; name a model file")

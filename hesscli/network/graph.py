@@ -72,6 +72,10 @@ class WeightMatrix:
             return self.tangent(weights)
         return self.frozen if self.places is None else self.frozen + self.tangent(weights)
 
+    def moved(self, weights: Array) -> "WeightMatrix":
+        """Return the same function of the weights, for use at these. Only a derived one changes."""
+        return self
+
     def tangent(self, directions: Array) -> Array:
         """Return the matrix's change (..., I, G, J) along directions (..., W)."""
         assert self.places is not None

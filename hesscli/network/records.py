@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from hesscli.arrays import Array, Shape, short_repr
+from hesscli.network.optimizer import Optimizer
 
 if TYPE_CHECKING:
     from hesscli.network.graph import Network
@@ -106,26 +107,6 @@ class Program(Protocol):
     def lower(
         self, model: "Model", input_shapes: Sequence[Shape], selected: Collection[str] | None
     ) -> "Network": ...
-
-
-@dataclass(frozen=True)
-class Optimizer:
-    name: str
-    momentum: float = 0.0
-    decoupled_decay: float = 0.0  # each step takes off this times the learning rate times the weights
-
-    @property
-    def equivalent_decay(self) -> float | None:
-        """The penalty's rate at which the loss is stationary where the steps end; None if there is none.
-
-        SGD's step settles at -lr g / (1 - momentum), with Nesterov's too, and then cancels the decay where
-        g + (1 - momentum) decay w = 0. Other optimisers scale each weight's step by its own history.
-        """
-        return self.decoupled_decay * (1 - self.momentum) if self.name == "SGD" else None
-
-    @property
-    def decay_text(self) -> str:
-        return f"{self.name}'s weight decay of {self.decoupled_decay:g}"
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,9 @@ import numpy as np
 
 from hesscli.analysis.curvature import Curvature
 from hesscli.analysis.verdict import Kind
+from hesscli.api.problem import Setting
 from hesscli.linalg.eigenpairs import Bounds
+from hesscli.network.optimizer import FAMILIES
 from hesscli.report.document import Fact, Facts, Note, Part, Section
 from hesscli.report.figures import Axis, Plot, Series
 from hesscli.report.formats import pick
@@ -69,6 +71,13 @@ def curvature_facts(curvature: Curvature) -> Iterator[Fact]:
     if step:
         yield "Rate ceiling", f"{number(step)}: full-batch gradient descent is unstable here above it"
         yield "", Note("local, and no safe rate: training can diverge well below it", "muted")
+
+
+def stability_pointer(setting: Setting) -> list[Part]:
+    """Return a note that leads to `stability`, if the file holds an optimiser that it knows."""
+    if (name := setting.stored_optimizer) not in FAMILIES:
+        return []
+    return [Note(f"The file holds {name}: `hesscli stability` tells whether its rate is too high.", "muted")]
 
 
 def curvature_verdict(curvature: Curvature) -> Verdict | None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from hesscli.api.exact import STAGES, ExactResult
-from hesscli.report.curvature import curvature_keys, curvature_verdict, eigenvalue_section
+from hesscli.report.curvature import curvature_keys, curvature_verdict, eigenvalue_section, stability_pointer
 from hesscli.report.document import BlockGrid, Document, Fact, Facts, Note, Section
 from hesscli.report.figures import HeatMap
 from hesscli.report.formats import pick
@@ -85,7 +85,8 @@ def _blocks(result: ExactResult) -> Section:
 
 
 def _eigenvalues(result: ExactResult) -> Section:
+    pointer = stability_pointer(result.setting)
     if result.curvature.complete or result.hessian is None:
-        return eigenvalue_section(result.curvature)
+        return eigenvalue_section(result.curvature, *pointer)
     hint = Note(f"Only the ends were computed; {flag('all_eigenvalues')} gives the rest.", "muted")
-    return eigenvalue_section(result.curvature, hint)
+    return eigenvalue_section(result.curvature, hint, *pointer)

@@ -10,7 +10,7 @@ from hesscli.api.spectrum import Checkpoint, SpectrumResult
 from hesscli.arrays import Array
 from hesscli.engine.operators import MATRICES
 from hesscli.linalg.stochastic import Density
-from hesscli.report.curvature import curvature_facts, curvature_keys, curvature_verdict
+from hesscli.report.curvature import curvature_facts, curvature_keys, curvature_verdict, stability_pointer
 from hesscli.report.document import Cell, Document, Facts, Note, Part, Section, Table
 from hesscli.report.figures import Axis, Plot, Series
 from hesscli.report.flatness import flatness_keys, flatness_verdict, trace_text
@@ -82,6 +82,7 @@ def _eigenvalues(result: SpectrumResult) -> Section:
     if result.precision == "float32":
         route += f": {result.float32_products:,} in float32, and the last in float64"
     parts.append(Facts([*curvature_facts(result.curvature), ("Found", route), *time_facts(result.timings)]))
+    parts += stability_pointer(result.setting)
     kind = MATRICES[result.matrix]
     return Section("Eigenvalues" if kind.is_hessian else f"Eigenvalues of the {kind.title}", parts)
 

@@ -24,6 +24,7 @@ def arguments_by_command(folder):
         "exact": [model],
         "check": [model, "--sweep", "--max-eigenvalue", 1000],
         "spectrum": [model, model, "--density"],
+        "stability": [model, model, "--optimizer", "sgd", "--learning-rate", 0.01],
         "approx": [model],
         "prune": [model, "--sparsity", 0.5, "-o", folder / "pruned.h5"],
         "posterior": [

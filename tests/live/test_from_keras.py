@@ -182,3 +182,13 @@ class AddsLoss(layers.Layer):
 def test_what_would_give_another_function_is_refused(middle, words):
     with pytest.raises(hesscli.UnsupportedError, match=words):
         hesscli.from_keras(classifier(middle()), data=(X, LABELS))
+
+
+@pytest.mark.parametrize("has_own_code", [False, pytest.param(True, marks=on_torch)])
+def test_the_compiled_optimiser_is_resumed_as_it_would_itself_go_on(has_own_code):
+    model = classifier(layers.Lambda(ops.sin) if has_own_code else layers.LayerNormalization())
+    model.fit(X, LABELS, epochs=3, verbose=0)
+    model.optimizer.learning_rate = 0.05
+    problem = hesscli.from_keras(model, data=(X, LABELS))
+    losses = model.fit(X, LABELS, epochs=3, verbose=0).history["loss"]
+    assert hesscli.stability(problem).simulation.own.losses[:3] == pytest.approx(losses, rel=1e-5)

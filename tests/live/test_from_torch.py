@@ -246,3 +246,19 @@ class Focal(nn.CrossEntropyLoss): ...
 def test_refusals(module, example, options, words):
     with pytest.raises(hesscli.InputError, match=words):
         hesscli.from_torch(module, example, **options)
+
+
+def test_a_live_optimiser_is_resumed_as_it_would_itself_go_on():
+    module = Wrapped()
+    groups = [{"params": module.last.parameters(), "lr": 0.01}, {"params": module.first.parameters()}]
+    optimizer, losses = torch.optim.AdamW(groups, 0.05), []
+    for step in range(6):
+        if step == 3:
+            problem = hesscli.from_torch(
+                module, data=(X, LABELS), loss="CrossEntropyLoss", optimizer=optimizer
+            )
+        optimizer.zero_grad()
+        (loss := cross_entropy(module(X))).backward()
+        optimizer.step()
+        losses.append(loss.item())
+    assert hesscli.stability(problem).simulation.own.losses[:3] == pytest.approx(losses[3:], rel=1e-5)

@@ -9,7 +9,7 @@ import pytest
 import hesscli
 from hesscli.errors import InputError
 from hesscli.loaders.model import read_model
-from hesscli.network.records import Optimizer
+from hesscli.network.optimizer import Optimizer
 from tests.commands import run
 from tests.loaders.handmade import BIAS, KERNEL, dense, keras_hdf5, sequential
 from tests.small_models import stack

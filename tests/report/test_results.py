@@ -30,6 +30,7 @@ def calls(arguments):
         "exact": partial(hesscli.exact, model),
         "check": partial(hesscli.check, model, sweep=True, max_eigenvalue=1000),
         "spectrum": partial(hesscli.spectrum, [model, model], density=True),
+        "stability": partial(hesscli.stability, [model, model], optimizer="sgd", learning_rate=0.01),
         "approx": partial(hesscli.approx, model),
         "prune": partial(hesscli.prune, model, sparsity=0.5, output=arguments["prune"][-1]),
         "posterior": partial(

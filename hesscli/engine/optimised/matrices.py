@@ -1,6 +1,6 @@
 """Weight matrices that are functions of the weights, computed once for all the rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -23,6 +23,7 @@ class FoldedMatrix(WeightMatrix):
     kernel: WeightMatrix
     has_bias: bool
     factor: Array
+    offset: Array
     gain: WeightMatrix | None  # gamma above beta, (1 or 2, G * J, 1); None if they are within f and o
     scaled: Array  # A
     gamma: Array
@@ -45,10 +46,14 @@ class FoldedMatrix(WeightMatrix):
             kernel=kernel,
             has_bias=has_bias,
             factor=factor,
+            offset=offset,
             gain=gain,
             scaled=scaled,
             gamma=gamma,
         )
+
+    def moved(self, weights: Array) -> "FoldedMatrix":
+        return self.at(weights, self.kernel, self.has_bias, self.factor, self.offset, self.gain)
 
     def values(self, weights: Array) -> Array:
         """Return U. The weights are those that it was made at."""
@@ -99,6 +104,9 @@ class WinogradMatrix(WeightMatrix):
 
     kernel: FoldedMatrix
     use: Winograd
+
+    def moved(self, weights: Array) -> "WinogradMatrix":
+        return replace(self, kernel=self.kernel.moved(weights))
 
     def values(self, weights: Array) -> Array:
         return self.use.transformed(self.kernel.values(weights))

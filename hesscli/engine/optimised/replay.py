@@ -141,8 +141,11 @@ class DirectShard(Shard):
     @cached_property
     def rows_recur(self) -> bool:
         """Whether keeping pays. With far more rows than weights the matrix is formed, and few recur."""
-        has_frozen_layers = any(isinstance(self.graph.op(step), WeightUse) for step in self.frozen)
-        return has_frozen_layers or len(self.data) <= max(MAX_ROWS, 10 * self.weights.size)
+        return self.has_frozen_layers or len(self.data) <= max(MAX_ROWS, 10 * self.weights.size)
+
+    @property
+    def has_frozen_layers(self) -> bool:
+        return any(isinstance(self.graph.op(step), WeightUse) for step in self.frozen)
 
     @property
     def split(self) -> tuple[list[slice], int]:

@@ -40,19 +40,24 @@ class Saved(NamedTuple):
     version: Any = None
     backend: Any = None
     assets: Mapping[str, bytes] = {}  # the vocabulary files, by the path of their layers
+    optimizer_state: tuple[Array, ...] = ()  # its variables in Keras's order, if they were asked for
 
 
-def from_hdf5(file: h5py.File) -> Saved | None:
+def from_hdf5(file: h5py.File, with_state: bool = False) -> Saved | None:
     """Return what the file holds, or None if Keras did not write it."""
     group = file.get("model_weights", file)
     if not isinstance(group, h5py.Group):
         return None
-    layer_names = _name_list(group, "layer_names")
+    layer_names, state = _name_list(group, "layer_names"), _optimizer_state(file) if with_state else ()
     if layer_names is None:
         if "model_config" in file.attrs:
             raise InputError("it holds an architecture, but no list of its weights (layer_names)")
         arrays = _walked_arrays(file)
-        return Saved("weights", arrays, backend=_backend_of_optimizer(file)) if arrays else None
+        return (
+            Saved("weights", arrays, backend=_backend_of_optimizer(file), optimizer_state=state)
+            if arrays
+            else None
+        )
     limits.check_count(len(layer_names), limits.MAX_LAYERS, "layers in one model")
     unread = arrays_in(group)
     groups = {name: _listed_arrays(group, name, unread) for name in layer_names}
@@ -65,11 +70,11 @@ def from_hdf5(file: h5py.File) -> Saved | None:
     if version is None and any(map(_KERAS_1_WEIGHT.fullmatch, names)):
         raise UnsupportedError(f"its weights were written by Keras 1, which is not read; {KERAS_1_ADVICE}")
     config, compiled = (_json_attribute(file, name) for name in ("model_config", "training_config"))
-    return Saved("HDF5" if config else "weights", {}, groups, config, compiled, version, backend)
+    return Saved("HDF5" if config else "weights", {}, groups, config, compiled, version, backend, {}, state)
 
 
 def from_archive(
-    names: Collection[str], read: Callable[[str], bytes], open_weights: OpenMember
+    names: Collection[str], read: Callable[[str], bytes], open_weights: OpenMember, with_state: bool = False
 ) -> Saved | None:
     """Return what a `.keras` zip or its unzipped folder holds, given its members; None if it is neither."""
     if any(Path(name).name in ("saved_model.pb", "saved_model.pbtxt") for name in names):
@@ -88,8 +93,10 @@ def from_archive(
     )
     with open_weights(f"{folder}model.weights.h5") as file:
         arrays, backend = _walked_arrays(file), _backend_of_optimizer(file)
+        state = _optimizer_state(file) if with_state else ()
     compiled, version = config.get("compile_config"), metadata.get("keras_version")
-    return Saved(".keras", arrays, None, config, compiled, version, backend, read_assets(names, folder, read))
+    assets = read_assets(names, folder, read)
+    return Saved(".keras", arrays, None, config, compiled, version, backend, assets, state)
 
 
 def shards_of(index: Path) -> list[Path]:
@@ -103,14 +110,20 @@ def shards_of(index: Path) -> list[Path]:
     return [index.parent / shard for shard in shards]
 
 
-def from_shards(shards: list[Path]) -> Saved:
+def from_shards(shards: list[Path], with_state: bool = False) -> Saved:
     arrays: dict[str, Array] = {}
-    backend = None
+    backend, state = None, dict[int, Array]()
     for shard in shards:
         with open_hdf5(shard) as file:
             arrays |= _walked_arrays(file)
             backend = backend or _backend_of_optimizer(file)
-    return Saved("sharded weights", arrays, backend=backend)
+            state |= _numbered_variables(file) if with_state else {}
+    return Saved(
+        "sharded weights",
+        arrays,
+        backend=backend,
+        optimizer_state=tuple(map(state.__getitem__, sorted(state))),
+    )
 
 
 def from_json(path: Path) -> Saved:
@@ -133,6 +146,20 @@ def with_architecture(saved: Saved, architecture: Saved) -> Saved:
         backend=saved.backend or architecture.backend,
         assets=saved.assets or architecture.assets,
     )
+
+
+def _optimizer_state(file: h5py.File) -> tuple[Array, ...]:
+    """Return the optimiser's variables, which HDF5 models list by name and the newer containers number."""
+    if isinstance(group := file.get("optimizer_weights"), h5py.Group):
+        stored, names = arrays_in(group), dict.fromkeys(_name_list(group, "weight_names") or ())
+        return tuple(_weight_array(stored.pop(name)) for name in names if name in stored)
+    return tuple(array for _, array in sorted(_numbered_variables(file).items()))
+
+
+def _numbered_variables(file: h5py.File) -> dict[int, Array]:
+    group = file.get("optimizer/vars", file.get("optimizer\\vars"))
+    stored = arrays_in(group) if isinstance(group, h5py.Group) else {}
+    return {int(name): _weight_array(stored[name]) for name in stored if name.isdecimal() and len(name) < 10}
 
 
 def _backend_of_optimizer(file: h5py.File) -> str | None:

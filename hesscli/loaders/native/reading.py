@@ -16,13 +16,13 @@ from hesscli.loaders.keras.options import listed
 from hesscli.loaders.naming import Namer, activation_name, snake_case
 from hesscli.loaders.native import spelling
 from hesscli.network.loss_choice import OPTIONS
+from hesscli.network.optimizer import Optimizer
 from hesscli.network.records import (
     Call,
     Input,
     Layer,
     LossSpec,
     Model,
-    Optimizer,
     Output,
     Penalty,
     Ref,
@@ -39,7 +39,19 @@ def is_native(file: h5py.File) -> bool:
     return "hesscli_format" in file.attrs
 
 
-def read_native(file: h5py.File) -> Model:
+def read_native(file: h5py.File, with_state: bool = False) -> Model:
+    model = _model(file)
+    if not isinstance(stored := file.get(spelling.OPTIMIZER_STATE), h5py.Group):
+        return model
+    optimizer = model.optimizer or Optimizer(str(read_attribute(file, "optimizer")))
+    if with_state:
+        from hesscli.loaders.native.optimizers import with_native_state
+
+        optimizer = with_native_state(optimizer, stored)
+    return replace(model, optimizer=optimizer)
+
+
+def _model(file: h5py.File) -> Model:
     _check_format(read_attribute(file, "hesscli_format"))
     root = _attributes(file, _LOSS_ATTRIBUTES | spelling.ROOT_ATTRIBUTES | spelling.RECORDS)
     ends = [_attributes(g, _LOSS_ATTRIBUTES | {"name", "source"}) for g in _numbered(file, "outputs")]

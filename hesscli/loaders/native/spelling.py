@@ -12,6 +12,7 @@ from hesscli.network.records import Layer, Ref, map_all
 
 FORMATS = (1, 2)  # all are read alike; `writing.format_needed` says which a file gets
 OPEN_SIZE = -1  # in a shape: the data decide
+OPTIMIZER_STATE = "optimizer_state"  # a group at the root
 
 CALL_ATTRIBUTES = frozenset({"name", "inputs", "arguments", "keywords", "step"})
 LAYER_ATTRIBUTES = CALL_ATTRIBUTES | {"kind", "shares", "trainable", "options", "activity_reduction"}

@@ -43,6 +43,11 @@ def write_native(
 
             write_program(file.create_group("program"), model)
         _write_outputs(file, model)
+        if (optimizer := model.optimizer) and optimizer.name and (optimizer.groups or optimizer.refusal):
+            from hesscli.loaders.native.optimizers import write_optimizer_state
+
+            file.attrs["optimizer"] = optimizer.name
+            write_optimizer_state(file.create_group(spelling.OPTIMIZER_STATE), optimizer)
         if data is not None:
             write_data(file, model, data)
         for name, array in (extras or {}).items():
