@@ -1,4 +1,4 @@
-"""The six networks' twins in torch. Run: `make`, `product` or `top`, then FOLDER NAME.
+"""The twins in torch. Run: `make FOLDER NAME`, `product FOLDER NAME` or `top FOLDER NAME ROWS`.
 
 `top` is the script that a torch user would write: a double backward in float32 with the gradient's graph
 kept, under SciPy's `eigsh`. It runs at the settings that `product` found fastest, and never imports hesscli.
@@ -185,12 +185,12 @@ def make(folder, name):
     return {}
 
 
-def hessian(folder, name, batch, channels_last, mkldnn, device="cpu"):
+def hessian(folder, name, batch, channels_last, mkldnn, device="cpu", count=None):
     """Return the function v -> H v, and the count of weights."""
     torch.backends.mkldnn.enabled = mkldnn
     model, rows = network(name), np.load(folder / f"{name}.torch.npz")
     model.load_state_dict(torch.load(folder / f"{name}.pt"))
-    x, y, model = torch.tensor(rows["x"]).to(device), torch.tensor(rows["y"]).to(device), model.to(device)
+    x, y, model = *(torch.tensor(rows[key][:count]).to(device) for key in "xy"), model.to(device)
     if channels_last:
         x, model = x.to(memory_format=torch.channels_last), model.to(memory_format=torch.channels_last)
     weights = [weight for weight in model.parameters() if weight.requires_grad]
@@ -230,10 +230,12 @@ def product(folder, name):
     return {"seconds": runs[best]}
 
 
-def top(folder, name):
+def top(folder, name, count):
     from scipy.sparse.linalg import LinearOperator, eigsh
 
-    times, size = hessian(folder, name, *json.loads((folder / f"{name}.settings.json").read_text()))
+    times, size = hessian(
+        folder, name, *json.loads((folder / f"{name}.settings.json").read_text()), count=int(count)
+    )
     calls = []
     operator = LinearOperator((size, size), lambda v: calls.append(1) or times(v), dtype=np.float32)
     start = np.random.default_rng(0).normal(size=size).astype(np.float32)
@@ -242,5 +244,5 @@ def top(folder, name):
 
 
 if __name__ == "__main__":
-    job, folder, name = sys.argv[1:]
-    print(json.dumps({"make": make, "product": product, "top": top}[job](Path(folder), name)))
+    job, folder, *arguments = sys.argv[1:]
+    print(json.dumps({"make": make, "product": product, "top": top}[job](Path(folder), *arguments)))
