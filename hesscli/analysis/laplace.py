@@ -19,7 +19,7 @@ import numpy as np
 
 from hesscli.analysis import planner
 from hesscli.analysis.covariance import Covariance, FullCovariance, GramCovariance, KroneckerCovariance
-from hesscli.analysis.likelihood import Likelihood, likelihood_of, with_fisher
+from hesscli.analysis.likelihood import Likelihood, likelihood_of, training_column_factors, with_fisher
 from hesscli.analysis.precisions import AlphaSource, Evidence, UndefinedError
 from hesscli.analysis.predictive import Predictive
 from hesscli.analysis.structures import Form, LaplacePlan
@@ -84,6 +84,7 @@ class Laplace:
     )  # from it, or else from Gauss-Newton's where negative eigenvalues were the cause
     notes: tuple[str, ...] = ()  # on the Kronecker factors
     validation: Validation | None = None
+    is_noise_given: bool = False
 
     @property
     def exact(self) -> Gaussian | None:
@@ -107,32 +108,42 @@ class Laplace:
             return None
         return float(np.sqrt(np.mean([self.gaussian.predictive.noise[index] for index in outputs])))
 
+    @property
+    def is_overfitted(self) -> bool:
+        """Whether the evidence alone set a regression's error bars, from too few targets for the noise."""
+        if (
+            not (self.gaussian and self.likelihood.relative_precisions)
+            or self.validation
+            or self.is_noise_given
+        ):
+            return False
+        return self.gaussian.effective_weights > _OVERFITTED * self.likelihood.targets
+
     def cautions(self) -> Iterator[str]:
-        """Yield a sentence for each assumption that fails."""
+        """Yield a sentence for each assumption that fails, the gravest first."""
+        gaussian, likelihood = self.gaussian, self.likelihood
+        if gaussian is None:
+            yield f"Laplace's evidence is undefined: {self.undefined}."
+        elif self.is_overfitted:
+            yield (
+                f"So many effective weights for {likelihood.targets:,.0f} targets can hardly tell noise from"
+                f" signal; tune the error bars on held-out rows, with {flag('validate')}."
+            )
+        if self.plan.layers and likelihood.relative_precisions:
+            where = "away from the data" if self.validation else "on new rows"
+            yield f"The last layer alone gives a regression too narrow error bars {where}."
+        if names := " and ".join(likelihood.unnormalised):
+            remedy = f"{flag('loss', 'mse')} assumes Gaussian noise instead"
+            yield f"The loss {names} is not a normalised likelihood; {remedy}."
+        if gaussian and not (gaussian.is_at_minimum or self.validation):
+            gain, about = (
+                number(gaussian.newton_gain, 3),
+                "at least" if gaussian.matrix == "kronecker" else "about",
+            )
+            yield f"Laplace assumes a minimum, and these weights are {about} {gain} nats above one."
         if self.gauss_newton:
             remedy = f"its figures use the {self.stand_in}"
             yield f"Laplace's evidence is undefined for the exact Hessian, so {remedy}."
-        elif self.undefined:
-            yield f"Laplace's evidence is undefined: {self.undefined}."
-        count = self.likelihood.observations
-        if (
-            self.gaussian
-            and not self.validation
-            and 0 < _OVERFITTED * count < self.gaussian.effective_weights
-        ):
-            yield (
-                f"With {self.gaussian.effective_weights:,.0f} effective weights for {count:,.0f} targets, the"
-                f" evidence can hardly tell noise from signal; tune the error bars with {flag('validate')}."
-            )
-        if self.plan.layers and self.likelihood.relative_precisions:
-            yield "The last layer alone gives a regression too narrow error bars away from the data."
-        if self.gaussian and not (self.gaussian.is_at_minimum or self.validation):
-            gain = number(self.gaussian.newton_gain, 3)
-            about = "at least" if self.gaussian.matrix == "kronecker" else "about"
-            yield f"Laplace assumes a minimum, and these weights are {about} {gain} nats above one."
-        if names := " and ".join(self.likelihood.unnormalised):
-            remedy = f"{flag('loss', 'mse')} assumes Gaussian noise instead"
-            yield f"The loss {names} is not a normalised likelihood; {remedy}."
 
 
 class _Decomposition(NamedTuple):
@@ -162,6 +173,7 @@ def laplace(
     if held_out is not None:
         require_checkable(held_out, likelihood)
     evaluation = evaluate(objective)
+    factors = {} if beta else training_column_factors(objective, likelihood)
 
     def attempt(curvature: _Decomposition) -> Laplace:
         evidence = Evidence(
@@ -169,16 +181,22 @@ def laplace(
         )
         negative = evidence.negative if curvature.name == "exact" else None
         found = Laplace(
-            likelihood, plan, np.sort(curvature.eigenvalues), negative, None, None, curvature.notes
+            likelihood,
+            plan,
+            np.sort(curvature.eigenvalues),
+            negative,
+            None,
+            None,
+            curvature.notes,
+            is_noise_given=bool(beta),
         )
         try:
-            if held_out is None:
-                prior, noise, source = evidence.precisions()
-                predictive = _predictive(curvature.held, plan, likelihood, prior, noise, seed)
-            else:
-                start = _predictive(curvature.held, plan, likelihood, *_first_precisions(evidence), seed)
-                predictive, validation = validated(start, held_out, alpha, beta, evidence.least_ratio)
-                found, source = replace(found, validation=validation), "given" if alpha else "validation"
+            prior, noise, source = evidence.precisions() if held_out is None else _first_precisions(evidence)
+            predictive = _predictive(curvature.held, plan, likelihood, prior, noise, seed)
+            predictive = replace(predictive, column_factors=factors)
+            if held_out is not None:
+                predictive, validation = validated(predictive, held_out, alpha, beta, evidence.least_ratio)
+                found = replace(found, validation=validation)
             return replace(found, gaussian=_gaussian(curvature.name, predictive, source, evidence, whole))
         except UndefinedError as error:
             if held_out is not None:
@@ -225,15 +243,16 @@ def _matrix(name: MatrixName, operator: Hessian) -> _Decomposition:
     return _Decomposition(name, np.asarray(found.eigenvalues), found.zero_tolerance, matrix)
 
 
-def _first_precisions(evidence: Evidence) -> tuple[float, float]:
-    """Return the alpha that tuning starts from, and the beta of the training errors."""
+def _first_precisions(evidence: Evidence) -> tuple[float, float, AlphaSource]:
+    """Return the alpha that tuning starts from, the beta of the training errors, and alpha's final source."""
     likelihood, errors = evidence.likelihood, max(2 * evidence.evaluation.loss, np.finfo(float).eps ** 2)
     alpha = as_wide_as_the_weights = evidence.eigenvalues.size / (evidence.squared_weights or 1.0)
     with suppress(UndefinedError):
         alpha = evidence.precisions()[0]
     if not likelihood.observations:  # a saturated classifier has next to no curvature, and so no alpha
         alpha = max(alpha, as_wide_as_the_weights / 1000)
-    return evidence.alpha or alpha, likelihood.beta or likelihood.observations / errors
+    beta = likelihood.beta or likelihood.observations / errors
+    return (evidence.alpha, beta, "given") if evidence.alpha else (alpha, beta, "validation")
 
 
 def _predictive(

@@ -26,12 +26,16 @@ from hesscli.text import number
 Link = Literal["softmax", "sigmoid"]
 
 _USUAL_WEIGHTS = 2  # a mean weight within this factor of 1 changes a standard deviation by under a half
+# Outputs wider than this are images or the like, whose pixels may be constant on every row that was seen.
+_MAX_COLUMNS = 32
+_MIN_COLUMN_TARGETS = 20  # which give a column's noise std to a sixth
 
 
 @dataclass(frozen=True, eq=False)
 class Likelihood:
     beta: float | None  # None where it is to be learned
     observations: float  # the count of values whose noise precision is beta
+    targets: float  # the count of all the values that the loss reads, over every output
     constant: float  # the rest of -ln p
     # By output with Gaussian noise: its noise precision over beta.
     relative_precisions: dict[int, float]
@@ -75,7 +79,8 @@ def likelihood_of(objective: Objective, beta: float | None = None) -> tuple[Obje
         for index, loss in objective.chosen_losses.items()
         if loss.from_logits
     }
-    found = Likelihood(beta or 1.0, 0, constant, {}, unnormalised, predicted, classifiers, links)
+    targets = sum(_count(objective, index) for index in scored)
+    found = Likelihood(beta or 1.0, 0, targets, constant, {}, unnormalised, predicted, classifiers, links)
     if not counts:
         return _with_losses(objective, summed), found
     if len(scored) == 1:
@@ -112,6 +117,37 @@ def observed(objective: Objective) -> dict[int, Observed]:
         index: Observed(*map(np.concatenate, zip(*(chunk[index] for chunk in chunks), strict=True)))
         for index in chunks[0]
     }
+
+
+def column_factors(squares: Array, count: float) -> Array:
+    """Return each column's mean squared error over that of all, (K, ...), for sums over `count` targets each.
+
+    They are all 1 unless they gain more likelihood than chance would, by the Bayesian information criterion.
+    """
+    if len(squares) > _MAX_COLUMNS or count < _MIN_COLUMN_TARGETS:
+        return np.ones(squares.shape)
+    squares = squares + np.finfo(float).eps * squares.mean(0) + np.finfo(float).tiny
+    factors = squares / squares.mean(0)
+    return np.where(-count * np.log(factors).sum(0) > (len(factors) - 1) * log(count), factors, 1.0)
+
+
+def training_column_factors(objective: Objective, likelihood: Likelihood) -> dict[int, Array]:
+    """Return the `column_factors` (K,) of the errors, by output with a squared error of a few columns."""
+    outputs = [
+        i for i in likelihood.relative_precisions if 1 < objective.chosen_losses[i].channels <= _MAX_COLUMNS
+    ]
+
+    def of_chunk(chunk: Chunk) -> dict[int, Array]:
+        return {
+            index: flattened([np.square(state.prediction - state.target) * state.weight])
+            .reshape(-1, len(state.target))
+            .sum(0)
+            for state in chunk.terms
+            if (index := state.term.output) is not None and index in outputs
+        }
+
+    sums = direct_shard(objective.shard).sum(of_chunk, "Errors") if outputs else {}
+    return {i: column_factors(x, _count(objective, i) / len(x)) for i, x in sums.items()}
 
 
 def sample_weight_caution(data: Dataset) -> str | None:

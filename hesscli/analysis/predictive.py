@@ -9,7 +9,7 @@ the variances v (MacKay 1992). Otherwise it is the network's own.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -52,6 +52,8 @@ class Predictive:
     noise: dict[int, float]  # by output: its variance, or the factor on a variance that the network predicts
     is_tuned: bool
     seed: int
+    # By output with a squared error: (K,) factors on the variances of its columns, which average 1.
+    column_factors: dict[int, Array] = field(default_factory=dict)
 
     def moments(self, network: Network, inputs: Sequence[Array], index: int) -> OutputMoments:
         """Return those of one output, on some rows."""
@@ -69,6 +71,10 @@ class Predictive:
                 found = found._replace(mean=ends[0].T, variance=spreads[0])
             if is_classifier:
                 found = found._replace(probabilities=ends[-1].T, probability_variance=spreads[-1])
+        if index in self.column_factors:
+            factors = np.resize(self.column_factors[index], found.mean.shape[1])
+            found = found._replace(variance=found.variance * factors, noise=found.noise * factors)
+            return found if readout.tail.steps else found._replace(logit_variance=found.variance)
         if index not in self.likelihood.predicted_noise:
             return found
         means = partial(self.of_means, index)

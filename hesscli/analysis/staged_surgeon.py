@@ -33,6 +33,8 @@ from hesscli.engine.operators import GaussNewton
 # Every run passes through these, so that a point of the curve is what a run to that sparsity gives.
 CURVE = (0.3, 0.5, 0.7, 0.8, 0.9, 0.95, 0.98, 0.99)
 
+VECTORS = 27  # as long as the weights, in float64, at the peak: measured on 784-512-512-10
+
 _KEPT_PER_STAGE = 0.83  # at the least. That makes 14 stages to 90%; the gain from more levels off near 16.
 _FINAL_REPAIRS = 2  # stages that remove nothing
 _DAMPING = 0.03  # delta, over the usual diagonal. From 0.01 to 0.1 does about as well.

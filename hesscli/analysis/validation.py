@@ -1,7 +1,7 @@
 """The prior and the noise that predict held-out rows best, and their scores on rows that did not tune them.
 
-Alternate rows make two halves. Each is predicted with what the other one chose, and those predictions are
-scored. The posterior that is returned is tuned on all the rows.
+Each of two random halves is predicted with what the other one chose, and those predictions are scored. The
+posterior that is returned is tuned on all the rows.
 """
 
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hesscli.analysis import planner
-from hesscli.analysis.likelihood import Likelihood, Link, Observed, likelihood_of, observed
+from hesscli.analysis.likelihood import Likelihood, Link, Observed, column_factors, likelihood_of, observed
 from hesscli.analysis.predictive import Predictive
 from hesscli.analysis.readout import Readout, probit
 from hesscli.arrays import Array, short_repr
@@ -27,14 +27,14 @@ from hesscli.spelling import flag, option
 from hesscli.text import counted, number
 
 MIN_ROWS = 500  # that are used however long they take: a coverage to two points
+FEW_ROWS = 100  # with fewer, a coverage or an accuracy is not known to within five points
 
-_FEW_ROWS = 100  # with fewer, a coverage is not known to within five points
 _ONE_STD = 2 * NormalDist().cdf(1) - 1  # the share of a Gaussian that lies within one standard deviation
 # Quarter decades of alpha / beta, from about the evidence's. Held-out rows choose up to 1,000 times that.
 _RATIOS = 10 ** np.arange(-1, 7.1, 0.25)
 _NOISE_SHARES = 10 ** np.linspace(-3, 0.2, len(_RATIOS))  # of the squared error, where alpha is given
 # The likelihood hardly tells narrow priors apart, though they give far rows quite different error bars. So
-# the widest is taken that is within one standard error of the best, which is half a nat.
+# of those within one standard error of the best, which is half a nat, the nearest to the evidence's is taken.
 _TIE = 0.5
 _NOISE_STEPS = 30  # of a fixed point that converges in one where the noise outweighs the weights
 _MAX_VARIANCES = 1 << 24  # 128 MB, over the rows, values and priors
@@ -65,7 +65,6 @@ class OutputScore(NamedTuple):
 @dataclass(frozen=True)
 class Validation:
     rows: int  # that were used
-    given_rows: int
     outputs: tuple[OutputScore, ...]
     gain_error: float  # half the 95% interval of plain_nll - nll
 
@@ -93,14 +92,14 @@ class Validation:
 
     def cautions(self) -> Iterator[str]:
         """Yield a sentence for each reason to distrust the tuned error bars."""
+        if self.rows < FEW_ROWS:
+            yield f"{self.rows} held-out rows are too few to tune or to check error bars well."
         if self.nll - self.plain_nll > self.gain_error:
             yield "The plain network predicts the held-out rows better."
         limit = 3 * np.sqrt(_ONE_STD * (1 - _ONE_STD) / self.rows)  # standard errors of a coverage
         for output, tuned, _ in self.outputs:
             if tuned.coverage is not None and abs(tuned.coverage - _ONE_STD) > limit:
                 yield f"The errors of {output} do not follow its error bars; {flag('html')} draws how."
-        if self.rows < _FEW_ROWS:
-            yield f"{counted(self.rows, 'held-out row')} are too few to tune or to check error bars well."
 
 
 class _HeldOutOutput(NamedTuple):
@@ -146,7 +145,8 @@ def require_checkable(objective: Objective, likelihood: Likelihood) -> None:
     for index in likelihood.classifiers:
         if Readout.of(objective.network, index, likelihood.links.get(index)).link is None:
             name = objective.network.outputs[index].name
-            raise InputError(f"{option('validate')} needs {name!r} to end in logits, a softmax or a sigmoid")
+            endings = "logits, a sigmoid, or a softmax over its last axis"
+            raise InputError(f"{option('validate')} needs {name!r} to end in {endings}")
 
 
 def validated(
@@ -157,11 +157,9 @@ def validated(
     It comes with the evidence's prior, and the noise of the training errors. alpha / beta must exceed
     `least_ratio`.
     """
-    rng, given = np.random.default_rng(start.seed), np.flatnonzero(held_out.data.has_weight())
-    if len(given) < 2:
-        raise InputError(f"{option('validate')} needs two rows at the least, and some hundreds to be of use")
-    rows = np.sort(rng.permutation(given)[: _affordable_rows(start, held_out)])
-    rows = np.concatenate([rows[::2], rows[1::2]])
+    rows = np.random.default_rng(start.seed).permutation(len(held_out.data))[
+        : _affordable_rows(start, held_out)
+    ]
     held_out = replace(held_out, data=held_out.data.take(rows))
     network, inputs, targets = held_out.network, held_out.data.inputs, observed(held_out)
 
@@ -197,11 +195,12 @@ def validated(
             np.concatenate(part).reshape(one.values.shape) for part in zip(*pairs, strict=True)
         )
         found, nats = _scored(one, values, variances)
-        plain, plain_nats = _scored(one, one.values, start.noise.get(one.place, 0.0) * one.noise_shape)
+        noise = start.noise.get(one.place, 0.0) * start.column_factors.get(one.place, 1.0)
+        plain, plain_nats = _scored(one, one.values, noise * one.noise_shape)
         scores.append(OutputScore(network.outputs[one.place].name, found, plain))
         gains += plain_nats - nats
     error = 2 * float(gains.std(ddof=1)) * len(rows) ** 0.5
-    return tuned(everything), Validation(len(rows), len(given), tuple(scores), error)
+    return tuned(everything), Validation(len(rows), tuple(scores), error)
 
 
 def _ratios(start: Predictive, held_out: Objective, is_alpha_free: bool, least: float) -> Array:
@@ -236,6 +235,7 @@ def _tuned(
 ) -> Predictive:
     """Return the posterior that some of the rows choose."""
     betas, noises, nats = np.full(len(ratios), start.beta), {}, np.zeros(len(ratios))
+    factors = {}  # by output, (K, R)
     for one in outputs:
         noise, shape = np.full(len(ratios), start.noise.get(one.place, 0.0)), one.noise_shape[..., None]
         if start.likelihood.beta is None:  # one squared error, whose variance is (1 + v) / beta
@@ -253,15 +253,23 @@ def _tuned(
                     * one.mean(errors * shape * precisions**2, rows)
                     / one.mean(shape * precisions, rows)
                 )
-        nats += one.nats(one.values[..., None], one.variances / betas + noise * shape)[rows].sum(0)
+        variances = one.variances / betas + noise * shape
+        if one.place in start.column_factors:
+            weights = one.observed.weights[rows]
+            squares = np.einsum("npkr,np->kr", (one.squared_errors / variances)[rows], weights)
+            factors[one.place] = column_factors(squares, np.count_nonzero(weights))
+            variances *= factors[one.place]
+        nats += one.nats(one.values[..., None], variances)[rows].sum(0)
         noises[one.place] = noise
-    best = int(np.argmax(nats <= nats.min() + (_TIE if alpha is None else 0)))
+    are_tied = nats <= nats.min() + (_TIE if alpha is None else 0)
+    best = int(np.where(are_tied, np.abs(np.log(ratios * betas / start.alpha)), np.inf).argmin())
     return replace(
         start,
         alpha=alpha or float(ratios[best] * betas[best]),
         beta=float(betas[best]),
         noise={index: float(noises[index][best]) for index in start.noise},
         is_tuned=True,
+        column_factors={index: found[:, best] for index, found in factors.items()},
     )
 
 

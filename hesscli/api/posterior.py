@@ -12,6 +12,7 @@ from hesscli.analysis.likelihood import sample_weight_caution
 from hesscli.analysis.structures import Structure, plan_laplace
 from hesscli.analysis.validation import MIN_ROWS, Validation
 from hesscli.api.error_bars import Predictions, Predictor
+from hesscli.api.held_out import HeldOutSource, held_out_rows
 from hesscli.api.load import LoadOptions, ModelSource, as_problem
 from hesscli.api.outputs import Destination, destination
 from hesscli.api.problem import Problem, Setting
@@ -55,6 +56,7 @@ class PosteriorResult(Result, command="posterior"):
     structure_given: bool  # rather than chosen by the planner
     leading: Literal["laplace", "ensemble"]  # gives the noise, and the first of the error bars
     sample_weight_caution: str | None
+    held_out: HeldOutSource | None
     own_rows: Predictions  # on some of the rows that were fitted
     new_rows: Predictions | None  # on those given as `predict`
     saved: Path | None
@@ -103,9 +105,14 @@ class PosteriorResult(Result, command="posterior"):
 
     @property
     def cautions(self) -> list[str]:
-        """A sentence for each reason to distrust the result."""
-        methods = (self.laplace, self.ensemble)[:: 1 if self.leading == "laplace" else -1]
-        found = [text for one in (self.validation, *methods) if one for text in one.cautions()]
+        """A sentence for each reason to distrust the result. Those that bear on the verdict come first."""
+        aside = self.ensemble if self.leading == "laplace" else None
+        return [*self.verdict_cautions, *(aside.cautions() if aside else ())]
+
+    @property
+    def verdict_cautions(self) -> list[str]:
+        first = self.validation if self.leading == "laplace" else self.ensemble
+        found = [text for one in (first, self.laplace) if one for text in one.cautions()]
         found += filter(None, [self.sample_weight_caution])
         if reason := self.why_no_laplace:
             return [f"These variances ignore correlations between weights, since {reason}.", *found]
@@ -113,49 +120,59 @@ class PosteriorResult(Result, command="posterior"):
 
     @property
     def verdict(self) -> Verdict:
-        """How the error bars did on held-out rows, or else how many weights the data determine."""
-        headline, *sentences = self._finding()
+        """How the error bars did on held-out rows, or else how far the data determine the weights."""
         if self.validation:
             headline, sentences = self.validation.finding()
+        else:
+            headline, *sentences = self._by_laplace() if self.leading == "laplace" else self._by_ensemble()
         if self.noise_std is not None:
-            noise, bars = f"The noise std is {number(self.noise_std, 3)}", self.own_rows.error_bars[0]
+            bars = next(bars for bars in self.own_rows.error_bars if bars.probabilities is None)
             own = np.sqrt(np.mean(bars.std**2 - bars.weight_std**2))
             units = (
                 f" in scaled units, or {number(own, 3)} in those of {bars.output}" if bars.unscaled else ""
             )
-            method = {"laplace": ", by Laplace's method", "ensemble": ", by ensemble learning"}[self.leading]
-            sentences.append(f"{noise}{units}{method if self.ensemble and self.laplace else ''}.")
-        return Verdict(headline, " ".join(sentences), "warn" if self.cautions else "good")
+            method = ", by ensemble learning" if self.leading == "ensemble" and self.laplace else ""
+            sentences.append(f"The noise std is {number(self.noise_std, 3)}{units}{method}.")
+        return Verdict(headline, " ".join(sentences), "warn" if self.verdict_cautions else "good")
 
-    def _finding(self) -> tuple[str, ...]:
+    def _by_laplace(self) -> tuple[str, ...]:
+        """Return a headline, and then the sentences that explain it."""
+        laplace, ensemble = self.laplace, self.ensemble
+        if laplace is None or laplace.gaussian is None:
+            return "No posterior", f"Ensemble learning is left out: {self.why_no_ensemble}."
+        count = (
+            f"{laplace.gaussian.effective_weights:,.1f} effective weights among {laplace.eigenvalues.size:,}"
+        )
+        how = {"kronecker": ", with Kronecker factors", "last-layer": ", in the last layer alone"}
+        method = f"Laplace's method{how.get(laplace.plan.structure, '')}"
+        if laplace.is_overfitted:
+            return "Undecided how wide the error bars should be", f"{count}, by {method}."
+        if ensemble is None or laplace.plan.structure != "full":
+            return count, f"By {method}."
+        if ensemble.well_determined is None:
+            return count, f"By {method}.", "Undecided how many are well determined."
+        return count, f"By {method}, with {self._well_determined(ensemble.well_determined)}."
+
+    def _by_ensemble(self) -> tuple[str, ...]:
         """Return a headline, and then any sentences that explain it."""
         ensemble, gaussian = self.ensemble, self.laplace and self.laplace.gaussian
-        weights = counted(self.layout.size, "weight")
-        effective = gaussian and f"{gaussian.effective_weights:,.1f}"
-        if self.laplace and gaussian and (ensemble is None or self.structure != "full"):
-            covered = counted(self.laplace.eigenvalues.size, "weight")
-            how = {
-                "full": "",
-                "kronecker": ", with Kronecker factors",
-                "last-layer": ", in the last layer alone",
-            }
-            return (
-                f"{effective} of {covered} effective",
-                f"By Laplace's method{how[self.laplace.plan.structure]}.",
-            )
-        if ensemble is None:
-            return "No posterior", f"Ensemble learning is left out: {self.why_no_ensemble}."
+        assert ensemble is not None
         count = ensemble.conditionally_determined.sum()
         held = f"Taken one at a time, with all the others held, the data fix {count:,}."
-        if ensemble.well_determined is None:
-            why = "Learning did not finish." if gaussian else "No marginal variance is known."
+        if ensemble.well_determined is None or gaussian is None:
+            is_known = gaussian and self.structure == "full"
+            why = "Learning did not finish." if is_known else "No marginal variance is known."
             return "Undecided how many weights are well determined", why, held
-        well = f"{ensemble.well_determined.sum():,} of {weights} well determined"
-        if ensemble.astray and self.leading == "ensemble":
+        well = self._well_determined(ensemble.well_determined)
+        if ensemble.astray:
             return "Variances in doubt", f"The exact curvature shows {well}."
         if (ensemble.conditionally_determined & ~ensemble.well_determined).any():
-            return well, held, f"In all, they constrain {effective} combinations of weights."
+            effective = f"{gaussian.effective_weights:,.1f}"
+            return well, held, f"In all, the data constrain {effective} combinations of weights."
         return (well,)
+
+    def _well_determined(self, mask: Array) -> str:
+        return f"{mask.sum():,} of {counted(self.layout.size, 'weight')} well determined"
 
 
 Moments = Annotated[
@@ -215,7 +232,7 @@ def posterior(
                 f"{option(name)} is for the Laplace approximation; drop {option('laplace', False)}"
             )
     new_inputs = None if predict is None else problem.read_inputs(predict)
-    held_out = None if validate is None else _held_out(problem, validate)
+    held_out = None if validate is None else held_out_rows(problem, validate)
     inputs = [*(held_out or problem).files, *([predict] if isinstance(predict, Path) else [])]
     output = destination(Path(save), "posterior", inputs, force) if save else None
     evaluation = evaluate(objective)
@@ -223,7 +240,7 @@ def posterior(
 
     plan, why_no_laplace = None, None if laplace else f"{flag('laplace', False)} was given"
     rows = len(new_inputs[0]) if new_inputs else 0
-    rows += 2 * min(len(held_out.objective().data), MIN_ROWS) if held_out else 0
+    rows += 2 * min(held_out.source.rows, MIN_ROWS) if held_out else 0
     try:
         plan = plan_laplace(objective, structure, held_out is not None, rows) if laplace else None
     except LimitError as error:
@@ -248,7 +265,7 @@ def posterior(
     weights = objective.network.weights
     with watch("laplace"):
         if plan:
-            checked = held_out.objective().without_penalties().at(weights) if held_out else None
+            checked = held_out.objective.without_penalties().at(weights) if held_out else None
             found = laplace_approximation(objective, plan, alpha, beta, checked, problem.seed)
     gaussian = found.gaussian if found else None
     if ensemble and gaussian and plan and plan.structure == "full" and not ensemble.run.is_unfinished:
@@ -278,6 +295,7 @@ def posterior(
         structure_given=structure is not None,
         leading="ensemble" if ensemble_leads else "laplace",
         sample_weight_caution=sample_weight_caution(objective.data),
+        held_out=held_out.source if held_out else None,
         own_rows=own_rows,
         new_rows=new_rows,
         saved=output.path if output else None,
@@ -288,23 +306,6 @@ def posterior(
         fitted = problem.at(result.mean).trained_model
         save_posterior(output, fitted, problem.data, mean=result.mean, variance=result.variance)
     return result
-
-
-def _held_out(problem: Problem, rows: Data) -> Problem:
-    held_out = problem.held_out(rows)
-    own, other = problem.objective().data.inputs, held_out.objective().data.inputs
-    is_subsample = (
-        problem.data_path and problem.data_path == held_out.data_path and _is_among(own[0], other[0])
-    )
-    if is_subsample or all(map(np.array_equal, own, other)):
-        raise InputError(
-            f"{option('validate')} gives the training rows again; it needs rows that were held out"
-        )
-    return held_out
-
-
-def _is_among(rows: Array, others: Array) -> bool:
-    return {hash(row.tobytes()) for row in rows} <= {hash(row.tobytes()) for row in others}
 
 
 def _at_sizes(problem: Problem, inputs: tuple[Array, ...]) -> Objective:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, NamedTuple, Unpack
+from typing import Annotated, Unpack
 
 import numpy as np
 
@@ -14,7 +14,8 @@ from hesscli.analysis.sparsity import (
     sparsity_by_tensor,
     sparsity_of,
 )
-from hesscli.analysis.staged_surgeon import CURVE, StagedSurgeon
+from hesscli.analysis.staged_surgeon import CURVE, VECTORS, StagedSurgeon
+from hesscli.api.held_out import HeldOutSource, held_out_rows
 from hesscli.api.load import LoadOptions, ModelSource, as_problem
 from hesscli.api.outputs import Destination, destination
 from hesscli.api.problem import Problem, Setting
@@ -22,22 +23,14 @@ from hesscli.api.result import Result
 from hesscli.arrays import Array
 from hesscli.engine.evaluation import Score, evaluate, require_not_diverged
 from hesscli.engine.objective import Objective
-from hesscli.errors import InputError
+from hesscli.errors import InputError, LimitError
 from hesscli.keywords import Force, with_options
 from hesscli.loaders.data.options import Data
-from hesscli.loaders.data.sources import held_out_split
 from hesscli.loaders.rewriting import copy_ending, require_rewritable, write_with_weights
 from hesscli.network.layout import Layout
 from hesscli.options import FRACTION, Count, FileOrValue, FilePath, Number, OutputFile
 from hesscli.progress import Stopwatch
 from hesscli.spelling import option
-
-
-class MeasuredRows(NamedTuple):
-    are_held_out: bool
-    path: Path | None  # of held-out rows
-    used: int
-    available: int  # of which a long curve takes a sample
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +39,8 @@ class PruneResult(Result, command="prune"):
     layout: Layout
     prunable: Array  # a mask, (W,)
     sparsity_before: float
-    measured: MeasuredRows
+    held_out: HeldOutSource | None
+    measured_rows: int  # of those, or else of the training rows. A long curve takes a sample.
     before: Score
     pruned: PrunedScores | None  # this and the next two need `sparsity`
     weights: Array | None  # (W,), rounded as the file stores them
@@ -97,15 +91,23 @@ def prune(
         raise InputError(f"{option('output')} needs {option('sparsity')}; without both, the curve is shown")
     problem = as_problem(model, options)
     objective = problem.objective()
-    measured = problem if validate is None else problem.held_out(validate)
-    target = None if output is None else _destination(Path(output), measured, force)
+    held_out = None if validate is None else held_out_rows(problem, validate)
+    target = (
+        None if output is None else _destination(Path(output), problem, (held_out or problem).files, force)
+    )
+    if not planner.fits_in_memory(VECTORS * objective.size):
+        raise LimitError(
+            f"pruning {objective.size:,} weights takes about {8e-9 * VECTORS * objective.size:,.1f} GB, which"
+            f" does not fit in memory; choose fewer with {option('layers')}"
+        )
     prunable = _prunable(problem)
     evaluation = evaluate(objective)
     require_not_diverged(objective.network.weights, problem.layout, evaluation)
 
     rows = min(stage_rows or planner.rows_per_stage(objective), len(objective.data))
     surgeon, watch = StagedSurgeon(objective, prunable, rows, problem.seed), Stopwatch()
-    judged = measured.objective() if sparsity else _affordable_sample(measured, 2 * len(CURVE))
+    measured = held_out.objective if held_out else objective
+    judged = measured if sparsity else _affordable_sample(measured, 2 * len(CURVE), problem.seed)
     judge, curve = PruningJudge(judged, prunable), list[PrunedScores]()
 
     def add_to_curve(share: float, repaired: Array) -> None:
@@ -129,7 +131,8 @@ def prune(
         layout=problem.layout,
         prunable=prunable,
         sparsity_before=sparsity_of(objective.network.weights, prunable),
-        measured=_measured_rows(problem, measured, len(judged.data)),
+        held_out=held_out.source if held_out else None,
+        measured_rows=len(judged.data),
         before=judge.before,
         pruned=pruned,
         weights=weights,
@@ -143,14 +146,14 @@ def prune(
     )
 
 
-def _destination(path: Path, problem: Problem, force: bool) -> Destination:
+def _destination(path: Path, problem: Problem, inputs: tuple[Path, ...], force: bool) -> Destination:
     if problem.path is None:
         raise InputError(
             f"{option('output')} copies the model's file, and this model is in memory; take the result's"
             " `weights`, or write them with `pack(problem.at(result.weights), output=...)`"
         )
     require_rewritable(problem.path, path)
-    return destination(path, "prune", problem.files, force, size=problem.path.stat().st_size)
+    return destination(path, "prune", inputs, force, size=problem.path.stat().st_size)
 
 
 def _usual_output(model: Path | None) -> str | None:
@@ -172,23 +175,13 @@ def _prunable(problem: Problem) -> Array:
     return prunable
 
 
-def _affordable_sample(problem: Problem, passes: int) -> Objective:
+def _affordable_sample(objective: Objective, passes: int, seed: int) -> Objective:
     """Return the objective on as many of its rows as so many forward passes can take."""
-    objective = problem.objective()
     rows, total = planner.rows_to_measure(objective, passes), len(objective.data)
     if rows >= total:
         return objective
-    chosen = np.sort(np.random.default_rng(problem.seed).choice(total, rows, replace=False))
+    chosen = np.sort(np.random.default_rng(seed).choice(total, rows, replace=False))
     return replace(objective, data=objective.data.take(chosen))
-
-
-def _measured_rows(problem: Problem, measured: Problem, used: int) -> MeasuredRows:
-    """Return what the scores were measured on. The training rows do not become held-out by being named so."""
-    training, rows, path = problem.objective().data, measured.objective().data, measured.data_path
-    is_same_file = path is not None and path == problem.data_path and not held_out_split(path)
-    if measured is problem or is_same_file or all(map(np.array_equal, training.inputs, rows.inputs)):
-        return MeasuredRows(False, None, used, len(rows))
-    return MeasuredRows(True, path, used, len(rows))
 
 
 def _as_stored(problem: Problem, weights: Array) -> Array:

@@ -41,6 +41,11 @@ class Evaluation:
 class Score(NamedTuple):
     loss: float  # as in `Evaluation`, as is the next
     accuracy: dict[str, float]
+    output_losses: dict[str, float]  # each output's part of the loss, with its loss weight
+
+    @property
+    def unpenalised_loss(self) -> float:
+        return sum(self.output_losses.values())
 
 
 @np.errstate(all="ignore")
@@ -48,7 +53,7 @@ def evaluate(objective: Objective) -> Evaluation:
     """Return the loss, its gradient (W,) and the accuracies, from one pass. Refuse any that overflows."""
     network = objective.network
     thresholds = _classifiers(objective)
-    gradient, loss, counts = objective.total(_gradient_and, partial(_loss_and_hits, thresholds))
+    gradient, loss, counts = objective.total(_gradient_and, partial(_loss_and_hits, thresholds, _loss))
     signs = np.sign(network.weights)
     penalty = float(network.penalty.value(network.weights, signs))
     decay = float(network.penalty.decay.value(network.weights, signs)) if network.penalty.decay else 0.0
@@ -63,9 +68,16 @@ def evaluate(objective: Objective) -> Evaluation:
 def score(objective: Objective) -> Score:
     """Return the loss and the accuracies without the gradient. The loss may be infinite or NaN."""
     network, thresholds = objective.network, _classifiers(objective)
-    loss, counts = objective.total(_on_first_passes, partial(_loss_and_hits, thresholds))
+    losses, counts = objective.total(_on_first_passes, partial(_loss_and_hits, thresholds, _term_losses))
     penalty = network.penalty.value(network.weights, np.sign(network.weights))
-    return Score(float(loss + penalty), _accuracies(network, thresholds, counts)[0])
+    accuracy = _accuracies(network, thresholds, counts)[0]
+    return Score(float(losses.sum() + penalty), accuracy, _by_output(objective, losses))
+
+
+def _by_output(objective: Objective, values: Array) -> dict[str, float]:
+    """Return by name the values of the outputs' terms, which come before any penalty's."""
+    names = (objective.network.outputs[index].name for index in objective.chosen_losses)
+    return dict(zip(names, values.tolist(), strict=False))
 
 
 def _accuracies(network: Network, outputs: Iterable[int], counts: Array) -> tuple[dict[str, float], ...]:
@@ -89,7 +101,12 @@ def loss_at(objective: Objective, weights: Array) -> float:
 
 def loss_floor(objective: Objective) -> float:
     """Return the part of the loss that perfect predictions would leave, with the frozen weights' penalty."""
-    return float(objective.total(_sum_of_terms, _floor)) + objective.network.penalty.constant
+    return sum(output_floors(objective).values()) + objective.network.penalty.constant
+
+
+def output_floors(objective: Objective) -> dict[str, float]:
+    """Return each output's part of the loss under perfect predictions."""
+    return _by_output(objective, objective.total(_sum_of_terms, _floors))
 
 
 def _gradient_and(shard: Shard, work: Callable[[Chunk], tuple[Array, ...]]) -> tuple[Array, ...]:
@@ -115,10 +132,14 @@ def _loss(terms: Sequence[TermState]) -> Array:
     return sum_present([state.value(state.prediction) for state in terms])
 
 
-def _floor(terms: Sequence[TermState]) -> Array:
+def _term_losses(terms: Sequence[TermState]) -> Array:
+    return np.stack([state.value(state.prediction) for state in terms])
+
+
+def _floors(terms: Sequence[TermState]) -> Array:
     states = [state for state in terms if state.term.output is not None]
     best = [replace(s, prediction=s.term.formula.best_prediction(s.prediction, s.target)) for s in states]
-    return _loss(best)
+    return _term_losses(best)
 
 
 def add_gradient(gradient: Array, trace: Trace, initial: Sequence[tuple[int, Array]]) -> None:
@@ -157,10 +178,12 @@ def _classifiers(objective: Objective) -> dict[int, float | None]:
     return found
 
 
-def _loss_and_hits(thresholds: dict[int, float | None], chunk: Chunk) -> tuple[Array, ...]:
+def _loss_and_hits(
+    thresholds: dict[int, float | None], loss: Callable[[Sequence[TermState]], Array], chunk: Chunk
+) -> tuple[Array, ...]:
     by_output = {state.term.output: state for state in chunk.terms}
     hits = [_hits(by_output[output], threshold) for output, threshold in thresholds.items()]
-    return _loss(chunk.terms), np.array(hits)
+    return loss(chunk.terms), np.array(hits)
 
 
 def _hits(state: TermState, threshold: float | None) -> Array:

@@ -9,9 +9,10 @@ from hesscli.analysis.readout import LOGIT_DRAWS
 from hesscli.analysis.validation import OutputScore, Validation
 from hesscli.api.error_bars import ErrorBars, Predictions
 from hesscli.api.posterior import PosteriorResult
-from hesscli.report.document import Note, Part, Section, Table
+from hesscli.report.document import Facts, Note, Part, Section, Table
 from hesscli.report.figures import Axis, Plot, Series, Style
 from hesscli.report.formats import pick
+from hesscli.report.opening import held_out_facts
 from hesscli.spelling import flag
 from hesscli.text import MISSING, counted, number
 
@@ -27,14 +28,17 @@ def prediction_keys(new: Predictions) -> list[dict[str, Any]]:
     return [pick(bars, f"{names} draws unscaled") for bars in new.error_bars]
 
 
-def validation_keys(found: Validation) -> dict[str, Any]:
+def validation_keys(result: PosteriorResult) -> dict[str, Any]:
     """Return them with the first classifier's calibration error, and the first regression's coverage."""
+    found, source = result.validation, result.held_out
+    assert found and source
     outputs = [_score_keys(score) for score in found.outputs]
     first = {
         name: next((keys[name] for keys in outputs if keys[name] is not None), None)
         for name in ("ece", "plain_ece", "coverage", "plain_coverage")
     }
-    return {**pick(found, "rows given_rows nll plain_nll gain_error"), **first, "outputs": outputs}
+    rows = {"rows": found.rows, "given_rows": source.rows, "repeated_rows": source.repeated_rows}
+    return {**rows, **pick(found, "nll plain_nll gain_error"), **first, "outputs": outputs}
 
 
 def _score_keys(score: OutputScore) -> dict[str, Any]:
@@ -53,8 +57,10 @@ def error_bar_sections(result: PosteriorResult) -> Iterator[Section]:
             advice = f"{flag('validate', 'FILE')} tunes and checks them"
             parts.append(Note(f"No held-out rows have checked these error bars: {advice}.", "muted"))
         yield Section("Error bars", parts)
-    if result.validation:
-        yield Section("Held-out rows", _validation_parts(result.validation))
+    if (found := result.validation) and (source := result.held_out):
+        sample = f"a sample of {found.rows:,} of " if found.rows < source.rows else ""
+        facts = Facts(held_out_facts(source, "Rows", sample))
+        yield Section("Held-out rows", [facts, *_validation_parts(found)])
     if new:
         first = {bars.output: bars for bars in reversed(new.error_bars)}
         tables = [part for bars in reversed(first.values()) for part in _prediction_parts(bars, result)]
@@ -77,7 +83,7 @@ def _spread_table(own: Predictions, result: PosteriorResult) -> Part:
     ]
     tried, total = len(own.error_bars[0].mean), result.setting.samples or 0
     where = (f"{tried:,} of the " if tried < total else "") + counted(total, "fitted row")
-    caption = f"The standard deviation due to the weights, on {where}. Rows far from the data get more."
+    caption = f"The standard deviation due to the weights, on {where}. Far rows usually get more."
     if has_noise:
         caption += " With the noise, 95% of Gaussian errors lie within 2 std."
     headings = ("Method", "Of", "Median", "Largest", "With noise", "Within 2 std")[: len(rows[0])]
@@ -112,9 +118,8 @@ def _validation_parts(found: Validation) -> list[Part]:
         for score in found.outputs
         for method, one in (("Laplace, tuned", score.tuned), ("Plain network", score.plain))
     ]
-    some = f"{found.rows:,} of the " if found.rows < found.given_rows else ""
     caption = (
-        f"On {some}{counted(found.given_rows, 'row')}, each half predicted with what the other half tuned."
+        "Each of two random halves is predicted with what the other one tuned."
         f" NLL is minus the log likelihood of a target; the gain is"
         f" {number(found.plain_nll - found.nll, 3)} +/- {number(found.gain_error, 2)} (95%)."
     )

@@ -7,6 +7,7 @@ from hesscli.analysis.laplace import Gaussian, Laplace
 from hesscli.api.posterior import PosteriorResult
 from hesscli.report.document import Fact, Facts, Note, Part, Section, Table, named
 from hesscli.report.formats import pick
+from hesscli.report.opening import penalty_names
 from hesscli.spelling import flag
 from hesscli.text import counted, number
 
@@ -42,12 +43,6 @@ def _gaussian_keys(gaussian: Gaussian | None) -> dict[str, Any]:
         return dict.fromkeys([*names.split(), "layers"])
     layers = [pick(layer, "name weights posterior_std effective_weights") for layer in gaussian.layers]
     return {**pick(gaussian, names), "layers": layers}
-
-
-def replaced_penalties(result: PosteriorResult) -> str:
-    """Return the names of the parts of the loss that the prior stands in for."""
-    parts = {"penalties": result.setting.penalties, "weight decay": result.setting.weight_decay.rate}
-    return " and ".join(name for name, is_present in parts.items() if is_present)
 
 
 def laplace_section(result: PosteriorResult) -> Section:
@@ -87,7 +82,7 @@ def _curvature_facts(result: PosteriorResult, laplace: Laplace) -> Iterator[Fact
     )
     error = "half the sum of squared errors" if laplace.likelihood.observations else "the summed loss"
     where = "fitted means" if result.means_moved else "saved weights"
-    penalties = f", without the {left_out}" if (left_out := replaced_penalties(result)) else ""
+    penalties = f", without the {left_out}" if (left_out := penalty_names(result.setting)) else ""
     yield from named(
         "Curvature", [f"{_MATRICES[plan.form]} of {error}, at the {where}{penalties}", *laplace.notes]
     )
@@ -121,6 +116,12 @@ def _gaussian_facts(result: PosteriorResult, laplace: Laplace, gaussian: Gaussia
             "Noise std",
             f"{stds}, {source if laplace.validation else 'from the errors of each regression output'}",
         )
+    for index, factors in gaussian.predictive.column_factors.items():
+        if (factors != 1).any():
+            least, most = (
+                number((x * gaussian.predictive.noise[index]) ** 0.5) for x in (min(factors), max(factors))
+            )
+            yield "Columns", f"noise std from {least} to {most}; each one's error bars follow its own errors"
     if laplace.validation:
         for index in () if given_beta else likelihood.predicted_noise:
             yield (

@@ -7,7 +7,7 @@ import numpy as np
 
 from hesscli.arrays import Indices
 from hesscli.ensemble.summary import Run
-from hesscli.report.document import Document, Fact, Note, Section
+from hesscli.report.document import Document, Fact, Note, Part, Section
 from hesscli.report.figures import Axis, Plot, Series
 from hesscli.report.formats import pick
 from hesscli.text import counted, number
@@ -41,11 +41,12 @@ def cost_plot(run: Run) -> Plot:
     )
 
 
-def with_cautions(document: Document, cautions: list[str]) -> Document:
-    """Return the document with the first caution in its verdict, and any others in a last section."""
-    others = [Section("Also note", [Note(text, "warn") for text in cautions[1:]])] if cautions[1:] else []
+def with_cautions(document: Document, cautions: list[str], first: int = 1) -> Document:
+    """Return the document with the `first` cautions in its verdict, and any others in a last section."""
+    notes: list[Part] = [Note(text, "warn") for text in cautions[first:]]
+    others = [Section("Also note", notes)] if notes else []
     verdict = document.verdict
-    verdict = verdict and verdict._replace(detail=" ".join([verdict.detail, *cautions[:1]]))
+    verdict = verdict and verdict._replace(detail=" ".join([verdict.detail, *cautions[:first]]))
     return document._replace(sections=[*document.sections, *others], verdict=verdict)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from hesscli.api.held_out import HeldOutSource
 from hesscli.api.problem import Setting
 from hesscli.network.layout import Layout
 from hesscli.report.document import Cell, Fact, Facts, Listing, Note, Section, named
@@ -120,3 +121,16 @@ def _accuracy(setting: Setting, output: str) -> str:
     if output in setting.weighted_accuracy:
         text += f" unweighted, {setting.weighted_accuracy[output]:.1%} weighted"
     return f"{text} ({output})" if len(setting.losses) > 1 else text
+
+
+def held_out_facts(source: HeldOutSource, label: str, part: str = "") -> list[Fact]:
+    """Return where held-out rows came from and how they were read. `part` says which of them were used."""
+    return named(
+        label, [f"{part}{counted(source.rows, 'held-out row')} from {source.path or 'arrays'}", *source.notes]
+    )
+
+
+def penalty_names(setting: Setting) -> str:
+    """Return the names of the parts of the loss that read no target; empty if there are none."""
+    parts = {"penalties": setting.penalties, "weight decay": setting.weight_decay.rate}
+    return " and ".join(name for name, is_present in parts.items() if is_present)

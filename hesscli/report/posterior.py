@@ -12,9 +12,9 @@ from hesscli.report.document import Document, Fact, Facts, Note, Part, Section, 
 from hesscli.report.error_bars import error_bar_sections, prediction_keys, validation_keys
 from hesscli.report.figures import Axis, Plot, Series
 from hesscli.report.formats import pick
-from hesscli.report.laplace import laplace_keys, laplace_section, replaced_penalties
+from hesscli.report.laplace import laplace_keys, laplace_section
 from hesscli.report.learning import cost_facts, cost_plot, run_keys, units_text, with_cautions
-from hesscli.report.opening import opening, setting_keys, subject, tensor_keys
+from hesscli.report.opening import opening, penalty_names, setting_keys, subject, tensor_keys
 from hesscli.spelling import flag
 from hesscli.text import MISSING, number
 
@@ -31,7 +31,7 @@ def document(result: PosteriorResult) -> Document:
         text = f"{result.saved}: the model and its data, with the variances of {source}"
         sections.append(Section("Saved", [Facts([("File", text)])]))
     report = Document("posterior", subject(result.setting), sections, result.verdict)
-    return with_cautions(report, result.cautions)
+    return with_cautions(report, result.cautions, min(len(result.verdict_cautions), 1))
 
 
 def json_keys(result: PosteriorResult) -> dict[str, Any]:
@@ -46,7 +46,7 @@ def json_keys(result: PosteriorResult) -> dict[str, Any]:
         "why_no_ensemble": result.why_no_ensemble,
         "laplace": result.laplace and laplace_keys(result.laplace),
         "why_no_laplace": result.why_no_laplace,
-        "validation": result.validation and validation_keys(result.validation),
+        "validation": result.validation and validation_keys(result),
         "predictions": result.new_rows and prediction_keys(result.new_rows),
         **pick(result, "cautions saved timings"),
     }
@@ -91,7 +91,9 @@ def _choices(result: PosteriorResult, posterior: WeightPosterior) -> Iterator[Fa
     prior = f"precision {number(settings.alpha)}, given" if settings.alpha else "hierarchical, learned"
     yield (
         "Prior",
-        f"{prior}; it replaces the model's {left_out}" if (left_out := replaced_penalties(result)) else prior,
+        f"{prior}; it replaces the model's {left_out}"
+        if (left_out := penalty_names(result.setting))
+        else prior,
     )
     noise = f"std {number(posterior.run.noise_std)}, {'learned' if settings.beta is None else 'given'}"
     if settings.beta is None and len(stds) > 1:

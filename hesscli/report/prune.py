@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from hesscli.analysis.pruning_scores import PrunedScores
+from hesscli.analysis.validation import FEW_ROWS
 from hesscli.api.prune import PruneResult
 from hesscli.engine.evaluation import Score
 from hesscli.report.document import Document, Fact, Facts, Listing, Note, Part, Section, Table
 from hesscli.report.figures import Axis, Bars, Guide, Plot, Series
 from hesscli.report.formats import pick
-from hesscli.report.opening import opening, setting_keys, subject, time_facts
+from hesscli.report.opening import held_out_facts, opening, penalty_names, setting_keys, subject, time_facts
 from hesscli.spelling import flag, retry_with
 from hesscli.text import Tone, Verdict, counted, number, percent
 
@@ -27,15 +28,17 @@ def document(result: PruneResult) -> Document:
 
 
 def json_keys(result: PruneResult) -> dict[str, Any]:
-    measured, tensors, suggested = result.measured, result.tensors, result.suggested
+    held_out, tensors, suggested = result.held_out, result.tensors, result.suggested
     return {
         **setting_keys(result.setting),
         "prunable_weights": result.prunable.sum(),
         "sparsity_before": result.sparsity_before,
-        "measured_on": "validation" if measured.are_held_out else "training",
-        "validation_path": measured.path,
-        "measured_rows": measured.used,
+        "measured_on": "validation" if held_out else "training",
+        "validation_path": held_out and held_out.path,
+        "measured_rows": result.measured_rows,
+        "repeated_rows": held_out and held_out.repeated_rows,
         "loss_before": result.before.loss,
+        "output_losses_before": result.before.output_losses,
         "accuracy_before": result.before.accuracy,
         **_point_keys(result.pruned),
         "layers": tensors and [pick(each, "label size sparsity magnitude_sparsity") for each in tensors],
@@ -50,26 +53,30 @@ def _point_keys(point: PrunedScores | None) -> dict[str, Any]:
         "sparsity": point and point.sparsity,
         "method": point and point.method,
         "loss_after": point and point.after.loss,
+        "output_losses_after": point and point.after.output_losses,
         "accuracy_after": point and point.after.accuracy,
         "magnitude_loss": point and point.magnitude.loss,
+        "magnitude_output_losses": point and point.magnitude.output_losses,
         "magnitude_accuracy": point and point.magnitude.accuracy,
     }
 
 
 def _facts(result: PruneResult) -> Iterator[Fact]:
-    measured, count = result.measured, int(result.prunable.sum())
+    held_out, count = result.held_out, int(result.prunable.sum())
     already = f", of which {percent(result.sparsity_before)} were zero" if result.sparsity_before else ""
     yield "Prunable", f"{counted(count, 'weight')} in kernels and tables{already}"
     rows = counted(result.stage_rows, "row")
     drawn = f"all {rows}" if result.stage_rows == result.setting.samples else f"{rows} drawn afresh"
     yield "Method", f"brain surgeon in {counted(result.stages, 'stage')}, each on {drawn}"
-    sample = f"a sample of {measured.used:,} of " if measured.used < measured.available else ""
-    if measured.are_held_out:
-        rows = counted(measured.available, "held-out row")
-        yield "Measured on", f"{sample}{rows} from {measured.path or 'arrays'}"
+    total = held_out.rows if held_out else result.setting.samples or 0
+    sample = f"a sample of {result.measured_rows:,} of " if result.measured_rows < total else ""
+    if held_out:
+        yield from held_out_facts(held_out, "Measured on", sample)
     else:
         advice = f"which flatter the result; {flag('validate')} takes held-out ones"
         yield "Measured on", Note(f"{sample}the training rows, {advice}", "warn")
+    if left_out := penalty_names(result.setting):
+        yield "Losses", f"without the {left_out}, so that they measure the predictions alone"
     yield from time_facts(result.timings)
 
 
@@ -79,7 +86,7 @@ def _headings(result: PruneResult) -> list[str]:
 
 
 def _cells(score: Score) -> list[str]:
-    return [number(score.loss), *(f"{share:.1%}" for share in score.accuracy.values())]
+    return [number(score.unpenalised_loss), *(f"{share:.1%}" for share in score.accuracy.values())]
 
 
 def _comparison(result: PruneResult, point: PrunedScores) -> Table:
@@ -137,8 +144,17 @@ def _curve_plots(result: PruneResult) -> Iterator[Plot]:
         shares = {name: [100 * each.accuracy[output] for each in some] for name, some in scores.items()}
         series = [Series(name, factors, values, "line-points") for name, values in shares.items()]
         yield Plot(title, across, Axis("accuracy, %"), series, guides)
-    series = [Series(name, factors, [x.loss for x in some], "line-points") for name, some in scores.items()]
-    yield Plot("Loss", across, Axis("loss", "log" if result.before.loss > 0 else "linear"), series, guides)
+    series = [
+        Series(name, factors, [x.unpenalised_loss for x in some], "line-points")
+        for name, some in scores.items()
+    ]
+    yield Plot(
+        "Loss",
+        across,
+        Axis("loss", "log" if result.before.unpenalised_loss > 0 else "linear"),
+        series,
+        guides,
+    )
 
 
 def _next_step(result: PruneResult) -> Iterator[Part]:
@@ -161,40 +177,51 @@ def _verdict(result: PruneResult) -> Verdict:
     if point is None or not result.stages:
         return Verdict("Nothing to remove", f"{percent(result.sparsity_before)} are zero already.", "warn")
     share, cautions = percent(point.sparsity), list(_cautions(result, point))
-    if result.setting.data_source == "synthetic" and not result.measured.are_held_out:
-        headline = "Undecided what pruning costs"
+    is_made_up = result.setting.data_source == "synthetic" and not result.held_out
+    if is_made_up or (point.is_harmless and _has_few_rows(result)):
+        headline = f"Undecided what pruning {share} costs"
     elif result.pruned:
         headline = f"{share} pruned, {'at little cost' if point.is_harmless else 'at a cost'}"
     else:
         headline = f"{share} can go at little cost" if point.is_harmless else f"Even {share} has a cost"
-    rows = "held-out" if result.measured.are_held_out else "training"
-    before, after = _figures_of(result.before), _figures_of(point.after)
+    before, after = (_figures_of(result, score) for score in (result.before, point.after))
     changes = (f"the {name} goes from {before[name]} to {after[name]}" for name in before)
-    sentence = f"On the {rows} rows {', and '.join(changes)}"
+    sentence = f"On the {'held-out' if result.held_out else 'training'} rows {', and '.join(changes)}"
     if point.method == "surgeon":
-        sentence += f"; pruning by magnitude leaves {_in_words(point.magnitude)}"
-    tone: Tone = "good" if point.is_harmless and result.measured.are_held_out and not cautions else "warn"
+        sentence += f"; pruning by magnitude leaves {_in_words(result, point.magnitude)}"
+    tone: Tone = "good" if point.is_harmless and result.held_out and not cautions else "warn"
     return Verdict(headline, " ".join([f"{sentence}.", *cautions]), tone)
 
 
-def _figures_of(score: Score) -> dict[str, str]:
-    """Return what a sentence gives of a score: its loss, after its accuracy if it has just one."""
-    loss, *accuracies = _cells(score)
-    return {"accuracy": accuracies[0], "loss": loss} if len(accuracies) == 1 else {"loss": loss}
+def _has_few_rows(result: PruneResult) -> bool:
+    return result.held_out is not None and result.measured_rows < FEW_ROWS
 
 
-def _in_words(score: Score) -> str:
-    return " and ".join(_figures_of(score).values())
+def _figures_of(result: PruneResult, score: Score) -> dict[str, str]:
+    """Return what a sentence gives of a score, by name: its loss, after its accuracy if it has just one."""
+    (loss, *accuracies), (_, *headings) = _cells(score), _headings(result)
+    figures = {f"a{headings[0][1:]}": accuracies[0]} if len(accuracies) == 1 else {}
+    return figures | {"unpenalised loss" if penalty_names(result.setting) else "loss": loss}
+
+
+def _in_words(result: PruneResult, score: Score) -> str:
+    return " and ".join(_figures_of(result, score).values())
 
 
 def _cautions(result: PruneResult, point: PrunedScores) -> Iterator[str]:
     ours, theirs = point.surgeon, point.magnitude
+    for name in point.harmed if len(ours.output_losses) > 1 else ():
+        before, after = (number(score.output_losses[name]) for score in (result.before, point.after))
+        yield f"It harms {name}, whose loss goes from {before} to {after}."
     if point.method == "magnitude":
-        yield f"These are the weights of pruning by magnitude, since the surgeon left {_in_words(ours)}."
-    elif theirs.loss < ours.loss:
+        left = _in_words(result, ours)
+        yield f"These are the weights of pruning by magnitude, since the surgeon left {left}."
+    elif theirs.unpenalised_loss < ours.unpenalised_loss:
         yield "Pruning by magnitude has the lower loss here."
     elif any(share > ours.accuracy[name] for name, share in theirs.accuracy.items()):
         yield "Pruning by magnitude has the higher accuracy here."
+    if _has_few_rows(result):
+        yield f"{result.measured_rows} held-out rows are too few to measure the cost well."
     if result.setting.data_source == "synthetic":
         yield "The rows are made up, so the repair does not suit your data."
     if result.pruned and not point.is_harmless:

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import hesscli
+from hesscli.api.held_out import held_out_rows
+from hesscli.engine.evaluation import evaluate
 from hesscli.errors import InputError
 from tests.small_models import cross_entropy_of_stack, labelled_rows, stack
 
@@ -42,3 +44,20 @@ def test_rows_for_a_packed_model_are_scaled_once(tmp_path):
     packed = hesscli.pack(stack(), data=(50 * X, Y), standardize=True, output=tmp_path / "packed.h5").output
     for x in (50 * X_NEW, (X_NEW - X.mean(0)) / X.std(0)):
         assert hesscli.load(packed).held_out((x, Y_NEW)).evaluation().loss == pytest.approx(EXPECTED)
+
+
+def test_training_rows_among_the_held_out_ones_are_left_out():
+    problem = hesscli.load(stack(), data=(X.astype(np.float32), Y), standardize=True)
+    x, y = np.r_[X[::-2].astype(np.float32).astype(float), X_NEW], np.r_[Y[::-2], Y_NEW]
+    found = held_out_rows(problem, (x, y))
+    assert found.source[1:3] == (len(X_NEW), len(X[::2])) and "Left out" in found.source.notes[-1]
+    assert evaluate(found.objective).loss == pytest.approx(EXPECTED)
+
+
+def test_discrete_rows_that_repeat_by_chance_are_kept():
+    rng = np.random.default_rng(0)
+    x, y = rng.integers(3, size=(600, 4)), rng.integers(3, size=600)
+    problem = hesscli.load(stack(), data=(x[:300], y[:300]))
+    assert held_out_rows(problem, (x[300:], y[300:])).source.rows == 300
+    with pytest.raises(InputError, match="training rows again"):
+        held_out_rows(problem, (x[:200], y[:200]))

@@ -122,7 +122,7 @@ def test_the_last_layer_is_the_posterior_of_that_layer_with_the_others_held():
     chosen = hesscli.posterior(problem, layers="b,norm", alpha=50)
     assert found.variance == pytest.approx(np.r_[np.zeros(16), chosen.variance])
     assert found.own_rows.error_bars[0].output_std == pytest.approx(chosen.own_rows.error_bars[0].output_std)
-    assert "last-layer (b, norm)" in str(found) and "of 21 weights" in found.verdict.headline
+    assert "last-layer (b, norm)" in str(found) and "among 21" in found.verdict.headline
 
 
 def convnet(rows):

@@ -63,12 +63,13 @@ def test_each_half_is_scored_with_the_prior_that_the_other_chose(final):
     problem, x, y = overfitted_classifier(final)
     problem = problem.at(problem.weights / 2)  # so that no plain probability rounds to 1
     (score,) = hesscli.posterior(problem, validate=(x[:60], y[:60])).validation.outputs
+    first, second = np.split(order := np.random.default_rng(0).permutation(60), 2)
     crossed = [
-        hesscli.posterior(problem, validate=(x[1 - k : 60 : 2], y[1 - k : 60 : 2]), predict=x[k:60:2])
-        for k in range(2)
+        hesscli.posterior(problem, validate=(x[other], y[other]), predict=x[half])
+        for half, other in ((first, second), (second, first))
     ]
     probabilities = np.concatenate([result.new_rows.error_bars[0].mean for result in crossed])
-    assert score.tuned[:2] == pytest.approx(scores(probabilities, np.r_[y[:60:2], y[1:60:2]]))
+    assert score.tuned[:2] == pytest.approx(scores(probabilities, y[order]))
     assert score.plain[:2] == pytest.approx(scores(predict(problem.network, [x[:60]])[0], y[:60]))
 
 
@@ -123,6 +124,34 @@ def test_each_of_several_outputs_is_tuned_and_scored():
     )
 
 
+@pytest.mark.parametrize("is_tuned", [False, True])
+def test_columns_with_other_noises_are_each_covered(is_tuned):
+    rng, noises = np.random.default_rng(0), np.array([1, 0.3, 0.01])
+    x = rng.normal(size=(2600, 4))
+    y = x[:, :3] + noises * rng.normal(size=(2600, 3))
+    problem = problem_of([(np.linalg.lstsq(x[:300], y[:300])[0], None, "linear")], x[:300], y[:300])
+    held_out = (x[300:600], y[300:600]) if is_tuned else None
+    result = hesscli.posterior(problem, structure="full", validate=held_out, predict=x[600:], sweeps=1)
+    bars = result.new_rows.error_bars[0]
+    assert np.mean(np.abs(bars.mean - y[600:]) <= bars.std, 0) == pytest.approx([0.68] * 3, abs=0.06)
+    assert result.noise_std**2 == pytest.approx(np.mean(bars.std**2 - bars.weight_std**2))
+
+
+def test_where_the_rows_cannot_tell_priors_apart_the_evidences_is_kept():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(600, 3))
+    y = x.sum(1, keepdims=True) + rng.normal(size=(600, 1))
+    problem = problem_of([(np.linalg.lstsq(x[:400], y[:400])[0], None, "linear")], x[:400], y[:400])
+    plain, tuned = (hesscli.posterior(problem, validate=v, sweeps=1) for v in (None, (x[400:], y[400:])))
+    assert tuned.laplace.gaussian.alpha == pytest.approx(plain.laplace.gaussian.alpha, rel=0.35)
+    assert tuned.cautions and tuned.verdict.tone == "good"  # the unfinished method gave none of its figures
+
+
+def test_without_held_out_rows_an_overfitted_regression_is_undecided():
+    result = hesscli.posterior(overfitted_regression()[0], sweeps=1)
+    assert result.verdict.headline.startswith("Undecided how wide") and "held-out" in result.cautions[0]
+
+
 def test_a_noise_that_the_network_predicts_is_scaled():
     rng, model = np.random.default_rng(0), stack((2, 4), "linear", "gaussian_nll_log_std")
     x = rng.normal(size=(1200, 2))
@@ -170,10 +199,7 @@ def test_rows_too_many_to_afford_are_sampled_and_counted(monkeypatch):
     problem, x, y = overfitted_classifier()
     monkeypatch.setattr(validation, "_MAX_VARIANCES", 0)
     result = pickle.loads(pickle.dumps(hesscli.posterior(problem, validate=(x, y))))
-    assert (result.validation.rows, result.validation.given_rows) == (
-        50,
-        800,
-    ) and "50 of the 800 rows" in str(result)
+    assert result.validation.rows == 50 and "a sample of 50 of 800 held-out rows" in str(result)
 
 
 def test_the_command_reports_both_predictions_and_draws_the_reliability_diagram(tmp_path):

@@ -16,7 +16,7 @@ from hesscli.network.records import LossSpec, dense_stack
 from tests.commands import run, run_json
 from tests.layers.keras_fixtures import MEMBERS, fixture
 from tests.loaders.saved_by_keras import FIXTURES
-from tests.small_models import stack
+from tests.small_models import stack, two_heads
 from tests.spectrum.problems import reference
 
 IRIS = Path(__file__).parents[2] / "sample_models" / "model.h5"
@@ -61,7 +61,29 @@ def test_the_scores_are_those_of_the_weights_on_the_held_out_rows():
     )
     assert (keys["sparsity"], keys["measured_on"], keys["measured_rows"]) == (0.6, "validation", 100)
     assert "training rows" not in str(result)
-    assert "training rows" in str(hesscli.prune(linear(), data=(X, Y), validate=(X, Y), sparsity=0.1))
+
+
+def test_a_few_held_out_rows_cannot_show_that_it_costs_little():
+    y = Y + np.random.default_rng(0).normal(size=Y.shape)
+    for count, headline in ((5, "Undecided what pruning 10% costs"), (100, "10% pruned, at little cost")):
+        rows = {"data": (X[:200], y[:200]), "validate": (X[-count:], y[-count:])}
+        assert headline in str(hesscli.prune(linear(), **rows, sparsity=0.1))
+
+
+def test_a_penalty_that_falls_hides_no_harm():
+    x = np.random.default_rng(0).normal(size=(300, 10))
+    result = hesscli.prune(linear(), data=(x, x @ KERNEL + 1), weight_decay=4, sparsity=0.5)
+    assert result.pruned.after.loss < result.before.loss and not result.pruned.is_harmless
+    errors = x @ (result.weights[:10] - KERNEL[:, 0]) + result.weights[10] - 1
+    assert [*result.to_dict()["output_losses_after"].values()] == pytest.approx([np.mean(errors**2)])
+
+
+def test_one_outputs_large_loss_hides_no_harm_to_another():
+    rng, model = np.random.default_rng(0), two_heads()
+    rows = {"left": rng.normal(size=(200, 2)), "right": rng.normal(size=(200, 3))}
+    kind, size = predict(hesscli.load(model).network, list(rows.values()))
+    result = hesscli.prune(model, data={**rows, "kind": kind.argmin(1), "size": size}, sparsity=0.6)
+    assert result.pruned.after.loss < 1.1 * result.before.loss and result.pruned.harmed == ("size",)
 
 
 def test_rows_without_weight_play_no_part():
@@ -148,6 +170,12 @@ def test_a_costly_curve_is_measured_on_a_sample_and_says_so(monkeypatch):
     assert result.to_dict()["measured_rows"] == 256 and "a sample of 256" in str(result)
 
 
+def test_a_model_too_large_for_the_memory_is_refused_at_once(monkeypatch):
+    monkeypatch.setattr(planner, "fits_in_memory", lambda values: False)
+    with pytest.raises(hesscli.LimitError, match="choose fewer with `layers`"):
+        hesscli.prune(linear(), data=(X, Y))
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [
@@ -155,6 +183,7 @@ def test_a_costly_curve_is_measured_on_a_sample_and_says_so(monkeypatch):
         ({"sparsity": 90}, "a fraction"),
         ({"sparsity": 0.5, "output": "a.h5"}, "in memory"),
         ({"validate": X}, "no targets"),
+        ({"validate": (X[::-2], Y[::-2])}, "training rows again"),
     ],
 )
 def test_what_cannot_be_done_is_refused(options, words):
