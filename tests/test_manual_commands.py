@@ -66,8 +66,9 @@ def users_folder(tmp_path, monkeypatch):
     ):
         shutil.copy(ROOT / "tests/fixtures/torch" / name, f"run/{copy}")
     lines = Path("sample_models/iris.csv").read_text().splitlines()
-    for name in ("iris.csv", "train.csv", "test.csv"):
-        Path(name).write_text("".join(f"{row or 'Id'},{line}\n" for row, line in enumerate(lines)))
+    header, *rows = (f"{row or 'Id'},{line}\n" for row, line in enumerate(lines))
+    for name, some in (("iris.csv", rows), ("train.csv", rows[::2]), ("test.csv", rows[1::2])):
+        Path(name).write_text("".join([header, *some]))
     normal = np.random.default_rng(0).normal
     for name in ("rows.npz", "val.npz", "new.npz"):
         np.savez(name, x=normal(size=(12, 4)), y=np.tile(np.eye(3), (4, 1)))

@@ -1,7 +1,7 @@
 """The prior and the noise that predict held-out rows best, and their scores on rows that did not tune them.
 
-Each of two random halves is predicted with what the other one chose, and those predictions are scored. The
-posterior that is returned is tuned on all the rows.
+The rows are dealt at random into folds. Each is predicted with what the others chose, and those predictions
+are scored. The posterior that is returned is tuned on all the rows.
 """
 
 from collections.abc import Iterator
@@ -27,6 +27,7 @@ from hesscli.spelling import flag, option
 from hesscli.text import counted, number
 
 MIN_ROWS = 500  # that are used however long they take: a coverage to two points
+FOLDS = 5  # with two, a few confident errors in one half moved a classifier's NLL by a sixth between seeds
 FEW_ROWS = 100  # with fewer, a coverage or an accuracy is not known to within five points
 
 _ONE_STD = 2 * NormalDist().cdf(1) - 1  # the share of a Gaussian that lies within one standard deviation
@@ -179,13 +180,14 @@ def validated(
 
     ratios, everything = _ratios(start, held_out, alpha is None, least_ratio), np.arange(len(rows))
     outputs = [output(index) for index in targets]
-    tuned, halves = partial(_tuned, start, outputs, ratios, alpha, beta), np.array_split(everything, 2)
+    tuned = partial(_tuned, start, outputs, ratios, alpha, beta)
+    folds = np.array_split(everything, min(FOLDS, len(rows)))
     scores, gains = [], np.zeros(len(rows))
-    opposites = [tuned(half) for half in reversed(halves)]
+    opposites = [tuned(np.delete(everything, fold)) for fold in folds]
     for one in outputs:
         parts = [
-            other.moments(network, [x[half] for x in inputs], one.place)
-            for other, half in zip(opposites, halves, strict=True)
+            other.moments(network, [x[fold] for x in inputs], one.place)
+            for other, fold in zip(opposites, folds, strict=True)
         ]
         pairs = (
             (m.mean, m.variance + m.noise) if one.link is None else (m.logits, m.logit_variance)
@@ -257,7 +259,7 @@ def _tuned(
         if one.place in start.column_factors:
             weights = one.observed.weights[rows]
             squares = np.einsum("npkr,np->kr", (one.squared_errors / variances)[rows], weights)
-            factors[one.place] = column_factors(squares, np.count_nonzero(weights))
+            factors[one.place] = column_factors(squares, int(np.count_nonzero(weights)))
             variances *= factors[one.place]
         nats += one.nats(one.values[..., None], variances)[rows].sum(0)
         noises[one.place] = noise

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from hesscli.analysis import planner
 from hesscli.analysis.laplace import Laplace
 from hesscli.analysis.likelihood import observed
 from hesscli.analysis.predictive import OutputMoments
-from hesscli.arrays import Array, short_repr
+from hesscli.arrays import Array, Shape, short_repr
 from hesscli.engine.objective import Objective, require_finite
 from hesscli.ensemble.stack import regression_stack
 from hesscli.ensemble.supervised import WeightPosterior
@@ -26,6 +27,7 @@ class ErrorBars(NamedTuple):
 
     method: str  # "laplace", "gauss-newton" or "ensemble"
     output: str
+    shape: Shape  # of the output on one row, whose values are flat in the arrays
     mean: Array
     weight_std: Array  # due to the uncertainty of the weights
     std: Array  # with the noise as well, where the loss is a squared error or predicts it
@@ -80,10 +82,12 @@ class Predictor(NamedTuple):
         """Return each method's error bars for each output. `targets` are (rows, values a row), by output."""
         found = []
         for method, index, moments in self._moments(objective, inputs):
-            spread = moments.probability_variance
+            output, spread = objective.network.outputs[index], moments.probability_variance
+            width = moments.mean.shape[1]  # which leaves out any spreads that the output predicts
             bars = ErrorBars(
                 method=method,
-                output=objective.network.outputs[index].name,
+                output=output.name,
+                shape=(*output.shape[:-1], width // prod(output.shape[:-1])),
                 mean=moments.mean,
                 weight_std=np.sqrt(moments.variance),
                 std=np.sqrt(moments.variance + moments.noise),

@@ -155,7 +155,7 @@ class PosteriorResult(Result, command="posterior"):
 
     def _by_ensemble(self) -> tuple[str, ...]:
         """Return a headline, and then any sentences that explain it."""
-        ensemble, gaussian = self.ensemble, self.laplace and self.laplace.gaussian
+        ensemble, gaussian = self.ensemble, self.laplace.gaussian if self.laplace else None
         assert ensemble is not None
         count = ensemble.conditionally_determined.sum()
         held = f"Taken one at a time, with all the others held, the data fix {count:,}."

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from hesscli.analysis.readout import LOGIT_DRAWS
-from hesscli.analysis.validation import OutputScore, Validation
+from hesscli.analysis.validation import FOLDS, OutputScore, Validation
 from hesscli.api.error_bars import ErrorBars, Predictions
 from hesscli.api.posterior import PosteriorResult
 from hesscli.report.document import Facts, Note, Part, Section, Table
@@ -119,7 +119,7 @@ def _validation_parts(found: Validation) -> list[Part]:
         for method, one in (("Laplace, tuned", score.tuned), ("Plain network", score.plain))
     ]
     caption = (
-        "Each of two random halves is predicted with what the other one tuned."
+        f"Each of {min(FOLDS, found.rows)} random folds is predicted with what the others tuned."
         f" NLL is minus the log likelihood of a target; the gain is"
         f" {number(found.plain_nll - found.nll, 3)} +/- {number(found.gain_error, 2)} (95%)."
     )
@@ -175,7 +175,7 @@ def _prediction_parts(bars: ErrorBars, result: PosteriorResult) -> list[Part]:
     rows = [
         (
             f"{row + 1:,}",
-            names[column] if names else f"{bars.output}[{column}]",
+            names[column] if names else f"{bars.output}{[*map(int, np.unravel_index(column, bars.shape))]}",
             *(number(values[row, column], 3 if place else 6) for place, values in enumerate(columns)),
         )
         for row, column in places

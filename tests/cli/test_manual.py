@@ -13,6 +13,7 @@ from tests.commands import run_json
 
 ROOT = Path(__file__).parents[2]
 KEYED_BY_THE_USERS_NAMES = {"accuracy", "classes", "options", "switched_off"}
+KEYED_BY_THE_USERS_NAMES |= {"output_losses_before", "output_losses_after", "magnitude_output_losses"}
 
 
 def keys_in(value):

@@ -15,6 +15,7 @@ from tests.commands import run, run_json
 from tests.engine.test_kronecker import SPARSE
 from tests.ensemble.problems import chain, dense
 from tests.posterior.trained import overfitted_regression, softmax_regression
+from tests.pt2 import fixtures as pt2
 from tests.small_models import token_model
 from tests.spectrum.problems import problem_of, random_problem, saved
 
@@ -175,3 +176,10 @@ def test_a_noise_far_above_the_errors_excuses_no_unit():
     problem, _, _ = overfitted_regression()
     result = hesscli.posterior(problem, laplace=False)
     assert change_from_replacing(problem, result.ensemble.run.switched_off["dense"]) <= result.setting.loss
+
+
+def test_an_output_of_several_axes_is_labelled_by_each():
+    problem = pt2.problem("segmentation")
+    result = hesscli.posterior(problem, structure="last-layer", predict=problem.data.inputs[0][:1])
+    output = problem.network.outputs[0]
+    assert len(output.shape) > 1 and f"{output.name}{[0] * (len(output.shape) - 1) + [1]}" in str(result)

@@ -59,14 +59,14 @@ def test_a_classifier_keeps_its_own_probabilities_until_held_out_rows_improve_th
 
 
 @pytest.mark.parametrize("final", ["softmax", "sigmoid"])
-def test_each_half_is_scored_with_the_prior_that_the_other_chose(final):
+def test_each_fold_is_scored_with_the_prior_that_the_others_chose(final):
     problem, x, y = overfitted_classifier(final)
     problem = problem.at(problem.weights / 2)  # so that no plain probability rounds to 1
     (score,) = hesscli.posterior(problem, validate=(x[:60], y[:60])).validation.outputs
-    first, second = np.split(order := np.random.default_rng(0).permutation(60), 2)
+    folds = np.split(order := np.random.default_rng(0).permutation(60), 5)
     crossed = [
-        hesscli.posterior(problem, validate=(x[other], y[other]), predict=x[half])
-        for half, other in ((first, second), (second, first))
+        hesscli.posterior(problem, validate=(np.delete(x[:60], k, 0), np.delete(y[:60], k)), predict=x[k])
+        for k in folds
     ]
     probabilities = np.concatenate([result.new_rows.error_bars[0].mean for result in crossed])
     assert score.tuned[:2] == pytest.approx(scores(probabilities, y[order]))
