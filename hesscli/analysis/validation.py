@@ -37,6 +37,7 @@ _NOISE_SHARES = 10 ** np.linspace(-3, 0.2, len(_RATIOS))  # of the squared error
 # The likelihood hardly tells narrow priors apart, though they give far rows quite different error bars. So
 # of those within one standard error of the best, which is half a nat, the nearest to the evidence's is taken.
 _TIE = 0.5
+_NEGLIGIBLE_NLL = 0.01  # nats for each target: a hundredth of its likelihood
 _NOISE_STEPS = 30  # of a fixed point that converges in one where the noise outweighs the weights
 _MAX_VARIANCES = 1 << 24  # 128 MB, over the rows, values and priors
 _BINS = 10  # of the confidence, as is usual for the expected calibration error
@@ -95,7 +96,7 @@ class Validation:
         """Yield a sentence for each reason to distrust the tuned error bars."""
         if self.rows < FEW_ROWS:
             yield f"{self.rows} held-out rows are too few to tune or to check error bars well."
-        if self.nll - self.plain_nll > self.gain_error:
+        if self.nll - self.plain_nll > max(self.gain_error, _NEGLIGIBLE_NLL):
             yield "The plain network predicts the held-out rows better."
         limit = 3 * np.sqrt(_ONE_STD * (1 - _ONE_STD) / self.rows)  # standard errors of a coverage
         for output, tuned, _ in self.outputs:
