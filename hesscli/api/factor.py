@@ -29,8 +29,11 @@ from hesscli.spelling import flag, option
 from hesscli.text import Verdict, counted, number
 
 # Learning holds a few dozen arrays as long as the unknowns, and a chunk's Jacobians for each hidden unit.
+# A joint sweep adds a block for each row, and three values for each of its units.
 _COPIES = 40
-_COPIES_A_START = 3  # means, variances and their positions, kept while the starts are compared
+_COPIES_A_START = (
+    6  # means and variances now and before, positions and rates, kept while the starts are compared
+)
 _VALUES_A_UNIT_AND_SOURCE = 1500
 _EXACT = 1e-6  # a column's noise over its spread: about the digits that a table is written with
 
@@ -161,5 +164,6 @@ def _require_learnable(rows: Array, settings: FactorSettings) -> None:
         raise InputError(f"the data's squares would overflow or vanish; rescale them with {option('scale')}")
     unknowns = count * sources + hidden * (sources + columns)
     copies = _COPIES + _COPIES_A_START * sources * (settings.restarts + 1)
-    if not planner.fits_in_memory(copies * unknowns + _VALUES_A_UNIT_AND_SOURCE * hidden * sources):
+    blocks = count * (2 * sources**2 + 3 * hidden)
+    if not planner.fits_in_memory(copies * unknowns + blocks + _VALUES_A_UNIT_AND_SOURCE * hidden * sources):
         raise LimitError(f"{asked} with {option('hidden', hidden)} does not fit in memory on these rows")

@@ -8,9 +8,13 @@ import numpy as np
 
 from hesscli.arrays import Array
 from hesscli.ensemble.cost import Ensemble, Observations
+from hesscli.ensemble.decoder import DecoderObservations
+from hesscli.ensemble.gauss_newton import equation_count
+from hesscli.ensemble.joint import JointSweeps
 from hesscli.ensemble.moments import Gaussians
 from hesscli.ensemble.priors import (
     FIRST_VARIANCE,
+    Prior,
     PriorGroup,
     fixed_prior,
     scale_prior,
@@ -18,7 +22,7 @@ from hesscli.ensemble.priors import (
     weight_groups,
 )
 from hesscli.ensemble.rules import DEFAULT_RULE, RULES
-from hesscli.ensemble.updates import Learned, Schedule
+from hesscli.ensemble.updates import Learned, Schedule, Sweeps
 from hesscli.loaders.keras.lowering import lower
 from hesscli.network.graph import Network
 from hesscli.network.layout import Layout
@@ -26,8 +30,11 @@ from hesscli.network.records import LossSpec, Model, dense_stack
 
 SWEEPS, RESTARTS, HIDDEN = 1000, 2, 10  # defaults: enough for the helices of benchmarks/ensemble_survey.py
 
-# Sweeps in which a random decoder learns to fit the principal components, before its priors can prune it.
-_HOLD_SOURCES, _HOLD_HYPERPARAMETERS = 50, 100
+# Sweeps in which a random decoder learns to fit the principal components: before its priors can prune it, and
+# before its sources move. Joint sweeps need fewer.
+_HOLDS, _JOINT_HOLDS = (100, 50), (25, 20)
+_MAX_EQUATIONS = 600  # of a joint sweep, which then takes as long as 10 plain ones, and 26 at 950
+_COARSE_STEP = 0.1  # between a column's values, over its deviation
 _FIRST_NOISE_STD = _FIRST_OUTPUT_SCALE = 0.1  # of the data's spread: a start at 1 would call it all noise
 _LINEAR_GAIN = 0.2  # tanh is within 5% of linear out to two standard deviations of a source
 _LINEAR_BIAS_STD = 1e-3  # below any posterior deviation of note, so that these biases cost next to nothing
@@ -47,6 +54,7 @@ class Candidate(NamedTuple):
     layout: Layout
     schedule: Schedule
     learned: Learned
+    sweeps: Sweeps
     bias: float = 0.0  # nats by which draws of the posterior show the cost to be too low
 
     @property
@@ -63,7 +71,7 @@ def without_sources(targets: Array, rule: str) -> Candidate:
     groups = (PriorGroup(np.arange(columns)[None], vector_prior(bias.mean, float(np.abs(targets).max()))),)
     ensemble = Ensemble(observations, bias, groups, scale_prior(targets.std(1)), observations.misfit(bias))
     # It is quick, and what the others are held against, so it is never cut short.
-    return Candidate(0, network.layout, Schedule(SWEEPS, move_means=False), Learned(ensemble))
+    return Candidate(0, network.layout, Schedule(SWEEPS, move_means=False), Learned(ensemble), Sweeps())
 
 
 def with_sources(targets: Array, sources: int, settings: FactorSettings) -> Iterator[Candidate]:
@@ -72,11 +80,16 @@ def with_sources(targets: Array, sources: int, settings: FactorSettings) -> Iter
     scores, _ = principal_components(targets, sources)
     for restart in range(restarts):
         network = _random_decoder(len(targets), sources, hidden, np.random.default_rng([seed, restart]))
-        schedule = Schedule(sweeps, True, _HOLD_HYPERPARAMETERS, _HOLD_SOURCES)
-        ensemble = starting_ensemble(network, targets, scores, rule)
-        yield Candidate(sources, network.layout, schedule, Learned(ensemble))
+        ensemble = starting_ensemble(network, targets, scores, rule, kind=DecoderObservations)
+        method = _sweeps_for(sources, hidden, targets.shape[1])
+        schedule = Schedule(sweeps, True, *(_JOINT_HOLDS if isinstance(method, JointSweeps) else _HOLDS))
+        yield Candidate(sources, network.layout, schedule, Learned(ensemble), method)
     if sources <= hidden:
         yield _nearly_linear(targets, sources, rule, sweeps)
+
+
+def _sweeps_for(sources: int, hidden: int, rows: int) -> Sweeps:
+    return JointSweeps(rows) if equation_count(sources, hidden) <= _MAX_EQUATIONS else Sweeps()
 
 
 def _nearly_linear(targets: Array, sources: int, rule: str, sweeps: int) -> Candidate:
@@ -90,7 +103,7 @@ def _nearly_linear(targets: Array, sources: int, rule: str, sweeps: int) -> Cand
     noise = np.maximum((targets - loadings.T @ scores).std(1), _FIRST_NOISE_STD * spreads)
     model = decoder(np.eye(sources), np.zeros(sources), loadings / _LINEAR_GAIN, np.zeros(len(targets)))
     network = lower(model, [(sources,)])
-    start = starting_ensemble(network, targets, _LINEAR_GAIN * scores, rule, noise)
+    start = starting_ensemble(network, targets, _LINEAR_GAIN * scores, rule, noise, DecoderObservations)
     bias, kernel, output_bias, output_kernel, source_group = start.groups
     groups = (
         bias._replace(prior=fixed_prior(_LINEAR_BIAS_STD)),
@@ -99,23 +112,43 @@ def _nearly_linear(targets: Array, sources: int, rule: str, sweeps: int) -> Cand
         output_kernel._replace(prior=fixed_prior(np.full(sources, 1 / _LINEAR_GAIN))),
         source_group._replace(prior=fixed_prior(np.full(sources, _LINEAR_GAIN))),
     )
-    return Candidate(sources, network.layout, Schedule(sweeps), Learned(replace(start, groups=groups)))
+    learned, method = Learned(replace(start, groups=groups)), _sweeps_for(sources, sources, targets.shape[1])
+    return Candidate(sources, network.layout, Schedule(sweeps), learned, method)
 
 
 def starting_ensemble(
-    network: Network, targets: Array, sources: Array, rule: str, noise_stds: Array | float = _FIRST_NOISE_STD
+    network: Network,
+    targets: Array,
+    sources: Array,
+    rule: str,
+    noise_stds: Array | float = _FIRST_NOISE_STD,
+    kind: type[Observations] = Observations,
 ) -> Ensemble:
     """Return the ensemble at the decoder's weights and at the sources (K, N), with tiny variances."""
     weights = network.weights
-    observations = Observations(network.graph, RULES[rule], weights.size, targets)
+    observations = kind(network.graph, RULES[rule], weights.size, targets)
     mean = np.concatenate([weights, sources.ravel()])
     unknowns = Gaussians(mean, np.full(mean.size, FIRST_VARIANCE))
     positions = np.arange(weights.size, mean.size).reshape(sources.shape)
     # The first weights say nothing yet about the priors, which start at a spread of 1.
     groups = weight_groups(network.graph, np.zeros(weights.size), targets, reads_sources=True)
     groups.append(PriorGroup(positions, scale_prior(np.ones(len(sources)))))
-    noise = scale_prior(np.full(len(targets), noise_stds))
+    noise = _noise_prior(targets, noise_stds)
     return Ensemble(observations, unknowns, tuple(groups), noise, observations.misfit(unknowns))
+
+
+def _noise_prior(targets: Array, stds: Array | float) -> Prior:
+    """Return the noise, starting at these deviations, and held above rounding in flags and small counts.
+
+    A saturated unit can fit such a column exactly, and its density then has no bound, nor the cost a minimum.
+    Rounding to steps of q adds the variance q^2 / 12. For a rare flag that is more than its own variance, so
+    the bound is at most half a column's deviation.
+    """
+    gaps, spreads = np.diff(np.sort(targets)), targets.std(1)
+    steps = gaps.min(1, where=gaps > 0, initial=np.inf)
+    least = np.minimum(steps / np.sqrt(12), spreads / 2) * (steps >= _COARSE_STEP * spreads)
+    bounds = np.log(least, out=np.full(len(least), -np.inf), where=least > 0)
+    return replace(scale_prior(np.maximum(stds, least)), min_log_std=bounds)
 
 
 def principal_components(centred: Array, count: int) -> tuple[Array, Array]:

@@ -64,11 +64,11 @@ class Observations:
             inputs = sources.take((slice(None), rows)) if self.inputs is None else (self.inputs[:, rows],)
             return work(Propagation(self.stack, self.rule, weights, *inputs), rows)
 
-        return self._by_chunk(of_chunk)
+        return self.by_chunk(of_chunk)
 
     def misfit(self, unknowns: Gaussians) -> Array:
         """Return the sum over rows of (t - m(f))^2 + v(f): (outputs,)."""
-        return sum(self.map(unknowns, self._misfit), self._round_off)
+        return sum(self.map(unknowns, self._misfit), self.round_off)
 
     def misfit_and_gradient(self, unknowns: Gaussians, precision: Array) -> tuple[Array, Gaussians]:
         """Return the misfit, and the gradient of `precision @ misfit / 2`, the observations' share of C_p."""
@@ -83,7 +83,7 @@ class Observations:
                 to_sources.mean[:, rows], to_sources.variance[:, rows] = sources.mean, sources.variance[:, 0]
             return self._misfit(passed, rows), weights
 
-        misfit = self._round_off
+        misfit = self.round_off
         for part, weights in self.map(unknowns, of_chunk):
             misfit = misfit + part
             to_weights.mean[:] += weights.mean
@@ -94,7 +94,7 @@ class Observations:
         """Yield `work` of each chunk's plain forward pass, with the unknowns at exactly these values."""
         matrices = [matrix.values(values) for matrix in self.stack.matrices]
         inputs = values[self.weight_count :].reshape(-1, self.rows) if self.inputs is None else self.inputs
-        return self._by_chunk(lambda rows: work(forward(self.stack, [inputs[:, rows]], matrices), rows))
+        return self.by_chunk(lambda rows: work(forward(self.stack, [inputs[:, rows]], matrices), rows))
 
     def squared_errors(self, values: Array) -> Array:
         """Return the sum over rows of (t - f)^2 at these values of the unknowns: (outputs,)."""
@@ -103,19 +103,19 @@ class Observations:
             errors = trace.value(self.stack.steps[-1]) - self.targets[:, rows]
             return self.weighted(errors * errors, rows).sum(1)
 
-        return sum(self.map_values(values, of_chunk), self._round_off)
+        return sum(self.map_values(values, of_chunk), self.round_off)
 
     def _misfit(self, passed: Propagation, rows: slice) -> Array:
         errors = passed.output.mean - self.targets[:, rows]
         return self.weighted(errors * errors + passed.output.variance, rows).sum(1)
 
     @cached_property
-    def _round_off(self) -> Array:
+    def round_off(self) -> Array:
         """The misfit that float64 cannot resolve. Without it an exact fit would drive the noise to zero."""
         unit = float(np.abs(self.targets).max()) or 1.0
         return np.full(len(self.targets), self.count * (np.finfo(np.float64).eps * unit) ** 2)
 
-    def _by_chunk(self, work: Callable[[slice], Result]) -> Iterator[Result]:
+    def by_chunk(self, work: Callable[[slice], Result]) -> Iterator[Result]:
         sources = self.stack.size(self.stack.inputs[0]) if self.inputs is None else 0
         # A pass with moments holds about ten times a plain one's values, and more with each source.
         most = self.compute.batch_values // (4 * self.stack.values_per_sample * (1 + sources // 4))

@@ -58,6 +58,7 @@ class Hyperparameter:
 class Prior:
     location: Hyperparameter  # mu
     log_std: Hyperparameter  # r
+    min_log_std: Array | float = -np.inf  # a bound on m(r)
 
     @cached_property
     def precision(self) -> Array:
@@ -100,6 +101,7 @@ class Prior:
         for _ in range(_NEWTON_STEPS):
             pull = squares * np.exp(2 * (v - m))
             step = (pull - count - precision * (m - centre)) / (2 * pull + precision)
+            step = np.maximum(step, self.min_log_std - m)
             m = m + np.minimum(np.maximum(step, -_LONGEST_NEWTON_STEP), _LONGEST_NEWTON_STEP)
             # The geometric mean of v and its fixed point, which on its own would oscillate.
             v, last = np.minimum(2 * v, np.sqrt(v / (2 * squares * np.exp(2 * (v - m)) + precision))), v

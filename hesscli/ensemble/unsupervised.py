@@ -21,6 +21,7 @@ from hesscli.ensemble.candidates import (
     with_sources,
     without_sources,
 )
+from hesscli.ensemble.cost import Ensemble
 from hesscli.ensemble.independence import columns_depend
 from hesscli.ensemble.moments import Gaussians
 from hesscli.ensemble.priors import root_mean_square
@@ -32,8 +33,9 @@ from hesscli.progress import Advance
 _EXCERPT_ROWS, _EXCERPT_COLUMNS = 3000, 3  # as many as a plot can show
 _MAX_SHARED_SPREAD = 10  # the largest column's deviation over the smallest's, for columns that share a unit
 MIN_GAIN = 3.0  # nats a source: odds of 20 to 1
-_FIRST_ROUND, _ROUND = 200, 100  # sweeps; the first reaches 100 past the hyperparameters' release
+_FORESIGHT = 8  # rounds for which a candidate is taken to keep its pace
 _SAMPLED_PAIRS = 32  # after each round, at about a tenth of its time
+_MARKOV_ODDS = 20  # a sample of positive values is over so many times their mean once in as many
 _MAX_FRUITLESS = 2  # further numbers of sources to try, past the best so far
 
 
@@ -93,7 +95,7 @@ def factor_analysis(rows: Array, settings: FactorSettings) -> Factors:
     dependent = columns_depend(targets, settings.seed)
     most = settings.sources if dependent else 0
     sweeps = max(most, 1) * (settings.restarts + 1) * settings.sweeps
-    with progress.task("Factor analysis", sweeps, usual=sweeps / 2) as advance:
+    with progress.task("Factor analysis", sweeps, usual=sweeps / 12) as advance:
         best, candidates, decided = _select(targets, settings, most, advance)
 
     observations, unknowns = best.learned.ensemble.observations, best.learned.ensemble.unknowns
@@ -161,27 +163,45 @@ def _select(
     for sources in range(1, max_sources + 1):
         if sources <= _MAX_FRUITLESS + min(field, key=_score).sources:
             starts = with_sources(targets, sources, settings)
-            field += [_continued(start, _FIRST_ROUND, seed, advance) for start in starts]
+            field += [_continued(start, 2, seed, advance) for start in starts]
     while racing := _racing(field):
         for place in racing:
-            field[place] = _continued(field[place], _ROUND, seed, advance)
+            field[place] = _continued(field[place], 1, seed, advance)
     best = min(field, key=_score)
     return best, field, not any(_may_overtake(rival, best) for rival in field)
 
 
 def _racing(field: list[Candidate]) -> list[int]:
-    """Return the places of the candidates that have sweeps left, and could take the lead within them."""
+    """Return the places of the candidates with sweeps left that would soon lead, at their last pace."""
     lead = min(map(_score, field))
-    left = [0 if one.learned.converged else one.schedule.sweeps - len(one.learned.costs) for one in field]
-    return [place for place, one in enumerate(field) if left[place] > 0 and _score(one, left[place]) <= lead]
+
+    def is_racing(candidate: Candidate) -> bool:
+        (_, costs, converged), length = candidate.learned, candidate.sweeps.round
+        if converged or len(costs) >= candidate.schedule.sweeps:
+            return False
+        return _score(candidate) - _FORESIGHT * (costs[-length - 1] - costs[-1]) <= lead
+
+    return [place for place, candidate in enumerate(field) if is_racing(candidate)]
 
 
-def _continued(candidate: Candidate, sweeps: int, seed: int, advance: Advance) -> Candidate:
-    ensemble, costs, _ = candidate.learned
-    schedule = replace(candidate.schedule, sweeps=min(len(costs) + sweeps, candidate.schedule.sweeps))
-    learned = learn(ensemble, schedule, advance, costs)
-    sampled, error = learned.ensemble.sampled_cost(np.random.default_rng(seed), _SAMPLED_PAIRS)
-    return candidate._replace(learned=learned, bias=max(sampled - 2 * error - learned.ensemble.cost, 0.0))
+def _continued(candidate: Candidate, rounds: int, seed: int, advance: Advance) -> Candidate:
+    """Return the candidate after so many more rounds, counted from its hyperparameters' release."""
+    (ensemble, costs, _), schedule = candidate.learned, candidate.schedule
+    end = max(len(costs), schedule.hold_hyperparameters) + rounds * candidate.sweeps.round
+    learned = learn(
+        ensemble, replace(schedule, sweeps=min(end, schedule.sweeps)), advance, costs, candidate.sweeps
+    )
+    return candidate._replace(learned=learned, bias=_bias(learned.ensemble, seed))
+
+
+def _bias(ensemble: Ensemble, seed: int) -> float:
+    """Return the nats by which draws of the posterior show its cost to be too low, at the least.
+
+    One huge draw makes the standard error as large as the gap. Markov's inequality still bounds the misfit.
+    """
+    sampled, error = ensemble.sampled_cost(np.random.default_rng(seed), _SAMPLED_PAIRS)
+    gap, misfit = sampled - ensemble.cost, float(ensemble.misfit @ ensemble.noise.precision) / 2
+    return max(gap - 2 * error, (misfit + gap) / _MARKOV_ODDS - misfit, 0.0)
 
 
 def _score(candidate: Candidate, sweeps: int = 0) -> float:

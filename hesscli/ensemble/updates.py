@@ -54,34 +54,60 @@ class _LastStep(NamedTuple):
     length: float
 
 
+class Sweeps:
+    """The sweeps of one run, with what each remembers of those before it."""
+
+    round = 100  # enough of them to show the run's pace
+
+    def __init__(self) -> None:
+        self.last: _LastStep | None = None
+
+    def next(self, ensemble: Ensemble, schedule: Schedule, done: int) -> Ensemble:
+        """Return the ensemble after the sweep that follows `done` others."""
+        is_weight = np.arange(len(ensemble.unknowns.mean)) < ensemble.observations.weight_count
+        ensemble = self.moved(ensemble, is_weight | (done >= schedule.hold_sources), schedule.move_means)
+        return update_hyperparameters(ensemble) if done >= schedule.hold_hyperparameters else ensemble
+
+    def moved(self, ensemble: Ensemble, free: Array | bool, move_means: bool) -> Ensemble:
+        """Return the ensemble after a step in the variances, and then the means, of the `free` unknowns."""
+        ensemble, gradient = _update_variances(ensemble, free, move_means)
+        if move_means:
+            ensemble, self.last = _update_means(ensemble, gradient * free, self.last)
+        return ensemble
+
+
 @np.errstate(all="ignore")  # a trial that overflows has no finite cost, and is rejected like any other rise
-def learn(ensemble: Ensemble, schedule: Schedule, advance: Advance, earlier: Array = _NO_COSTS) -> Learned:
+def learn(
+    ensemble: Ensemble,
+    schedule: Schedule,
+    advance: Advance,
+    earlier: Array = _NO_COSTS,
+    sweeps: Sweeps | None = None,
+) -> Learned:
     """Return the ensemble once the cost settles, after any `earlier` costs. `advance` gets each sweep."""
     costs: list[float] = earlier.tolist()
-    search = None
-    is_weight = np.arange(len(ensemble.unknowns.mean)) < ensemble.observations.weight_count
+    sweeps = sweeps or Sweeps()
     while len(costs) < schedule.sweeps and schedule.pace(costs) >= _MIN_GAIN:
-        free = is_weight | (len(costs) >= schedule.hold_sources)
-        ensemble, gradient = _update_variances(ensemble, free, schedule.move_means)
-        if schedule.move_means:
-            ensemble, search = _update_means(ensemble, gradient * free, search)
-        if len(costs) >= schedule.hold_hyperparameters:
-            ensemble = _update_hyperparameters(ensemble)
+        ensemble = sweeps.next(ensemble, schedule, len(costs))
         costs.append(ensemble.cost)
         advance(1)
     advance(schedule.sweeps - len(costs))
     return Learned(ensemble, np.array(costs), schedule.pace(costs) < _MIN_GAIN)
 
 
-def _update_variances(ensemble: Ensemble, free: Array, with_gradient: bool) -> tuple[Ensemble, Array]:
-    """Return the ensemble after equation 27's step in ln v, and dC/dm: at the new variances if asked.
+def variance_factors(variance: Array, to_variance: Array, prior_precision: Array) -> Array:
+    """Return what equation 27 multiplies each variance by, given dC_p/dv.
 
     Its aim, 1 / (2 dC_p/dv), can be negative, so none aims above its prior's, or more than doubles.
     """
+    return np.minimum(1 / (np.maximum(2 * to_variance, prior_precision) * variance), 2)
+
+
+def _update_variances(ensemble: Ensemble, free: Array | bool, with_gradient: bool) -> tuple[Ensemble, Array]:
+    """Return the ensemble after equation 27's step in ln v, and dC/dm: at the new variances if asked."""
     mean, variance = ensemble.unknowns
     _, gradient = ensemble.at_with_gradient(ensemble.unknowns)
-    precision = np.maximum(2 * gradient.variance, ensemble.prior_moments()[1])
-    factor = np.where(free, np.minimum(1 / (precision * variance), 2), 1)
+    factor = np.where(free, variance_factors(variance, gradient.variance, ensemble.prior_moments()[1]), 1)
     for step in _VARIANCE_STEPS:
         unknowns = Gaussians(mean, variance * factor**step)
         trial, there = (
@@ -128,7 +154,7 @@ def _line_search(start: Ensemble, direction: Array, slope: float, length: float)
     return best, best_length
 
 
-def _update_hyperparameters(ensemble: Ensemble) -> Ensemble:
+def update_hyperparameters(ensemble: Ensemble) -> Ensemble:
     """Return the ensemble with refitted priors. They change no moment, so no row is read."""
     groups = tuple(PriorGroup(at, prior.updated(ensemble.unknowns.take(at))) for at, prior in ensemble.groups)
     noise = ensemble.noise.rescaled(ensemble.misfit, ensemble.observations.count)

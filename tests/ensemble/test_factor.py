@@ -57,7 +57,7 @@ def test_a_spare_source_goes_out_of_use_and_a_constant_column_does_no_harm():
 
 def test_the_report_and_its_page(rows, tmp_path):
     np.save(tmp_path / "rows.npy", rows)
-    shown = run("factor", tmp_path / "rows.npy", "--sweeps", 60, "--html", tmp_path / "page.html").stdout
+    shown = run("factor", tmp_path / "rows.npy", "--sweeps", 20, "--html", tmp_path / "page.html").stdout
     assert "Undecided how many sources" in shown
     assert max(map(len, shown.splitlines())) <= 80
     assert (tmp_path / "page.html").read_text().count("<img") >= 3
