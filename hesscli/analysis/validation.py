@@ -37,7 +37,7 @@ _NOISE_SHARES = 10 ** np.linspace(-3, 0.2, len(_RATIOS))  # of the squared error
 # The likelihood hardly tells narrow priors apart, though they give far rows quite different error bars. So
 # of those within one standard error of the best, which is half a nat, the nearest to the evidence's is taken.
 _TIE = 0.5
-_NEGLIGIBLE_NLL = 0.01  # nats for each target: a hundredth of its likelihood
+_TUNING_NATS = 2.0  # what fitting two precisions costs on all the other rows together (Akaike), even if right
 _NOISE_STEPS = 30  # of a fixed point that converges in one where the noise outweighs the weights
 _MAX_VARIANCES = 1 << 24  # 128 MB, over the rows, values and priors
 _BINS = 10  # of the confidence, as is usual for the expected calibration error
@@ -96,7 +96,7 @@ class Validation:
         """Yield a sentence for each reason to distrust the tuned error bars."""
         if self.rows < FEW_ROWS:
             yield f"{self.rows} held-out rows are too few to tune or to check error bars well."
-        if self.nll - self.plain_nll > max(self.gain_error, _NEGLIGIBLE_NLL):
+        if self.nll - self.plain_nll > self.gain_error + _TUNING_NATS / self.rows:
             yield "The plain network predicts the held-out rows better."
         limit = 3 * np.sqrt(_ONE_STD * (1 - _ONE_STD) / self.rows)  # standard errors of a coverage
         for output, tuned, _ in self.outputs:
@@ -257,10 +257,11 @@ def _tuned(
                     / one.mean(shape * precisions, rows)
                 )
         variances = one.variances / betas + noise * shape
-        if one.place in start.column_factors:
-            weights = one.observed.weights[rows]
+        if one.place in start.column_factors:  # the training rows' stand, unless these rows show otherwise
+            own, weights = start.column_factors[one.place][:, None], one.observed.weights[rows]
             squares = np.einsum("npkr,np->kr", (one.squared_errors / variances)[rows], weights)
-            factors[one.place] = column_factors(squares, int(np.count_nonzero(weights)))
+            corrected = own * column_factors(squares / own, int(np.count_nonzero(weights)))
+            factors[one.place] = corrected / corrected.mean(0)
             variances *= factors[one.place]
         nats += one.nats(one.values[..., None], variances)[rows].sum(0)
         noises[one.place] = noise
