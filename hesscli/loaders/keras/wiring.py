@@ -11,6 +11,7 @@ from hesscli.loaders.assembly import checked_input
 from hesscli.loaders.json_values import typed
 from hesscli.loaders.keras.call_order import CallId, CallNumbering, in_keras_order
 from hesscli.loaders.keras.layers.masks import makes_mask
+from hesscli.loaders.keras.layers.registry import output_count
 from hesscli.loaders.keras.serialized import Config, InboundNode, Port, flatten
 from hesscli.loaders.keras.tree import Leaf, Member, Placeholder, Tree
 from hesscli.loaders.keras.writer import Writer
@@ -128,7 +129,9 @@ class _Inliner:
         for key in in_keras_order(reads, [key for key, _ in ends]):
             if key in nodes:
                 node = map_all(nodes[key], Port, lambda port: _tensor(results, numbering.call(port), port))
-                results[key] = self._apply(members[key[0]], InboundNode(*node), inherited)
+                results[key] = result = self._apply(member := members[key[0]], InboundNode(*node), inherited)
+                if tree.sequential and isinstance(member.body, Leaf):  # it hands on all of a layer's outputs
+                    results[key] = [Ref(str(result), at) for at in range(output_count(member.body.layer))]
         return find_all([_tensor(results, *end) for end in ends], Ref)
 
     def _apply(self, member: Member, node: InboundNode, inherited: Config) -> Result:

@@ -38,6 +38,7 @@ from hesscli.network.activations import ONE_MINUS_SIGMOID
 from hesscli.network.builder import Builder, require_few_ops
 from hesscli.network.cells import Activate, blocks, gru_sums, gru_update, lstm_update
 from hesscli.network.tensor import ShapeError, Tensor
+from hesscli.text import counted
 
 State = list[Tensor]  # the first is the step's output
 Step = Callable[[Tensor, State], State]
@@ -119,7 +120,7 @@ def _run(
     (make_step, state_count), (length, channels) = _CELLS[layer.kind], x.shape
     step, units = make_step(builder, layer), len(layer.positions["recurrent_kernel"])
     if initial and [part.shape for part in initial] != [(units,)] * state_count:
-        raise ShapeError(f"its initial state must be {state_count} tensors of shape ({units},)")
+        raise ShapeError(f"its initial state must be {counted(state_count, 'tensor')} of shape ({units},)")
     output = zeros = builder.constant(np.zeros(units))
     state, outputs = initial or [zeros] * state_count, []
     flat = builder.reshape(x, (length * channels,))
@@ -180,10 +181,15 @@ def _arguments(
     return x, initial, passed_on if passes_masks_on(layer) else None
 
 
+def _states_returned(kind: str, options: Options) -> int:
+    return _CELLS[kind][1] if options["return_state"] else 0
+
+
 def _recurrent_kind(name: str, **own_options: LayerOption) -> Callable[[Lowering], Lowering]:
     return layer_kind(
         name,
         weights=with_bias("kernel", "recurrent_kernel"),
+        outputs=lambda options: 1 + _states_returned(name, options),
         ignored=(
             *("dropout", "recurrent_dropout", "seed", "implementation", "use_cudnn"),
             *("unit_forget_bias", "enable_caching_device", "input_dim", "input_length"),
@@ -245,12 +251,18 @@ def _weights_of_both(options: Options) -> Sequence[str]:
     ]
 
 
+def _outputs_of_both(options: Options) -> int:
+    states = sum(_states_returned(*direction) for direction in _directions(options).values())
+    return (1 if options["merge_mode"] else 2) + states
+
+
 _MERGES = {"concat": "Concatenate", "sum": "Add", "mul": "Multiply", "ave": "Average"}  # as layer kinds
 
 
 @layer_kind(
     "Bidirectional",
     weights=_weights_of_both,
+    outputs=_outputs_of_both,
     differs_in_training=True,
     options={
         "layer": inner_layer(),

@@ -25,6 +25,7 @@ class LayerKind:
     lower: Lowering  # (builder, layer, *arguments, **keywords), whose annotations are enforced
     options: Mapping[str, LayerOption]  # every option that changes the numbers
     weights: Callable[[Options], Sequence[str]] = lambda _: ()  # names, in the order of `layer.weights`
+    outputs: Callable[[Options], int] = lambda _: 1  # how many tensors it returns when given only its input
     statistics: Collection[str] = ()  # the last parts of those names that are never trained
     ignored: Collection[str] | Literal["all"] = ()  # keys of Keras's config that change nothing at inference
     differs_in_training: bool = False
@@ -140,6 +141,11 @@ def weight_names(layer: Layer) -> Sequence[str]:
     with naming(layer.name):
         kind = named_kind(layer.kind)
         return kind.weights(kind.checked(layer.options))
+
+
+def output_count(layer: Layer) -> int:
+    kind = KINDS[layer.kind]
+    return kind.outputs(kind.checked(layer.options))
 
 
 def is_trained(layer: Layer, weight: str) -> bool:
