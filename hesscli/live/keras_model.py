@@ -110,7 +110,8 @@ class LiveKerasModel:
                     self.live.save(path := Path(folder) / "model.keras")
                 saved = contents_of(path)
             assert isinstance(saved, Saved)
-            return keras_model(saved._replace(container="live", backend=self.backend, compiled=compiled))
+            saved = saved._replace(container="live", backend=self.backend, compiled=compiled)
+            return keras_model(saved, lambda: self.live.trainable_weights)
         except InputError as error:
             if self.backend != "torch":
                 cause = _ADVICE_FOR_FILES.split(str(error))[0]

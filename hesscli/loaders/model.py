@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import cast
 
 from hesscli.errors import InputError, UnsupportedError
 from hesscli.loaders import other_formats
@@ -106,11 +107,12 @@ def _read(path: Path, architecture: Path | None, with_state: bool) -> Model:
         )
     from hesscli.loaders.keras.model import keras_model  # a native file starts sooner without it
 
+    model = keras_model(contents, lambda: cast(containers.Saved, contents_of(path, True)).optimizer_state)
     if not with_state:
-        return keras_model(contents)
+        return model
     from hesscli.loaders.keras.optimizer_state import with_stored_state
 
-    return with_stored_state(keras_model(contents), contents)
+    return with_stored_state(model, contents)
 
 
 def _keras_architecture(path: Path) -> containers.Saved:

@@ -401,3 +401,32 @@ def test_weights_of_the_model_itself_and_arrays_listed_twice_are_refused(tmp_pat
     for name, message in (("own.h5", "weights of its own"), ("twice.h5", "listed twice")):
         with pytest.raises(InputError, match=message):
             read_model(tmp_path / name)
+
+
+@pytest.mark.parametrize("is_trained", [True, False])
+def test_the_optimisers_slots_show_whether_attention_was_really_frozen(tmp_path, is_trained):
+    attention = entry("MultiHeadAttention", "mha", num_heads=1, key_dim=2, use_bias=False, trainable=False)
+    nodes = [[["x", 0, 0, {"value": ["x", 0, 0]}]]], [[["mha", 0, 0, {}]]]
+    config = functional(
+        *zip((attention, dense()), nodes, strict=True), outputs=[["dense", 0, 0]], shape=(3, 2)
+    )
+    shapes = {"query": (2, 1, 2), "key": (2, 1, 2), "value": (2, 1, 2), "output": (1, 2, 2)}
+    own = {f"layers/multi_head_attention/{part}_dense/vars/0": np.ones(shapes[part]) for part in shapes}
+    others = {"layers/dense/vars/0": KERNEL, "layers/dense/vars/1": BIAS}
+    trained = [*(own.values() if is_trained else ()), KERNEL, BIAS]
+    state = {
+        f"optimizer/vars/{index}": x for index, x in enumerate([np.int64(9), np.float32(1), *trained * 2])
+    }
+    model = read_model(zip_file(tmp_path / "m.keras", keras_members(config, own | others | state)))
+    assert [layer.trainable for layer in model.layers] == [is_trained, True]
+
+
+def test_a_sequential_hands_on_every_output_of_a_layer(tmp_path):
+    cell = entry("SimpleRNN", "cell", units=3, use_bias=False, return_state=True)
+    arrays = {"layers/simple_rnn/cell/vars/0": KERNEL, "layers/simple_rnn/cell/vars/1": np.eye(3)}
+    members = keras_members(sequential(cell, entry("Add", "add"), shape=(1, 2)), arrays)
+    data = np.ones((1, 1, 2)), 2 * np.tanh(KERNEL.sum(0, keepdims=True))
+    problem = hesscli.load(zip_file(tmp_path / "added.keras", members), data=data, loss="mse")
+    assert hesscli.info(problem).to_dict()["loss"] == pytest.approx(0, abs=1e-30)
+    members = keras_members(sequential(cell, shape=(1, 2)), arrays)
+    assert len(read_model(zip_file(tmp_path / "both.keras", members)).outputs) == 2

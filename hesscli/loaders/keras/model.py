@@ -1,8 +1,10 @@
 """From what a container holds to a model's records."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from hesscli.arrays import Array
 from hesscli.errors import UnsupportedError
 from hesscli.loaders.assembly import assembled
 from hesscli.loaders.keras.architecture import read_architecture
@@ -11,7 +13,7 @@ from hesscli.loaders.keras.compiled import with_losses
 from hesscli.loaders.keras.containers import Saved
 from hesscli.loaders.keras.layers.masks import makes_mask
 from hesscli.loaders.keras.lowering import lower_at_any_length
-from hesscli.loaders.keras.optimizer import read_optimizer
+from hesscli.loaders.keras.optimizer import read_optimizer, thaw_trained_attention
 from hesscli.loaders.keras.tree import Path, Tree, leaves
 from hesscli.loaders.keras.weights import attach_listed, attach_walked, in_tensorflow_layout
 from hesscli.loaders.keras.wiring import flattened
@@ -19,14 +21,19 @@ from hesscli.loaders.keras.writer import Writer, identify_writer
 from hesscli.network.records import Model, WeightDecay
 
 
-def keras_model(saved: Saved) -> Model:
-    """Return the records: read the config as a tree, hang the arrays on its leaves, and flatten it."""
+def keras_model(saved: Saved, read_state: Callable[[], Sequence[Array]]) -> Model:
+    """Return the records: read the config as a tree, hang the arrays on its leaves, and flatten it.
+
+    `read_state` gives the optimiser's variables, or the trained weights themselves. Few models need them.
+    """
     writer = identify_writer(saved.config, saved.compiled, saved.version, saved.backend)
     tree = read_architecture(saved.config, writer)
     if saved.listed is not None:
         attach_listed(tree, saved.listed, writer)
     else:
         attach_walked(tree, saved.walked, saved.assets, writer)
+    if writer.keras_3:
+        thaw_trained_attention(tree, read_state)
     has_channels_first = any(x.layer.options.get("data_format") == "channels_first" for x in leaves(tree))
     for leaf in leaves(tree):
         leaf.layer = in_tensorflow_layout(leaf.layer, writer)

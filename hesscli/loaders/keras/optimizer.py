@@ -1,10 +1,16 @@
-"""The settings of the optimiser that a model was compiled with."""
+"""The optimiser that a model was compiled with: its settings, and what it shows of the training."""
 
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
+from hesscli.arrays import Array
 from hesscli.loaders.json_values import number
+from hesscli.loaders.keras.layers import is_trained
 from hesscli.loaders.keras.options import is_number
 from hesscli.loaders.keras.serialized import Config, decoded, is_built_in, is_object
+from hesscli.loaders.keras.tree import Tree, leaves
 from hesscli.loaders.naming import is_storable
 from hesscli.network.optimizer import FAMILIES, Optimizer, UpdateRule
 
@@ -40,3 +46,30 @@ def name_and_config(compiled: Any) -> tuple[str, Config]:
         return name_and_config({"optimizer": inner})
     name = str(entry["class_name"]).removeprefix("Custom>")  # as Keras 2 registers its own
     return name if is_built_in(entry) else f"custom {name}", config
+
+
+def thaw_trained_attention(tree: Tree, read_state: Callable[[], Sequence[Array]]) -> None:
+    """Thaw the frozen MultiHeadAttention layers of a Keras 3 model, if its optimiser trained them.
+
+    `trainable=False` in that constructor freezes nothing, and is saved just as the attribute is, which does.
+    An optimiser keeps equally many slots for each tensor that it trains, in that tensor's shape.
+    """
+    stored = [leaf for leaf in leaves(tree) if not leaf.tied]
+    doubtful = {x for x in stored if x.layer.kind == "MultiHeadAttention" and not x.layer.trainable}
+    if not doubtful:
+        return
+    slots = Counter(slot.shape for slot in read_state() if slot.shape)
+
+    def fits(thawed: bool) -> bool:
+        trained = Counter(
+            array.shape
+            for leaf in stored
+            for name, array in leaf.layer.weights.items()
+            if array.shape and (thawed if leaf in doubtful else is_trained(leaf.layer, name))
+        )
+        each = slots.total() // max(trained.total(), 1)
+        return slots == {shape: each * count for shape, count in trained.items()}
+
+    if fits(thawed=True) and not fits(thawed=False):
+        for leaf in doubtful:
+            leaf.layer = replace(leaf.layer, trainable=True)
