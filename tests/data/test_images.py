@@ -102,6 +102,16 @@ def test_splits_classes_and_weights(folder, tmp_path):
     assert data.sample_weights[0].tolist() == [0, 1, 2, 30, 40, 500]
 
 
+def test_another_split_takes_the_statistics_and_the_balance_of_the_training_split(folder, tmp_path):
+    for split in ("train", "test"):
+        shutil.copytree(folder, tmp_path / "sets" / split)
+    (tmp_path / "sets/test/10/colour.png").unlink()
+    options = {"data": tmp_path / "sets", "standardize": True, "class_weight": "balanced"}
+    train, test = (hesscli.load(RGB, split=split, **options).data for split in ("train", "test"))
+    np.testing.assert_allclose(test.inputs[0], train.inputs[0][1:])
+    np.testing.assert_allclose(test.sample_weights[0], [2 / 3, 2 / 3, 1, 1, 2])
+
+
 def test_a_subsample_decodes_only_its_own_images_and_changes_no_value(folder):
     every = hesscli.load(RGB, data=folder, class_weight="balanced").data
     chosen = (
@@ -138,6 +148,7 @@ def test_a_packed_model_reads_new_folders_alike(folder, tmp_path):
         (lambda folder: (folder / "9/gone.png").symlink_to("nowhere"), "gone.png is not a file"),
         (lambda folder: shutil.rmtree(folder / "9"), "has 2 class names"),
         (lambda folder: Image.new("1", (40, 30)).save(folder / "9/huge.png"), "more than 1,000 pixels"),
+        (lambda folder: Image.new("RGB", (2, 2), "red").convert("P").save(folder / "9/a.bmp"), "a palette"),
     ],
 )
 def test_a_fault_gets_one_line(folder, damage, message, tmp_path, monkeypatch):

@@ -169,3 +169,16 @@ def test_a_file_of_release_0_1_is_matched_without_its_list_of_columns():
     assert_read_as(STANDARD, model, data=table(CELLS[:, ::-1], [name.upper() for name in NAMES[::-1]]))
     assert_read_as(STANDARD, model, data=table(CELLS), target=5)
     np.testing.assert_allclose(predicted_from(model, table(X)), STANDARD)
+
+
+def test_a_named_table_that_is_scaled_already_is_not_scaled_again():
+    model, path = packed(), table(np.c_[STANDARD, Y], NAMES)
+    assert "`scale=1` if it has been applied" in refusal(model, data=path)
+    assert_read_as(STANDARD, model, data=path, scale=1)
+    assert_read_as((STANDARD - X.mean(0)) / X.std(0), model, data=path, standardize=True)
+
+
+def test_raw_rows_of_unit_size_that_have_drifted_are_scaled():
+    rate = 1 + STANDARD / 100
+    model = packed(data=table(np.c_[rate, Y], NAMES, "train.csv"), target="kind", standardize=True)
+    assert_read_as(STANDARD + 10, model, data=table(np.c_[rate + 0.1, Y], NAMES))

@@ -279,3 +279,21 @@ def test_labels_are_not_scaled_and_arrays_have_no_columns():
 def test_a_last_row_of_totals_is_no_category():
     path = table({"kind": [*COLUMNS["kind"], "Total"], "size": [*SIZE, 1], "w": [*WEIGHT, 2]})
     assert "remove this row" in refusal(taking(4), data=path, target="w", one_hot="kind")
+
+
+@pytest.mark.parametrize("slip", ["birhc", "Birch"])
+def test_a_misspelt_category_is_not_taken_for_a_dropped_first_one(slip):
+    kinds = np.array([slip, *["birch"] * 12, *["elm"] * 11])
+    options = {"data": table({"kind": kinds, "w": WEIGHT}), "target": "w", "one_hot": "kind"}
+    assert f"correct {slip!r} if it means 'birch'" in refusal(taking(2), **options)
+    encoded = kinds[:, None] == np.unique(kinds)
+    np.testing.assert_array_equal(inputs_of(taking(2), drop_first=True, **options), encoded[:, 1:])
+    np.testing.assert_array_equal(inputs_of(taking(3), **options), encoded)
+    assert "the model takes" in refusal(taking(3), drop_first=True, **options)
+    assert "the model takes" in refusal(taking(2), drop_first=False, **options)
+
+
+@pytest.mark.parametrize("kinds", [["type3", *["type1"] * 12, *["type2"] * 11], ["male", "female", "x"] * 8])
+def test_categories_that_are_only_alike_are_no_misspellings(kinds):
+    path = table({"kind": kinds, "w": WEIGHT})
+    assert inputs_of(taking(2), data=path, target="w", one_hot="kind").shape == (COUNT, 2)

@@ -182,14 +182,15 @@ def _is_scaled_already(
     model: Model,
     options: DataOptions,
 ) -> bool:
-    """Return what the size of rows that no names tie to the packed table shows, or refuse if it cannot tell.
+    """Return what the rows' size shows, or refuse if it cannot tell.
 
     Arrays may have been saved before the scaling or after it, and columns without names may have moved.
+    Columns with the packed names are raw, unless both their size and their spread are those of scaled rows.
     """
     same_source = found.from_table and bool(packed.features)
     named_alike = are_names(found.preparation.features) == are_names(packed.features)
-    is_known_raw = found.preparation.image_shape or (same_source and (options.features or named_alike))
-    if options.needs_statistics or is_known_raw:
+    is_named = same_source and (options.features or named_alike)
+    if options.needs_statistics or found.preparation.image_shape:
         return False
     stored, series = packed_rows(), fit_series(found, model.inputs, options.window, options.reshape)
     compared = [(series[i].windows, stored.inputs[i], scaling) for i, scaling in packed.scalings.items()]
@@ -207,16 +208,19 @@ def _is_scaled_already(
         expected, as_given, once_scaled = (_rms(x, changed) for x in (sample, given, scaled))
         fits, fits_as_given = (expected / _ALIKE <= x <= expected * _ALIKE for x in (once_scaled, as_given))
         is_raw = (same_source and once_scaled <= expected * _ALIKE) or (fits and not fits_as_given)
+        if is_named:
+            spread, usual = (_rms(x - x.mean(0, dtype=np.float64), changed) for x in (given, sample))
+            is_raw = fits or not (fits_as_given and usual / _ALIKE < spread < usual * _ALIKE)
         verdicts.add("raw" if is_raw else "scaled" if fits_as_given and not fits else "unknown")
         if verdicts == {"raw"} or (verdicts == {"scaled"} and not found.from_table):
             continue
         scaler = _scaler(packed) or "scale"
+        check = "" if is_named else " check the columns' order, and"
         fix = option(scaler, str(scaling.factor) if scaler == "scale" else True)
         raise InputError(
             f"cannot tell whether {rows.origin} needs the packed scaling: its root mean square is"
             f" {as_given:.3g}, or {once_scaled:.3g} once scaled, and the packed rows' is {expected:.3g};"
-            f" check the columns' order, and add {fix} to apply it, or {option('scale', 1)} if it has been"
-            " applied"
+            f"{check} add {fix} to apply it, or {option('scale', 1)} if it has been applied"
         )
     return verdicts == {"scaled"}
 

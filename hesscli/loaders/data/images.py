@@ -17,7 +17,7 @@ from hesscli.arrays import Array, Shape
 from hesscli.errors import InputError, LimitError
 from hesscli.loaders import limits
 from hesscli.loaders.data.inputs import OpenShape, squeezed
-from hesscli.loaders.data.options import DataOptions
+from hesscli.loaders.data.options import BALANCED, TRAINING_SPLIT, DataOptions
 from hesscli.loaders.data.records import FoundData, Preparation, WantedInput, WantedRows
 from hesscli.loaders.data.rows import Rows, listed, shape_text, subsample
 from hesscli.spelling import option
@@ -54,9 +54,10 @@ def find_in_folder(
         raise InputError(
             f"{folder} is a folder, which suits only a model with one image input and one output"
         )
+    training = folder / TRAINING_SPLIT
     if options.split and not os.path.isdir(folder := folder / options.split):  # noqa: PTH112
         raise InputError(f"{folder.parent} has no subfolder {options.split!r}")
-    classes, files, labels, notes = _listing(folder)
+    files, every, notes = _listing(folder)
     shape, resizes = _image_shape(wanted.inputs[0], options.reshape or usual.image_shape, files[0])
     chosen, sample_notes = subsample(len(files), None if seed is None else options.rows, seed or 0)
     paths = np.array(files, object)[chosen]
@@ -64,20 +65,27 @@ def find_in_folder(
     if resized:
         notes.append(f"{counted(resized, 'image')} resized to {shape.height} x {shape.width}, bilinearly.")
     notes.insert(0, f"Images of shape {shape.stored}, with values from 0 to 255.")
-    every = Rows(labels, str(folder), classes, lambda row, _: str(files[row]), names_are_classes=True)
-    targets = replace(every, values=labels[chosen], locate=lambda row, _: str(paths[row]))
+    targets = replace(every, values=every.values[chosen], locate=lambda row, _: str(paths[row]))
+    training_inputs = []
+    needs_training = options.needs_statistics or options.class_weight == BALANCED
+    if needs_training and options.split not in (None, TRAINING_SPLIT) and training.is_dir():
+        files, every, _ = _listing(training)
+        if options.needs_statistics:
+            all_pixels, _ = _read_all(training, np.array(files, object), shape, resizes)
+            training_inputs.append(Rows(all_pixels, f"the images in {training}"))
     return FoundData(
         (Rows(pixels, f"the images in {folder}", locate=targets.locate),),
-        (targets if classes else None,) * len(wanted.targets),
+        (targets if targets.names else None,) * len(wanted.targets),
         notes=(*notes, *sample_notes),
         preparation=Preparation(image_shape=shape.stored),
-        training_targets={0: every} if classes and sample_notes else {},
+        training_inputs=tuple(training_inputs),
+        training_targets={0: every} if every.names and wanted.targets else {},
         is_sampled=seed is not None,
     )
 
 
-def _listing(folder: Path) -> tuple[tuple[str, ...], list[Path], Array, list[str]]:
-    """Return the classes, the images in Keras's order, their labels (N,), and a note on other files."""
+def _listing(folder: Path) -> tuple[list[Path], Rows, list[str]]:
+    """Return the images in Keras's order, their (N,) labels with any classes' names, and a note on others."""
     by_class: dict[str, list[Path]] = {}
     loose: list[Path] = []
     others = 0
@@ -96,7 +104,10 @@ def _listing(folder: Path) -> tuple[tuple[str, ...], list[Path], Array, list[str
     notes = [f"{counted(others, 'file')} passed over: no image, or in no class's folder."] if others else []
     files = [path for images in by_class.values() for path in images] or loose
     sizes = [len(images) for images in by_class.values()] or [len(loose)]
-    return tuple(by_class), files, np.repeat(np.arange(len(sizes)), sizes), notes
+    labels = Rows(
+        np.repeat(np.arange(len(sizes)), sizes), str(folder), tuple(by_class), names_are_classes=True
+    )
+    return files, replace(labels, locate=lambda row, _: str(files[row])), notes
 
 
 def _walk(folder: Path) -> Iterator[tuple[str, str, list[str]]]:
@@ -179,6 +190,11 @@ def _opened(path: Path, channels: int) -> Array:
         with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as image:
             if prod(image.size) > MAX_PIXELS:
                 raise too_large
+            if (image.format, image.mode) == ("BMP", "P"):
+                raise InputError(
+                    f"{path} is a BMP with a palette, of which TensorFlow reads the indices and Pillow the"
+                    " colours; save what the model was trained on as PNG"
+                )
             return _pixels(image, channels or (1 if Image.getmodebase(image.mode) == "L" else 3))
     except InputError:
         raise

@@ -9,12 +9,18 @@ import numpy as np
 
 from hesscli.arrays import Array
 from hesscli.errors import InputError
-from hesscli.loaders.data.options import BALANCED, NO_WEIGHTS, SAMPLE_WEIGHT, DataOptions, split_list
+from hesscli.loaders.data.options import (
+    BALANCED,
+    NO_WEIGHTS,
+    SAMPLE_WEIGHT,
+    TRAINING_SPLIT,
+    DataOptions,
+    split_list,
+)
 from hesscli.loaders.data.records import FoundData, Preparation, WantedRows
 from hesscli.loaders.data.rows import MemoryArray, Rows, listed, matching_name, quoted
 from hesscli.spelling import option
 
-_TRAINING_SPLIT = "train"
 _SPLIT_OF_X = re.compile(r"x_(\w+)|(\w+)[_/]x", re.IGNORECASE)
 
 
@@ -94,7 +100,7 @@ class NamedArrays:
 
     def _weight_keys(self, outputs: Sequence[str], split: str | None) -> list[str | None]:
         """Return the arrays that are weights unasked. Those named for no split are the training split's."""
-        key = self._chosen_key if split == _TRAINING_SPLIT else self._key
+        key = self._chosen_key if split == TRAINING_SPLIT else self._key
         own = [key(f"{SAMPLE_WEIGHT}/{output}", split) for output in outputs]
         for name in self.arrays:
             if name.startswith(f"{SAMPLE_WEIGHT}/") and name not in own and not split:
@@ -110,13 +116,13 @@ class NamedArrays:
         """Return those of its inputs and targets whose statistics the rows of another split need."""
         inputs: tuple[Rows, ...] = ()
         targets = {}
-        if options.split not in (None, _TRAINING_SPLIT):
+        if options.split not in (None, TRAINING_SPLIT):
             if options.needs_statistics:
                 names = [x.name for x in wanted.inputs]
-                keys = self._keys(options.features, names, "x", _TRAINING_SPLIT, True)
+                keys = self._keys(options.features, names, "x", TRAINING_SPLIT, True)
                 inputs = () if None in keys else self._inputs(keys, wanted)
             if (inputs and options.scale_target) or options.class_weight == BALANCED:
-                keys = self._keys(options.target, wanted.targets, "y", _TRAINING_SPLIT, True)
+                keys = self._keys(options.target, wanted.targets, "y", TRAINING_SPLIT, True)
                 targets = {index: self._rows(key) for index, key in enumerate(keys) if key}
         return inputs, targets
 

@@ -20,6 +20,7 @@ THE_INPUT = "input"  # the target of an autoencoder
 SAMPLE_WEIGHT = "sample_weight"  # an array or column of this name is used unasked
 NO_WEIGHTS = "none"
 BALANCED = "balanced"
+TRAINING_SPLIT = "train"  # other splits take its statistics
 TABLE_FORMAT = ("header", "decimal", "encoding", "sheet")
 SCALERS = ("standardize", "min_max", "scale")
 
@@ -137,6 +138,9 @@ class SourceKeywords(TypedDict, total=False):
     ]
     one_hot: Annotated[
         Words | None, Names("Columns of categories, to encode as pandas.get_dummies does.", "COLUMNS")
+    ]
+    drop_first: Annotated[
+        bool | None, Switch("Whether the first one-hot categories have no column.", by_default="by the width")
     ]
     window: Annotated[int | None, Count("Take the N rows before each target's row as its input.", "N")]
     scale_target: Annotated[bool, Switch("Scale the targets in the same way as the inputs.", default=False)]

@@ -21,7 +21,7 @@ from hesscli.loaders.hdf5 import arrays_in, open_hdf5, read_array
 from hesscli.spelling import option
 
 _FILE_SUFFIXES = (".npy", ".npz", ".h5", ".hdf5", ".csv", ".tsv", ".txt", ".parquet", ".xlsx")
-_OF_COLUMNS = ("drop", "one_hot", "scale_columns")  # the options that only a table's columns can serve
+_OF_COLUMNS = ("drop", "one_hot", "drop_first", "scale_columns")  # only a table's columns can serve them
 
 
 def find_data(

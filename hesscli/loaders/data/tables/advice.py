@@ -8,7 +8,7 @@ from math import prod
 from hesscli.errors import InputError
 from hesscli.loaders.data.options import DataOptions
 from hesscli.loaders.data.records import WantedInput, WantedRows
-from hesscli.loaders.data.rows import listed, shape_text
+from hesscli.loaders.data.rows import listed, quoted, shape_text
 from hesscli.loaders.data.tables.cells import ColumnGroup, read_groups
 from hesscli.loaders.data.tables.one_hot import Categories
 from hesscli.loaders.data.tables.roles import Roles, column_roles, shared_among
@@ -52,6 +52,18 @@ def misfit(
     )
 
 
+def refuse_misspellings(table: DataTable, categories: Mapping[int, Categories]) -> None:
+    """Refuse if misspelt categories would explain the model's width as well as dropped first ones do."""
+    slips = [(column, *pair) for column, found in categories.items() for pair in found.misspellings()]
+    if len(slips) >= len(categories):
+        column, slip, word = slips[0]
+        raise InputError(
+            f"column {table.label(column)} of {table.path} has more categories than the model takes;"
+            f" correct {quoted(slip)} if it means {quoted(word)}, or add {option('drop_first', True)} if"
+            " training dropped the first category"
+        )
+
+
 def require_no_remedy(table: DataTable, wanted: WantedRows, options: DataOptions) -> None:
     """Refuse with the command to run, if one-hot columns or a window would make the table fit."""
     if len(wanted.inputs) > 1 or (x := wanted.inputs[0]).is_text:
@@ -88,7 +100,9 @@ def _remedy(table: DataTable, wanted: WantedRows, options: DataOptions) -> dict[
     subsets = [list(some) for size in range(len(coded)) for some in combinations(coded, size + 1)]
 
     def fits(step: Input, features: Sequence[int], encoded: Sequence[int]) -> bool:
-        fit = shared_among([step], features, {c: counts[c] for c in (*roles.one_hot, *encoded)}, None)
+        fit = shared_among(
+            [step], features, {c: counts[c] for c in (*roles.one_hot, *encoded)}, options.drop_first
+        )
         # Without its first category, a column of two values is as wide as it was.
         return bool(fit and not (fit.drops_first and any(counts[c] <= 2 for c in encoded if c in coded)))
 

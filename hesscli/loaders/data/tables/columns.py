@@ -12,7 +12,7 @@ from hesscli.loaders import limits
 from hesscli.loaders.data.options import NO_WEIGHTS, DataOptions
 from hesscli.loaders.data.records import FoundData, Preparation, WantedRows
 from hesscli.loaders.data.rows import MemoryArray, Rows, listed, number_in
-from hesscli.loaders.data.tables.advice import misfit, require_no_remedy
+from hesscli.loaders.data.tables.advice import misfit, refuse_misspellings, require_no_remedy
 from hesscli.loaders.data.tables.cells import ColumnGroup, located, read_groups
 from hesscli.loaders.data.tables.one_hot import Categories
 from hesscli.loaders.data.tables.recorded import with_recorded_columns
@@ -115,11 +115,16 @@ def _find(
         *words, numbers = (rows := read_groups(table, ends + groups, options.decimal))[len(ends) :]
         known = usual.categories.values() or repeat(None)
         categories = dict(zip(roles.one_hot, map(Categories.of, words, known), strict=True))
-        drops_first = usual.drops_first if usual.categories else None
+        drops_first = usual.drops_first if usual.categories else options.drop_first
+        if options.drop_first not in (None, drops_first):
+            options.refuse("drop_first", to="a model whose categories were packed otherwise")
         sharing = _sharing(table, wanted, roles, categories, drops_first, advise)
+        if sharing.drops_first and drops_first is None:
+            refuse_misspellings(table, categories)
         entries = [_entries(part, categories, sharing.drops_first) for part in sharing.columns]
         inputs = [_encoded(table, part, numbers, plain, categories) for part in entries]
     else:
+        options.refuse("drop_first", to=f"a table without {option('one_hot')}")
         sharing = _sharing(table, wanted, roles, {}, None, advise)
         entries, kinds = sharing.columns, zip(sharing.columns, wanted.inputs, strict=True)
         groups = [ColumnGroup(part, "text" if x.is_text else "inputs") for part, x in kinds]
@@ -208,7 +213,7 @@ def _notes(
         notes[-1] += f" Target: {listed(table.names[column] for part in roles.targets for column in part)}."
     if categories:
         each = "; ".join(found.summary(table.names[column]) for column, found in categories.items())
-        dropped = " The first category of each has no column, as the model's width shows." if drops else ""
+        dropped = " The first category of each has no column." if drops else ""
         notes.append(f"One-hot: {each}.{dropped}")
     return tuple(notes)
 

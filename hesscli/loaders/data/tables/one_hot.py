@@ -1,6 +1,7 @@
 """Columns of categories, encoded as `pandas.get_dummies` encodes what `pandas.read_csv` gives it."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from math import isnan
 from typing import NamedTuple
 
@@ -14,6 +15,9 @@ _NOT_AVAILABLE = frozenset(
     {"", "#N/A", "#N/A N/A", "#NA", "<NA>", "N/A", "NA", "NULL", "None", "n/a", "null"}
 )
 _NOT_AVAILABLE |= {"NaN", "nan", "-NaN", "-nan", "1.#IND", "-1.#IND", "1.#QNAN", "-1.#QNAN"}
+
+# A misspelling is among the rarest few, is ten times rarer than its word, and has most of its letters.
+_SUSPECTS, _RARER, _ALIKE = 8, 10, 0.75
 
 
 class Categories(NamedTuple):
@@ -46,6 +50,24 @@ class Categories(NamedTuple):
         places = self.codes - (len(self.names) - columns.shape[1])
         rows = np.flatnonzero(places >= 0)
         columns[rows, places[rows]] = 1
+
+    def misspellings(self) -> Iterator[tuple[str, str]]:
+        """Yield each name that looks like a slip for another, and that other. Other digits are no slip."""
+        from difflib import get_close_matches
+
+        counts = np.bincount(self.codes[self.codes >= 0], minlength=len(self.names))
+        order = np.argsort(counts, kind="stable").tolist()
+        folded = [name.casefold() for name in self.names]
+        stems = [re.sub(r"[\d.-]", "", name) for name in folded]
+        for rank, rare in enumerate(order[:_SUSPECTS]):
+            words = {
+                folded[other]: self.names[other]
+                for other in order[rank + 1 :]
+                if (folded[other] == folded[rare] and len(folded[rare]) > 1)  # b and B may be two codes
+                or (counts[other] >= _RARER * counts[rare] and stems[other] != stems[rare])
+            }
+            for word in get_close_matches(folded[rare], words, 1, _ALIKE):
+                yield self.names[rare], words[word]
 
     def summary(self, column: str) -> str:
         missing = np.count_nonzero(self.codes < 0)
