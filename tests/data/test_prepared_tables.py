@@ -11,6 +11,7 @@ import pyarrow.parquet
 import pytest
 
 import hesscli
+from hesscli.loaders.data import storage
 from hesscli.loaders.native import write_native
 from hesscli.network.records import Layer
 from tests.commands import run, run_json
@@ -297,3 +298,27 @@ def test_a_misspelt_category_is_not_taken_for_a_dropped_first_one(slip):
 def test_categories_that_are_only_alike_are_no_misspellings(kinds):
     path = table({"kind": kinds, "w": WEIGHT})
     assert inputs_of(taking(2), data=path, target="w", one_hot="kind").shape == (COUNT, 2)
+
+
+@pytest.mark.parametrize("shape", [(3, 2), (2, 3), (6,), (1, 6)])
+def test_many_windows_are_packed_as_their_series(shape, monkeypatch):
+    monkeypatch.setattr(storage, "MAX_WINDOW_VALUES", 10)
+    options = {"data": table(), "features": "price,size", "target": "w", "window": 3, "min_max": True}
+    for rows, stored in ((None, COUNT - 1), (5, 5)):
+        hesscli.pack(taking(*shape), rows=rows, output=f"{rows}.h5", **options)
+        x = inputs_of(taking(*shape), rows=rows, **options)
+        np.testing.assert_array_equal(inputs_of(f"{rows}.h5"), x)
+        np.testing.assert_array_equal(inputs_of(f"{rows}.h5", data=f"{rows}.h5"), x)
+        with h5py.File(f"{rows}.h5", "r+") as file:
+            assert len(file["data/x"]) == stored
+            file["data/x"].attrs["windows"] = [99, 0]
+        assert "/data/x is damaged" in refusal(f"{rows}.h5")
+
+
+def test_the_target_alone_can_be_scaled():
+    options = {"features": "size", "target": "price", "scale_columns": "price", "scale_target": True}
+    packed = hesscli.pack(taking(1), data=table(), min_max=True, output="packed.h5", **options).output
+    data = hesscli.load(packed, data=table()).data
+    np.testing.assert_allclose(np.c_[data.inputs[0], data.targets[0]], np.c_[SIZE, min_max(PRICE)])
+    assert "The inputs are not scaled." in hesscli.load(packed).data.notes
+    assert "own targets were scaled" in " ".join(hesscli.load(packed, data=table(), scale=1).data.notes)

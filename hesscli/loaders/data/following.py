@@ -53,6 +53,8 @@ def following(
     if follows:
         options = _without_scaling(options, found.preparation, packed)
         notes.append("The inputs are scaled as the model's own rows were.")
+    elif packed.target_scalings and options.given(*SCALERS) and not options.scale_target:
+        notes.append("The model's own targets were scaled, and these are used as they are.")
     found = replace(found, notes=(*found.notes, *notes), preparation=_inherited(found, packed, options))
     return found, options, packed if follows else Preparation()
 

@@ -64,6 +64,8 @@ def find_in_folder(
     pixels, resized = _read_all(folder, paths, shape, resizes)
     if resized:
         notes.append(f"{counted(resized, 'image')} resized to {shape.height} x {shape.width}, bilinearly.")
+    if wanted.targets and not every.names:
+        notes.append("They have no labels, since the folder has no subfolders for the classes.")
     notes.insert(0, f"Images of shape {shape.stored}, with values from 0 to 255.")
     targets = replace(every, values=every.values[chosen], locate=lambda row, _: str(paths[row]))
     training_inputs = []

@@ -60,9 +60,10 @@ def prepare(
     named = {index: target.classes for index, target in enumerate(targets) if target and target.classes}
     notes = [*(note for target in targets if target for note in target.notes), *weight_notes]
     if scalings:
+        how = f"by {flag(done.scaler)}" if options.scale_target and done.scaler else "likewise"
         units = "too" if any(heads[i].loss in GAUSSIANS for i in scalings) else "in the targets' own"
         notes.append(
-            f"The targets are scaled likewise. The loss is in the scaled units, and predictions {units}."
+            f"The targets are scaled {how}. The loss is in the scaled units, and predictions {units}."
         )
     if reproduces:
         notes.append("The target is the input itself, as the model receives it.")

@@ -74,13 +74,15 @@ def _are_quantities(rows: Rows, head: Head) -> bool:
 
 def _note(found: FoundData, count: int, options: DataOptions) -> str:
     basis = f"over {count:,} {'training rows' if found.training_inputs else 'rows'}"
+    if (columns := found.preparation.scaled_columns) and set(columns).isdisjoint(found.preparation.features):
+        return "The inputs are not scaled."
     if options.standardize:
         note = f"Each input column is standardized by its mean and deviation {basis}"
     elif options.min_max:
         note = f"Each input column is scaled to run from 0 to 1 {basis}"
     else:
         note = f"The inputs are multiplied by {options.scale}"
-    if columns := found.preparation.scaled_columns:
+    if columns:
         return f"{note}; this applies only to {listed(columns)}."
     return f"{note}, except the one-hot columns." if found.unscaled else f"{note}."
 

@@ -14,7 +14,7 @@ from hesscli.loaders.data.named_arrays import NamedArrays
 from hesscli.loaders.data.options import NO_WEIGHTS, SAMPLE_WEIGHT, TABLE_FORMAT, THE_INPUT, DataOptions
 from hesscli.loaders.data.records import FoundData, Preparation, WantedRows
 from hesscli.loaders.data.rows import Rows, listed
-from hesscli.loaders.data.storage import read_preparation, stored_arrays
+from hesscli.loaders.data.storage import read_preparation, read_rows, stored_arrays
 from hesscli.loaders.data.tables.table import table_format
 from hesscli.loaders.data.weighting import NOTE_OPENINGS
 from hesscli.loaders.hdf5 import arrays_in, open_hdf5, read_array
@@ -159,7 +159,7 @@ def _open_arrays(path: Path) -> Iterator[tuple[NamedArrays, Mapping[str, Any]]]:
     else:
         with open_hdf5(path) as file:
             rows, record = stored_arrays(file)
-            yield NamedArrays(rows or arrays_in(file), str(path), read_array), record
+            yield NamedArrays(rows or arrays_in(file), str(path), read_rows if record else read_array), record
 
 
 def held_out_split(path: Path) -> str | None:

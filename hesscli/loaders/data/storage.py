@@ -1,5 +1,6 @@
 """Rows in a model's own file: the group /data, with the record of their preparation in /data/preparation."""
 
+import operator
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -12,10 +13,13 @@ from hesscli.loaders.archives import container_of
 from hesscli.loaders.data.options import SAMPLE_WEIGHT
 from hesscli.loaders.data.records import Preparation, PreparedData, Scaling
 from hesscli.loaders.data.rows import BLOCK_VALUES
-from hesscli.loaders.hdf5 import arrays_in, open_hdf5, read_array
-from hesscli.network.records import Dataset, Model, Output
+from hesscli.loaders.data.windows import Windowing
+from hesscli.loaders.hdf5 import arrays_in, open_hdf5, read_array, read_attribute
+from hesscli.network.records import Dataset, Input, Model, Output
 
 GROUP = "data"
+MAX_WINDOW_VALUES = 1 << 23  # 64 MiB; up to here a file holds the windows themselves, for any reader
+_WINDOWS = "windows"  # an attribute of a series: their length, their steps' axis, and any flat shape
 _RECORD = "preparation/"
 _NAME_LISTS = (  # fields of `Preparation`
     *("features", "target", "columns", "input_arrays", "target_arrays"),
@@ -30,13 +34,16 @@ def write_data(file: h5py.File, model: Model, data: Dataset) -> None:
     if data.sample_weights and SAMPLE_WEIGHT in names:
         raise InputError(f"the model's own {SAMPLE_WEIGHT!r} leaves no name for the rows' weights; rename it")
     targets = map(_in_own_shape, data.targets, model.outputs)
-    for name, array in zip(names, (*data.inputs, *targets), strict=True):
+    done = data.preparation if isinstance(data, PreparedData) else Preparation()
+    for name, x, rows in zip(names, model.inputs, data.inputs, strict=False):
+        _write_input(group, name, rows, x, done.window)
+    for name, array in zip(names[len(model.inputs) :], targets, strict=True):
         if array is not None:
             _write_rows(group, name, array)
     for index, weights in data.sample_weights.items():
         suffix = f"/{model.outputs[index].name}" if len(model.outputs) > 1 else ""
         _write_rows(group, SAMPLE_WEIGHT + suffix, weights)
-    _write_record(group, data.preparation if isinstance(data, PreparedData) else Preparation(), data.notes)
+    _write_record(group, done, data.notes)
 
 
 def _in_own_shape(target: Array | None, output: Output) -> Array | None:
@@ -50,6 +57,33 @@ def is_past_format_1(data: Dataset) -> bool:
     """Return whether a reader that knows only columns, classes and scaled inputs would mistake the rows."""
     done = data.preparation if isinstance(data, PreparedData) else Preparation()
     return any([data.sample_weights, done.class_weights, done.categories, done.window, done.target_scalings])
+
+
+def _write_input(group: h5py.Group, name: str, rows: Array, x: Input, window: int | None) -> None:
+    """Write the rows; or if they are many overlapping windows, their series and how to cut it."""
+    if window and rows.size > MAX_WINDOW_VALUES:
+        windowing = Windowing.of(x, window)
+        if (series := windowing.series_of(rows)) is not None:
+            _write_rows(group, name, series)
+            group[name].attrs[_WINDOWS] = [window, windowing.axis, *windowing.flat]
+            return
+    _write_rows(group, name, rows)
+
+
+def read_rows(stored: h5py.Dataset) -> Array:
+    """Return an array of a packed file. A series that stands for its windows gives them, as views."""
+    values = read_array(stored)
+    if _WINDOWS not in stored.attrs:
+        return values
+    try:
+        length, axis, *flat = map(operator.index, read_attribute(stored, _WINDOWS))
+        return Windowing(length, Input(stored.name, values.shape[1:]), axis, tuple(flat)).cut(values)
+    except (TypeError, ValueError, OverflowError):
+        raise _damaged(stored) from None
+
+
+def _damaged(stored: h5py.Dataset) -> InputError:
+    return InputError(f"{stored.name} is damaged: it does not hold what `pack` writes there")
 
 
 def _write_rows(group: h5py.Group, name: str, array: Array) -> None:
@@ -106,7 +140,7 @@ def read_preparation(
     def numbers(name: str, kinds: str) -> Array:
         array = read_array(record[name]).ravel() if name in record else np.empty(0, int)
         if array.size and (array.dtype.kind not in kinds or not (np.isfinite(array) & (array >= 0)).all()):
-            raise InputError(f"{record[name].name} is damaged: it does not hold what `pack` writes there")
+            raise _damaged(record[name])
         return array
 
     def sizes(name: str) -> tuple[int, ...]:

@@ -49,6 +49,14 @@ class Windowing(NamedTuple):
         windows = np.moveaxis(steps, -1, 1 + self.axis)
         return windows.reshape(len(windows), *self.flat) if self.flat else windows
 
+    def series_of(self, windows: Array) -> Array | None:
+        """Return the series that `cut` made these windows from; None unless they are still its views."""
+        if self.flat:
+            steps = windows.reshape(len(windows), self.length or 1, -1)
+        else:
+            steps = np.moveaxis(windows, 1 + self.axis, 1)
+        return np.concatenate([steps[:-1, 0], steps[-1]]) if steps.strides[0] == steps.strides[1] else None
+
 
 class InputSeries(NamedTuple):
     """One input's rows before they are cut."""

@@ -101,7 +101,7 @@ def _split(inputs: Sequence[Input], features: Sequence[int], widths: Sequence[in
 def scaled_columns(
     table: DataTable, features: Sequence[int], roles: Roles, options: DataOptions
 ) -> list[int]:
-    """Return the features that the user chose to scale, or else all but the one-hot ones."""
+    """Return the features to scale, by default all but the one-hot ones; or the targets, if only they are."""
     if not options.scale_columns:
         return [column for column in features if column not in roles.one_hot]
     usable = {*features, *(column for part in roles.targets for column in part if options.scale_target)}
@@ -114,7 +114,7 @@ def scaled_columns(
                 f" {option('scale_target')}"
             )
         chosen.update(columns)
-    return [column for column in features if column in chosen]
+    return [column for column in features if column in chosen] or sorted(chosen)
 
 
 def weight_named(table: DataTable) -> list[int]:
