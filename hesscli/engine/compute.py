@@ -10,7 +10,7 @@ from hesscli.arrays import Array
 
 MAX_ROWS = 4096  # held at once, however narrow the network: by then Python's share of the time is small
 _LEAST_MEMORY = 256 << 20  # that any machine has, so that a small run need not import what measures it
-_PASS_BYTES = 20  # at the peak of a pass in float64, for each of its values
+_PASS_BYTES = 32  # for each value, at the peak of a product in float64: 18 on ResNet-18, and 34 in attention
 _WORKING_SHARE, _LEAST_WORKING_BYTES = 0.25, 500 << 20  # for the passes that all the threads are running
 _USABLE_SHARE = 0.9  # of the memory
 _VECTORS = 60  # as long as the weights, at the peak of a default search, with the engine's own matrices

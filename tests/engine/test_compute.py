@@ -62,6 +62,6 @@ def test_the_matrix_the_gradient_and_the_differences_stay_in_float64(method):
 def test_threads_and_kept_passes_leave_room_in_a_small_memory(monkeypatch):
     monkeypatch.setattr(memory, "total_bytes", lambda: 8e9)
     compute = Compute(threads=8)
-    assert [compute.workers_for(values) for values in (10**6, 3 * 10**7, 5 * 10**8)] == [8, 3, 1]
+    assert [compute.workers_for(values) for values in (10**6, 2 * 10**7, 5 * 10**8)] == [8, 3, 1]
     assert compute.can_keep(1.9e9, weights=10**6) and not compute.can_keep(2.1e9, weights=10**6)
     assert not compute.can_keep(1.9e9, weights=12 * 10**6)
