@@ -20,6 +20,10 @@ from hesscli.linalg.scaled_search import with_scales
 
 Precision = Literal["auto", "float32", "float64"]
 
+_HELD_VECTORS = (
+    10  # beside the search's own: the weights, penalties, gradient and matrices, and their tangents
+)
+
 
 @dataclass
 class SearchCost:
@@ -52,7 +56,7 @@ def search(
 ) -> tuple[Extremes, CurvatureOperator | None]:
     """Return both ends, and the float32 operator if it found them. The products are added to `cost`."""
     size, count = operator.size, top + bottom
-    if not planner.fits_in_memory((basis_length(size, count) + 4 * count) * size):
+    if not planner.fits_in_memory((basis_length(size, count) + 4 * count + _HELD_VECTORS) * size):
         raise LimitError(f"{count:,} eigenvectors of {size:,} weights do not fit in memory; ask for fewer")
     wants_single = precision == "float32" or (precision == "auto" and planner.gains_from_float32(operator))
     single = operator.in_float32() if wants_single and count else None

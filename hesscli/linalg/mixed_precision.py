@@ -51,9 +51,10 @@ def mixed_extremes(
         )
         chosen = np.r_[:bottom, run.lanczos.length - top : run.lanczos.length]
         vectors = run.lanczos.vectors(run.ritz.coordinates[chosen])
-    images = double(vectors)
-    values, rotation = np.linalg.eigh(vectors @ images.T)
-    vectors, left = rotation.T @ vectors, rotation.T @ images
+    left = double(vectors)  # the images, which become the residuals
+    values, rotation = np.linalg.eigh(vectors @ left.T)
+    left = rotation.T @ left  # one at a time, since each may take gigabytes
+    vectors = rotation.T @ vectors
     for row, vector, value in zip(left, vectors, values, strict=True):
         row -= value * vector
     gram = left @ left.T

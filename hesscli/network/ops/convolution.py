@@ -178,10 +178,7 @@ class Tiles(Linear):
     def apply(self, x: Array) -> Array:
         rank = len(self.matrices)
         values = contiguous(as_rows(self.sliding.padded(x), rank))
-        before, tiles = (
-            prod(x.shape[: -rank - 2]),
-            1,
-        )  # the counts of leading entries and points, and of tiles
+        before, tiles = prod(x.shape[: -rank - 2]), 1  # counts: of leading entries and points, and of tiles
         for axis, matrix in enumerate(self.matrices):
             windows = self._windows(
                 values.reshape(before, tiles, self.sliding.padded_lengths[axis], -1), axis
