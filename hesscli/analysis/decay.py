@@ -14,8 +14,8 @@ _UNEXPLAINED = 0.1  # the share of a slope that a cause may leave, and still be 
 def slopes_from_decay(objective: Objective, gradient: Array) -> Iterator[str]:
     """Yield a sentence for a decay that the loss leaves out, and for one that training may have left out."""
     optimizer, network = objective.optimizer, objective.network
-    if optimizer and optimizer.decoupled_decay and optimizer.equivalent_decay is None:
-        yield f"{optimizer.decay_text} equals no penalty, and may hold the weights on a slope."
+    if optimizer and optimizer.omitted_decay and not (optimizer.coupled_decay and network.penalty.decay):
+        yield f"{optimizer.omitted_decay}, and may hold the weights on a slope."
     if network.penalty.decay is None:
         return
     # A tensor that was not decayed is left with the slope of its penalty, and the others with none.

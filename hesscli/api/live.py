@@ -28,7 +28,7 @@ def from_torch(
 
     `example` is a batch of its inputs: a tensor, a tuple of them, or a dict of keywords. By default it is
     taken from `data`, which may also be tensors, a Dataset or a DataLoader. `loss` may be a loss of torch.nn.
-    `optimizer` is the one that trains it, for `stability`.
+    `optimizer` is the one that trains it, for its weight decay and for `stability`.
     """
     from hesscli.live.torch_criteria import loss_of
     from hesscli.live.torch_inputs import example_and_data
@@ -45,7 +45,7 @@ def from_torch(
             " pass an example with all of its inputs, or leave the others out"
         )
     stored = None if optimizer is None else optimizer_of(optimizer, module, live.model)
-    problem = as_problem(replace(live.model, outputs=outputs, optimizer=stored), given | {"data": data})
+    problem = as_problem(replace(live.model, outputs=outputs).trained_by(stored), given | {"data": data})
     inputs = live.rows if problem.data is None or problem.data.source == "synthetic" else problem.data.inputs
     unscored = replace(
         live.model, outputs=tuple(replace(y, loss=None, class_axis=-1) for y in problem.model.outputs)

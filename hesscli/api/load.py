@@ -55,7 +55,7 @@ class ModelKeywords(TypedDict, total=False):
     ]
     weight_decay: Annotated[
         float | None,
-        Number("Add X/2 times the squared weights.", "X", at_least(0), by_default="from the file's SGD"),
+        Number("Add X/2 times the squared weights.", "X", at_least(0), by_default="the optimiser's"),
     ]
     exclude_from_weight_decay: Annotated[
         Words | None, Names("Spare the tensors with this in their names, such as bias.", "NAME")

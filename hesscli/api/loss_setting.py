@@ -20,6 +20,7 @@ from hesscli.network.loss_choice import (
     reduction_of,
 )
 from hesscli.network.records import Dataset, LossSpec, Model, Reduction
+from hesscli.spelling import flag
 from hesscli.text import number
 
 
@@ -103,10 +104,13 @@ def _torch_notes(loss: ChosenLoss, network: Network, output: NetworkOutput) -> I
 def decay_note(model: Model) -> str | None:
     """Return a sentence on the optimiser's weight decay, if it has any."""
     optimizer = model.optimizer
-    if optimizer is None or not optimizer.decoupled_decay:
+    if optimizer is None or not (optimizer.decoupled_decay or optimizer.coupled_decay):
         return None
     if (own := optimizer.equivalent_decay) is None:
-        return f"{optimizer.decay_text} equals no penalty, so the loss leaves it out."
+        if optimizer.coupled_decay and model.weight_decay.rate:
+            return None  # the user has settled it
+        remedy = f"; see {flag('weight_decay')}" if optimizer.coupled_decay else ""
+        return f"{optimizer.omitted_decay}, so the loss leaves it out{remedy}."
     if own != model.weight_decay.rate:
         return f"{optimizer.decay_text} equals a penalty of {number(own)}, which is not the one used."
     return f"That is {optimizer.decay_text}{', times (1 - momentum)' if optimizer.momentum else ''}."

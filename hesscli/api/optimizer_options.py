@@ -35,7 +35,10 @@ def chosen_optimizer(
     elif stored is None or not stored.name:
         held = "no optimiser" if stored is None else "an optimiser's state without its settings"
         if stored is None and (problem.model.program or "torch" in problem.model.origin):
-            held += f" that is read: torch's needs a checkpoint and {option('architecture', 'model.pt2')}"
+            held += (
+                "; torch's is read from a checkpoint with `optimizer.state_dict()` in it,"
+                f" beside {option('architecture', 'model.pt2')}"
+            )
         retry = retry_with(optimizer="NAME", **({} if rate else {"learning_rate": "RATE"}))
         raise InputError(f"{subject} holds {held}. Name one of {listed(_NAMES)}, and {retry}")
     elif stored.refusal or not stored.groups:
@@ -73,7 +76,7 @@ def chosen_optimizer(
 def with_decay_apart(problem: Problem, optimizer: Optimizer) -> tuple[Optimizer, Array]:
     """Return the optimiser with only its decoupled decay, and the decay (W,) that is added to the gradient.
 
-    The loss's weight decay by default stands for that of Keras's SGD, whose steps apply it themselves. One
+    The loss's weight decay by default stands for the optimiser's, whose steps apply it themselves. One
     that the user gave takes the place of the optimiser's own, unless that equals no penalty, as AdamW's.
     """
     stored, given = problem.model.optimizer, problem.model.weight_decay
@@ -82,9 +85,8 @@ def with_decay_apart(problem: Problem, optimizer: Optimizer) -> tuple[Optimizer,
     decay, groups = np.zeros(problem.layout.size), []
     for group in optimizer.groups:
         for label in group.tensors:
-            decay[spans[label]] = (
-                given.rate * given.applies_to(label) if is_given else group.rule.coupled_decay
-            )
+            is_spared = given.rate and not given.applies_to(label)
+            decay[spans[label]] = 0.0 if is_spared else given.rate if is_given else group.rule.coupled_decay
         if group.rule.family != "SGD" or not group.rule.decoupled_decay:
             groups.append(group)
             continue

@@ -67,6 +67,7 @@ class SpectrumResult(Spectrum, Result, command="spectrum"):
         problems = {
             (
                 row.setting.samples,
+                row.setting.weight_decay.rate,  # which adds itself to the trace once for every weight
                 *((x.name.removeprefix("sparse_"), x.reduction, x.weight) for x in row.setting.losses),
             )
             for row in self.checkpoints

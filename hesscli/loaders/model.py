@@ -4,7 +4,6 @@ import os
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import cast
@@ -56,8 +55,8 @@ def read_on_graph(
         )
     with naming_files(path, architecture):
         model, notes = with_checkpoint(graph, checkpoint, state_dict)
-    optimizer = checkpoint_optimizer(checkpoint.contents, model, checkpoint.read if with_state else None)
-    return replace(model, optimizer=optimizer), notes
+    optimizer = checkpoint_optimizer(checkpoint.contents, model, checkpoint.read, with_state)
+    return model.trained_by(optimizer), notes
 
 
 def _takes_no_architecture(path: Path) -> InputError:

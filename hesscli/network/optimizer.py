@@ -116,6 +116,9 @@ class Optimizer:
     name: str  # empty for a state that was saved without its settings
     momentum: float = 0.0
     decoupled_decay: float = 0.0  # as in `UpdateRule`
+    coupled_decay: float = 0.0  # likewise; the highest of its groups'
+    undecayed: tuple[str, ...] = ()  # the labels of the tensors that the coupled decay spares
+    decay_refusal: str | None = None  # why the coupled decay cannot be made a part of the loss
     # The rest is read only for those who ask for the state, which is up to four times the weights.
     groups: tuple[ParameterGroup, ...] = field(default=(), compare=False)
     refusal: str | None = field(default=None, compare=False)  # why it cannot be resumed as it stands
@@ -130,9 +133,19 @@ class Optimizer:
 
         SGD's step settles at -lr g / (1 - momentum), with Nesterov's too, and then cancels the decay where
         g + (1 - momentum) decay w = 0. Other optimisers scale each weight's step by its own history.
+        A coupled decay is the gradient of a penalty, whatever the optimiser.
         """
+        if self.coupled_decay:
+            return None if self.decay_refusal else self.coupled_decay
         return self.decoupled_decay * (1 - self.momentum) if self.name == "SGD" else None
 
     @property
     def decay_text(self) -> str:
-        return f"{self.name}'s weight decay of {self.decoupled_decay:g}"
+        return f"{self.name}'s weight decay of {self.coupled_decay or self.decoupled_decay:g}"
+
+    @property
+    def omitted_decay(self) -> str | None:
+        """A clause on a weight decay that has no equivalent, if there is one."""
+        if not (self.coupled_decay or self.decoupled_decay) or self.equivalent_decay is not None:
+            return None
+        return f"{self.decay_text} {self.decay_refusal or 'equals no penalty'}"

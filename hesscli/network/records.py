@@ -4,7 +4,7 @@ Shapes here are in Keras's order, without the sample axis.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar
@@ -116,9 +116,11 @@ class WeightDecay:
     rate: float = 0.0
     excluded: tuple[str, ...] = ()  # tensors with any of these in their labels, which may hold wildcards
     frozen_squares: float = 0.0  # the sum for decayed tensors that have since been frozen
+    undecayed: tuple[str, ...] = ()  # the whole labels of the tensors that the optimiser spared
 
     def applies_to(self, label: str) -> bool:
-        return bool(self.rate) and not any(fnmatchcase(label, f"*{word}*") for word in self.excluded)
+        is_excluded = label in self.undecayed or any(fnmatchcase(label, f"*{x}*") for x in self.excluded)
+        return bool(self.rate) and not is_excluded
 
 
 @short_repr
@@ -137,6 +139,13 @@ class Model:
 
     def input_shapes(self, open_size: int) -> tuple[Shape, ...]:
         return tuple(tuple(size or open_size for size in x.shape) for x in self.inputs)
+
+    def trained_by(self, optimizer: Optimizer | None) -> "Model":
+        """Return the model with this optimiser, and the weight decay of the function that it minimises."""
+        if optimizer is None:
+            return self
+        decay = WeightDecay(optimizer.equivalent_decay or 0.0, undecayed=optimizer.undecayed)
+        return replace(self, optimizer=optimizer, weight_decay=decay)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,13 @@ _MEASURES: dict[Measure, str] = {"top": "top eigenvalue", "trace": "trace"}
 
 def flatness_verdict(result: SpectrumResult, flatness: Flatness) -> Verdict:
     if not flatness.rankings:
-        return Verdict("Not compared", "The models differ in their loss or in their rows.", "warn")
+        reason = "The models differ in their loss or in their rows."
+        if len({row.setting.weight_decay.rate for row in result.checkpoints}) > 1:
+            reason = (
+                "The models differ in their weight decay, which adds curvature of its own;"
+                f" {flag('weight_decay', 0)} compares them without it."
+            )
+        return Verdict("Not compared", reason, "warn")
     names, title = _names(result), MATRICES[result.matrix].title
     is_pair, sentences = len(names) == 2, list[str]()
     for measure, ranking in flatness.rankings.items():
@@ -34,6 +40,8 @@ def flatness_verdict(result: SpectrumResult, flatness: Flatness) -> Verdict:
             "Rescaling units changes these figures without changing any prediction;"
             f" {flag('matrix', 'scale-free')} is not affected."
         )
+    if is_found and any(row.setting.penalties for row in result.checkpoints):
+        sentences.append("The figures include the curvature of each model's own penalties.")
     if flatness.flattest is None:
         return Verdict(
             "The measures disagree" if is_found else "No difference shown", " ".join(sentences), "warn"

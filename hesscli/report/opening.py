@@ -5,6 +5,7 @@ from typing import Any
 
 from hesscli.api.held_out import HeldOutSource
 from hesscli.api.problem import Setting
+from hesscli.loaders.data.rows import listed
 from hesscli.network.layout import Layout
 from hesscli.report.document import Cell, Fact, Facts, Listing, Note, Section, named
 from hesscli.report.formats import pick
@@ -45,7 +46,7 @@ def setting_keys(setting: Setting) -> dict[str, Any]:
         "losses": [pick(loss, "output name reduction weight from_logits options") for loss in setting.losses],
         **pick(setting, "loss_source data_source data_path samples classes seed"),
         "weight_decay": setting.weight_decay.rate,
-        "excluded_from_weight_decay": setting.weight_decay.excluded,
+        "excluded_from_weight_decay": setting.weight_decay.excluded + setting.weight_decay.undecayed,
         **pick(setting, "decay_note decay_penalty"),
         **pick(setting, "loss weight_penalty gradient_norm accuracy weighted_accuracy notes advice"),
     }
@@ -88,7 +89,7 @@ def _loss(setting: Setting) -> Iterator[Cell]:
     remarks = "; ".join(filter(None, [", ".join(terms), _LOSS_SOURCES[setting.loss_source]]))
     yield Note(remarks, "warn" if setting.loss_source == "fallback" else "plain")
     if (decay := setting.weight_decay).rate:
-        spared = f", except on {', '.join(decay.excluded)}" if decay.excluded else ""
+        spared = f", except on {listed(names, 6)}" if (names := decay.excluded + decay.undecayed) else ""
         yield f"plus weight decay {number(decay.rate)}{spared}"
     if setting.decay_note:
         yield setting.decay_note

@@ -87,6 +87,21 @@ def test_a_decay_that_is_given_again_counts_once(runs):
     assert_same_steps(loaded(path, weight_decay=0.1), next_weights(path))
 
 
+@pytest.mark.parametrize("name", ["sgd", "nesterov", "rmsprop_centered", "adam"])
+def test_the_decay_that_torch_adds_to_the_gradient_is_in_every_commands_loss(runs, name):
+    path = runs / f"torch/{name}.pt"
+    options = {"architecture": path.with_name("graph.pt2"), "data": path.with_name("data.npz"), "loss": "mse"}
+    decayed, plain = (hesscli.exact(path, weight_decay=x, **options) for x in (None, 0))
+    assert decayed.eigenvalues == pytest.approx(plain.eigenvalues + 0.1)
+
+
+def test_a_decay_of_zero_replaces_torchs_also_once_packed(runs, tmp_path):
+    decayed, plain = (loaded(runs / "torch/sgd.pt", weight_decay=x) for x in (None, 0))
+    packed = hesscli.pack(plain, output=tmp_path / "plain.h5").output
+    high, *low = (hesscli.stability(x).preconditioned_sharpness for x in (decayed, plain, packed))
+    assert low == pytest.approx([high - 0.1] * 2)
+
+
 @pytest.mark.parametrize("version", ["keras-2.15", "keras-3.16"])
 def test_schedules(runs, version):
     for entry, rates in json.loads((runs / version / "schedules.json").read_text()):

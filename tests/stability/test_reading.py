@@ -9,7 +9,7 @@ import pytest
 import hesscli
 from hesscli.errors import InputError
 from hesscli.loaders.checkpoints.files import read_checkpoint
-from hesscli.loaders.checkpoints.parameter_order import Entry, parameter_names
+from hesscli.loaders.checkpoints.parameter_order import Entry, _dealt_by_role, parameter_names
 from hesscli.loaders.model import read_model
 from tests.commands import run
 from tests.loaders.handmade import dense, keras_hdf5, sequential
@@ -120,6 +120,58 @@ def test_a_class_that_is_in_doubt_keeps_its_state_once_it_is_named(runs, tmp_pat
         hesscli.stability(problem)
     expected = hesscli.stability(loaded(runs / "torch/adam.pt")).preconditioned_sharpness
     assert hesscli.stability(problem, optimizer="adam").preconditioned_sharpness == pytest.approx(expected)
+
+
+def in_two_groups(saved, decays=(0.1, 0.0), with_state=True):
+    """The four matrices, and the four biases, of which one is frozen."""
+    (group,), state = saved["param_groups"], saved["state"]
+    saved["param_groups"] = [
+        {**group, "lr": 0.02, "params": [0, 1, 2, 3], "weight_decay": decays[0]},
+        {**group, "lr": 0.02, "params": [4, 5, 6, 7], "weight_decay": decays[1]},
+    ]
+    saved["state"] = {key // 2 + 4 * (key % 2): state[key] for key in state if with_state}
+
+
+@pytest.mark.parametrize("with_state", [True, False])
+def test_a_group_without_decay_is_spared_in_the_loss_and_in_a_packed_file(runs, tmp_path, with_state):
+    problem = loaded(changed(runs, tmp_path, lambda saved: in_two_groups(saved, with_state=with_state)))
+    packed = hesscli.load(hesscli.pack(problem, output=tmp_path / "packed.h5").output)
+    expected = loaded(runs / "torch/adam.pt", exclude_from_weight_decay="bias").evaluation().gradient
+    for each in (problem, packed):
+        assert each.evaluation().gradient == pytest.approx(expected)
+        assert [rule.coupled_decay for rule in hesscli.stability(each).checkpoints[0].rules] == [0.1, 0.0]
+
+
+@pytest.mark.parametrize(
+    ("change", "note"),
+    [
+        (lambda saved: saved["param_groups"][0].pop("decoupled_weight_decay"), "may or may not be"),
+        (lambda saved: in_two_groups(saved, (0.1, 0.05)), "differs between its groups"),
+    ],
+)
+def test_a_decay_that_is_not_one_known_penalty_is_named_and_left_out(runs, tmp_path, change, note):
+    found = hesscli.exact(loaded(changed(runs, tmp_path, change))).to_dict()
+    assert found["weight_decay"] == 0 and note in found["decay_note"] and note in found["verdict_sentence"]
+
+
+def test_models_with_other_decays_are_compared_only_without_them(runs):
+    def sentence(**options):
+        pair = [loaded(runs / f"torch/{name}.pt", **options) for name in ("sgd", "dampening")]
+        return hesscli.spectrum(pair, top=1).to_dict()["flatness"]["sentence"]
+
+    assert "differ in their weight decay" in sentence() and "top eigenvalue" in sentence(weight_decay=0)
+
+
+@pytest.mark.parametrize("undecayed", [("bias",), ("bias", "1.weight"), ("1.weight", "1.bias")])
+@pytest.mark.parametrize("has_state", [True, False])
+def test_the_usual_groups_with_and_without_decay_are_told_apart(undecayed, has_state):
+    """Linear, a normalisation and two more Linear, where every vector has one shape."""
+    shapes = {f"{k}.{name}": (4,) for k in range(4) for name in ("weight", "bias")}
+    shapes |= {f"{k}.weight": (4, 4) for k in (0, 2, 3)}
+    groups = [[name for name in shapes if name.endswith(undecayed) == side] for side in (True, False)]
+    fitting = {name: {x for x in shapes if shapes[x] == shapes[name] or not has_state} for name in shapes}
+    candidates = [[fitting[name] for name in group] for group in groups]
+    assert _dealt_by_role(candidates, [*shapes], shapes, [False, True]) == groups
 
 
 def test_parameters_are_told_by_name_by_shape_or_by_order(runs):

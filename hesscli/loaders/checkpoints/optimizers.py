@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from math import isfinite
 from typing import Any, NamedTuple
 
 from hesscli.arrays import Array
@@ -63,21 +62,23 @@ class _HeldParameter(NamedTuple):
     state: dict[str, Any]  # under torch's keys, with no tensor read yet
 
 
-def checkpoint_optimizer(contents: Any, model: Model, read: Read | None) -> Optimizer | None:
-    """Return a checkpoint's optimiser: its name alone without `read`, and None if there is none.
+def checkpoint_optimizer(contents: Any, model: Model, read: Read, with_state: bool) -> Optimizer | None:
+    """Return a checkpoint's optimiser, or None. Only its name and its weight decay, unless `with_state`.
 
     Of several, as for a GAN, it is the one that holds all of this model's parameters.
     """
-    found = [torch_optimizer(each, model, read) for each in _state_dicts(contents)]
-    if len(found) < 2 or read is None:
+    found = [torch_optimizer(each, model, read, with_state) for each in _state_dicts(contents)]
+    if len(found) < 2 or not (with_state or any(each.coupled_decay for each in found)):
         return next(iter(found), None)
+    if not with_state:  # which tells whose decay it is
+        return checkpoint_optimizer(contents, model, read, True)
     needed = {tensor.label for tensor in weight_layout(model).tensors}
     whole = [each for each in found if needed <= {name for group in each.groups for name in group.tensors}]
     refusal = f"it is one of {len(found)}, and {len(whole) or 'none'} of them would fit the whole model"
     return whole[0] if len(whole) == 1 else Optimizer(found[0].name, refusal=refusal)
 
 
-def torch_optimizer(saved: Any, model: Model, read: Read | None) -> Optimizer:
+def torch_optimizer(saved: Any, model: Model, read: Read, with_state: bool = True) -> Optimizer:
     """Return the optimiser of a state dict, or one with the reason why it cannot be resumed."""
     if isinstance(saved, Opaque):
         name = saved.name.rpartition(".")[2]
@@ -86,25 +87,20 @@ def torch_optimizer(saved: Any, model: Model, read: Read | None) -> Optimizer:
             refusal="it was pickled whole; save `optimizer.state_dict()`",
         )
     groups = saved["param_groups"]
-    optimizer, decay = Optimizer(_name(groups)), groups[0].get("weight_decay")
-    if optimizer.name == "AdamW" and isinstance(decay, float) and isfinite(decay):
-        optimizer = replace(optimizer, decoupled_decay=decay)
+    optimizer = Optimizer(_name(groups))
+    if optimizer.name == "AdamW":
+        optimizer = replace(optimizer, decoupled_decay=max(map(_decay, groups)))
+    optimizer = _with_coupled_decay(optimizer, groups, saved.get("state"), model)
     if optimizer.name not in (*FAMILIES, UNSURE_ADAM):
         return replace(optimizer, refusal=NOT_SIMULATED)
-    if read is None:
+    if not with_state:
         return optimizer
     try:
         members, notes = _members(optimizer.name, groups, saved.get("state"), model, read)
         optimizer = replace(optimizer, groups=_regrouped(members, read), notes=notes)
     except InputError as error:
         return replace(optimizer, refusal=str(error))
-    strange = {
-        str(key)
-        for group in groups
-        for key, x in group.items()
-        if key not in _KNOWN and not isinstance(x, str)
-    }
-    if strange:
+    if strange := _strange_settings(groups):
         doubt = f"it has settings that torch's class lacks ({listed(sorted(strange))})"
         return replace(optimizer, refusal=f"{doubt}, so it may be another")
     trained = {tensor.label for tensor in weight_layout(model).tensors}
@@ -117,6 +113,47 @@ def torch_optimizer(saved: Any, model: Model, read: Read | None) -> Optimizer:
             optimizer, refusal="the file does not tell which, and they decay the weights differently"
         )
     return optimizer
+
+
+def _with_coupled_decay(
+    optimizer: Optimizer, groups: list[dict[Any, Any]], state: Any, model: Model
+) -> Optimizer:
+    """Return the optimiser with any decay that it adds to the gradient. No tensor is read."""
+    decays = [0.0 if group.get("decoupled_weight_decay") else _decay(group) for group in groups]
+    if not any(decays):
+        return optimizer
+    optimizer = replace(optimizer, coupled_decay=max(decays))
+    if optimizer.name not in FAMILIES or _strange_settings(groups):
+        return replace(optimizer, decay_refusal="may or may not be a penalty")
+    if len(set(decays) - {0.0}) > 1:
+        return replace(optimizer, decay_refusal="differs between its groups")
+    try:
+        names, states, _ = _parameters(groups, state, model)
+    except InputError:
+        return replace(optimizer, decay_refusal="is on parameters that the file does not tell")
+    is_stateless = not any(map(any, states))
+    decayed = {  # torch skips a parameter that has no gradient, which then has no state
+        name
+        for decay, labels, some in zip(decays, names, states, strict=True)
+        for name, own in zip(labels, some, strict=True)
+        if decay and (own or is_stateless)
+    }
+    labels = (tensor.label for tensor in weight_layout(model).tensors)
+    return replace(optimizer, undecayed=tuple(label for label in labels if label not in decayed))
+
+
+def _decay(group: dict[Any, Any]) -> float:
+    decay = group.get("weight_decay")
+    return float(decay) if isinstance(decay, int | float) and 0 < decay < 1e30 else 0.0
+
+
+def _strange_settings(groups: list[dict[Any, Any]]) -> set[str]:
+    return {
+        str(key)
+        for group in groups
+        for key, x in group.items()
+        if key not in _KNOWN and not isinstance(x, str)
+    }
 
 
 def _state_dicts(contents: Any) -> list[Any]:
@@ -153,19 +190,33 @@ def _members(
     name: str, groups: list[dict[Any, Any]], state: Any, model: Model, read: Read
 ) -> tuple[list[_HeldParameter], tuple[str, ...]]:
     """Return each parameter that the optimiser holds, and notes on how they were told apart."""
-    rules, state = [_rule(name, group, read) for group in groups], typed(state, dict, "its state")
-    keys = [typed(group.get("params"), list, "its params") for group in groups]
-    if not state and len(set(rules)) == 1 and "param_names" not in groups[0]:
-        # Nothing tells these groups apart, and nothing needs to.
-        groups, rules, keys = groups[:1], rules[:1], [[key for some in keys for key in some]]
-    states = [[_own_state(state, key) for key in some] for some in keys]
-    names, notes = parameter_names(list(map(_entries, groups, states)), model)
+    rules = [_rule(name, group, read) for group in groups]
+    names, states, notes = _parameters(groups, state, model)
     members = [
         _HeldParameter(label, rule, own)
         for rule, labels, some in zip(rules, names, states, strict=True)
         for label, own in zip(labels, some, strict=True)
     ]
     return members, notes
+
+
+def _parameters(
+    groups: list[dict[Any, Any]], state: Any, model: Model
+) -> tuple[list[list[str]], list[list[dict[str, Any]]], tuple[str, ...]]:
+    """Return the label and the state of each parameter of each group, and the notes of `parameter_names`."""
+    state = typed(state, dict, "its state")
+    states = [[_own_state(state, key) for key in typed(g.get("params"), list, "its params")] for g in groups]
+    entries, decays = list(map(_entries, groups, states)), [_decay(group) for group in groups]
+    are_alike = all(
+        g.get(key) == groups[0].get(key) for g in groups[1:] for key in (*_NUMBERS, *_FLAGS, "betas")
+    )
+    if are_alike and not state and len(set(decays)) == 1 and "param_names" not in groups[0]:
+        # Nothing tells these groups apart, and nothing needs to.
+        (every,), notes = parameter_names([[entry for group in entries for entry in group]], model)
+        remaining = iter(every)
+        return [[next(remaining) for _ in group] for group in entries], states, notes
+    names, notes = parameter_names(entries, model, [bool(x) for x in decays] if are_alike else ())
+    return names, states, notes
 
 
 def _entries(group: dict[Any, Any], states: list[dict[str, Any]]) -> list[Entry]:

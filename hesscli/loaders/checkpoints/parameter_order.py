@@ -3,9 +3,11 @@
 The names settle it, if the optimiser was given `named_parameters()`, and so do shapes that differ. Otherwise
 each group is taken to list its parameters in the model's order, as any filter of `parameters()` does, and
 to be one run of them if it can be, as a backbone and a head are. That must leave one way to deal them out.
+Groups that differ only in their weight decay are first taken to sort the parameters by their roles.
 """
 
 from collections.abc import Collection, Sequence
+from itertools import product
 from typing import NamedTuple
 
 from hesscli.arrays import Shape
@@ -14,9 +16,8 @@ from hesscli.loaders.lowering import weight_layout
 from hesscli.loaders.torch.program import TorchProgram
 from hesscli.network.records import Model
 
-_MAX_WAYS = (
-    1000  # that are kept open at once. Only many groups of equal shapes reach it, and those are ambiguous.
-)
+_MAX_WAYS = 1000  # kept open at once. Only many groups of equal shapes reach it, and those are ambiguous.
+_MAX_ROLE_GROUPS = 3  # matrices, gains and biases
 _NAME_THEM = "give the optimiser `named_parameters()`, so that its state dict holds their names"
 
 Candidates = Sequence[Sequence[Collection[str]]]  # for each entry of each group, the parameters that fit it
@@ -28,9 +29,12 @@ class Entry(NamedTuple):
 
 
 def parameter_names(
-    groups: Sequence[Sequence[Entry]], model: Model
+    groups: Sequence[Sequence[Entry]], model: Model, decayed: Sequence[bool] = ()
 ) -> tuple[list[list[str]], tuple[str, ...]]:
-    """Return the parameter of each entry of each group, and a note if their order had to be assumed."""
+    """Return the parameter of each entry of each group, and a note if their order had to be assumed.
+
+    `decayed` tells which groups have a weight decay, if nothing else sets them apart.
+    """
     assert isinstance(model.program, TorchProgram)
     shapes = {name: values.shape for layer in model.layers for name, values in layer.weights.items()}
     aliases = {name: name for name in shapes} | dict(model.program.ties)
@@ -55,6 +59,10 @@ def parameter_names(
     whole = [
         (allowed, names) for allowed, names in ((strict, every), (candidates, trained)) if len(names) == count
     ]
+    if any(decayed) and not all(decayed) and len(groups) <= _MAX_ROLE_GROUPS:
+        held = trained if len(trained) == count else every
+        if found := _dealt_by_role(candidates, held, shapes, decayed):
+            return found, ("Its groups were told apart as weights, gains and biases.",)
     attempts = [(*each, in_runs) for each in whole for in_runs in (True, False)]
     for allowed, names, in_runs in (*attempts, (candidates, every, False)):
         if found := _dealt(allowed, names, in_runs):
@@ -77,6 +85,34 @@ def _fitting(entry: Entry, shapes: dict[str, Shape], aliases: dict[str, str]) ->
     if ends := [alias for alias in own if given.endswith(alias)]:
         return frozenset([own[max(ends, key=len)]])
     return frozenset(name for alias, name in own.items() if alias.endswith(given))
+
+
+def _role(name: str, shapes: dict[str, Shape]) -> str:
+    """Return matrix or bias, or a normalisation's gain or shift, which goes with the gains or the biases."""
+    if len(shapes[name]) > 1:
+        return "matrix"
+    if "bias" not in name.rpartition(".")[2]:
+        return "gain"
+    return "shift" if len(shapes.get(name.removesuffix("bias") + "weight", ())) == 1 else "bias"
+
+
+def _dealt_by_role(
+    candidates: Candidates, names: Sequence[str], shapes: dict[str, Shape], decayed: Sequence[bool]
+) -> list[list[str]] | None:
+    """Return the one way to fill the groups with whole roles, and the matrices decayed; None if not one."""
+    roles, places = {name: _role(name, shapes) for name in names}, range(len(candidates))
+    ways = set[tuple[tuple[str, ...], ...]]()
+    for matrix, gain, bias, shift in product(places, repeat=4):
+        if not decayed[matrix] or shift not in (gain, bias):
+            continue
+        homes = {"matrix": matrix, "gain": gain, "shift": shift, "bias": bias}
+        way = tuple(tuple(name for name in names if homes[roles[name]] == place) for place in places)
+        if all(
+            len(own) == len(group) and all(name in fitting for name, fitting in zip(own, group, strict=True))
+            for own, group in zip(way, candidates, strict=True)
+        ):
+            ways.add(way)
+    return [*map(list, ways.pop())] if len(ways) == 1 else None
 
 
 def _dealt(candidates: Candidates, names: Sequence[str], in_runs: bool) -> list[list[str]] | None:

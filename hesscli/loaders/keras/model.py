@@ -18,7 +18,7 @@ from hesscli.loaders.keras.tree import Path, Tree, leaves
 from hesscli.loaders.keras.weights import attach_listed, attach_walked, in_tensorflow_layout
 from hesscli.loaders.keras.wiring import flattened
 from hesscli.loaders.keras.writer import Writer, identify_writer
-from hesscli.network.records import Model, WeightDecay
+from hesscli.network.records import Model
 
 
 def keras_model(saved: Saved, read_state: Callable[[], Sequence[Array]]) -> Model:
@@ -49,10 +49,7 @@ def keras_model(saved: Saved, read_state: Callable[[], Sequence[Array]]) -> Mode
 
 def as_compiled(model: Model, paths: list[Path], compiled: Any, writer: Writer) -> Model:
     """Return the model with the optimiser and the losses of a compile config. `paths` place its outputs."""
-    if optimizer := read_optimizer(compiled):
-        model = replace(
-            model, optimizer=optimizer, weight_decay=WeightDecay(optimizer.equivalent_decay or 0.0)
-        )
+    model = model.trained_by(read_optimizer(compiled))
     arrays = (array for layer in model.layers for array in layer.weights.values())
     writer = writer._replace(in_float64=any(array.dtype == "float64" for array in arrays))
     return with_losses(model, paths, compiled, writer)

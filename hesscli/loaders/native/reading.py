@@ -84,10 +84,13 @@ def _with_decay(model: Model, root: Attributes) -> Model:
     )
     excluded = root.get("exclude_from_weight_decay", [])
     words = tuple(typed(word, str, "exclude_from_weight_decay") for word in listed(excluded))
-    optimizer = (
-        Optimizer(typed(root.get("optimizer"), str, "optimizer"), momentum, decoupled) if decoupled else None
-    )
-    return replace(model, optimizer=optimizer, weight_decay=WeightDecay(rate, words, frozen))
+    labels = parse_json(typed(root.get("undecayed", "[]"), str, "undecayed"), "undecayed")
+    undecayed = tuple(typed(label, str, "undecayed") for label in typed(labels, list, "undecayed"))
+    coupled = number(root.get("optimizer_coupled_decay", 0), "optimizer_coupled_decay")
+    if decoupled or coupled:
+        name = typed(root.get("optimizer"), str, "optimizer")
+        model = replace(model, optimizer=Optimizer(name, momentum, decoupled, coupled, undecayed))
+    return replace(model, weight_decay=WeightDecay(rate, words, frozen, undecayed))
 
 
 def _program(group: h5py.Group, ends: list[Attributes], root: Attributes) -> Model:

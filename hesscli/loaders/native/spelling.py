@@ -22,6 +22,8 @@ ROOT_ATTRIBUTES |= {
     "exclude_from_weight_decay",
     "frozen_squares",
     "optimizer_weight_decay",
+    "optimizer_coupled_decay",
+    "undecayed",
     "optimizer_momentum",
 }
 

@@ -78,9 +78,14 @@ def _decay_attributes(model: Model) -> dict[str, Any]:
             attributes["frozen_squares"] = decay.frozen_squares
         if decay.excluded:
             attributes["exclude_from_weight_decay"] = list(decay.excluded)
+        if decay.undecayed:
+            attributes["undecayed"] = json.dumps(decay.undecayed)
     if (optimizer := model.optimizer) and optimizer.decoupled_decay:
         attributes["optimizer"], attributes["optimizer_momentum"] = optimizer.name, optimizer.momentum
         attributes["optimizer_weight_decay"] = optimizer.decoupled_decay
+    if optimizer and optimizer.coupled_decay and not optimizer.decay_refusal:
+        attributes["optimizer"] = optimizer.name
+        attributes["optimizer_coupled_decay"] = optimizer.coupled_decay
     return attributes
 
 
