@@ -7,6 +7,7 @@ import numpy as np
 
 from hesscli import memory, threads
 from hesscli.arrays import Array
+from hesscli.errors import LimitError
 
 MAX_ROWS = 4096  # held at once, however narrow the network: by then Python's share of the time is small
 _LEAST_MEMORY = 256 << 20  # that any machine has, so that a small run need not import what measures it
@@ -45,6 +46,15 @@ class Compute:
         if workers == 1 or workers * size <= _LEAST_WORKING_BYTES:
             return workers
         return max(1, min(workers, int(max(_WORKING_SHARE * self._memory, _LEAST_WORKING_BYTES) / size)))
+
+    def require_room_for_row(self, values: int) -> None:
+        """Refuse a row of so many values if even the leanest gradient pass on it could not fit in memory."""
+        size = _PASS_BYTES / 2 * values
+        if size > _LEAST_WORKING_BYTES and size > _USABLE_SHARE * self._memory:
+            raise LimitError(
+                f"one row takes at least {size / 1e9:,.1f} GB, of {self._memory / 1e9:,.1f} GB of memory;"
+                " use shorter sequences or smaller images"
+            )
 
     def can_keep(self, size: float, weights: int = 0) -> bool:
         """Return whether so many bytes of forward passes, in the whole process, are within their share.

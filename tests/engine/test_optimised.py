@@ -16,6 +16,7 @@ from hesscli.engine.operators import GaussNewton
 from hesscli.engine.optimised import replay
 from hesscli.engine.optimised.replay import direct_shard, fast_shard
 from hesscli.engine.products import hessian_product
+from hesscli.errors import LimitError
 from hesscli.network.activations import ACTIVATIONS, RELU, Line, piecewise_linear
 from hesscli.network.builder import Builder
 from hesscli.network.compositions import convolve, pool, scale_and_shift
@@ -217,3 +218,12 @@ def test_views_of_the_data_do_not_count_as_kept():
     for _ in range(2):
         hessian_product(objective, np.ones(objective.size))
     assert 0 < fast_shard(objective.shard).residuals.bytes < objective.data.inputs[0].nbytes / 4
+
+
+def test_a_row_that_cannot_fit_in_memory_is_refused_before_any_pass(monkeypatch, passes):
+    monkeypatch.setattr(memory, "total_bytes", lambda: 600 << 20)
+    convnet = Convnet(0, (800, 800, 6))
+    objective = convnet.objective(convnet.same(convnet.input), np.broadcast_to(0.0, (1, 800, 800, 6)))
+    with pytest.raises(LimitError, match="one row takes at least"):
+        evaluate(objective)
+    assert not passes

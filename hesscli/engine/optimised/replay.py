@@ -157,6 +157,7 @@ class DirectShard(Shard):
 
     @cached_property
     def _first_spans(self) -> list[slice]:
+        self.compute.require_room_for_row(self.graph.values_per_sample)
         return Shard(self.fast, self.weights, self.data, (), self.compute.for_products()).split[0]
 
     @cached_property
