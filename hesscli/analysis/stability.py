@@ -15,6 +15,7 @@ import numpy as np
 from hesscli.analysis.curvature import Ends, solve
 from hesscli.analysis.simulation import Simulation
 from hesscli.arrays import Array, short_repr
+from hesscli.engine.evaluation import predict
 from hesscli.engine.objective import Objective
 from hesscli.engine.operators import Hessian, Rescaled
 from hesscli.engine.updates import Updates, stability_threshold
@@ -22,6 +23,8 @@ from hesscli.network.graph import WeightPenalty
 from hesscli.network.records import Penalty
 
 RateVerdict = Literal["safe", "marginal", "too high", "undecided"]
+_COMPARED_ROWS = 32  # spread over the data; one batch's forward pass
+_SAME_OUTPUT = 1e-7  # relative; float32, in which models are trained, tells no closer outputs apart
 
 
 class LayerShare(NamedTuple):
@@ -86,17 +89,28 @@ def rate_ceiling(objective: Objective, gradient: Array, updates: Updates, seed: 
     )
 
 
+def has_collapsed(objective: Objective) -> bool:
+    """Return whether rows that differ all get one output, as they do once a layer's units have died."""
+    stride = -(-len(objective.data) // _COMPARED_ROWS)
+    inputs = [x[::stride] for x in objective.data.inputs]
+    outputs = predict(objective.network, inputs)
+    return any((x != x[0]).any() for x in inputs) and all(
+        np.allclose(a, a[0], rtol=_SAME_OUTPUT, atol=0) for a in outputs
+    )
+
+
 def rate_verdict(
-    simulation: Simulation, rate: float | None, has_batch_statistics: bool
+    simulation: Simulation, rate: float | None, has_batch_statistics: bool, is_collapsed: bool
 ) -> RateVerdict | None:
     """Return what the simulation shows of a rate; None without one.
 
     Batch statistics rescale a layer as its weights move, so a spike without them may be none with them.
+    A collapsed model bears almost any rate, and so the one that ruined it.
     """
     if rate is None:
         return None
     if simulation.own is not None and simulation.own.spiked:
         return "undecided" if has_batch_statistics else "too high"
-    if simulation.safe_rate is None:
+    if simulation.safe_rate is None or is_collapsed:
         return "undecided"
     return "safe" if rate <= simulation.safe_rate * (1 + 1e-6) else "marginal"

@@ -7,7 +7,14 @@ from typing import Annotated, Any, NamedTuple, Unpack
 
 from hesscli import progress
 from hesscli.analysis.simulation import Simulation, simulate
-from hesscli.analysis.stability import Ceiling, RateVerdict, as_trained, rate_ceiling, rate_verdict
+from hesscli.analysis.stability import (
+    Ceiling,
+    RateVerdict,
+    as_trained,
+    has_collapsed,
+    rate_ceiling,
+    rate_verdict,
+)
 from hesscli.api.load import LoadOptions, ModelSource, as_problem, several_models
 from hesscli.api.optimizer_options import chosen_optimizer, optimizer_word, with_decay_apart
 from hesscli.api.problem import Problem, Setting
@@ -69,6 +76,7 @@ class StabilityResult(Ceiling, Result, command="stability"):
     verdict: RateVerdict | None
     simulation: Simulation
     training_mode: TrainingMode  # what training did, and the simulation does not
+    collapsed: bool  # whether training has left it with one output for every row
     notes: tuple[str, ...]  # on the optimiser
     checkpoints: tuple[StabilityCheckpoint, ...]
     timings: dict[str, float]
@@ -123,6 +131,7 @@ def stability(
     resumed = _Resumed(problem, chosen, batch_size)
     show_row((row := resumed.row).summary)
     simulation, mode = resumed.simulated(), training_mode(problem.model)
+    collapsed = row.steps != 0 and has_collapsed(resumed.objective)  # a head may well start from zeros
     fields: dict[str, Any] = vars(row.ceiling)
     return StabilityResult(
         **fields,
@@ -130,9 +139,10 @@ def stability(
         optimizer=chosen.name,
         learning_rate=row.learning_rate,
         safe_rate=simulation.safe_rate,
-        verdict=rate_verdict(simulation, row.learning_rate, bool(mode.batch_statistics)),
+        verdict=rate_verdict(simulation, row.learning_rate, bool(mode.batch_statistics), collapsed),
         simulation=simulation,
         training_mode=mode,
+        collapsed=collapsed,
         notes=resumed.notes,
         checkpoints=(*rows, row),
         timings={"load": problem.load_seconds, **resumed.watch.seconds},

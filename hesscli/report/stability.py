@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from hesscli.analysis.simulation import STEPS, SimulatedRun, Simulation
-from hesscli.analysis.stability import RateVerdict
 from hesscli.api.stability import StabilityCheckpoint, StabilityResult
 from hesscli.loaders.data.rows import listed
 from hesscli.network.optimizer import UpdateRule
@@ -14,15 +13,10 @@ from hesscli.report.document import Cell, Document, Fact, Facts, Note, Part, Sec
 from hesscli.report.figures import Axis, Bars, Guide, Plot, Series
 from hesscli.report.formats import pick
 from hesscli.report.opening import opening, setting_keys, subject, time_facts
+from hesscli.report.stability_verdict import stability_verdict
 from hesscli.spelling import flag
-from hesscli.text import MISSING, Tone, Verdict, counted, number
+from hesscli.text import MISSING, counted, number
 
-_HEADLINES: dict[RateVerdict | None, tuple[str, Tone]] = {
-    "safe": ("The rate is safe", "good"),
-    "marginal": ("The rate has little margin", "warn"),
-    "too high": ("The rate is too high", "bad"),
-    "undecided": ("Undecided", "warn"),
-}
 _LISTED_LAYERS, _LISTED_GROUPS = 5, 6
 _PLOTTED_RUNS = 6  # a colour for each
 _PLOTTED_RISES = 3  # times the rise that makes a spike. A higher loss is drawn there, so that the rest shows.
@@ -38,18 +32,18 @@ def document(result: StabilityResult) -> Document:
         _simulation(result),
     ]
     first = f"{subject(result.checkpoints[0].setting)} ... " if several else ""
-    return Document("stability", first + subject(result.setting), sections, _verdict(result))
+    return Document("stability", first + subject(result.setting), sections, stability_verdict(result))
 
 
 def json_keys(result: StabilityResult) -> dict[str, Any]:
-    simulation, verdict, rule = result.simulation, _verdict(result), f"learning_rate {_NUMBERS}"
+    simulation, verdict, rule = result.simulation, stability_verdict(result), f"learning_rate {_NUMBERS}"
     rule += " nesterov centered amsgrad coupled_decay decoupled_decay accumulation"
     return {
         **_row_keys(result.checkpoints[-1]),
         "groups": [pick(each, rule) for each in result.checkpoints[-1].rules],
         "optimizer_notes": result.notes,
         "layers": [pick(layer, "name weights share") for layer in result.layers],
-        **pick(result, "safe_rate verdict products"),
+        **pick(result, "safe_rate verdict collapsed products"),
         "verdict_sentence": f"{verdict.headline}. {verdict.detail}",
         **pick(simulation, "highest_rate spike_level batch_rows watched_rows precision"),
         "runs": [pick(run, "rate steps losses spiked is_retest") for run in simulation.runs],
@@ -62,60 +56,6 @@ def json_keys(result: StabilityResult) -> dict[str, Any]:
 def _row_keys(row: StabilityCheckpoint) -> dict[str, Any]:
     ceiling = pick(row.ceiling, "preconditioned_sharpness threshold rate_limit converged")
     return setting_keys(row.setting) | pick(row, "optimizer learning_rate steps") | ceiling
-
-
-def _verdict(result: StabilityResult) -> Verdict:
-    row, simulation, rate, safe = (
-        result.checkpoints[-1],
-        result.simulation,
-        result.learning_rate,
-        result.safe_rate,
-    )
-    sentences = []
-    if rate is not None:
-        bounds = {"the safe rate": safe, "the ceiling": None if row.lacks_history else result.rate_limit}
-        compared = " and ".join(
-            f"{_ratio(rate / x)} {name} of {number(x, 3)}" for name, x in bounds.items() if x
-        )
-        sentences.append(
-            f"{number(rate, 3)} is {compared}." if compared else f"The rate is {number(rate, 3)}."
-        )
-    if own := simulation.own:
-        outcome = f"doubled within {counted(own.steps[-1], 'step')}" if own.spiked else "did not spike"
-        sentences.append(f"At {number(rate, 3)} the simulated loss {outcome}.")
-    if safe is None:
-        if any(run.spiked for run in simulation.runs):
-            sentences.append("No rate that was tried is safe: the loss doubled even at the lowest.")
-        else:
-            sentences.append("No rate doubled this loss, which may be bounded, so none is recommended.")
-    if row.lacks_history:
-        sentences.append(
-            f"{result.optimizer} has no history yet, so its ceiling is no guide,"
-            " and the safe rate will change as it trains."
-        )
-    elif row.steps == 0:
-        sentences.append("If the weights are untrained, these figures will change within a few steps.")
-    if result.training_mode.batch_statistics:
-        tail = (
-            "so training may well bear more"
-            if result.verdict != "safe"
-            else "which is another function than was trained"
-        )
-        sentences.append(f"Both figures are without batch statistics, {tail}.")
-    elif result.training_mode.noise:
-        sentences.append("Dropout and other noise were off.")
-    headline, tone = _HEADLINES.get(
-        result.verdict, (f"{number(safe, 3)} is a safe rate" if safe else "Undecided", "plain")
-    )
-    return Verdict(headline, " ".join(sentences), tone)
-
-
-def _ratio(ratio: float) -> str:
-    return (
-        f"{number(100 * ratio, 2)}% of"
-        if ratio < 0.995
-        else f"{number(ratio, 3 if ratio < 1.1 else 2)} times"
-    )
 
 
 def _ceiling(result: StabilityResult) -> Section:

@@ -86,6 +86,8 @@ def test_full_batches_spike_just_past_the_ceiling(share, verdict):
     problem = trained_by(problem.at(problem.weights + 0.05), UpdateRule("SGD", "keras", share * 2 / TOP))
     result = hesscli.stability(problem, batch_size=40)
     assert result.verdict == verdict and result.rate_limit == pytest.approx(2 / TOP)
+    sentence = result.to_dict()["verdict_sentence"]
+    assert "batches of 40 rows" in sentence and ("lower" in sentence.lower()) == (verdict != "safe")
     assert 2 / 3 < result.simulation.highest_rate / result.rate_limit < 1.05
     assert result.safe_rate == result.simulation.highest_rate / 2
     assert all(
@@ -163,6 +165,14 @@ def test_a_spike_without_batch_statistics_decides_nothing():
     )
     assert found["not_simulated"]["batch_statistics"] and found["verdict"] == "undecided"
     assert "without batch statistics" in found["verdict_sentence"]
+
+
+@pytest.mark.parametrize(("bias", "verdict"), [(0.0, "safe"), (-100.0, "undecided")])
+def test_a_model_whose_units_have_died_is_not_told_that_its_rate_is_safe(bias, verdict):
+    layers = [(np.eye(3), np.full(3, bias), "relu"), (np.full((3, 1), 0.1), np.ones(1), "linear")]
+    problem = hesscli.load(dense_stack(layers, LossSpec("mse")), data=(X, Y))
+    result = hesscli.stability(trained_by(problem, *[UpdateRule("SGD", "keras", 1e-3)] * 2))
+    assert result.verdict == verdict and ("collapsed" in repr(result)) == result.collapsed == bool(bias)
 
 
 def test_checkpoints_give_a_row_each(runs):
