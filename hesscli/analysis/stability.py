@@ -102,12 +102,12 @@ def has_collapsed(objective: Objective) -> bool:
 def rate_verdict(
     simulation: Simulation, rate: float | None, has_batch_statistics: bool, is_collapsed: bool
 ) -> RateVerdict | None:
-    """Return what the simulation shows of a rate; None without one.
+    """Return what the simulation shows of a rate; None without one, or for 0.
 
     Batch statistics rescale a layer as its weights move, so a spike without them may be none with them.
     A collapsed model bears almost any rate, and so the one that ruined it.
     """
-    if rate is None:
+    if not rate:
         return None
     if simulation.own is not None and simulation.own.spiked:
         return "undecided" if has_batch_statistics else "too high"

@@ -49,10 +49,11 @@ def flatness_verdict(result: SpectrumResult, flatness: Flatness) -> Verdict:
     by = [
         _MEASURES[measure] for measure, ranking in flatness.rankings.items() if ranking.flattest is not None
     ]
-    headline = (
-        f"{names[flatness.flattest]} is {'flatter' if is_pair else 'the flattest'}, by {' and '.join(by)}"
-    )
-    return Verdict(headline, " ".join(sentences))
+    claim = "is flatter" if is_pair else "is the flattest"
+    if result.matrix == "empirical-fisher":
+        claim = f"has the {'smaller' if is_pair else 'smallest'} gradients"
+        sentences.append("This matrix is no curvature, so it does not tell which is flatter.")
+    return Verdict(f"{names[flatness.flattest]} {claim}, by {' and '.join(by)}", " ".join(sentences))
 
 
 def flatness_keys(result: SpectrumResult, flatness: Flatness) -> dict[str, Any]:

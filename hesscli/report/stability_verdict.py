@@ -28,7 +28,9 @@ def stability_verdict(result: StabilityResult) -> Verdict:
 
 def _findings(result: StabilityResult) -> Iterator[str]:
     simulation, rate = result.simulation, result.learning_rate
-    if rate is not None:
+    if rate == 0:
+        yield f"The file's own is 0, as at the end of a schedule; {flag('learning_rate')} judges another."
+    elif rate is not None:
         ceiling = None if result.checkpoints[-1].lacks_history else result.rate_limit
         bounds = {"the safe rate": result.safe_rate, "the ceiling": ceiling}
         compared = " and ".join(

@@ -154,12 +154,13 @@ def test_a_decay_that_is_not_one_known_penalty_is_named_and_left_out(runs, tmp_p
     assert found["weight_decay"] == 0 and note in found["decay_note"] and note in found["verdict_sentence"]
 
 
-def test_models_with_other_decays_are_compared_only_without_them(runs):
-    def sentence(**options):
-        pair = [loaded(runs / f"torch/{name}.pt", **options) for name in ("sgd", "dampening")]
-        return hesscli.spectrum(pair, top=1).to_dict()["flatness"]["sentence"]
+def test_neither_a_decay_nor_smaller_gradients_make_a_model_flatter(runs):
+    def sentence(matrix="hessian", **options):
+        pair = [loaded(runs / f"torch/{name}.pt", **options) for name in ("sgd", "untrained")]
+        return hesscli.spectrum(pair, top=1, matrix=matrix).to_dict()["flatness"]["sentence"]
 
     assert "differ in their weight decay" in sentence() and "top eigenvalue" in sentence(weight_decay=0)
+    assert "has the smaller gradients" in sentence("empirical-fisher", weight_decay=0)
 
 
 @pytest.mark.parametrize("undecayed", [("bias",), ("bias", "1.weight"), ("1.weight", "1.bias")])

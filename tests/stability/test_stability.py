@@ -105,6 +105,11 @@ def test_small_batches_need_a_lower_rate_and_the_safe_one_is_judged_safe():
     assert hesscli.stability(problem, batch_size=1, learning_rate=small.safe_rate).verdict == "safe"
 
 
+def test_the_rate_of_a_schedule_that_has_ended_gets_no_verdict():
+    result = hesscli.stability(trained_by(least_squares(X, Y), UpdateRule("SGD", "keras", 0.0)))
+    assert result.verdict is None and result.safe_rate and "is 0" in result.to_dict()["verdict_sentence"]
+
+
 def test_a_summed_loss_is_summed_over_a_batch():
     mean, summed = (
         hesscli.stability(least_squares(X, Y, reduction=name), optimizer="sgd", batch_size=8)
