@@ -9,7 +9,8 @@ from click.testing import CliRunner
 from hesscli.cli import main, progress_bar
 
 PROGRAM = [sys.executable, "-m", "hesscli"]
-progress_bar.FIRST_ROW_SECONDS = progress_bar.FIRST_LINE_SECONDS = 3600  # a busy machine changes no output
+# So that a busy machine changes no output.
+progress_bar.FIRST_ROW_SECONDS = progress_bar.FIRST_LINE_SECONDS = progress_bar.LONG_SECONDS = 3600
 
 
 def run(*words, charset="utf-8", **settings):

@@ -29,7 +29,7 @@ def screen(monkeypatch):
     def install(is_terminal, awaited="", **seconds):
         monkeypatch.setenv("TERM", "xterm")
         monkeypatch.setattr(sys, "stderr", Screen(is_terminal, awaited))
-        for name, value in seconds.items():
+        for name, value in ({"LONG_SECONDS": 60} | seconds).items():
             monkeypatch.setattr(progress_bar, name, value)
         return sys.stderr
 
