@@ -69,7 +69,7 @@ class FactorResult(Result, command="factor"):
     @property
     def cautions(self) -> list[str]:
         """A sentence for each reason to distrust the result."""
-        return [*self._cautions(), *self.factors.run.cautions()]
+        return [*self._cautions(), *self.factors.run.cautions(), *self._floor_cautions()]
 
     @property
     def verdict(self) -> Verdict:
@@ -99,6 +99,14 @@ class FactorResult(Result, command="factor"):
             yield "Yet a rank test shows that they depend on one another, too weakly for a source to gain."
         if exact := [*compress(self.columns, factors.run.noise_stds < _EXACT * factors.column_stds)]:
             yield f"Column {exact[0]} is fitted exactly; if it is derived from others, {flag('drop')} it."
+
+    def _floor_cautions(self) -> Iterator[str]:
+        if held := [*compress(self.columns, self.factors.noise_at_floor)]:
+            others = f" and {counted(len(held) - 1, 'other')}" if held[1:] else ""
+            yield (
+                f"The noise of column {held[0]}{others} is not learned: it sits on the floor that is set for"
+                " a column with few values."
+            )
 
 
 @with_options

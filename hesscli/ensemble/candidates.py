@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hesscli.arrays import Array
-from hesscli.ensemble.cost import Ensemble, Observations
+from hesscli.ensemble.cost import Ensemble, RegressionObservations
 from hesscli.ensemble.decoder import DecoderObservations
 from hesscli.ensemble.gauss_newton import equation_count
 from hesscli.ensemble.joint import JointSweeps
@@ -66,7 +66,7 @@ def without_sources(targets: Array, rule: str) -> Candidate:
     """Return the decoder's output bias and noise alone, under the same priors. The bias multiplies ones."""
     columns, rows = targets.shape
     network = lower(dense_stack([(np.zeros((1, columns)), None, "linear")], LossSpec("mse")), [(1,)])
-    observations = Observations(network.graph, RULES[rule], columns, targets, np.ones((1, rows)))
+    observations = RegressionObservations(network.graph, RULES[rule], columns, targets, np.ones((1, rows)))
     bias = Gaussians(network.weights, targets.var(1) / rows)
     groups = (PriorGroup(np.arange(columns)[None], vector_prior(bias.mean, float(np.abs(targets).max()))),)
     ensemble = Ensemble(observations, bias, groups, scale_prior(targets.std(1)), observations.misfit(bias))
@@ -80,7 +80,7 @@ def with_sources(targets: Array, sources: int, settings: FactorSettings) -> Iter
     scores, _ = principal_components(targets, sources)
     for restart in range(restarts):
         network = _random_decoder(len(targets), sources, hidden, np.random.default_rng([seed, restart]))
-        ensemble = starting_ensemble(network, targets, scores, rule, kind=DecoderObservations)
+        ensemble = starting_ensemble(network, targets, scores, rule)
         method = _sweeps_for(sources, hidden, targets.shape[1])
         schedule = Schedule(sweeps, True, *(_JOINT_HOLDS if isinstance(method, JointSweeps) else _HOLDS))
         yield Candidate(sources, network.layout, schedule, Learned(ensemble), method)
@@ -103,7 +103,7 @@ def _nearly_linear(targets: Array, sources: int, rule: str, sweeps: int) -> Cand
     noise = np.maximum((targets - loadings.T @ scores).std(1), _FIRST_NOISE_STD * spreads)
     model = decoder(np.eye(sources), np.zeros(sources), loadings / _LINEAR_GAIN, np.zeros(len(targets)))
     network = lower(model, [(sources,)])
-    start = starting_ensemble(network, targets, _LINEAR_GAIN * scores, rule, noise, DecoderObservations)
+    start = starting_ensemble(network, targets, _LINEAR_GAIN * scores, rule, noise)
     bias, kernel, output_bias, output_kernel, source_group = start.groups
     groups = (
         bias._replace(prior=fixed_prior(_LINEAR_BIAS_STD)),
@@ -122,11 +122,10 @@ def starting_ensemble(
     sources: Array,
     rule: str,
     noise_stds: Array | float = _FIRST_NOISE_STD,
-    kind: type[Observations] = Observations,
 ) -> Ensemble:
     """Return the ensemble at the decoder's weights and at the sources (K, N), with tiny variances."""
     weights = network.weights
-    observations = kind(network.graph, RULES[rule], weights.size, targets)
+    observations = DecoderObservations(network.graph, RULES[rule], weights.size, targets)
     mean = np.concatenate([weights, sources.ravel()])
     unknowns = Gaussians(mean, np.full(mean.size, FIRST_VARIANCE))
     positions = np.arange(weights.size, mean.size).reshape(sources.shape)

@@ -4,9 +4,10 @@ C_q is minus the posterior's entropy and C_p is minus the expected log probabili
 With exact moments, -C is a lower bound on the log evidence.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import cached_property, reduce
 
 import numpy as np
 
@@ -25,14 +26,14 @@ _SAMPLED_PAIRS = 128  # of draws: few beside the passes of the hundreds of sweep
 
 
 @dataclass(frozen=True, eq=False)
-class Observations:
+class Observations(ABC):
     """Targets, and the stack that explains them. The unknowns are its weights, then any sources as (K, N)."""
 
     stack: Graph
     rule: Rule
     weight_count: int
     targets: Array  # (outputs, N)
-    inputs: Array | None = None  # (features, N); None where they are unknown sources
+    _: KW_ONLY
     compute: Compute = field(default_factory=Compute)
     sample_weights: Array | None = None  # (N,): a row with the weight u counts as u rows
 
@@ -56,44 +57,21 @@ class Observations:
         """Return the sources (K, N) as a view, of shape (0, N) if the inputs are known."""
         return Gaussians(*(part[self.weight_count :].reshape(-1, self.rows) for part in unknowns))
 
-    def map(self, unknowns: Gaussians, work: Callable[[Propagation, slice], Result]) -> Iterator[Result]:
-        """Yield `work` of the forward pass of each chunk of rows, in order."""
-        weights, sources = self.weights_of(unknowns), self.sources_of(unknowns)
+    @abstractmethod
+    def inputs_at(self, values: Array) -> Array:
+        """Return what the stack reads, (features, N), with the unknowns at exactly these values."""
 
-        def of_chunk(rows: slice) -> Result:
-            inputs = sources.take((slice(None), rows)) if self.inputs is None else (self.inputs[:, rows],)
-            return work(Propagation(self.stack, self.rule, weights, *inputs), rows)
-
-        return self.by_chunk(of_chunk)
-
+    @abstractmethod
     def misfit(self, unknowns: Gaussians) -> Array:
         """Return the sum over rows of (t - m(f))^2 + v(f): (outputs,)."""
-        return sum(self.map(unknowns, self._misfit), self.round_off)
 
+    @abstractmethod
     def misfit_and_gradient(self, unknowns: Gaussians, precision: Array) -> tuple[Array, Gaussians]:
         """Return the misfit, and the gradient of `precision @ misfit / 2`, the observations' share of C_p."""
-        gradient = Gaussians(*np.zeros((2, len(unknowns.mean))))
-        to_weights, to_sources = self.weights_of(gradient), self.sources_of(gradient)
-
-        def of_chunk(passed: Propagation, rows: slice) -> tuple[Array, Gaussians]:
-            errors = passed.output.mean - self.targets[:, rows]
-            precisions = self.weighted(np.repeat(precision[:, None], errors.shape[1], 1), rows)
-            weights, sources = passed.gradient(Gaussians(errors * precisions, precisions / 2))
-            if self.inputs is None:
-                to_sources.mean[:, rows], to_sources.variance[:, rows] = sources.mean, sources.variance[:, 0]
-            return self._misfit(passed, rows), weights
-
-        misfit = self.round_off
-        for part, weights in self.map(unknowns, of_chunk):
-            misfit = misfit + part
-            to_weights.mean[:] += weights.mean
-            to_weights.variance[:] += weights.variance
-        return misfit, gradient
 
     def map_values(self, values: Array, work: Callable[[Trace, slice], Result]) -> Iterator[Result]:
         """Yield `work` of each chunk's plain forward pass, with the unknowns at exactly these values."""
-        matrices = [matrix.values(values) for matrix in self.stack.matrices]
-        inputs = values[self.weight_count :].reshape(-1, self.rows) if self.inputs is None else self.inputs
+        matrices, inputs = [matrix.values(values) for matrix in self.stack.matrices], self.inputs_at(values)
         return self.by_chunk(lambda rows: work(forward(self.stack, [inputs[:, rows]], matrices), rows))
 
     def squared_errors(self, values: Array) -> Array:
@@ -105,22 +83,53 @@ class Observations:
 
         return sum(self.map_values(values, of_chunk), self.round_off)
 
-    def _misfit(self, passed: Propagation, rows: slice) -> Array:
-        errors = passed.output.mean - self.targets[:, rows]
-        return self.weighted(errors * errors + passed.output.variance, rows).sum(1)
-
     @cached_property
     def round_off(self) -> Array:
         """The misfit that float64 cannot resolve. Without it an exact fit would drive the noise to zero."""
         unit = float(np.abs(self.targets).max()) or 1.0
         return np.full(len(self.targets), self.count * (np.finfo(np.float64).eps * unit) ** 2)
 
+    @property
+    def values_per_row(self) -> int:
+        """A row's size in a batch. A pass with moments holds several times a plain one's values."""
+        return 4 * self.stack.values_per_sample
+
     def by_chunk(self, work: Callable[[slice], Result]) -> Iterator[Result]:
-        sources = self.stack.size(self.stack.inputs[0]) if self.inputs is None else 0
-        # A pass with moments holds about ten times a plain one's values, and more with each source.
-        most = self.compute.batch_values // (4 * self.stack.values_per_sample * (1 + sources // 4))
+        most = self.compute.batch_values // self.values_per_row
         chunks = tiles(0, self.rows, min(max(most, _MIN_CHUNK_ROWS), self.compute.chunk_rows))
         return threads.in_order(work, chunks, self.compute.workers, each=16)  # the results are small
+
+
+@dataclass(frozen=True, eq=False)
+class RegressionObservations(Observations):
+    """Targets that any stack makes from known inputs, so that the weights are the only unknowns."""
+
+    inputs: Array  # (features, N)
+
+    def inputs_at(self, values: Array) -> Array:
+        return self.inputs
+
+    def map(self, weights: Gaussians, work: Callable[[Propagation, slice], Result]) -> Iterator[Result]:
+        """Yield `work` of the forward pass of each chunk of rows, in order."""
+        return self.by_chunk(
+            lambda rows: work(Propagation(self.stack, self.rule, weights, self.inputs[:, rows]), rows)
+        )
+
+    def misfit(self, unknowns: Gaussians) -> Array:
+        return sum(self.map(unknowns, self._misfit), self.round_off)
+
+    def misfit_and_gradient(self, unknowns: Gaussians, precision: Array) -> tuple[Array, Gaussians]:
+        def of_chunk(passed: Propagation, rows: slice) -> tuple[Array, Gaussians]:
+            errors = passed.output.mean - self.targets[:, rows]
+            precisions = self.weighted(np.repeat(precision[:, None], errors.shape[1], 1), rows)
+            return self._misfit(passed, rows), passed.gradient(errors * precisions, precisions / 2)
+
+        misfit, gradient = reduce(threads.accumulate, self.map(unknowns, of_chunk))
+        return misfit + self.round_off, gradient
+
+    def _misfit(self, passed: Propagation, rows: slice) -> Array:
+        errors = passed.output.mean - self.targets[:, rows]
+        return self.weighted(errors * errors + passed.output.variance, rows).sum(1)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,8 +1,14 @@
 """The misfit of a decoder f = B^T z, z = tanh(U^T s), and its gradient.
 
-The moments are those of moments.py, which the tests hold these against. With one hidden layer, the cost needs
-the outputs' Jacobians only through M = E[B tau B^T], for the noise precisions tau, so most of the work is on
-H units and not on D columns.
+A value has a mean m, a variance u due to the weights alone, and a Jacobian J with respect to the sources s,
+which lets the paths from one source cancel or reinforce. Its whole variance is v = u + J^2 v(s). With
+elementwise squares, for y = W z and for z = tanh y, whose m(z) and v(z) come from a rule of rules.py:
+
+    m(y) = m(W) m(z),     u(y) = m(W)^2 u(z) + v(W) [m(z)^2 + v(z)],   J(y) = m(W) J(z),
+    d^2 = v(z) / v(y),    u(z) = d^2 u(y),                             J(z) = d J(y).
+
+With one hidden layer, the cost needs the outputs' Jacobians only through M = E[B tau B^T], for the noise
+precisions tau, so most of the work is on H units and not on D columns.
 
 Those moments take z as linear in the sources, and see tanh at three points. A minimum of the cost hides
 thousands of nats in both gaps: in units whose slopes cancel while their curvatures do not, and in saturated
@@ -40,6 +46,13 @@ class DecoderObservations(Observations):
     def positions(self) -> list[Indices]:
         """Where U and B are among the unknowns."""
         return [np.asarray(matrix.positions)[:, 0] for matrix in self.stack.matrices]
+
+    @property
+    def values_per_row(self) -> int:
+        return super().values_per_row * (1 + self.stack.size(self.stack.inputs[0]) // 4)  # for the Jacobians
+
+    def inputs_at(self, values: Array) -> Array:
+        return values[self.weight_count :].reshape(-1, self.rows)
 
     def misfit(self, unknowns: Gaussians) -> Array:
         return sum(Decoder(self, unknowns).map(lambda passed, _: passed.misfit()), self.round_off)

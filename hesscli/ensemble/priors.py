@@ -65,6 +65,11 @@ class Prior:
         """The expectation of exp(-2 r): (P,)."""
         return np.exp(2 * (self.log_std.variance - self.log_std.mean))
 
+    @property
+    def at_floor(self) -> Array:
+        """A mask of the log-stds that sit on their bound: (P,)."""
+        return self.log_std.mean < self.min_log_std + _NEWTON_TOLERANCE
+
     def squares(self, children: Gaussians) -> Array:
         offsets = children.mean - self.location.mean
         return (offsets * offsets + children.variance).sum(1) + offsets.shape[1] * self.location.variance

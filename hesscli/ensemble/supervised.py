@@ -13,7 +13,7 @@ from hesscli.arrays import Array, short_repr
 from hesscli.engine import cost
 from hesscli.engine.objective import Objective
 from hesscli.engine.operators import Hessian
-from hesscli.ensemble.cost import Ensemble, Observations
+from hesscli.ensemble.cost import Ensemble, Observations, RegressionObservations
 from hesscli.ensemble.moments import Gaussians
 from hesscli.ensemble.priors import (
     PriorGroup,
@@ -136,7 +136,7 @@ class WeightPosterior:
     def predict(self, network: Network, stack: Graph, inputs: Sequence[Array]) -> Gaussians:
         """Return the moments of the network's output, without the noise: (N, outputs)."""
         features = stack_inputs(network, stack, inputs)
-        rows = Observations(stack, RULES[self.run.rule], self.mean.size, features[:0], features)
+        rows = RegressionObservations(stack, RULES[self.run.rule], self.mean.size, features[:0], features)
         outputs = rows.map(Gaussians(self.mean, self.variance), lambda passed, _: passed.output)
         return Gaussians(*np.concatenate(list(outputs), -1).mT)
 
@@ -175,7 +175,9 @@ def starting_ensemble(objective: Objective, stack: Graph, settings: PosteriorSet
     network, (targets,) = objective.network, objective.data.targets
     assert targets is not None
     weights, features = network.weights, stack_inputs(network, stack, objective.data.inputs)
-    observations = Observations(stack, RULES[settings.rule], weights.size, to_stored(targets), features)
+    observations = RegressionObservations(
+        stack, RULES[settings.rule], weights.size, to_stored(targets), features
+    )
     if (sample_weights := objective.data.sample_weights.get(0)) is not None:
         observations = replace(observations, sample_weights=sample_weights.ravel().astype(np.float64))
     variance = np.full(weights.size, _FIRST_VARIANCE)

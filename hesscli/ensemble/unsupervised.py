@@ -58,6 +58,7 @@ class Factors:
     in_use: Array  # (K,)
     reconstruction_errors: Array  # the mean squared error of each column, at the posterior means
     pca_errors: Array  # the same for as many principal components as sources in use, on the same scaling
+    noise_at_floor: Array  # a mask of the columns whose noise is held up at that of their rounding
     column_stds: Array  # exactly 0 for a constant one
     excerpt: Array  # for plots: rows evenly spaced, of the K sources' means and then the data's first columns
 
@@ -121,6 +122,7 @@ def factor_analysis(rows: Array, settings: FactorSettings) -> Factors:
         in_use=np.arange(settings.sources) < best.sources,
         reconstruction_errors=units.restored(observations.squared_errors(unknowns.mean) / len(rows), 2),
         pca_errors=units.restored(principal_components(targets, best.sources)[1], 2),
+        noise_at_floor=units.restored(best.learned.ensemble.noise.at_floor, 0) > 0,
         column_stds=(rows - rows[0]).std(0),
         excerpt=np.hstack([source_means[some], rows[some, :_EXCERPT_COLUMNS]]),
     )

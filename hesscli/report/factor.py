@@ -109,10 +109,14 @@ def _reconstruction(result: FactorResult) -> list[Part]:
     columns = np.column_stack([factors.column_stds, factors.run.noise_stds, errors, pca])
     shown = np.sort(np.argsort(-errors, kind="stable")[:_MAX_COLUMNS])
     names = [result.columns[place] for place in shown]
+    marks = [" (floor)" if held else "" for held in factors.noise_at_floor[shown]]
     overall = (factors.data_std, result.noise_std, result.reconstruction_mse, result.pca_mse)
     rows = [
-        (name, *(number(value) for value in values))
-        for name, values in (*zip(names, columns[shown], strict=True), ("(all)", overall))
+        (name, number(std), number(noise) + mark, *map(number, both_errors))
+        for name, mark, (std, noise, *both_errors) in (
+            *zip(names, marks, columns[shown], strict=True),
+            ("(all)", "", overall),
+        )
     ]
     caption = (
         "Mean squared errors on these rows: of the decoder, and of PCA with a component a source in use."

@@ -7,13 +7,12 @@ import numpy as np
 import pytest
 
 from hesscli.engine.compute import Compute
-from hesscli.ensemble import candidates, supervised
+from hesscli.ensemble import supervised
 from hesscli.ensemble.moments import Gaussians
 from hesscli.ensemble.priors import scale_prior, vector_prior
 from hesscli.ensemble.rules import gauss_hermite
 from hesscli.ensemble.stack import regression_stack
 from hesscli.ensemble.updates import Schedule, learn
-from hesscli.loaders.keras.lowering import lower
 from hesscli.network.activations import ACTIVATIONS
 from hesscli.network.records import LossSpec, dense_stack
 from tests.ensemble import problems
@@ -41,11 +40,6 @@ def with_known_inputs(model, rng, rule="gauss-hermite"):
     )
 
 
-def with_sources(model, rng, rule="gauss-hermite"):
-    targets, sources = rng.normal(size=(2, ROWS)), rng.normal(size=(3, ROWS))
-    return widened(candidates.starting_ensemble(lower(model, [(3,)]), targets, sources, rule), rng)
-
-
 def widened(ensemble, rng):
     mean = ensemble.unknowns.mean
     return ensemble.at(Gaussians(mean, rng.uniform(0.01, 0.1, mean.size)))
@@ -63,12 +57,11 @@ def assert_gradient_matches_differences(ensemble, rng, step=1e-6):
         assert (up.cost - down.cost) / (2 * step) == pytest.approx(expected, rel=1e-6)
 
 
-@pytest.mark.parametrize("start", [with_known_inputs, with_sources])
 @pytest.mark.parametrize("rule", ["gauss-hermite", "taylor"])
 @pytest.mark.parametrize("sizes", [(3, 2), (3, 4, 2), (3, 4, 5, 2)])
-def test_gradient_of_a_tanh_stack(start, rule, sizes):
+def test_gradient_of_a_tanh_stack(rule, sizes):
     rng = np.random.default_rng(0)
-    assert_gradient_matches_differences(start(random_model(rng, sizes, "tanh"), rng, rule), rng)
+    assert_gradient_matches_differences(with_known_inputs(random_model(rng, sizes, "tanh"), rng, rule), rng)
 
 
 @pytest.mark.parametrize("activation", ["relu", "leaky_relu", "sigmoid", "elu", "gelu", "softplus", "relu6"])
@@ -105,19 +98,7 @@ def test_moments_of_an_activation_against_integration(activation, tolerance):
     assert found_variance[0] == pytest.approx(values**2 @ weights - (values @ weights) ** 2, abs=tolerance)
 
 
-def test_paths_from_one_source_cancel():
-    """f = s - s is certain, however uncertain s is."""
-    layers = [(np.ones((1, 2)), None, "linear"), (np.array([[1.0], [-1.0]]), None, "linear")]
-    decoder = lower(dense_stack(layers), [(1,)])
-    ensemble = candidates.starting_ensemble(decoder, np.zeros((1, 2)), np.ones((1, 2)), "gauss-hermite")
-    variance = np.array([0, 0, 0, 0, 5.0, 5.0])
-    assert ensemble.observations.misfit(Gaussians(ensemble.unknowns.mean, variance)) == pytest.approx([0])
-
-
-@pytest.mark.parametrize("start", [with_known_inputs, with_sources])
-def test_chunks_change_nothing(start):
-    rng = np.random.default_rng(3)
-    whole = start(random_model(rng, (3, 4, 2), "tanh"), rng)
+def assert_chunks_change_nothing(whole):
     chunked = replace(whole, observations=replace(whole.observations, compute=Compute(chunk_rows=2)))
 
     def measured(ensemble):
@@ -125,6 +106,11 @@ def test_chunks_change_nothing(start):
         return np.concatenate([[moved.cost], *gradient])
 
     assert relative_error(measured(chunked), measured(whole)) < 1e-13
+
+
+def test_chunks_change_nothing():
+    rng = np.random.default_rng(3)
+    assert_chunks_change_nothing(with_known_inputs(random_model(rng, (3, 4, 2), "tanh"), rng))
 
 
 def log_density(x, mean, std):

@@ -1,4 +1,4 @@
-"""The decoder's own pass, its Gauss-Newton step, and the sweeps that are made of them."""
+"""The decoder's Gauss-Newton step, and the sweeps that are made of it."""
 
 from dataclasses import replace
 
@@ -8,29 +8,13 @@ import pytest
 import hesscli
 from hesscli.engine.compute import Compute
 from hesscli.ensemble import candidates, joint, unsupervised
-from hesscli.ensemble.cost import Ensemble, Observations
-from hesscli.ensemble.decoder import Decoder
+from hesscli.ensemble.cost import Ensemble
 from hesscli.ensemble.gauss_newton import ReducedSystem
 from hesscli.ensemble.moments import Gaussians
 from hesscli.ensemble.updates import Schedule, learn
-from tests.ensemble.test_cost import assert_gradient_matches_differences
+from tests.commands import run
+from tests.ensemble.test_decoder import only_pass, random_ensemble
 from tests.networks import relative_error
-
-
-def random_ensemble(rng, variance, rule="gauss-hermite", chunk_rows=5):
-    """Three sources, four units, five columns and nine rows."""
-    settings = candidates.FactorSettings(3, 4, rule=rule)
-    start = next(candidates.with_sources(rng.normal(size=(5, 9)), 3, settings)).learned.ensemble
-    observations = replace(start.observations, compute=Compute(chunk_rows=chunk_rows))
-    start = replace(start, observations=observations, noise=candidates.scale_prior(rng.uniform(0.1, 1, 5)))
-    size = len(start.unknowns.mean)
-    return start.at(Gaussians(rng.normal(size=size), variance * rng.uniform(0.1, 1, size)))
-
-
-def only_pass(ensemble):
-    decoder = Decoder(ensemble.observations, ensemble.unknowns, ensemble.noise.precision)
-    (passed,) = decoder.map(lambda passed, _: passed)
-    return passed
 
 
 def shapes(seed, rows=120):
@@ -39,24 +23,6 @@ def shapes(seed, rows=120):
     radius, other = np.exp(0.25 * rng.normal(size=rows)), rng.normal(size=rows)
     clean = np.c_[radius, radius * (1 + 0.05 * other), radius**2, other, radius + other]
     return clean + rng.normal(size=clean.shape) * [0.003, 0.003, 0.003, 0.3, 0.3]
-
-
-@pytest.mark.parametrize("rule", ["gauss-hermite", "taylor"])
-@pytest.mark.parametrize("variance", [0.01, 0.5])
-def test_the_decoders_gradient(rule, variance):
-    rng = np.random.default_rng(0)
-    assert_gradient_matches_differences(random_ensemble(rng, variance, rule), rng)
-
-
-@pytest.mark.parametrize("rule", ["gauss-hermite", "taylor"])
-def test_the_decoders_misfit_is_the_general_one_plus_the_allowance(rule):
-    ensemble = random_ensemble(np.random.default_rng(1), 0.2, rule, chunk_rows=9)
-    own, passed = ensemble.observations, only_pass(ensemble)
-    general = Observations(own.stack, own.rule, own.weight_count, own.targets).misfit(ensemble.unknowns)
-    mean, variance = passed.decoder.b
-    assert ensemble.misfit == pytest.approx(general + passed.allowance.sum(1) @ (mean**2 + variance)[:-1])
-    whole = ensemble.noise.precision @ (ensemble.misfit - 9 * variance[-1]) / 2
-    assert passed.row_costs().sum() == pytest.approx(whole)
 
 
 @pytest.mark.parametrize("damping", [0, 1e-12])
@@ -102,13 +68,18 @@ def test_a_narrow_valley_is_followed_to_its_end():
     assert ensemble.cost < plain.ensemble.cost - 10
 
 
-def test_a_flag_is_not_fitted_exactly():
+def test_a_flag_is_not_fitted_exactly_and_the_report_says_so(tmp_path):
     rng = np.random.default_rng(0)
     source = rng.normal(size=(100, 1))
     rows = np.c_[source * [1, -1, 2] + 0.1 * rng.normal(size=(100, 3)), source > 0]
-    run = hesscli.factor(rows, sources=1, hidden=3, restarts=1).factors.run
-    assert run.converged and run.moments_hold
-    assert run.noise_stds == pytest.approx([0.1, 0.1, 0.1, 0.25], rel=0.25)
+    factors = hesscli.factor(rows, sources=1, hidden=3, restarts=1).factors
+    assert factors.run.converged and factors.run.moments_hold
+    assert factors.run.noise_stds[:3] == pytest.approx([0.1, 0.1, 0.1], rel=0.25)
+    assert factors.run.noise_stds[3] == pytest.approx(rows[:, 3].std() / 2)
+    assert factors.noise_at_floor.tolist() == [False, False, False, True]
+    np.save(tmp_path / "rows.npy", np.c_[np.ones(100), rows])
+    shown = run("factor", tmp_path / "rows.npy", "--sources", 1, "--hidden", 3, "--restarts", 1).stdout
+    assert shown.count("(floor)") == 1 and "The noise of column 5 is not learned" in " ".join(shown.split())
 
 
 def test_one_huge_draw_counts_against_a_cost(monkeypatch):
