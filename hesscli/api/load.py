@@ -13,6 +13,7 @@ from hesscli.api.loss_options import (
     known_names,
     named_losses,
     require_weighable,
+    with_class_axis,
     with_weight_decay,
 )
 from hesscli.api.problem import LossSource, Problem
@@ -28,7 +29,7 @@ from hesscli.loaders.data.targets import OtherClassAxisError
 from hesscli.loaders.lowering import lower, weight_layout
 from hesscli.loaders.model import NoArchitectureError, model_files, read_model, read_on_graph
 from hesscli.network.graph import Network
-from hesscli.network.records import LossSpec, Model, Reduction
+from hesscli.network.records import ClassAxis, LossSpec, Model, Reduction
 from hesscli.options import Choice, Count, File, FilePath, Name, Names, Number, Words, as_path, at_least
 from hesscli.spelling import option
 
@@ -52,6 +53,10 @@ class ModelKeywords(TypedDict, total=False):
     ]
     ignore_class: Annotated[
         int | None, Count("Leave out the terms with this label, such as -100.", "LABEL", least=-(2**31))
+    ]
+    class_axis: Annotated[
+        ClassAxis | None,
+        Choice("Where a PyTorch output has its classes.", by_default="from the labels and the graph"),
     ]
     weight_decay: Annotated[
         float | None,
@@ -155,6 +160,8 @@ def _load(
     model, loss_source = _with_requested_loss(_with_outputs(model, request.outputs), request)
     if request.ignore_class is not None:
         model = ignoring_class(model, request.ignore_class)
+    if request.class_axis is not None:
+        model = with_class_axis(model, request.class_axis)
     model = with_weight_decay(
         model, request.weight_decay, split_list(request.exclude_from_weight_decay or ())
     )
@@ -202,6 +209,8 @@ def _with_data(
     try:
         data, network, files = chosen_data(path, model, options, seed, selected)
     except OtherClassAxisError as error:
+        if any(y.class_axis for y in model.outputs if y.name in error.class_axes):
+            raise
         return _with_data(path, _with_class_axes(model, error.class_axes), options, seed, selected)
     found = {y.name: y.class_axis for y in network.outputs} if network else {}
     return _with_class_axes(model, found), data, network, files

@@ -10,7 +10,7 @@ from hesscli.loaders.lowering import weight_layout
 from hesscli.network import torch_losses
 from hesscli.network.graph import Network
 from hesscli.network.loss_choice import GAUSSIANS, SPARSE, canonical_name
-from hesscli.network.records import Dataset, LossSpec, Model, WeightDecay
+from hesscli.network.records import CLASS_AXES, ClassAxis, Dataset, LossSpec, Model, WeightDecay
 from hesscli.spelling import option
 
 _SPREAD = re.compile("var|std|sig|scale|dev", re.IGNORECASE)  # in the name of an output
@@ -58,6 +58,12 @@ def ignoring_class(model: Model, label: int) -> Model:
             f"{option('ignore_class')} applies only to {option('loss', SPARSE)} and torch's kin of it"
         )
     return replace(model, outputs=outputs)
+
+
+def with_class_axis(model: Model, axis: ClassAxis) -> Model:
+    if not weight_layout(model).qualified:
+        raise InputError(f"{option('class_axis')} applies only to a PyTorch model")
+    return replace(model, outputs=tuple(replace(y, class_axis=CLASS_AXES[axis]) for y in model.outputs))
 
 
 def require_weighable(model: Model, network: Network, data: Dataset) -> None:

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from hesscli.network.losses import Loss
 
 T = TypeVar("T")
+ClassAxis = Literal["first", "last"]  # of one sample's output
+CLASS_AXES: dict[ClassAxis, int] = {"first": 1, "last": -1}
 Reduction = Literal["mean", "sum", "mean_with_sample_weight"]  # the last is for losses alone
 DataSource = Literal["file", "model", "synthetic"]
 
@@ -88,7 +90,7 @@ class Output:
     name: str
     tensor: Ref
     loss: LossSpec | None = None
-    class_axis: int | None = None  # as in `NetworkOutput`; None: a program's graph and loss decide
+    class_axis: int | None = None  # -1: the last; any other: the first; None: the graph and the labels decide
 
 
 class Program(Protocol):

@@ -46,11 +46,11 @@ _USUALLY_IGNORED = (-100, -1, 255)  # torch's label for padding, Keras's, and th
 
 
 class OtherClassAxisError(InputError):
-    """The labels of the output so named fit the other of the two axes that its classes could lie on."""
+    """The labels of an output fit the other of the two axes that its classes could lie on."""
 
-    def __init__(self, output: str, class_axis: int = -1) -> None:
-        super().__init__(output)
-        self.class_axes = {output: class_axis}
+    def __init__(self, message: str, class_axes: dict[str, int] | None = None) -> None:
+        super().__init__(message)
+        self.class_axes = class_axes or {}
 
 
 class Head(NamedTuple):
@@ -141,7 +141,9 @@ def _with_classes_last(rows: Rows, head: Head, axis: int) -> Rows:
     if found != squeezed(head.shape[:-1]):
         is_free = head.final != "softmax" and head.loss in (None, *OF_CLASSES)
         if is_free and found in (squeezed(own[1:]), squeezed(own[:-1])):
-            raise OtherClassAxisError(head.name, -len(own) if axis == -1 else -1)
+            other, word = (-len(own), "first") if axis == -1 else (-1, "last")
+            message = f"the labels of {head.name!r} have the shape for {option('class_axis', word)}"
+            raise OtherClassAxisError(message, {head.name: other})
         if axis != -1 and prod(rows.shape) != prod(own[1:]):
             raise InputError(
                 f"the targets, {rows.origin}, have shape {shape_text(rows.shape, len(rows.values))}, and"

@@ -18,6 +18,7 @@ from hesscli.loaders.native import spelling
 from hesscli.network.loss_choice import OPTIONS
 from hesscli.network.optimizer import Optimizer
 from hesscli.network.records import (
+    CLASS_AXES,
     Call,
     Input,
     Layer,
@@ -54,7 +55,10 @@ def read_native(file: h5py.File, with_state: bool = False) -> Model:
 def _model(file: h5py.File) -> Model:
     _check_format(read_attribute(file, "hesscli_format"))
     root = _attributes(file, _LOSS_ATTRIBUTES | spelling.ROOT_ATTRIBUTES | spelling.RECORDS)
-    ends = [_attributes(g, _LOSS_ATTRIBUTES | {"name", "source"}) for g in _numbered(file, "outputs")]
+    ends = [
+        _attributes(g, _LOSS_ATTRIBUTES | {"name", "source", "class_axis"})
+        for g in _numbered(file, "outputs")
+    ]
     if "program" in file:
         return _with_decay(_program(file["program"], ends, root), root)
     groups = _numbered(file, "layers")
@@ -255,7 +259,10 @@ def _outputs(
     outputs = []
     for entry in entries:
         tensor: Ref = spelling.read_tensor(entry.get("source", entry.get("name")), names)
-        outputs.append(Output(typed(entry.get("name", entry.get("source")), str, "an output's name"), tensor))
+        name = typed(entry.get("name", entry.get("source")), str, "an output's name")
+        if (axis := entry.get("class_axis")) not in (None, *CLASS_AXES.values()):
+            raise InputError("an output's class_axis must be 1 or -1")
+        outputs.append(Output(name, tensor, class_axis=axis))
     try:
         losses = [_loss(entry if "loss" in entry else root | entry) for entry in entries]
     except UnsupportedError as error:

@@ -15,7 +15,7 @@ from hesscli.loaders.lowering import lower
 from hesscli.loaders.naming import is_storable
 from hesscli.loaders.native import spelling
 from hesscli.network import torch_losses
-from hesscli.network.loss_choice import choose_loss
+from hesscli.network.loss_choice import OF_CLASSES, choose_loss
 from hesscli.network.records import Call, Dataset, Layer, LossSpec, Model, Ref, find_all
 
 _LONGEST_LIST = 1000  # HDF5 limits a numeric attribute to 64 KiB, and text not at all
@@ -111,6 +111,8 @@ def _write_outputs(file: h5py.File, model: Model) -> None:
         group.attrs.update(name=output.name, source=spelling.spell_tensor(output.tensor))
         if output.loss is not None:
             group.attrs.update(_loss_attributes(output.loss))
+            if output.class_axis and output.loss.name in OF_CLASSES:
+                group.attrs["class_axis"] = -1 if output.class_axis == -1 else 1
 
 
 def _entries(model: Model) -> Iterator[tuple[dict[str, Any], Mapping[str, Array]]]:
