@@ -59,6 +59,46 @@ def test_a_language_models_classes_are_last_even_where_it_has_as_many_steps(loss
     assert (loaded.network.outputs[0].shape, loaded.network.outputs[0].class_axis) == ((9, 9), -1)
 
 
+@pytest.mark.parametrize("index", range(3))
+def test_equal_sizes_are_told_apart_by_a_last_layer_by_the_losss_name_or_by_the_user(index, tmp_path):
+    rows, logits = rows_and_output("square_outputs", index)
+
+    def loaded(axis, **options):
+        data = rows | {"y": labels_and_loss(logits, axis)[0]}
+        return hesscli.load(model("square_outputs"), data=data, outputs=f"output_{index}", **options)
+
+    assert loss_of(loaded(2, loss=SPARSE)) == pytest.approx(labels_and_loss(logits, 2)[1], 1e-13)
+    if index == 0:
+        assert loss_of(loaded(2, loss="CrossEntropyLoss")) == pytest.approx(labels_and_loss(logits, 2)[1])
+    else:
+        with pytest.raises(InputError, match="either axis could hold the classes; add `class_axis="):
+            loaded(2, loss="CrossEntropyLoss")
+    for axis, word in ((1, "first"), (2, "last")):
+        hesscli.pack(
+            told := loaded(axis, loss="CrossEntropyLoss", class_axis=word), output=tmp_path / f"{word}.h5"
+        )
+        for each in (told, tmp_path / f"{word}.h5"):
+            assert loss_of(each) == pytest.approx(labels_and_loss(logits, axis)[1], 1e-13)
+
+
+def test_a_last_layer_along_axis_1_does_not_overrule_keras_name_for_the_loss():
+    rows, logits = rows_and_output("square_outputs", 3)
+    labels, expected = labels_and_loss(logits, 1)
+    options = {"data": rows | {"y": labels}, "outputs": "output_3"}
+    assert loss_of(
+        hesscli.load(model("square_outputs"), loss="CrossEntropyLoss", **options)
+    ) == pytest.approx(expected)
+    with pytest.raises(InputError, match="either axis could hold the classes"):
+        hesscli.load(model("square_outputs"), loss=SPARSE, **options)
+
+
+def test_labels_that_contradict_the_named_axis_are_refused():
+    rows, logits = rows_and_output("probabilities", 2)
+    data = rows | {"y": labels_and_loss(logits, 2)[0]}
+    with pytest.raises(InputError, match="have the shape for `class_axis='last"):
+        hesscli.load(model("probabilities"), data=data, loss=SPARSE, outputs="output_2", class_axis="first")
+
+
 def test_labels_that_fit_neither_axis_are_told_torchs_shapes():
     rows, _ = rows_and_output("segmentation")
     with pytest.raises(InputError, match=r"needs \(rows, 3, 3, 3\), or \(rows, 3, 3\) of labels"):

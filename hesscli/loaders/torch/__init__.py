@@ -9,6 +9,7 @@ interpreter.py  runs the graph's nodes on symbolic values, which adds ops to a n
 values.py       those values, and how each hides the batch
 movement.py, arithmetic.py, contraction.py
                 the primitives, each for constants, weights and computed values alike
+detached.py     where `detach` changes the gradient, and where it does not
 outputs.py      an output as a loss reads it
 aten/           torch's operators, written in those primitives
 """

@@ -12,6 +12,7 @@ from hesscli.errors import InputError, UnsupportedError
 from hesscli.loaders.assembly import assembled, checked_input
 from hesscli.loaders.torch.arithmetic import cast
 from hesscli.loaders.torch.aten import require_readable
+from hesscli.loaders.torch.detached import require_nothing_detached
 from hesscli.loaders.torch.exported import ExportedGraph, GraphInput, names_read
 from hesscli.loaders.torch.interpreter import Interpreter
 from hesscli.loaders.torch.outputs import oriented_output
@@ -68,7 +69,7 @@ class TorchProgram:
             else:
                 given[value] = cast(Constant(builder, self.constants[name]), graph.types[value].kind)
         network = self._network(builder, model, Interpreter(builder, graph, given).run())
-        _require_nothing_detached(network, builder.detached)
+        require_nothing_detached(network, builder.detached)
         return replace(network, inputs=tuple(_with_mask_bounds(x, graph) for x in network.inputs))
 
     def _network(self, builder: TorchBuilder, model: Model, values: Mapping[str, Value]) -> Network:
@@ -185,12 +186,3 @@ def _with_mask_bounds(x: NetworkInput, graph: ExportedGraph) -> NetworkInput:
     kind = graph.types[x.name].kind
     is_mask = kind == "b" or (kind == "i" and "mask" in x.name)
     return replace(x, vocabulary=np.full(x.shape, 2)) if is_mask and x.vocabulary is None else x
-
-
-def _require_nothing_detached(network: Network, detached: Mapping[int, str]) -> None:
-    graph = network.graph.pruned(y.node for y in network.outputs)
-    for node in sorted(graph.downstream(graph.use_steps).intersection(detached) if detached else ()):
-        raise UnsupportedError(
-            f"{detached[node]} hides weights from autograd with `detach` or `no_grad`, so torch's gradient is"
-            " not that of the loss; remove it, or freeze the weights before it with `requires_grad_(False)`"
-        )

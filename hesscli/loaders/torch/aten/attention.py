@@ -6,10 +6,22 @@ from math import inf, sqrt
 
 import numpy as np
 
-from hesscli.loaders.torch.arithmetic import add, fixed, kind_of, largest, multiply, softmax, where
+from hesscli.errors import UnsupportedError
+from hesscli.loaders.torch.arithmetic import (
+    add,
+    fixed,
+    kind_of,
+    largest,
+    multiply,
+    softmax,
+    subtract,
+    total,
+    where,
+)
 from hesscli.loaders.torch.aten.registry import aten
-from hesscli.loaders.torch.aten.shapes import repeated, transpose, tril
+from hesscli.loaders.torch.aten.shapes import diagonal, repeated, roll, transpose, tril
 from hesscli.loaders.torch.contraction import contract, linear
+from hesscli.loaders.torch.movement import reshape, select, with_rank
 from hesscli.loaders.torch.values import INFINITY, Constant, Value, axis_of, constant, filled
 from hesscli.network.tensor import ShapeError
 
@@ -59,6 +71,46 @@ def baddbmm(x: Value, batch1: Value, batch2: Value, beta: float = 1, alpha: floa
 @aten("outer")
 def outer(x: Value, vec2: Value) -> Value:
     return contract(x, "i", vec2, "j", "ij")
+
+
+@aten("inner")
+def inner(x: Value, other: Value) -> Value:
+    return tensordot(x, other, [-1], [-1]) if x.shape and other.shape else multiply(x, other)
+
+
+@aten("linalg_vecdot")
+def vecdot(x: Value, y: Value, dim: int = -1) -> Value:
+    axis = axis_of(products := multiply(x, y), dim)
+    return select(total(products, [axis]), axis, 0)
+
+
+@aten("trace")
+def trace(x: Value) -> Value:
+    return select(total(diagonal(x), [0]), 0, 0)
+
+
+@aten("cross")
+def cross_along(x: Value, other: Value, dim: int | None = None) -> Value:
+    if dim is None:  # torch takes the first axis of three, which could be the batch's
+        raise UnsupportedError("name its `dim`")
+    return cross(x, other, dim)
+
+
+@aten("linalg_cross")
+def cross(x: Value, other: Value, dim: int = -1) -> Value:
+    def term(shift: int) -> Value:
+        return multiply(roll(x, [shift], [dim]), roll(other, [-shift], [dim]))
+
+    return subtract(term(-1), term(1))
+
+
+@aten("kron")
+def kron(x: Value, other: Value) -> Value:
+    rank = max(len(x.shape), len(other.shape))
+    x, other = with_rank(x, rank), with_rank(other, rank)
+    left, right = range(0, 2 * rank, 2), range(1, 2 * rank, 2)
+    sizes = [m * n for m, n in zip(x.shape, other.shape, strict=True)]
+    return reshape(contract(x, left, other, right, range(2 * rank)), sizes)
 
 
 @aten("bilinear")

@@ -92,7 +92,7 @@ def unchanged(x: Value) -> Value:
     return x
 
 
-@aten("detach", view="always")
+@aten("detach", view="maybe")  # autograd does not see a write through it
 def detach(x: Value) -> Value:
     """Return x, which is right unless it turns out to depend on weights that are differentiated."""
     builder = x.builder

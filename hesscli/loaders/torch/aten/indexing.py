@@ -173,6 +173,8 @@ def indexed(x: Value, indices: list[Value | None]) -> Value:
 @aten("gather", ignored=["sparse_grad"])
 def gather(x: Value, dim: int, index: Value) -> Value:
     axis = axis_of(x, dim)
+    if len(x.shape) == len(index.shape) == 1:  # a table, such as a noise schedule, at each sample's index
+        return index_select(x, axis, index)
     for other, size in enumerate(index.shape):
         x = x if other == axis else sliced(x, other, 0, size)
     if isinstance(index, Constant):
@@ -221,9 +223,11 @@ def index_add(x: Value, dim: int, index: Value, source: Value, alpha: float = 1)
 @aten("index_put")
 def index_put(x: Value, indices: list[Value | None], values: Value, accumulate: bool = False) -> Value:
     *before, mask = indices
-    if not accumulate and mask is not None and kind_of(mask) == "b" and not any(before) and not values.shape:
+    if not accumulate and mask is not None and kind_of(mask) == "b" and not any(before):
         after = len(x.shape) - len(before) - len(mask.shape)
-        return where(reshape(mask, mask.shape + (1,) * after), values, x)
+        each = values.shape[max(len(values.shape) - after, 0) :]
+        if prod(each) == prod(values.shape):  # the same for all that are picked, as a mask token is
+            return where(reshape(mask, mask.shape + (1,) * after), reshape(values, each), x)
     if not accumulate and _constant_key(indices) is not None:
         entries = indexed(Constant(x.builder, entry_numbers(x)), indices)
         assert isinstance(entries, Constant)

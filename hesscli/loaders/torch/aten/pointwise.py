@@ -53,8 +53,28 @@ def _asin(x: Value) -> Value:
     )
 
 
+def _hypot(x: Value, other: Value) -> Value:
+    return apply(activations.root(2), add(apply(_PLAIN["square"], x), apply(_PLAIN["square"], other)))
+
+
+def _asinh(x: Value) -> Value:
+    """Return s log1p(u + u^2 / (1 + sqrt(1 + u^2))) for u = s x and its sign s, in which nothing cancels."""
+    u = multiply(x, sign := fixed(partial(np.copysign, 1.0), x, kind="i"))
+    rest = divide(apply(_PLAIN["square"], u), add(_hypot(u, constant(x.builder, 1.0)), 1))
+    return multiply(_log1p(add(u, rest)), sign)
+
+
+def _atan2(y: Value, x: Value) -> Value:
+    """Return the angle from the nearest half-axis, plus that half-axis's own."""
+    axis = multiply(fixed(np.round, multiply(fixed(np.arctan2, y, x, kind="f"), 2 / pi), kind="i"), pi / 2)
+    cos, sin = (fixed(np.round, apply(_PLAIN[name], axis), kind="i") for name in ("cos", "sin"))
+    along, across = add(multiply(x, cos), multiply(y, sin)), subtract(multiply(y, cos), multiply(x, sin))
+    return add(apply(_PLAIN["atan"], divide(across, along)), axis)
+
+
 _COMPOSED: dict[str, Callable[[Value], Value]] = {
     "asin": _asin,
+    "asinh": _asinh,
     "acos": lambda x: add(multiply(_asin(x), -1), pi / 2),
     "atanh": lambda x: multiply(subtract(_log1p(x), _log1p(multiply(x, -1))), 0.5),
     "neg": lambda x: multiply(x, -1),
@@ -106,6 +126,10 @@ def _bitwise(function: Callable[..., Array], x: Value, other: Value) -> Value:
     return fixed(function, _truth_values(x), _truth_values(other))
 
 
+def logaddexp(x: Value, other: Value) -> Value:
+    return add(other, apply(ACTIVATIONS["softplus"], subtract(x, other)))
+
+
 def minimum(x: Value, other: Value, share_ties: bool = True) -> Value:
     return multiply(larger(multiply(x, -1), multiply(other, -1), share_ties), -1)
 
@@ -130,7 +154,9 @@ for _name in ("and", "or", "xor"):
     _binary(partial(fixed, getattr(np, f"logical_{_name}")), f"logical_{_name}")
     _binary(partial(_bitwise, getattr(np, f"logical_{_name}")), f"bitwise_{_name}", f"__{_name}__")
 _binary(multiply, "mul", "multiply")
-_binary(lambda x, other: add(other, apply(ACTIVATIONS["softplus"], subtract(x, other))), "logaddexp")
+_binary(logaddexp, "logaddexp")
+_binary(_hypot, "hypot")
+_binary(_atan2, "atan2")
 _binary(larger, "maximum", "max.other")
 _binary(minimum, "minimum", "min.other")
 _binary(partial(_remainder, "floor"), "remainder")

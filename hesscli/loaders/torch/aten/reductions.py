@@ -1,6 +1,7 @@
 """Sums, extremes, norms and softmaxes along axes."""
 
 from collections.abc import Callable
+from itertools import accumulate
 from math import inf, prod
 
 import numpy as np
@@ -11,6 +12,7 @@ from hesscli.loaders.torch.arithmetic import (
     cast,
     divide,
     fixed,
+    larger,
     largest,
     mean,
     multiply,
@@ -20,8 +22,8 @@ from hesscli.loaders.torch.arithmetic import (
     total,
 )
 from hesscli.loaders.torch.aten.indexing import gather
-from hesscli.loaders.torch.aten.pointwise import clamp
-from hesscli.loaders.torch.aten.registry import Dims, aten
+from hesscli.loaders.torch.aten.pointwise import clamp, logaddexp, minimum
+from hesscli.loaders.torch.aten.registry import Dims, NotComputed, aten
 from hesscli.loaders.torch.aten.shapes import axes_of, cat, flatten, movedim, sliced, squeeze
 from hesscli.loaders.torch.contraction import along_axis
 from hesscli.loaders.torch.movement import expand, unsqueeze
@@ -182,13 +184,35 @@ def cumsum(x: Value, dim: int) -> Value:
     return along_axis(x, axis_of(x, dim), np.tri(length))
 
 
+def _accumulated(combine: Callable[[Value, Value], Value], x: Value, dim: int) -> Value:
+    require_few_ops(x.shape[dim])
+    return cat(list(accumulate((sliced(x, dim, k, k + 1) for k in range(x.shape[dim])), combine)), dim)
+
+
 @aten("cumprod")
 def cumprod(x: Value, dim: int) -> Value:
-    require_few_ops(x.shape[dim])
-    products = [sliced(x, dim, 0, 1)]
-    for index in range(1, x.shape[dim]):
-        products.append(multiply(products[-1], sliced(x, dim, index, index + 1)))
-    return cat(products, dim)
+    return _accumulated(multiply, x, dim)
+
+
+@aten("logcumsumexp")
+def logcumsumexp(x: Value, dim: int) -> Value:
+    return _accumulated(logaddexp, x, dim)
+
+
+@aten("cummax")
+def cummax(x: Value, dim: int) -> list[Value | NotComputed]:
+    return [_accumulated(lambda old, new: larger(new, old, share_ties=False), x, dim), NotComputed()]
+
+
+@aten("cummin")
+def cummin(x: Value, dim: int) -> list[Value | NotComputed]:
+    return [_accumulated(lambda old, new: minimum(new, old, share_ties=False), x, dim), NotComputed()]
+
+
+@aten("bucketize", ignored=["out_int32"])
+def bucketize(x: Value, boundaries: Value, right: bool = False) -> Value:
+    passed = fixed(np.greater_equal if right else np.greater, unsqueeze(x, len(x.shape)), boundaries)
+    return _reduced(total, passed, -1, False)
 
 
 @aten("diff")

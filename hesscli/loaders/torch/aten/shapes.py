@@ -242,6 +242,14 @@ def roll(x: Value, shifts: list[int], dims: list[int] | None = None) -> Value:
     return x
 
 
+@aten("rot90")
+def rot90(x: Value, k: int = 1, dims: list[int] | None = None) -> Value:
+    first, second = dims or (0, 1)
+    for _ in range(k % 4):
+        x = transpose(flip(x, [second]), first, second)
+    return x
+
+
 @aten("pixel_shuffle")
 def pixel_shuffle(x: Value, upscale_factor: int) -> Value:
     (*lead, channels, height, width), r = x.shape, upscale_factor
@@ -297,6 +305,13 @@ def diag_embed(x: Value) -> Value:
 @aten("diag")
 def diag(x: Value) -> Value:
     return diag_embed(x) if len(x.shape) == 1 else diagonal(x)
+
+
+@aten("block_diag")
+def block_diag(tensors: list[Value]) -> Value:
+    blocks = [with_rank(x, 2) for x in tensors]
+    edges = list(accumulate([0, *(x.shape[1] for x in blocks)]))
+    return cat([spread(x, 1, edges[-1], slice(*edges[k : k + 2])) for k, x in enumerate(blocks)])
 
 
 _EDGES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}  # NumPy's names
