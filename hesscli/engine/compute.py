@@ -73,7 +73,7 @@ class Compute:
 
     def for_products(self) -> "Compute":
         """Return the budgets of passes that hold few values at once, where the size of each op decides."""
-        return replace(self, batch_values=self.batch_values // 2, workspace_values=4 * self.workspace_values)
+        return replace(self, workspace_values=4 * self.workspace_values)
 
     def converted(self, array: Array) -> Array:
         """Return an array of floats in this dtype, and any other as it is."""
