@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hesscli.arrays import Array, Indices, Shape, namespace
+from hesscli.arrays import Array, Indices, Shape
 
 
 class StridedBlock(NamedTuple):
@@ -36,7 +36,7 @@ class StridedBlock(NamedTuple):
         *lead, step = flat.strides
         strides = (*lead, *(step * stride for stride in self.strides))
         shape = (*flat.shape[:-1], *self.shape)
-        return namespace(flat).lib.stride_tricks.as_strided(flat[..., self.start :], shape, strides)
+        return np.lib.stride_tricks.as_strided(flat[..., self.start :], shape, strides)
 
     def indices(self) -> Indices:
         steps = (
@@ -87,9 +87,9 @@ class StridedPositions:
         if (
             len(first.shape) == 2 and first.strides[0] == 1 and self.shape[1] == 1
         ):  # transposed, and so it stays
-            matrix = np.empty((*lead, columns, rows), flat.dtype, like=flat).mT
+            matrix = np.empty((*lead, columns, rows), flat.dtype).mT
         else:
-            matrix = np.empty((*lead, rows, columns), flat.dtype, like=flat)
+            matrix = np.empty((*lead, rows, columns), flat.dtype)
         for block, part in self._parts(matrix):
             part[...] = block.within(flat)
         return matrix.reshape(*lead, *self.shape)

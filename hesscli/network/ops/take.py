@@ -59,7 +59,7 @@ class Gather(Op):
     squared_transpose = transpose
 
     def _moved(self, x: Array, index: Array, scatters: bool) -> Array:
-        places = [np.arange(n, like=x).reshape(-1, *(1,) * k) for k, n in enumerate(index.shape[::-1])][::-1]
+        places = [np.arange(n).reshape(-1, *(1,) * k) for k, n in enumerate(index.shape[::-1])][::-1]
         places[self.axis] = index
         key: tuple[Any, ...] = (..., *places)
         if not scatters:

@@ -12,7 +12,7 @@ from math import prod
 
 import numpy as np
 
-from hesscli.arrays import Array, Shape, contiguous
+from hesscli.arrays import Array, Shape
 from hesscli.network.ops.base import NotDifferentiable, Op, OpState, Tangents
 
 
@@ -91,7 +91,7 @@ class Affine(WeightUse):
         d = self._by_unit(cotangent)  # (..., G, J, M)
         grouped = [None if z is None else self._by_group(z) for z in inputs]  # (..., G, I, M)
         lead = max((x.shape[:-3] for x in (d, *grouped) if x is not None), key=len)
-        gradient = np.empty((*lead, self.rows, self.groups, self.units), d.dtype, like=d)
+        gradient = np.empty((*lead, self.rows, self.groups, self.units), d.dtype)
         for span, z in zip(self.spans, grouped, strict=True):
             if z is None:
                 gradient[..., span, :, :] = 0
@@ -152,13 +152,13 @@ class Lookup(WeightUse, NotDifferentiable):
 
     def apply(self, matrix: Array, inputs: Sequence[Array]) -> Array:
         found = matrix[..., 0, :].take(self._ids(inputs), axis=-2).mT
-        return self.unflat(found if self.channels_last else contiguous(found))
+        return self.unflat(found if self.channels_last else np.ascontiguousarray(found))
 
     def weight_gradient(self, inputs: Sequence[Array], cotangent: Array) -> Array:
         ids, d = self._ids(inputs), self.flat(cotangent)
         order = np.argsort(ids, kind="stable")
         seen, starts = np.unique(ids[order], return_index=True)
-        gradient = np.zeros((*d.shape[:-2], self.rows, 1, self.units), d.dtype, like=d)
+        gradient = np.zeros((*d.shape[:-2], self.rows, 1, self.units), d.dtype)
         gradient[..., seen, 0, :] = np.add.reduceat(d[..., order], starts, axis=-1).mT
         return gradient
 
