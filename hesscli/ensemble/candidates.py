@@ -30,9 +30,10 @@ from hesscli.network.records import LossSpec, Model, dense_stack
 
 SWEEPS, RESTARTS, HIDDEN = 1000, 2, 10  # defaults: enough for the helices of benchmarks/ensemble_survey.py
 
-# Sweeps in which a random decoder learns to fit the principal components: before its priors can prune it, and
-# before its sources move. Joint sweeps need fewer.
-_HOLDS, _JOINT_HOLDS = (100, 50), (25, 20)
+# Sweeps in which a random decoder learns to fit the principal components, before its sources move. This is
+# the paper's number: after 20, the decoder cannot yet follow a helix, and the sources fold to suit it.
+_HOLD_SOURCES = 50
+_HOLD_PRIORS, _JOINT_HOLD_PRIORS = 100, 55  # sweeps before they can prune it
 _MAX_EQUATIONS = 600  # of a joint sweep, which then takes as long as 10 plain ones, and 26 at 950
 _COARSE_STEP = 0.1  # between a column's values, over its deviation
 _FIRST_NOISE_STD = _FIRST_OUTPUT_SCALE = 0.1  # of the data's spread: a start at 1 would call it all noise
@@ -82,7 +83,8 @@ def with_sources(targets: Array, sources: int, settings: FactorSettings) -> Iter
         network = _random_decoder(len(targets), sources, hidden, np.random.default_rng([seed, restart]))
         ensemble = starting_ensemble(network, targets, scores, rule)
         method = _sweeps_for(sources, hidden, targets.shape[1])
-        schedule = Schedule(sweeps, True, *(_JOINT_HOLDS if isinstance(method, JointSweeps) else _HOLDS))
+        hold_priors = _JOINT_HOLD_PRIORS if isinstance(method, JointSweeps) else _HOLD_PRIORS
+        schedule = Schedule(sweeps, True, hold_priors, _HOLD_SOURCES)
         yield Candidate(sources, network.layout, schedule, Learned(ensemble), method)
     if sources <= hidden:
         yield _nearly_linear(targets, sources, rule, sweeps)

@@ -8,6 +8,7 @@ import pytest
 import hesscli
 from hesscli.ensemble.independence import columns_depend
 from tests.commands import run, run_json
+from tests.ensemble.problems import SOURCE_PROBLEMS
 
 QUICK = {"hidden": 4, "restarts": 1, "sweeps": 300}
 
@@ -57,6 +58,11 @@ def test_the_sample_helix_has_one_source():
     path = Path(__file__).parents[2] / "sample_models/helix.csv"
     report = run_json("factor", path, "--restarts", 1, "--sweeps", 250)
     assert (report["source_in_use"], report["noise_std"]) == ([True, False], pytest.approx(0.05, abs=0.015))
+
+
+def test_the_sources_wait_until_the_decoder_can_follow_a_helix():
+    """If they move sooner, they fold one turn onto another, and the noise comes out at 0.15 or more."""
+    assert hesscli.factor(SOURCE_PROBLEMS["helix"].rows(1000), sources=1, restarts=1).noise_std < 0.08
 
 
 def test_running_out_of_sweeps_decides_nothing():
