@@ -1,4 +1,4 @@
-"""What docs/architecture.md promises: its examples work, and the package keeps to its conventions."""
+"""What docs/contributing.md promises: its examples work, and the package keeps to its conventions."""
 
 import ast
 import re
@@ -23,7 +23,7 @@ SOURCES = {path: path.read_text() for path in (ROOT / "hesscli").rglob("*.py")}
 
 
 def run_example(start, names):
-    page = (ROOT / "docs/architecture.md").read_text()
+    page = (ROOT / "docs/contributing.md").read_text()
     exec(re.search(rf"```text\n({start}.*?)```", page, re.DOTALL)[1], names)
 
 

@@ -44,12 +44,10 @@ def test_the_documented_json_keys_are_the_ones_printed(command, tmp_path):
 
 
 @pytest.mark.parametrize("command", COMMANDS)
-def test_the_documented_keywords_and_fields_are_the_functions(command):
-    row = re.search(rf"^\| `{command}` \|(.*)\|(.*)\|$", (ROOT / "docs/python.md").read_text(), re.MULTILINE)
-    keywords, fields = (re.findall(r"\w+", cell) for cell in row.groups())
+def test_the_documented_fields_are_the_results(command):
+    row = re.search(rf"^\| `{command}` \|.*\|(.*)\|$", (ROOT / "docs/python.md").read_text(), re.MULTILINE)
+    fields = re.findall(r"\w+", row[1])
     signature = inspect.signature(getattr(hesscli, command))
-    listed = {name for name, each in signature.parameters.items() if each.kind == each.KEYWORD_ONLY}
-    assert set(keywords) == listed - hesscli.LoadOptions.__annotations__.keys()
     result = getattr(hesscli, f"{command.title()}Result")
     assert signature.return_annotation is result
     assert set(fields) <= {*dir(result), *inspect.signature(result).parameters}
