@@ -1,4 +1,4 @@
-"""docs/python.md gives every public function's signature."""
+"""The reference gives every public function's signature, and names every option."""
 
 import inspect
 import re
@@ -7,8 +7,10 @@ from pathlib import Path
 import pytest
 
 import hesscli
+from hesscli.cli import COMMANDS, main
 
-PAGE = (Path(__file__).parents[1] / "docs/python.md").read_text("utf-8")
+DOCS = Path(__file__).parents[1] / "docs"
+PAGE = (DOCS / "python.md").read_text("utf-8")
 FUNCTIONS = [name for name in hesscli.__all__ if inspect.isfunction(getattr(hesscli, name))]
 
 
@@ -37,3 +39,11 @@ def parameters(function):
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_the_documented_signature_is_the_functions(name):
     assert documented_parameters(name) == parameters(getattr(hesscli, name))
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_option_is_in_the_manual(command):
+    manual = " ".join(page.read_text("utf-8") for page in DOCS.glob("*.md"))
+    named = set(re.findall(r"(?<![\w-])--?[a-z][a-z-]*", manual))
+    options = [each for each in main.get_command(None, command).params if each.param_type_name == "option"]
+    assert [each.name for each in options if named.isdisjoint(each.opts + each.secondary_opts)] == []
