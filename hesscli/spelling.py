@@ -6,6 +6,8 @@ from contextvars import ContextVar
 
 # The command that was typed. It is empty in a call from Python.
 typed_words: ContextVar[Sequence[str]] = ContextVar("typed_words", default=())
+# Those of its flags that say how to read the model and the data, each quoted for a shell with its value.
+typed_setting: ContextVar[Sequence[str]] = ContextVar("typed_setting", default=())
 
 
 def flag(keyword: str, value: object = None) -> str:
@@ -22,6 +24,16 @@ def option(keyword: str, value: object = None) -> str:
     if typed_words.get():
         return flag(keyword, value)
     return f"`{keyword}`" if value is None else f"`{keyword}={value!r}`"
+
+
+def command_for(name: str, path: str | None, **options: object) -> str:
+    """Return another command on the same model and data: a line to paste, or the outline of a call."""
+    if typed_words.get() and path:
+        model = shlex.quote(f"./{path}" if path.startswith("-") else path)
+        added = (flag(keyword, value) for keyword, value in options.items())
+        return " ".join(["hesscli", name, model, *typed_setting.get(), *added])
+    keywords = "".join(f", {keyword}={value!r}" for keyword, value in options.items())
+    return f"hesscli.{name}({repr(path) if path else 'model'}, ...{keywords})"
 
 
 def retry_with(**options: object) -> str:

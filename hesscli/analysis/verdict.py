@@ -21,6 +21,7 @@ from hesscli.linalg.quadrature import safe_norm
 from hesscli.text import counted
 
 Kind = Literal["minimum", "saddle", "flat", "not stationary", "undecided"]
+NOT_STATIONARY = "Not at a stationary point"  # a headline
 
 _NEGLIGIBLE_FALL = 1e-3  # of the loss above its floor
 _WEIGHT_PRECISION = 1e-5  # relative: about what training in float32 can settle a weight to
@@ -139,9 +140,7 @@ class _Point:
 
     def verdict(self) -> CurvatureVerdict:
         shape = _shape(self.found.signs)
-        sloping = CurvatureVerdict(
-            "not stationary", "Not at a stationary point", f"the loss still slopes, and {shape}."
-        )
+        sloping = CurvatureVerdict("not stationary", NOT_STATIONARY, f"the loss still slopes, and {shape}.")
         if self._plainly_slopes():
             return sloping
         falls = self._newton_step_falls(self._negligible_fall())

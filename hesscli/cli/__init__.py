@@ -23,7 +23,7 @@ class _Commands(WithExamples, click.Group):
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
-            formatter.write_dl([(name, page.summary) for name, page in COMMANDS.items()])
+            formatter.write_dl([(name, page.question) for name, page in COMMANDS.items()])
 
     # Failures are caught inside click's `main`, which would give some of them the status of a failed gate.
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -44,13 +44,17 @@ class _Commands(WithExamples, click.Group):
 @click.group(
     cls=_Commands,
     context_settings={"help_option_names": ["-h", "--help"]},
-    epilog="""hesscli exact model.h5 --data iris.csv --target species
-    hesscli check model.h5
+    epilog="""hesscli info model.keras --data train.npz
+    hesscli spectrum model.pt2 --data train.npz --loss mse
+    hesscli exact model.h5 --data iris.csv --target species
     eval "$(_HESSCLI_COMPLETE=bash_source hesscli)"  # completion; also zsh""",
 )
 @click.version_option(__version__, message="hesscli %(version)s")
 def main() -> None:
     """Hessian diagnostics of saved neural networks.
+
+    Start with `info`, which shows whether the model and its data were read rightly. `hesscli COMMAND --help`
+    lists the options that most runs need first.
 
     Exit status: 0 done, 1 a gate failed, 2 wrong usage or unusable input, 3 a fault in hesscli.
     """

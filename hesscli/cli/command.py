@@ -2,7 +2,8 @@
 
 import json
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, TypedDict, get_args
@@ -19,7 +20,7 @@ from hesscli.files import atomic_output
 from hesscli.keywords import REQUIRED, Force, declared_options
 from hesscli.loaders.model import model_files
 from hesscli.options import Choice, Choices, File, Heading, Names, Number, Option, OutputFile, Switch
-from hesscli.spelling import flag
+from hesscli.spelling import flag, typed_setting
 
 _PATH = click.Path(path_type=Path, readable=False)
 _SHORTENING = (
@@ -76,9 +77,19 @@ class Command(WithExamples):
         keywords = {name: value for name, value in given.items() if name in self.keywords}
         if "figures" in self.keywords:
             keywords["figures"] = "html" in given
+        ctx.call_on_close(partial(typed_setting.reset, typed_setting.set([*self.setting_flags(given)])))
         with progress_bars([flag(name) for name in _SHORTENING if name in self.keywords]):
             result = self.run(paths, keywords)
         self.show(result, given)
+
+    def setting_flags(self, given: dict[str, Any]) -> Iterator[str]:
+        """Yield the flags that a next command repeats. It is about the whole model, so not `--layers`."""
+        for name, values in given.items():
+            if name == "seed" or (
+                self.options[name].heading not in ("Options", "General") and name != "layers"
+            ):
+                for value in values if isinstance(values, tuple) else [values]:
+                    yield flag(name, int(value) if isinstance(value, float) and value.is_integer() else value)
 
     def run(self, paths: Any, keywords: dict[str, Any]) -> Any:
         return self.function(paths, **keywords)
@@ -110,15 +121,20 @@ class Command(WithExamples):
             _write(given["html"], render_page(self.report.document(result)).encode())
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        """List its own options first, and under headings the shared ones, which would bury them."""
-        rows: dict[str, list[tuple[str, str]]] = {heading: [] for heading in get_args(Heading)}
-        for parameter in self.get_params(ctx):
-            if isinstance(parameter, click.Option) and (row := parameter.get_help_record(ctx)):
-                option = self.options.get(str(parameter.name))
-                rows[option.heading if option else "General"].append(row)
+        """List the options that most runs need, then its own, and then the shared ones under headings."""
+        records = {
+            str(parameter.name): record
+            for parameter in self.get_params(ctx)
+            if isinstance(parameter, click.Option) and (record := parameter.get_help_record(ctx))
+        }
+        common = [records.pop(name) for name in COMMANDS[str(self.name)].common.split() if name in records]
+        rows: dict[str, list[tuple[str, str]]] = {"Common options": common}
+        rows |= {heading: [] for heading in get_args(Heading)}
+        for name, record in records.items():
+            rows[self.options[name].heading if name in self.options else "General"].append(record)
         for heading in filter(rows.get, rows):
-            with formatter.section(heading):
-                formatter.write_dl(rows[heading])
+            with formatter.section("More options" if heading == "Options" else heading):
+                formatter.write_dl(rows[heading], col_max=formatter.width // 3)
 
 
 class Check(Command):

@@ -11,7 +11,8 @@ import click
 
 class Page(NamedTuple):
     argument: str  # as the usage shows it: `...` stands for several, and brackets for perhaps none
-    summary: str
+    question: str  # that it answers
+    common: str  # the keywords of the options that most runs need, which its help lists first
     description: str
     examples: str  # one a line
 
@@ -27,7 +28,8 @@ class WithExamples(click.Command):
 COMMANDS = {
     "info": Page(
         "MODEL",
-        "Show what was read: layers, weight order, loss and accuracy.",
+        "Were my model and data read rightly?",
+        "data target loss standardize scale",
         """Show what was read from MODEL: its layers, weight order and loss.
 
         With data it also gives the loss value and the accuracy, which show at once whether the rows were
@@ -38,18 +40,21 @@ COMMANDS = {
     ),
     "exact": Page(
         "MODEL",
-        "Compute the exact Hessian: is this a minimum, and how sharp?",
+        "Is this a minimum, and how sharp? The exact Hessian.",
+        "data target loss layers save html",
         """Compute the exact Hessian of MODEL's loss.
 
         The report says whether the weights are at a minimum, how sharp it is, and which layer is
-        ill-conditioned. A model too large for the matrix gets the same report from Hessian products.""",
+        ill-conditioned. A model too large for the matrix gets the same report from Hessian-vector
+        products.""",
         """hesscli exact model.h5
         hesscli exact model.keras --data iris.csv --target species --html H.html
         hesscli exact model.h5 --layers 'dense_*' --save H.npy""",
     ),
     "check": Page(
         "[MODEL]...",
-        "Verify a Hessian, ours or your own, as a gate for CI.",
+        "Is the Hessian right, and within limits? A gate for CI.",
+        "data target loss against max_eigenvalue junit",
         """Verify the exact Hessian of each MODEL by finite differences, or your own Hessian against it.
 
         A folder stands for the models in it. With no MODEL it checks ./model.h5, or else
@@ -61,10 +66,11 @@ COMMANDS = {
     ),
     "spectrum": Page(
         "MODEL...",
-        "Find extreme eigenvalues, trace and density at any size.",
+        "How sharp is the loss, and where? Eigenvalues at any size.",
+        "data target loss top density rows html",
         """Find the extreme eigenvalues and the trace of MODEL's Hessian, at any size.
 
-        A table shows which layer is to blame. Several models, such as the checkpoints of one training
+        A table shows which layer is sharpest. Several models, such as the checkpoints of one training
         run, give a row each in the order given, and the last is reported in full. The report then ends
         with which is the flattest.""",
         """hesscli spectrum model.h5
@@ -74,7 +80,8 @@ COMMANDS = {
     ),
     "stability": Page(
         "MODEL...",
-        "Tell whether the learning rate is too high, and find a safe one.",
+        "Is the learning rate too high, and which is safe?",
+        "data target loss batch_size optimizer learning_rate html",
         """Tell whether the learning rate of MODEL's optimiser is too high.
 
         It reads the optimiser and its state from the file, gives the ceiling that the curvature puts on the
@@ -86,7 +93,8 @@ COMMANDS = {
     ),
     "approx": Page(
         "MODEL",
-        "Measure the usual approximations against the exact Hessian.",
+        "How good are the diagonal, Gauss-Newton and KFAC approximations?",
+        "data target loss html",
         """Measure the diagonal, outer-product and inverse approximations against MODEL's exact Hessian.
 
         It also lists the weights that are cheapest to prune, by optimal brain damage and optimal brain
@@ -96,7 +104,8 @@ COMMANDS = {
     ),
     "prune": Page(
         "MODEL",
-        "Set most weights to zero, and repair the rest without retraining.",
+        "How many weights can be pruned, without retraining?",
+        "data target loss validate sparsity output html",
         """Set most of MODEL's weights to zero, and repair the rest from the curvature.
 
         This is optimal brain surgeon in stages, at any size. The report gives the measured loss and accuracy
@@ -106,7 +115,8 @@ COMMANDS = {
     ),
     "posterior": Page(
         "MODEL",
-        "Put error bars on the weights and on predictions.",
+        "How sure are the predictions? Laplace error bars.",
+        "data target loss validate predict html",
         """Put error bars on the weights of MODEL, and on its predictions.
 
         The Laplace approximation serves any network, with a full, Kronecker-factored or last-layer covariance
@@ -118,7 +128,8 @@ COMMANDS = {
     ),
     "factor": Page(
         "DATA",
-        "Find the hidden sources of a table of data.",
+        "Which few hidden sources explain a table of data?",
+        "sources drop standardize html",
         """Find a few hidden sources that explain the rows of DATA.
 
         Nonlinear factor analysis: ensemble learning (mean-field variational inference) of a tanh network
@@ -128,7 +139,8 @@ COMMANDS = {
     ),
     "pack": Page(
         "MODEL",
-        "Put model, loss and data into one file that needs no flags.",
+        "How do I share a run? Model, loss and data in one file.",
+        "data target loss output",
         """Write MODEL, its loss and its prepared data into one file.
 
         Later commands need no flags for that file. Layers that --layers leaves out are stored frozen.""",

@@ -14,6 +14,7 @@ from hesscli.linalg.eigenpairs import DIGITS, Bounds
 from hesscli.report.document import Document, Facts, Note, Part, Section, Table
 from hesscli.report.figures import Axis, HeatMap, Plot, Series
 from hesscli.report.formats import pick
+from hesscli.report.next_steps import next_sections
 from hesscli.report.opening import opening, setting_keys, subject, tensor_spans
 from hesscli.spelling import flag
 from hesscli.text import MISSING, duration, number
@@ -34,6 +35,7 @@ def document(result: ApproxResult) -> Document:
             f" is too long for the prediction to hold, raise {flag('alpha')}."
         )
         sections.append(_pruning("Cheapest to prune: brain surgeon", result.surgeon, method))
+    sections += next_sections(result.setting, ["prune"])
     return Document("approx", subject(result.setting), sections, result.verdict)
 
 
@@ -99,7 +101,7 @@ def _errors(result: ApproxResult) -> list[Part]:
     if matrices is None:
         reason = (
             "The matrices would take too long or not fit in memory. Errors with +/- are estimates from"
-            " products, with 95% error bars. The inverse and brain surgeon are left out;"
+            " Hessian-vector products, with 95% error bars. The inverse and brain surgeon are left out;"
             f" {flag('layers')} gives them for a part of the model."
         )
         return [table, *notes, Facts([damping]), Note(reason, "warn")]

@@ -143,7 +143,7 @@ def _coverage(model: ModelCheck) -> Cell:
         text += f", up to {-(-tensors // plan.groups)} tensors at a time"
     text += f", and {_rows(plan.rows, rows, model.findings.cropped_to)}"
     is_whole = (plan.groups, plan.rows, model.findings.cropped_to) == (tensors, rows, None)
-    return text if is_whole else Note(f"{text}; {flag('budget')} buys more", "warn")
+    return text if is_whole else Note(f"{text}; {flag('budget')} covers more", "warn")
 
 
 def _matrix_coverage(model: ModelCheck) -> Cell:

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from hesscli.analysis.curvature import Curvature
-from hesscli.analysis.verdict import Kind
+from hesscli.analysis.layers import Layers
+from hesscli.analysis.verdict import NOT_STATIONARY, Kind
 from hesscli.api.problem import Setting
 from hesscli.linalg.eigenpairs import Bounds
-from hesscli.network.optimizer import FAMILIES
 from hesscli.report.document import Fact, Facts, Note, Part, Section
 from hesscli.report.figures import Axis, Plot, Series
 from hesscli.report.formats import pick
+from hesscli.report.next_steps import decisions
 from hesscli.spelling import flag
 from hesscli.text import MISSING, Tone, Verdict, number
 
@@ -42,7 +43,9 @@ def _outwards(bound: float, rounding: str) -> str:
 def eigenvalue_section(curvature: Curvature, *last: Part) -> Section:
     parts: list[Part] = [Facts([*_ends(curvature), *curvature_facts(curvature)])]
     if not curvature.converged:
-        parts.append(Note("The search did not converge: a true end may lie beyond the value shown.", "warn"))
+        parts.append(
+            Note("The search did not converge: the true extremes may lie beyond those shown.", "warn")
+        )
     return Section("Eigenvalues", [*parts, _plot(curvature), *last])
 
 
@@ -57,7 +60,7 @@ def curvature_facts(curvature: Curvature) -> Iterator[Fact]:
         )
     condition = bounded(curvature.condition) if curvature.condition else "none: every eigenvalue is zero"
     if curvature.condition and signs.zero and not isfinite(curvature.condition.high):
-        condition += ": the eigenvalues run down into round-off"
+        condition += ": the smallest eigenvalues are lost in round-off"
     elif curvature.condition and signs.zero:
         condition += f" over the non-zero eigenvalues (rank {curvature.size - signs.zero:,})"
     yield "Signs", counts
@@ -70,21 +73,44 @@ def curvature_facts(curvature: Curvature) -> Iterator[Fact]:
     yield "Condition", condition
     if step:
         yield "Rate ceiling", f"{number(step)}: full-batch gradient descent is unstable here above it"
-        yield "", Note("local, and no safe rate: training can diverge well below it", "muted")
+        yield "", Note("not a safe rate: training can diverge well below it", "muted")
 
 
-def stability_pointer(setting: Setting) -> list[Part]:
-    """Return a note that leads to `stability`, if the file holds an optimiser that it knows."""
-    if (name := setting.stored_optimizer) not in FAMILIES:
-        return []
-    return [Note(f"The file holds {name}: `hesscli stability` tells whether its rate is too high.", "muted")]
+def curvature_verdict(curvature: Curvature, layers: Layers, setting: Setting) -> Verdict | None:
+    """Return what kind of point this is, how sharp, and where.
 
-
-def curvature_verdict(curvature: Curvature) -> Verdict | None:
+    Training by SGD ends at no stationary point, so there the sharpness is the news and comes first.
+    """
     if curvature.verdict is None:
         return None
     kind, headline, detail = curvature.verdict
-    return Verdict(headline, detail[:1].upper() + detail[1:], _TONES.get(kind, "warn"))
+    detail, tone = detail[:1].upper() + detail[1:], _TONES.get(kind, "warn")
+    if not curvature.largest.low > curvature.zero_tolerance:
+        return Verdict(headline, detail, tone)
+    sharpness = f"The sharpness (top eigenvalue) is {_sharpness(curvature, layers, setting)}"
+    if headline != NOT_STATIONARY:
+        return Verdict(headline, f"{detail} {sharpness}.", tone)
+    sentences = [
+        curvature.verdict.sentence,
+        "SGD and Adam rarely stop at a stationary point, and these figures do not assume one.",
+    ]
+    is_sound = not setting.advice and setting.data_source != "synthetic"
+    if is_sound:
+        *others, last = (f"`{name}`" for name in decisions(setting))
+        sentences.append(f"Next, try {', '.join(others)} or {last}.")
+    return Verdict(sharpness, " ".join(sentences), "plain" if is_sound and curvature.converged else "warn")
+
+
+def _sharpness(curvature: Curvature, layers: Layers, setting: Setting) -> str:
+    """Return the top eigenvalue, with what it was measured on and the layer that has most of it."""
+    text = bounded(curvature.largest)
+    if setting.layers is not None:
+        text += " in the chosen layers"
+    if setting.data_source == "synthetic":
+        text += " on made-up rows"
+    if layers.is_spread:
+        return f"{text}, spread over several layers"
+    return f"{text}, greatest in layer {layers.sharpest.name}" if layers.sharpest else text
 
 
 def curvature_keys(curvature: Curvature) -> dict[str, Any]:

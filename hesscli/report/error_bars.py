@@ -83,7 +83,7 @@ def _spread_table(own: Predictions, result: PosteriorResult) -> Part:
     ]
     tried, total = len(own.error_bars[0].mean), result.setting.samples or 0
     where = (f"{tried:,} of the " if tried < total else "") + counted(total, "fitted row")
-    caption = f"The standard deviation due to the weights, on {where}. Far rows usually get more."
+    caption = f"The standard deviation due to the weights, on {where}. It usually grows away from the data."
     if has_noise:
         caption += " With the noise, 95% of Gaussian errors lie within 2 std."
     headings = ("Method", "Of", "Median", "Largest", "With noise", "Within 2 std")[: len(rows[0])]
@@ -120,7 +120,7 @@ def _validation_parts(found: Validation) -> list[Part]:
     ]
     caption = (
         f"Each of {min(FOLDS, found.rows)} random folds is predicted with what the others tuned."
-        f" NLL is minus the log likelihood of a target; the gain is"
+        f" NLL is a target's negative log likelihood; the gain is"
         f" {number(found.plain_nll - found.nll, 3)} +/- {number(found.gain_error, 2)} (95%)."
     )
     if any(name == "coverage" for _, name in columns):

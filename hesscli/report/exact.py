@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from hesscli.api.exact import STAGES, ExactResult
-from hesscli.report.curvature import curvature_keys, curvature_verdict, eigenvalue_section, stability_pointer
+from hesscli.report.curvature import curvature_keys, curvature_verdict, eigenvalue_section
 from hesscli.report.document import BlockGrid, Document, Fact, Facts, Note, Section
 from hesscli.report.figures import HeatMap
 from hesscli.report.formats import pick
 from hesscli.report.layers import layer_keys, layer_section
+from hesscli.report.next_steps import next_sections
 from hesscli.report.opening import opening, setting_keys, subject, tensor_keys, tensor_spans, time_facts
 from hesscli.spelling import flag
 from hesscli.text import counted, number
@@ -25,8 +26,10 @@ def document(result: ExactResult) -> Document:
         _blocks(result),
         _eigenvalues(result),
         layer_section(result.layers, hint),
+        *next_sections(result.setting),
     ]
-    return Document("exact", subject(result.setting), sections, curvature_verdict(result.curvature))
+    verdict = curvature_verdict(result.curvature, result.layers, result.setting)
+    return Document("exact", subject(result.setting), sections, verdict)
 
 
 def json_keys(result: ExactResult) -> dict[str, Any]:
@@ -62,12 +65,12 @@ def _hessian(result: ExactResult) -> Section:
 def _facts(result: ExactResult) -> Iterator[Fact]:
     size, found = result.layout.size, result.discrepancy
     if result.why_no_matrix:
-        yield "Matrix", Note("not formed: the results come from Hessian products", "warn")
+        yield "Matrix", Note("not formed: the results come from Hessian-vector products", "warn")
         yield "", result.why_no_matrix
     else:
         yield "Matrix", f"{size:,} x {size:,}, exact" + (f", saved to {result.saved}" if result.saved else "")
     error = f"max {number(found.max_discrepancy, 2)} ({number(found.max_relative_discrepancy, 2)} relative)"
-    yield "Discrepancy", f"{error} along {counted(found.directions, 'differenced direction')}"
+    yield "Discrepancy", f"{error} from finite differences, in {counted(found.directions, 'direction')}"
     if result.discrepancy_is_suspicious:
         yield "", Note("larger than usual: `hesscli check` tells round-off from a fault", "warn")
 
@@ -85,8 +88,9 @@ def _blocks(result: ExactResult) -> Section:
 
 
 def _eigenvalues(result: ExactResult) -> Section:
-    pointer = stability_pointer(result.setting)
     if result.curvature.complete or result.hessian is None:
-        return eigenvalue_section(result.curvature, *pointer)
-    hint = Note(f"Only the ends were computed; {flag('all_eigenvalues')} gives the rest.", "muted")
-    return eigenvalue_section(result.curvature, hint, *pointer)
+        return eigenvalue_section(result.curvature)
+    hint = Note(
+        f"Only the extreme eigenvalues were computed; {flag('all_eigenvalues')} gives the rest.", "muted"
+    )
+    return eigenvalue_section(result.curvature, hint)

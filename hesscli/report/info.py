@@ -5,6 +5,7 @@ from typing import Any
 from hesscli.api.info import InfoResult
 from hesscli.report.document import Document, Facts, Listing, Note, Section, Table
 from hesscli.report.formats import pick
+from hesscli.report.next_steps import decisions, next_sections
 from hesscli.report.opening import opening, setting_keys, subject, tensor_keys
 from hesscli.spelling import flag
 from hesscli.text import MISSING, dimensions
@@ -15,6 +16,8 @@ def document(result: InfoResult) -> Document:
     if result.missing:
         sentence, *command = result.missing.split("\n  ")
         sections.append(Section("Needed for a Hessian", [Note(sentence, "warn"), Listing(command)]))
+    else:
+        sections += next_sections(result.setting, ["spectrum", *decisions(result.setting)])
     return Document("info", subject(result.setting), sections)
 
 

@@ -78,7 +78,9 @@ def _curvature_facts(result: PosteriorResult, laplace: Laplace) -> Iterator[Fact
     is_planned = not result.structure_given and plan.structure != "full"
     yield (
         "Structure",
-        plan.structure + held + (f", the best that is quick; see {flag('structure')}" if is_planned else ""),
+        plan.structure
+        + held
+        + (f", chosen for the model's size; see {flag('structure')}" if is_planned else ""),
     )
     error = "half the sum of squared errors" if laplace.likelihood.observations else "the summed loss"
     where = "fitted means" if result.means_moved else "saved weights"
@@ -97,13 +99,13 @@ def _gaussian_facts(result: PosteriorResult, laplace: Laplace, gaussian: Gaussia
     likelihood, given_beta = laplace.likelihood, result.settings.beta
     evidence = f"{gaussian.log_evidence:,.2f}{', up to a constant' if likelihood.unnormalised else ''}"
     if result.ensemble and not (laplace.validation or result.structure_given):
-        evidence += f"; ensemble learning's is {result.ensemble.log_evidence:,.2f}, and the higher leads"
+        evidence += f"; ensemble learning's is {result.ensemble.log_evidence:,.2f}, and the higher is used"
     yield (
         "Log evidence",
         evidence + (", which the tuning does not seek to raise" if laplace.validation else ""),
     )
     yield "Effective", f"{gaussian.effective_weights:,.2f} of {counted(len(laplace.eigenvalues), 'weight')}"
-    yield "Alpha", f"{number(gaussian.alpha)}, {_ALPHA_SOURCES[gaussian.alpha_source]}"
+    yield "Alpha", f"{number(gaussian.alpha)}, {_ALPHA_SOURCES[gaussian.alpha_source]} (prior precision)"
     source = _ALPHA_SOURCES["validation" if laplace.validation else "evidence"]
     if likelihood.observations or given_beta:
         beta = f"{number(given_beta)}, given" if given_beta else f"{number(gaussian.beta)}, {source}"

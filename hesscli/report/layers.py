@@ -18,15 +18,15 @@ def layer_section(layers: Layers, unsolved_hint: str = "") -> Section:
         "Weights": lambda layer: f"{layer.weights:,}",
         "Trace": _trace,
     }
-    captions = ["Each layer's diagonal block."]
+    captions = ["The eigenvalues of each layer's diagonal block."]
     bars = [("trace", 100 * layers.trace_shares)]
     if layers[0].largest is not None:
         columns["Largest"] = _largest
     if any(layer.rank is not None for layer in layers):
         columns |= {"Smallest": lambda layer: number(layer.smallest, 3), "Condition": _condition}
-        captions.append("Condition is over its non-zero eigenvalues.")
+        captions.append("Condition is over the non-zero ones.")
         if any(layer.is_singular for layer in layers):
-            captions.append("A singular block's run down into round-off.")
+            captions.append("Singular: the smallest are lost in round-off.")
         if any(layer.rank is None for layer in layers):
             captions.append(f"A dash marks what would cost too much{unsolved_hint}.")
         if layers[0].share is None:  # 80 columns have no room for both
@@ -34,7 +34,7 @@ def layer_section(layers: Layers, unsolved_hint: str = "") -> Section:
     if layers[0].share is not None:
         columns["Share"] = lambda layer: f"{layer.share:.1%}"
         bars.append(("top eigenvector", 100 * np.array([layer.share for layer in layers])))
-        captions.append("Share is of the model's sharpest direction.")
+        captions.append("Share is the layer's part of the top eigenvector.")
     if any(layer.is_estimate for layer in layers):
         captions.append(">= marks a lower bound from a few products.")
     if any(layer.trace_error for layer in layers):

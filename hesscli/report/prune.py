@@ -64,16 +64,16 @@ def _point_keys(point: PrunedScores | None) -> dict[str, Any]:
 def _facts(result: PruneResult) -> Iterator[Fact]:
     held_out, count = result.held_out, int(result.prunable.sum())
     already = f", of which {percent(result.sparsity_before)} were zero" if result.sparsity_before else ""
-    yield "Prunable", f"{counted(count, 'weight')} in kernels and tables{already}"
+    yield "Prunable", f"{counted(count, 'weight')} in kernels and embeddings{already}"
     rows = counted(result.stage_rows, "row")
     drawn = f"all {rows}" if result.stage_rows == result.setting.samples else f"{rows} drawn afresh"
-    yield "Method", f"brain surgeon in {counted(result.stages, 'stage')}, each on {drawn}"
+    yield "Method", f"optimal brain surgeon in {counted(result.stages, 'stage')}, each on {drawn}"
     total = held_out.rows if held_out else result.setting.samples or 0
     sample = f"a sample of {result.measured_rows:,} of " if result.measured_rows < total else ""
     if held_out:
         yield from held_out_facts(held_out, "Measured on", sample)
     else:
-        advice = f"which flatter the result; {flag('validate')} takes held-out ones"
+        advice = f"so the result is optimistic; {flag('validate')} takes held-out ones"
         yield "Measured on", Note(f"{sample}the training rows, {advice}", "warn")
     if left_out := penalty_names(result.setting):
         yield "Losses", f"without the {left_out}, so that they measure the predictions alone"
@@ -183,7 +183,9 @@ def _verdict(result: PruneResult) -> Verdict:
     elif result.pruned:
         headline = f"{share} pruned, {'at little cost' if point.is_harmless else 'at a cost'}"
     else:
-        headline = f"{share} can go at little cost" if point.is_harmless else f"Even {share} has a cost"
+        headline = (
+            f"{share} can be pruned at little cost" if point.is_harmless else f"Even {share} has a cost"
+        )
     before, after = (_figures_of(result, score) for score in (result.before, point.after))
     changes = (f"the {name} goes from {before[name]} to {after[name]}" for name in before)
     sentence = f"On the {'held-out' if result.held_out else 'training'} rows {', and '.join(changes)}"

@@ -10,12 +10,13 @@ from hesscli.api.spectrum import Checkpoint, SpectrumResult
 from hesscli.arrays import Array
 from hesscli.engine.operators import MATRICES
 from hesscli.linalg.stochastic import Density
-from hesscli.report.curvature import curvature_facts, curvature_keys, curvature_verdict, stability_pointer
+from hesscli.report.curvature import curvature_facts, curvature_keys, curvature_verdict
 from hesscli.report.document import Cell, Document, Facts, Note, Part, Section, Table
 from hesscli.report.figures import Axis, Plot, Series
 from hesscli.report.flatness import flatness_keys, flatness_verdict, trace_text
 from hesscli.report.formats import pick
 from hesscli.report.layers import layer_keys, layer_section
+from hesscli.report.next_steps import next_sections
 from hesscli.report.opening import opening, setting_keys, subject, time_facts
 from hesscli.spelling import flag
 from hesscli.text import MISSING, counted, number, percent
@@ -32,14 +33,15 @@ def document(result: SpectrumResult) -> Document:
         sections.append(_density(result.density, result.curvature.size))
     if result.profile is not None:
         sections.append(_profile(result.profile))
-    title, verdict = subject(result.setting), curvature_verdict(result.curvature)
+    title = subject(result.setting)
+    verdict = curvature_verdict(result.curvature, result.layers, result.setting)
     if several:
         title = f"{subject(result.checkpoints[0].setting)} ... {title}"
         verdict = verdict and verdict._replace(detail=f"{verdict.detail} This is the last checkpoint.")
     if flatness := result.flatness:
-        sections += [Section("Stationarity", [verdict])] if verdict else []
+        sections += [Section("Verdict on the last", [verdict])] if verdict else []
         verdict = flatness_verdict(result, flatness)
-    return Document("spectrum", title, sections, verdict)
+    return Document("spectrum", title, [*sections, *next_sections(result.setting)], verdict)
 
 
 def json_keys(result: SpectrumResult) -> dict[str, Any]:
@@ -75,14 +77,15 @@ def _eigenvalues(result: SpectrumResult) -> Section:
         parts.append(Table(("", "Eigenvalue", "Error bound", "Residual", "Converged"), rows))
     if not result.curvature.converged:
         advice = f"Try {flag('products', 4 * result.products)}, or fewer {flag('rows')}."
-        parts.append(Note(f"A value that has not converged is an estimate of its end. {advice}", "warn"))
+        parts.append(Note(f"A value that has not converged is only an estimate. {advice}", "warn"))
     route = (
-        "from the whole matrix" if result.route == "matrix" else f"from {counted(result.products, 'product')}"
+        "from the whole matrix"
+        if result.route == "matrix"
+        else f"from {counted(result.products, 'matrix-vector product')}"
     )
     if result.precision == "float32":
         route += f": {result.float32_products:,} in float32, and the last in float64"
     parts.append(Facts([*curvature_facts(result.curvature), ("Found", route), *time_facts(result.timings)]))
-    parts += stability_pointer(result.setting)
     kind = MATRICES[result.matrix]
     return Section("Eigenvalues" if kind.is_hessian else f"Eigenvalues of the {kind.title}", parts)
 

@@ -65,16 +65,21 @@ def _ceiling(result: StabilityResult) -> Section:
     )
     history = "" if row.steps is None else f", after {counted(row.steps, 'step')}"
     facts = [*named("Optimiser", [result.optimizer + history, *_rules(row.rules), *result.notes])]
-    facts.append(("Sharpness", f"{number(result.preconditioned_sharpness)}, in the units of its steps{mark}"))
+    facts.append(
+        (
+            "Sharpness",
+            f"{number(result.preconditioned_sharpness)}, the preconditioned top eigenvalue{mark}",
+        )
+    )
     if result.rate_limit is None:
         return Section(
             "Ceiling", [Facts([*facts, ("Rate ceiling", "none: the loss curves up in no direction")])]
         )
-    caveat = "full-batch steps are unstable here above it; mini-batches often far below"
+    caveat = "not a safe rate: it is for full batches, and mini-batches often diverge far below it"
     facts += [
         (
             "Rate ceiling",
-            f"{number(result.rate_limit)}, which is {number(result.threshold)} over the sharpness",
+            f"{number(result.rate_limit)}, which is {number(result.threshold)} / sharpness",
         ),
         (
             "",
@@ -83,7 +88,7 @@ def _ceiling(result: StabilityResult) -> Section:
     ]
     layers = [layer for layer in result.layers[:_LISTED_LAYERS] if layer.share >= 0.01] or result.layers[:1]
     rows = [(layer.name, f"{layer.weights:,}", f"{layer.share:.1%}") for layer in layers]
-    caption = "The layers that set the ceiling, by their share of the sharpest direction."
+    caption = "The layers that set the ceiling, by their share of the top eigenvector."
     if len(layers) < len(result.layers):
         caption += f" {1 - sum(layer.share for layer in layers):.1%} is in the rest."
     shares = [("", [100 * layer.share for layer in layers])]
@@ -132,7 +137,8 @@ def _simulation(result: StabilityResult) -> Section:
         )
         for run in simulation.runs
     ]
-    caption = f"A spike is a loss above {number(simulation.spike_level, 3)}: twice the start, from its floor."
+    caption = f"A spike is a loss above {number(simulation.spike_level, 3)}"
+    caption += ": twice as far above its floor as at the start."
     if simulation.watched_rows < (result.setting.samples or 0):
         caption += f" The losses are estimates from {counted(simulation.watched_rows, 'row')}."
     table = Table(("Rate", "Peak loss", "Last loss", "Outcome", ""), rows, caption, text_columns=(3, 4))

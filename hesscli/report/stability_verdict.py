@@ -68,7 +68,7 @@ def _caveats(result: StabilityResult) -> Iterator[str]:
     elif row.steps == 0:
         yield "If the weights are untrained, these figures will change within a few steps."
     if result.training_mode.batch_statistics:
-        yield "These figures are without batch statistics, with which training usually bears more."
+        yield "These figures are without batch statistics, with which a higher rate is usually safe."
     elif result.training_mode.noise:
         yield "Dropout and other noise were off."
 

@@ -128,7 +128,11 @@ def test_a_model_too_large_gets_the_same_headings_and_numbers_from_products(mode
     no_room()
     found, text = run_json("exact", model), run("exact", model).stdout
 
-    assert headings(text) == headings(dense_text) == ["Setting", "Hessian", "Blocks", "Eigenvalues", "Layers"]
+    assert (
+        headings(text)
+        == headings(dense_text)
+        == ["Setting", "Hessian", "Blocks", "Eigenvalues", "Layers", "Next"]
+    )
     assert "not formed" in text
     assert (found.keys(), found["timings"]["hessian"]) == (dense.keys(), None)
     assert found["eigenvalues"][-5:] == pytest.approx(dense["eigenvalues"][-5:])

@@ -99,7 +99,7 @@ def test_method_budget_and_full_set_what_is_covered(model):
     lean = only(model, "--budget", "1e7", status=1)
     assert lean["coverage"]["rows"] < 12
     assert not any(method["whole"] for method in lean["methods"])
-    assert "--budget buys more" in " ".join(run("check", model, "--budget", "1e7").stdout.split())
+    assert "--budget covers more" in " ".join(run("check", model, "--budget", "1e7").stdout.split())
     full = only(model, "--budget", "1e7", "--full")
     assert full["coverage"]["rows"] == 12
     assert all(method["whole"] for method in full["methods"])

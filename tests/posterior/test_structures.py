@@ -163,7 +163,7 @@ def test_the_report_names_the_structure_that_the_planner_chose(monkeypatch, tmp_
     monkeypatch.setattr(planner, "matrix_cost", lambda *_: np.inf)
     monkeypatch.setattr(structures, "_MAX_GRAM_VALUES", 0)
     assert run_json("posterior", path)["laplace"]["matrix"] == "kronecker"
-    assert "kronecker, the best that is quick" in run("posterior", path).stdout
+    assert "kronecker, chosen for the model's size" in run("posterior", path).stdout
     refused = run("posterior", path, "--structure", "full")
     assert refused.exit_code == 2 and "does not fit in memory" in refused.stderr
 

@@ -83,7 +83,9 @@ def test_str_is_the_terminal_report_and_has_no_colour(result, arguments, monkeyp
 
     printed = run(result.command, *arguments[result.command]).stdout
     monkeypatch.setenv("FORCE_COLOR", "1")  # as Jupyter's kernel does
-    assert without_times(str(result)) == without_times(printed)
+    next_command = re.compile(r"^  hesscli[ .](\w+).*", re.MULTILINE)  # which Python spells as a call
+    ours, theirs = (without_times(next_command.sub(r"\1", text)) for text in (str(result), printed))
+    assert ours == theirs
 
 
 def test_a_result_prints_where_only_ascii_can_be_written(result, monkeypatch):

@@ -195,7 +195,8 @@ def test_a_diverged_weight_is_reported_or_refused(rng, tmp_path, words, weight, 
     path = saved(problem_of(layers, rng.normal(size=(30, 3)), rng.normal(size=(30, 1))), tmp_path / "m.h5")
     with warnings.catch_warnings(action="error"):
         result = run(*words, path)
-    assert ("Not at a stationary point" in result.stdout) if result.exit_code == 0 else result.exit_code == 2
+    text = " ".join(result.stdout.replace("│", " ").split())
+    assert ("Not at a stationary point" in text) if result.exit_code == 0 else result.exit_code == 2
 
 
 def test_both_commands_blame_the_same_layer(tmp_path):

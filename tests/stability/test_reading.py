@@ -50,7 +50,7 @@ def test_a_state_that_no_training_leaves_hinders_only_stability(runs, tmp_path, 
     flags = ("--data", runs / "keras-3.16/data.npz")
     refusal = run("stability", path, *flags)
     assert refusal.exit_code == 2 and message in refusal.stderr
-    assert "`hesscli stability`" in run("exact", path, *flags).stdout
+    assert "  hesscli stability " in run("exact", path, *flags).stdout
 
 
 @pytest.mark.parametrize(

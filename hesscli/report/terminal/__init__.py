@@ -16,6 +16,7 @@ from hesscli.report.figures import Bars, HeatMap, Plot
 from hesscli.report.terminal.grid import grid_lines
 from hesscli.report.terminal.pen import STYLES, Pen
 from hesscli.report.terminal.plots import plot_lines
+from hesscli.report.terminal.tables import table_panels
 from hesscli.text import Verdict
 
 WIDTH = 80
@@ -71,7 +72,7 @@ def _renderables(pen: Pen, part: Part) -> Iterator[RenderableType]:
         case Facts():
             yield _facts(pen, part)
         case Table():
-            yield _table(pen, part)
+            yield from table_panels(pen, part)
         case BlockGrid():
             yield from grid_lines(pen, part)
         case Plot():
@@ -88,16 +89,6 @@ def _facts(pen: Pen, facts: Facts) -> rich_table.Table:
     grid.add_column()
     for name, value in facts.rows:
         grid.add_row(pen.text(name, "dim"), pen.text(value))
-    return grid
-
-
-def _table(pen: Pen, table: Table) -> rich_table.Table:
-    grid = rich_table.Table.grid(padding=(0, 2))
-    grid.show_header = True
-    for index, heading in enumerate(table.headings):
-        grid.add_column(pen.text(heading, "bold"), justify="left" if index in table.text_columns else "right")
-    for row in table.rows:
-        grid.add_row(*map(pen.text, row))
     return grid
 
 
