@@ -1,7 +1,11 @@
-"""Runs the commands that the manual shows, and follows its links."""
+"""Runs the commands that the manual shows, and follows its links.
+
+`python -m tests.transcripts` refreshes the output that the README and the tutorial quote.
+"""
 
 import glob
 import re
+import runpy
 import shlex
 import shutil
 import zipfile
@@ -12,12 +16,15 @@ import pytest
 from safetensors.numpy import save_file
 
 from hesscli.cli import COMMANDS, main
-from tests.commands import run
+from tests import transcripts
+from tests.commands import run, run_json
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
-OTHER_PROGRAMS = ("make", "pip", "dask")
+OTHER_PROGRAMS = ("make", "pip", "dask", "source", "cd")
+README, TUTORIAL = transcripts.PAGES
+DIGITS = ROOT / "sample_models/digits"
 IRIS = ROOT / "tests/fixtures/reference"
 
 
@@ -53,6 +60,7 @@ def users_folder(tmp_path, monkeypatch):
         shutil.copy(IRIS / "dense-iris-k2/data.npz", name)
     for name in ("model.keras", "epoch-1.keras", "epoch-2.keras"):
         shutil.copy(IRIS / "dense-iris-k3/model.keras", name)
+    shutil.copy("sample_models/iris.pt2", "model.pt2")
     with zipfile.ZipFile("model.keras") as archive:
         for name in ("m.weights.h5", "epoch-3.weights.h5"):
             Path(name).write_bytes(archive.read("model.weights.h5"))
@@ -86,7 +94,10 @@ def run_commands(page):
         assert (result.exit_code, result.stderr) == (0, ""), shlex.join(words)
 
 
-@pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.name)
+# The tutorial is run with its quoted output, below.
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if page != TUTORIAL and commands(page)], ids=lambda page: page.name
+)
 def test_the_commands_succeed_in_the_order_shown(page, users_folder):
     run_commands(page)
 
@@ -99,8 +110,89 @@ def test_a_wrong_command_is_noticed(block, users_folder):
         run_commands(page)
 
 
-def test_the_readme_has_commands_for_a_users_own_model():
-    assert sum("model.h5" in words for words in commands(ROOT / "README.md")) >= 3
+def test_the_readme_shows_every_command():
+    assert {words[0] for words in commands(README)} == set(COMMANDS)
+
+
+def test_the_demo_succeeds(users_folder):
+    recipe = re.findall(r"\$\(BIN\)/(hesscli .*\n)", (ROOT / "Makefile").read_text())
+    Path("demo.md").write_text(f"```sh\n{''.join(recipe)}```\n")
+    run_commands(Path("demo.md"))
+
+
+@pytest.mark.parametrize("page", transcripts.PAGES, ids=lambda page: page.name)
+def test_the_quoted_output_is_real(page, tmp_path):
+    replayed = transcripts.replay(page.read_text("utf-8"), tmp_path)
+    assert replayed
+    for each in replayed:
+        assert not each.untrue_excerpts(), f"{each.command}\n{each.output}"
+    if page == TUTORIAL:
+        assert len(replayed) == page.read_text("utf-8").count("\n$ hesscli ")
+        assert "```sh\nhesscli" not in page.read_text("utf-8")
+
+
+@pytest.mark.parametrize(
+    ("command", "quoted", "is_true"),
+    [
+        ("info", "Loss 0.1547 95.0%", True),
+        ("info", "Loss 0.1548 95.0%", True),
+        ("info", "Loss 0.17 95.0%", False),
+        ("info", "Cost 0.1547 95.0%", False),
+        ("prune", "Loss 0.17 94.0%", True),
+        ("prune", "Loss 0.3 95.0%", False),
+        ("prune", "Loss 0.1547 90.0%", False),
+    ],
+)
+def test_a_wrong_quotation_is_noticed(command, quoted, is_true):
+    transcript = transcripts.Transcript(f"hesscli {command}", quoted, "Head\n  Loss   0.1547  95.0%\n")
+    assert transcript.untrue_excerpts() == ([] if is_true else [quoted])
+
+
+def snippet(page, word):
+    [code] = [
+        text
+        for language, text in FENCED.findall(page.read_text("utf-8"))
+        if language == "python" and word in text
+    ]
+    return code
+
+
+def test_the_tutorial_quotes_its_training_script():
+    assert snippet(TUTORIAL, "model.fit") in (DIGITS / "train.py").read_text()
+
+
+def test_the_training_script_makes_the_tutorials_files(tmp_path, monkeypatch):
+    for name in ("keras", "pandas", "sklearn"):
+        pytest.importorskip(name)
+    monkeypatch.chdir(tmp_path)
+    made = runpy.run_path(str(DIGITS / "train.py"))
+    for name in ("train.csv", "held-out.csv", "new.csv"):
+        assert Path(name).read_text() == (DIGITS / name).read_text()
+    loss, _ = made["model"].evaluate(made["x"], made["y"], verbose=0)
+    read = run_json("info", "digits.keras", "--data", "train.csv", "--target", "digit", "--scale", "1/16")
+    assert read["loss"] == pytest.approx(loss, rel=1e-4)
+
+
+def test_the_readme_saves_a_keras_model(users_folder):
+    keras = pytest.importorskip("keras")
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3, activation="softmax")])
+    model.compile("adam", "categorical_crossentropy")
+    exec(snippet(README, "model.keras"), {"model": model})
+    with np.load("train.npz") as rows:
+        loss = model.evaluate(rows["x"], rows["y"], verbose=0)
+    read = run_json("info", "model.keras", "--data", "train.npz")
+    assert read["loss"] == pytest.approx(loss, rel=1e-5)
+
+
+def test_the_readme_exports_a_torch_model(users_folder):
+    torch = pytest.importorskip("torch")
+    model = torch.nn.Sequential(torch.nn.Linear(4, 5), torch.nn.Dropout(), torch.nn.Linear(5, 3))
+    with np.load("train.npz") as rows:
+        x, y = (torch.tensor(rows[name], dtype=torch.float32) for name in "xy")
+    exec(snippet(README, "model.pt2"), {"torch": torch, "model": model, "x": x})
+    read = run_json("info", "model.pt2", "--data", "train.npz", "--loss", "CrossEntropyLoss")
+    loss = torch.nn.functional.cross_entropy(model(x), y).item()
+    assert read["loss"] == pytest.approx(loss, rel=1e-5)
 
 
 def test_every_flag_in_the_prose_exists():
