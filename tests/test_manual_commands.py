@@ -176,7 +176,7 @@ def test_the_training_script_makes_the_tutorials_files(tmp_path, monkeypatch):
 def test_the_readme_saves_a_keras_model(users_folder):
     keras = pytest.importorskip("keras")
     model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3, activation="softmax")])
-    model.compile("adam", "categorical_crossentropy")
+    model.compile("adam", "sparse_categorical_crossentropy")
     exec(snippet(README, "model.keras"), {"model": model})
     with np.load("train.npz") as rows:
         loss = model.evaluate(rows["x"], rows["y"], verbose=0)
@@ -188,7 +188,7 @@ def test_the_readme_exports_a_torch_model(users_folder):
     torch = pytest.importorskip("torch")
     model = torch.nn.Sequential(torch.nn.Linear(4, 5), torch.nn.Dropout(), torch.nn.Linear(5, 3))
     with np.load("train.npz") as rows:
-        x, y = (torch.tensor(rows[name], dtype=torch.float32) for name in "xy")
+        x, y = torch.tensor(rows["x"]).float(), torch.tensor(rows["y"]).long()
     exec(snippet(README, "model.pt2"), {"torch": torch, "model": model, "x": x})
     read = run_json("info", "model.pt2", "--data", "train.npz", "--loss", "CrossEntropyLoss")
     loss = torch.nn.functional.cross_entropy(model(x), y).item()
