@@ -4,10 +4,10 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from contextvars import copy_context
 from functools import cache
-from threading import Lock, local
+from threading import Lock, get_ident, local
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,7 +20,7 @@ workspace_bytes = 120 << 20  # for each of our threads: with half, products on a
 _MAX_THREADS = 8  # they share Python's lock between array operations, and each has a workspace
 _libraries = ThreadpoolController().select(user_api="blas").lib_controllers
 _lock = Lock()  # guards the next two
-_holders: set[object] = set()  # one for each open `single_threaded_blas`
+_holders: set[tuple[int, object]] = set()  # each open `single_threaded_blas`, with its thread
 _suspended: dict[LibController, int] = {}  # the caller's own settings, while there are holders
 _thread = local()
 
@@ -38,21 +38,36 @@ def single_threaded_blas() -> Iterator[None]:
 
     The setting is the whole process's, so the last block to end restores it, on whichever thread that is.
     """
-    holder = object()
+    holder = {(get_ident(), object())}
     try:
-        with _lock:
-            _holders.add(holder)
-            for library in _libraries:
-                if library.num_threads > 1:
-                    _suspended[library] = library.num_threads
-                    library.set_num_threads(1)
+        _hold(holder, True)
         yield
     finally:
-        with _lock:
-            _holders.discard(holder)
-            while _suspended and not _holders:
-                library, threads = _suspended.popitem()
-                library.set_num_threads(threads)
+        _hold(holder, False)
+
+
+@contextmanager
+def _threaded_blas() -> Iterator[None]:
+    """Lift the calling thread's own `single_threaded_blas`, for work that is not shared among ours."""
+    with _lock:
+        own = {holder for holder in _holders if holder[0] == get_ident()}
+    try:
+        _hold(own, False)
+        yield
+    finally:
+        _hold(own, True)
+
+
+def _hold(holders: set[tuple[int, object]], is_held: bool) -> None:
+    with _lock:
+        (_holders.update if is_held else _holders.difference_update)(holders)
+        for library in _libraries if is_held and holders else ():
+            if library.num_threads > 1:
+                _suspended[library] = library.num_threads
+                library.set_num_threads(1)
+        while _suspended and not _holders:
+            library, threads = _suspended.popitem()
+            library.set_num_threads(threads)
 
 
 def parallel_map(work: Callable[[Item], Result], items: Sequence[Item], threads: int) -> list[Result]:
@@ -71,7 +86,7 @@ def parallel_map(work: Callable[[Item], Result], items: Sequence[Item], threads:
             queue.extendleft(stops)  # after an error, the other threads stop too
 
     pool = _pool(os.getpid(), threads)
-    with single_threaded_blas() if threads > 1 else nullcontext():
+    with single_threaded_blas() if threads > 1 else _threaded_blas():
         try:
             for future in [pool.submit(copy_context().run, drain) for _ in items[:threads]]:
                 future.result()
@@ -91,7 +106,8 @@ def in_order(
 def ordered_sum(work: Callable[[Item], Result], items: Sequence[Item], threads: int) -> Result:
     """Return the sum of the items' results, added as they come but in order, so that its bits repeat."""
     if len(items) == 1:
-        return work(items[0])
+        with _threaded_blas():
+            return work(items[0])
     total: Any = None
     lock, waiting, finished = Lock(), deque(range(len(items))), dict[int, Result]()
 

@@ -1,6 +1,7 @@
 """Parallel work keeps its order, and always gives BLAS's setting back."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import numpy as np
@@ -48,6 +49,16 @@ def test_items_run_at_once_with_blas_on_one_thread_and_nested_ones_stay_put():
         return item, numpy_blas_threads(), set(nested) == {threading.get_ident()}
 
     assert threads.parallel_map(work, range(6), 3) == [(item, 1, True) for item in range(6)]
+
+
+@pytest.mark.parametrize(("items", "count"), [(1, 3), (4, 1)])
+def test_work_on_one_thread_has_blas_threads_unless_another_caller_holds_them(items, count):
+    def least_blas_threads():
+        return threads.ordered_sum(lambda _: np.array([numpy_blas_threads()]), range(items), count)[0] / items
+
+    with threads.single_threaded_blas(), ThreadPoolExecutor(1) as other_caller:
+        assert (least_blas_threads(), numpy_blas_threads()) == (3, 1)
+        assert other_caller.submit(least_blas_threads).result() == 1
 
 
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])

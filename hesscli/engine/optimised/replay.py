@@ -29,6 +29,9 @@ from hesscli.network.records import Dataset
 Kept = TypeVar("Kept")
 
 _RESIDUAL_SHARE = 0.9  # of the budget. The rest is left for records, which save more for each byte.
+# Values in a chunk's mean op. With fewer, our threads wait for Python's lock, and BLAS's own gain more: a
+# product of an LSTM with half as many took 1.5 times as long on two of ours.
+_LEAST_OP = 1 << 14
 _MIN_SHARED = 0.02  # of a sample's values. A class token or a position table alone is less.
 
 
@@ -158,7 +161,11 @@ class DirectShard(Shard):
     @cached_property
     def _first_spans(self) -> list[slice]:
         self.compute.require_room_for_row(self.graph.values_per_sample)
-        return Shard(self.fast, self.weights, self.data, (), self.compute.for_products()).split[0]
+        compute = self.compute.for_products()
+        mean_op = len(self.data) * self.fast.values_per_sample // max(len(self.fast.steps), 1)
+        if (count := max(1, mean_op // _LEAST_OP)) < compute.workers:  # each may then have two's workspace
+            compute = replace(compute, threads=count, workspace_values=2 * compute.workspace_values)
+        return Shard(self.fast, self.weights, self.data, (), compute).split[0]
 
     @cached_property
     def _after_frozen(self) -> dict[Graph, Graph]:
