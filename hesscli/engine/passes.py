@@ -107,10 +107,11 @@ def pull_back(
             yield step, cotangent
         op, state, sources = graph.op(step), trace.states[step], graph.nodes[step].inputs
         incoming = [tangents.get(source) for source in sources] if tangents and op.curved else []
+        is_curved = bool(incoming) and any(tangent is not None for tangent in incoming)
         for towards, source in enumerate(sources):
             if source not in needed:
                 continue
-            if any(tangent is not None for tangent in incoming):
+            if is_curved:
                 totals.add(source, op.curvature(state, incoming, towards), owned=True)
             if isinstance(op, Affine) and op.matrix in moved and state.cotangent is not None:
                 totals.add(source, op.apply_transpose(moved[op.matrix], state.cotangent, towards), owned=True)

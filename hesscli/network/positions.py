@@ -78,15 +78,19 @@ class StridedPositions:
             stop += prod(block.shape)
         return slice(start, stop)
 
+    @property
+    def is_transposed(self) -> bool:
+        """Whether a dense kernel lies unit by unit, as torch stores it."""
+        first = self.blocks[0]
+        return len(first.shape) == 2 and first.strides[0] == 1 and self.shape[1] == 1
+
     def gathered(self, flat: Array) -> Array:
         """Return the matrix (..., rows, groups, units) of (..., W): if it is one block, perhaps as a view."""
         lead, first = flat.shape[:-1], self.blocks[0]
         if len(self.blocks) == 1:
             return first.within(flat).reshape(*lead, *self.shape)
         rows, columns = self.shape[0], prod(self.shape[1:])
-        if (
-            len(first.shape) == 2 and first.strides[0] == 1 and self.shape[1] == 1
-        ):  # transposed, and so it stays
+        if self.is_transposed:  # and so it stays
             matrix = np.empty((*lead, columns, rows), flat.dtype).mT
         else:
             matrix = np.empty((*lead, rows, columns), flat.dtype)

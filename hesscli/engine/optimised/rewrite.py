@@ -11,6 +11,7 @@
 """
 
 from collections.abc import Collection
+from copy import copy
 from dataclasses import replace
 from math import prod
 from typing import NamedTuple, TypeVar
@@ -27,6 +28,7 @@ from hesscli.network.ops.linear import Rearrange, Scale, Sum, Transposed
 from hesscli.network.ops.selection import Max
 from hesscli.network.ops.weights import Affine, Lookup
 from hesscli.network.ops.windows import MaxPool, Sliding, Windows
+from hesscli.network.positions import StridedPositions
 
 Kind = TypeVar("Kind", bound=Op)
 
@@ -98,6 +100,11 @@ class _Rewriter:
             and not self.graph.is_dense(step)
         ):
             self._use(step, op)
+        elif isinstance(op, Affine):
+            places = self.matrices[op.matrix].places
+            if isinstance(places, StridedPositions) and places.is_transposed:
+                self._set(step, op := copy(op), *node.inputs)
+                op.units_first = True
 
     def _pool(self, step: int, op: Max) -> None:
         found = self._source(step, Windows)

@@ -58,6 +58,8 @@ class WeightUse(Op):
 class Affine(WeightUse):
     """Inputs of (rows * G) channels each, stacked as z; then a row of ones if there is a bias."""
 
+    units_first = False  # in the memory of its gradient, to match weights that are stored as torch's are
+
     def __init__(self, matrix: int, matrix_shape: Shape, positions: Shape, input_rows: Sequence[int]) -> None:
         super().__init__(matrix, matrix_shape, positions)
         stops = accumulate(input_rows)
@@ -65,13 +67,10 @@ class Affine(WeightUse):
         self.has_bias = sum(input_rows) < self.rows
 
     def apply(self, matrix: Array, inputs: Sequence[Array]) -> Array:
-        output = self._times_inputs(matrix, inputs)
-        if self.has_bias:
-            output += matrix[..., -1, :, :, None]
-        return self._as_value(output)
+        return self._times_inputs(matrix, inputs, self.has_bias)
 
     def tangent(self, state: OpState, tangents: Tangents) -> Array:
-        return self._as_value(self._times_inputs(state.matrix, tangents))
+        return self._times_inputs(state.matrix, tangents, with_bias=False)
 
     def transpose(self, state: OpState, cotangent: Array, towards: int) -> Array:
         return self.apply_transpose(state.matrix, cotangent, towards)
@@ -89,16 +88,19 @@ class Affine(WeightUse):
     def weight_gradient(self, inputs: Tangents, cotangent: Array, with_bias: bool = True) -> Array:
         """Return z d^T. With tangents as inputs, pass `with_bias=False`: the ones have no tangent."""
         d = self._by_unit(cotangent)  # (..., G, J, M)
-        grouped = [None if z is None else self._by_group(z) for z in inputs]  # (..., G, I, M)
-        lead = max((x.shape[:-3] for x in (d, *grouped) if x is not None), key=len)
-        gradient = np.empty((*lead, self.rows, self.groups, self.units), d.dtype)
-        for span, z in zip(self.spans, grouped, strict=True):
+        parts, lacks_bias = self._parts(inputs, with_bias and self.has_bias)
+        lead = max((x.shape[:-3] for x in (d, *(z for _, z in parts)) if x is not None), key=len)
+        if self.units_first:
+            gradient = np.empty((*lead, self.units, self.groups, self.rows), d.dtype).swapaxes(-3, -1)
+        else:
+            gradient = np.empty((*lead, self.rows, self.groups, self.units), d.dtype)
+        if self.has_bias:
+            gradient[..., -1, :, :] = d.sum(-1) if lacks_bias else 0
+        for span, z in parts:
             if z is None:
                 gradient[..., span, :, :] = 0
             else:
                 _sum_over_samples(z, d, gradient[..., span, :, :].swapaxes(-3, -2))
-        if self.has_bias:
-            gradient[..., -1, :, :] = d.sum(-1) if with_bias else 0
         return gradient
 
     def design(self, inputs: Sequence[Array], rows: slice) -> Array:
@@ -116,17 +118,33 @@ class Affine(WeightUse):
             design[..., -1, :, :] = 1
         return design
 
-    def _times_inputs(self, matrix: Array, inputs: Tangents) -> Array:
-        """Return the weights times the inputs, without the bias: (..., G, J, M), in a new array."""
+    def _times_inputs(self, matrix: Array, inputs: Tangents, with_bias: bool) -> Array:
+        """Return the weights times the inputs, in a new array."""
+        parts, lacks_bias = self._parts(inputs, with_bias)
         products = [
-            matrix_product(matrix[..., span, :, :].swapaxes(-3, -2).mT, self._by_group(z))
-            for span, z in zip(self.spans, inputs, strict=True)
+            matrix_product(matrix[..., span, :, :].swapaxes(-3, -2).mT, z)
+            for span, z in parts
             if z is not None
         ]
-        total, *others = sorted(products, key=np.ndim, reverse=True)
+        total, *others = sorted(products, key=np.ndim, reverse=True)  # (..., G, J, M)
         for product in others:
             total += product
-        return total
+        if lacks_bias:
+            total += matrix[..., -1, :, :, None]
+        return self._as_value(total)
+
+    def _parts(self, inputs: Tangents, with_bias: bool) -> tuple[list[tuple[slice, Array | None]], bool]:
+        """Return z as runs of rows (..., G, I, M), and whether the row of ones is wanted but not among them.
+
+        Where z is far smaller than the output, as in a recurrent cell, it is joined for a single product.
+        """
+        grouped = [None if z is None else self._by_group(z) for z in inputs]
+        joined = [z for z in grouped if z is not None]
+        is_whole = len(joined) == len(inputs) and len({z.shape[:-2] for z in joined}) == 1
+        if 2 * self.rows > self.units or not is_whole or len(inputs) + with_bias == 1:
+            return list(zip(self.spans, grouped, strict=True)), with_bias
+        joined += [np.ones_like(joined[0][..., :1, :])] if with_bias else []
+        return [(slice(self.spans[-1].stop + with_bias), np.concatenate(joined, -2))], False
 
     def _by_group(self, z: Array) -> Array:
         z = self.flat(z)
@@ -155,11 +173,11 @@ class Lookup(WeightUse, NotDifferentiable):
         return self.unflat(found if self.channels_last else np.ascontiguousarray(found))
 
     def weight_gradient(self, inputs: Sequence[Array], cotangent: Array) -> Array:
-        ids, d = self._ids(inputs), self.flat(cotangent)
-        order = np.argsort(ids, kind="stable")
-        seen, starts = np.unique(ids[order], return_index=True)
+        d = self.flat(cotangent)  # (..., J, M)
+        places = (self._ids(inputs) * self.units + np.arange(self.units)[:, None]).ravel()
         gradient = np.zeros((*d.shape[:-2], self.rows, 1, self.units), d.dtype)
-        gradient[..., seen, 0, :] = np.add.reduceat(d[..., order], starts, axis=-1).mT
+        for index in np.ndindex(d.shape[:-2]):  # `at` is quick only along one axis
+            np.add.at(gradient[index].reshape(-1), places, d[index].reshape(-1))
         return gradient
 
     def weight_diagonal(self, inputs: Sequence[Array], diagonal: Array) -> Array:
