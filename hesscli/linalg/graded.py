@@ -102,7 +102,7 @@ def _mend(matrix: Array, scales: Array, values: Array, columns: Array | None, no
     lost = np.flatnonzero(nonzero & (np.abs(values) <= edge))
     while lost.size and edge:
         top = np.abs(values[lost]).max() + 100 * _BAND * edge  # the second term bounds their error
-        shift, edge = -np.sqrt(_BAND / np.e) * top, _BAND * top  # mid-band, and on no round number
+        shift, edge = -np.sqrt(_BAND / np.exp(1)) * top, _BAND * top  # mid-band, and on no round number
         outer = np.outer(*[np.sqrt(sizes**2 - shift)] * 2)
         inverse = np.linalg.inv((reduced - shift * np.eye(rank)) / outer) / outer
         inverse = (inverse + inverse.T) / 2
