@@ -3,6 +3,7 @@
 `python -m tests.transcripts` refreshes the output that the README and the tutorial quote.
 """
 
+import ast
 import glob
 import re
 import runpy
@@ -15,6 +16,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+import hesscli
 from hesscli.cli import COMMANDS, main
 from tests import transcripts
 from tests.commands import run, run_json
@@ -24,6 +26,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 OTHER_PROGRAMS = ("make", "pip", "dask", "source", "cd")
 README, TUTORIAL = transcripts.PAGES
+PYTORCH = ROOT / "docs/pytorch.md"
 DIGITS = ROOT / "sample_models/digits"
 IRIS = ROOT / "tests/fixtures/reference"
 
@@ -195,10 +198,29 @@ def test_the_readme_exports_a_torch_model(users_folder):
     assert read["loss"] == pytest.approx(loss, rel=1e-5)
 
 
+def test_the_pytorch_page_exports_as_the_readme_does():
+    on_page, in_readme = (ast.parse(snippet(page, "model.pt2")) for page in (PYTORCH, README))
+    assert ast.dump(on_page) == ast.dump(in_readme)
+
+
+@pytest.mark.parametrize("count", [len, lambda x: x.shape[0]], ids=["len", "shape"])
+def test_that_export_never_fixes_a_batch_size_that_is_used_as_a_number(count, users_folder):
+    torch = pytest.importorskip("torch")
+
+    class Divided(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x) / count(x)
+
+    with pytest.raises(Exception, match=r"specialized it to be a constant|mixes the samples"):
+        exec(snippet(PYTORCH, "model.pt2"), {"torch": torch, "model": Divided(4, 3), "x": torch.ones(5, 4)})
+        hesscli.load("model.pt2", data="train.npz", loss="CrossEntropyLoss").objective()
+
+
 def test_every_flag_in_the_prose_exists():
     options = [option for name in COMMANDS for option in main.get_command(None, name).params]
     flags = {"--help", "--version", *(flag for each in options for flag in each.opts + each.secondary_opts)}
-    spans = [span for page in PAGES for span in re.findall(r"`((?:hesscli |--)[^`]*)`", prose(page))]
+    texts = map(prose, [*PAGES, ROOT / "CHANGELOG.md"])
+    spans = [span for text in texts for span in re.findall(r"`((?:hesscli |--)[^`]*)`", text)]
     named = set(re.findall(r"--[a-z][a-z-]*", " ".join(spans)))
     assert named and named <= flags
 
