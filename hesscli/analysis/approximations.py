@@ -35,6 +35,7 @@ InverseMethod = Literal["sequential", "direct"]
 
 # Of the outer product's mean eigenvalue. With much less, the surgeon's steps leave the quadratic region.
 _DEFAULT_ALPHA = 1e-2
+_NAMES = {"outer_product": "Gauss-Newton matrix", "diagonal": "diagonal"}
 _CLOSE = 0.1  # the relative error under which an approximation has its first digit right
 _VALUES_AT_ONCE = 1 << 16  # of a difference between matrices, so that it stays in the cache
 _MAX_EVEN_SPREAD = 4  # of the input scales: standardised inputs stay within it, and keep s = 1
@@ -83,9 +84,9 @@ class Approximations:
     def verdict(self) -> Verdict | None:
         """Whether an approximation is close to the Hessian; None if that is zero."""
         measured = sorted(
-            (error.value, error.error_bar, name.replace("_", " "))
+            (error.value, error.error_bar, _NAMES[name])
             for name, error in self.errors.items()
-            if name in ("outer_product", "diagonal") and error.value is not None
+            if name in _NAMES and error.value is not None
         )
         if not measured:
             return None
@@ -100,7 +101,7 @@ class Approximations:
         if least + least_bar < _CLOSE:
             step = self.errors.get("newton_step", RelativeError(None)).value
             if step is not None and step >= _CLOSE:
-                rest += f" The outer product's Newton step is off by {percent(step)}."
+                rest += f" The Gauss-Newton step is off by {percent(step)}."
                 return Verdict(f"The {nearer} is close in norm", f"It {rest}", "warn")
             return Verdict(f"The {nearer} is close", f"It {rest}", "good")
         if (

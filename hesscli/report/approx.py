@@ -27,14 +27,14 @@ def document(result: ApproxResult) -> Document:
     if result.damage.cheapest:
         method = "One weight is set to zero."
         if not result.known.all():
-            method += " Weights that a sample uses more than once take their curvature from 5.81."
-        sections.append(_pruning("Cheapest to prune: brain damage", result.damage, method))
+            method += " Weights that a sample uses more than once use the approximate diagonal (5.81)."
+        sections.append(_pruning("Cheapest to prune: Optimal Brain Damage", result.damage, method))
     if result.surgeon and result.surgeon.cheapest:
         method = (
             "One weight is set to zero, and the inverse moves the others to make up for it. Where that step"
             f" is too long for the prediction to hold, raise {flag('alpha')}."
         )
-        sections.append(_pruning("Cheapest to prune: brain surgeon", result.surgeon, method))
+        sections.append(_pruning("Cheapest to prune: Optimal Brain Surgeon", result.surgeon, method))
     sections += next_sections(result.setting, ["prune"])
     return Document("approx", subject(result.setting), sections, result.verdict)
 
@@ -77,9 +77,9 @@ def _errors(result: ApproxResult) -> list[Part]:
         ("Diagonal (5.81)", "diagonal", "diagonal", "H"),
         ("", "diagonal_entries", "", entries),
         ("Exact diagonal (5.80)", "exact_diagonal", "exact_diagonal", "H"),
-        ("Outer product (5.84, 5.85)", "outer_product", "outer_product", "H"),
+        ("Gauss-Newton (5.84, 5.85)", "outer_product", "outer_product", "H"),
         ("Kronecker product (KFAC)", "kronecker", "kronecker", "H"),
-        ("", "kronecker_to_outer_product", "", "the outer product"),
+        ("", "kronecker_to_outer_product", "", "Gauss-Newton"),
         (inverse, "inverse", "inverse", "(H + alpha I)^-1"),
         ("", "newton_step", "", "its Newton step"),
     ]
@@ -90,7 +90,8 @@ def _errors(result: ApproxResult) -> list[Part]:
         if key in result.errors
     ]
     caption = (
-        "H is the exact Hessian. An error is the Frobenius norm of the difference over that of the truth."
+        "H is the exact Hessian. Errors are relative, in the Frobenius norm."
+        " Gauss-Newton is also called the outer product."
         " The equation numbers are those of Bishop's Pattern Recognition and Machine Learning."
     )
     if result.is_scaled:
@@ -101,11 +102,11 @@ def _errors(result: ApproxResult) -> list[Part]:
     if matrices is None:
         reason = (
             "The matrices would take too long or not fit in memory. Errors with +/- are estimates from"
-            " Hessian-vector products, with 95% error bars. The inverse and brain surgeon are left out;"
-            f" {flag('layers')} gives them for a part of the model."
+            " Hessian-vector products, with 95% error bars. The inverse and Optimal Brain Surgeon are left"
+            f" out; {flag('layers')} gives them for a part of the model."
         )
         return [table, *notes, Facts([damping]), Note(reason, "warn")]
-    residual = f"inverts the outer product + alpha I to within {number(matrices.inverse_residual, 1)}"
+    residual = f"inverts Gauss-Newton + alpha I to within {number(matrices.inverse_residual, 1)}"
     facts = [
         ("Exact Hessian", times["hessian"]),
         damping,
@@ -142,13 +143,13 @@ def _figures(result: ApproxResult) -> Iterator[Part]:
     if matrices is None:
         return
     hessian, outer = matrices.hessian, matrices.outer_product
-    yield _against("Outer product", outer, hessian)
+    yield _against("Gauss-Newton", outer, hessian)
     if matrices.exact_inverse is not None:
         yield _against("Inverse", matrices.inverse, matrices.exact_inverse)
     largest = float(max(np.abs(hessian).max(), np.abs(outer).max()))
     heat_map = partial(HeatMap, spans=tensor_spans(result.layout), largest=largest)
     yield heat_map("Exact Hessian", hessian, caption="Blue is positive and red negative.")
-    yield heat_map("Outer product", outer, caption="On the same log scale as the exact one.")
+    yield heat_map("Gauss-Newton", outer, caption="On the same log scale as the exact one.")
 
 
 def _against(name: str, approximation: Array, truth: Array) -> Plot:
@@ -162,7 +163,7 @@ def _against(name: str, approximation: Array, truth: Array) -> Plot:
         f"{len(chosen):,} of {truth.size:,} entries, drawn at random." if len(chosen) < truth.size else ""
     )
     across, up = (Axis(label, "signed-log", floor) for label in ("exact", "approximate"))
-    return Plot(f"{name} against the truth", across, up, series, caption=caption)
+    return Plot(f"{name} against the exact values", across, up, series, caption=caption)
 
 
 def _pruning(title: str, pruning: Pruning, method: str) -> Section:
@@ -171,7 +172,8 @@ def _pruning(title: str, pruning: Pruning, method: str) -> Section:
         for one in pruning.cheapest
     ]
     caption = (
-        f"{method} The saliency is the change in loss at a minimum; the prediction adds the gradient's share."
+        f"{method} The last three columns are changes in the loss: the saliency assumes a minimum, the"
+        " prediction adds the gradient term, and the actual change is measured."
     )
     if len(rows) > 1:
         rows.append((f"All {len(rows):,} at once", MISSING, MISSING, MISSING, number(pruning.together, 3)))

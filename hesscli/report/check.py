@@ -84,7 +84,9 @@ def _methods(findings: Findings, settings: Settings) -> Table:
 
     entries = "all" if findings.forms_exact else "products"
     exact = ("exact", entries, "", "", duration(findings.seconds["exact"]))
-    notes = ["Steps were chosen for each tensor."] if settings.eps is None else []
+    notes = ["Finite differences check the exact Hessian. Four-pass takes them of the loss alone."]
+    if settings.eps is None:
+        notes.append("Steps were chosen for each tensor.")
     if findings.samples_entries:
         notes.append(f"A count is a sample of the entries; {flag('full')} takes them all.")
     headings = ("Method", "Entries", "Step", "Limited by", "Time")
@@ -97,7 +99,7 @@ def _discrepancies(model: ModelCheck) -> Iterator[Part]:
         (f"{each.first} against {each.second}", number(each.absolute, 3), number(each.relative, 3))
         for each in findings.discrepancies
     ]
-    note = "Relative is to the exact one's largest entry."
+    note = "Relative is the absolute discrepancy over the exact Hessian's largest entry."
     yield Table(("Between", "Max absolute", "Relative"), rows, note)
     asymmetries = [("Asymmetry", f"{number(a.absolute, 3)} in {a.first}") for a in findings.asymmetries]
     yield Facts([*asymmetries, *_maximum(model)])
@@ -115,7 +117,7 @@ def _maximum(model: ModelCheck) -> list[tuple[str, Cell]]:
 def _blocks(model: ModelCheck, settings: Settings) -> Iterator[tuple[str, Cell]]:
     findings, blocks, layout = model.findings, model.findings.blocks, model.findings.layout
     confirmed = f"{blocks.count(CONFIRMED):,} of {comb(len(layout.tensors) + 1, 2):,} tensor pairs"
-    yield "Confirmed", f"{confirmed}, each to {number(settings.tol)} of its largest value"
+    yield "Confirmed", f"{confirmed}, each to within {number(settings.tol)} of its largest value"
     if zero := blocks.count(ZERO):
         yield "Zero", f"{zero:,}"
     if unseen := blocks.count(ZERO_ON_SAMPLE):
@@ -133,7 +135,11 @@ def _blocks(model: ModelCheck, settings: Settings) -> Iterator[tuple[str, Cell]]
             yield "", f"and {len(listed) - _MAX_LISTED:,} more, which {flag('json')} lists"
     yield "Judged on", _coverage(model)
     yield "Matrix", _matrix_coverage(model)
-    yield "Kinks", f"{counted(findings.crossings, 'crossing')} held" if findings.crossings else "none crossed"
+    yield "Kinks", _kinks(findings.crossings)
+
+
+def _kinks(crossings: int) -> str:
+    return f"{crossings:,} crossed by a step, and held on the same branch" if crossings else "none crossed"
 
 
 def _coverage(model: ModelCheck) -> Cell:
@@ -148,7 +154,7 @@ def _coverage(model: ModelCheck) -> Cell:
 
 def _matrix_coverage(model: ModelCheck) -> Cell:
     if (matrix := model.findings.matrix) is None:
-        return Note("not formed: only Hessian products were tested", "warn")
+        return Note("not formed: only Hessian-vector products were tested", "warn")
     text = f"formed on {_rows(matrix.rows, model.setting.samples, matrix.cropped_to)}"
     if layers := matrix.layers:
         names = ", ".join(layers) if len(layers) <= _MAX_LISTED else counted(len(layers), "layer")
@@ -176,12 +182,20 @@ def _result(passed: bool) -> Note:
 
 
 def _verdict(model: ModelCheck | UnusableModel) -> Verdict:
-    sentence = f"{model.message[0].upper()}{model.message[1:]}."
+    sentence = _sentence(model.message)
     if isinstance(model, UnusableModel) or not model.passed:
         headline = "Inconclusive" if model.cause == "inconclusive" else f"Failed: {model.cause}"
         return Verdict(headline, sentence, "bad")
     among = " among the entries sampled" if model.findings.samples_entries else ""
-    return Verdict("Passed", f"{sentence} Max discrepancy {number(model.max_discrepancy, 3)}{among}.", "good")
+    discrepancy = f"Max discrepancy {number(model.max_discrepancy, 3)}{among}."
+    limits = [
+        _sentence(each.message) for each in model.findings.outcomes if each.test.startswith(("max-", "min-"))
+    ]
+    return Verdict("Passed", " ".join([sentence, discrepancy, *limits]), "good")
+
+
+def _sentence(clause: str) -> str:
+    return f"{clause[0].upper()}{clause[1:]}."
 
 
 def _overall_verdict(result: CheckResult) -> Verdict:

@@ -50,7 +50,7 @@ def _setting(result: FactorResult) -> Iterator[Fact]:
     settings, columns = result.settings, counted(len(result.columns), "column")
     yield "Data", f"{counted(result.samples, 'row')} of {columns}"
     if constant := np.count_nonzero(result.factors.column_stds == 0):
-        yield "", f"{counted(int(constant), 'constant column')} left out of the learning"
+        yield "", f"{counted(int(constant), 'constant column')} left out"
     yield from (("", note) for note in result.notes)
     sources, units = counted(settings.sources, "source"), counted(settings.hidden, "tanh unit")
     yield "Decoder", f"up to {sources}, {units}, {columns}"
@@ -60,7 +60,7 @@ def _learning(result: FactorResult) -> Iterator[Fact]:
     factors, run, settings = result.factors, result.factors.run, result.settings
     yield from cost_facts(run)
     if len(costs := factors.restart_costs) > 1:
-        worst = f"the worst cost {costs.max():,.2f}"
+        worst = f"the worst had a cost of {costs.max():,.2f}"
         yield "Starts", f"the best of {len(costs):,} (seed {settings.seed}); {worst}"
     yield "Noise", f"std {number(run.noise_std)}"
     (off,) = run.switched_off.values()
@@ -77,8 +77,8 @@ def _source_table(result: FactorResult) -> Table | Note:
         for count, cost in enumerate(factors.costs_by_sources)
     ]
     caption = (
-        "The lowest cost with each number of sources, raised where sampling shows it to be too low. "
-        f"A source is in use if it gains {MIN_GAIN:g} nats."
+        "The lowest cost with each number of sources (latent variables), corrected upwards by its Monte Carlo"
+        f" estimate. A source is kept if it lowers the cost by {MIN_GAIN:g} nats."
     )
     return Table(("Sources", "Cost", "Kept"), rows, caption)
 
@@ -119,12 +119,12 @@ def _reconstruction(result: FactorResult) -> list[Part]:
         )
     ]
     caption = (
-        "Mean squared errors on these rows: of the decoder, and of PCA with a component a source in use."
+        "Mean squared errors on these rows: of the decoder, and of PCA with as many components as sources."
     )
     if len(shown) < len(errors):
         caption += f" The {len(shown)} columns with the largest errors are shown."
     groups = [("Decoder", errors[shown]), ("PCA", pca[shown])]
     return [
         Table(("Column", "Std", "Noise std", "Error", "PCA's error"), rows, caption),
-        Bars("Error beside PCA's", Axis("mean squared error", "log"), names, groups),
+        Bars("Error against PCA's", Axis("mean squared error", "log"), names, groups),
     ]

@@ -22,9 +22,10 @@ def run_keys(run: Run) -> dict[str, Any]:
 
 def cost_facts(run: Run) -> Iterator[Fact]:
     sweeps = counted(len(run.costs), "sweep")
-    state = "settled" if run.converged else "still falling"
-    sampled = f"{run.sampled_cost:,.2f} +/- {number(run.sampled_cost_error, 2)} (estimate, from draws)"
+    state = "converged" if run.converged else "still falling"
+    sampled = f"{run.sampled_cost:,.2f} +/- {number(run.sampled_cost_error, 2)} (Monte Carlo estimate)"
     yield "Cost", f"{run.costs[-1]:,.2f} nats after {sweeps}, {state}"
+    yield "", "the negative ELBO: lower is better"
     yield "Sampled cost", Note(sampled, "plain" if run.moments_hold else "warn")
 
 
@@ -34,7 +35,7 @@ def cost_plot(run: Run) -> Plot:
     return Plot(
         "Cost by sweep",
         Axis("sweep"),
-        Axis("cost less its final value (nats)", "signed-log", linear_below=0.01),
+        Axis("cost above its final value (nats)", "signed-log", linear_below=0.01),
         [Series("", sweeps, excess)],
         caption=f"From {run.costs[0]:,.2f} to {run.costs[-1]:,.2f} nats.",
         in_terminal=len(run.costs) > 1,

@@ -78,7 +78,7 @@ def test_everything_is_exact_for_a_linear_model_at_its_minimum():
 
 def test_the_verdict_names_the_close_approximation(tmp_path):
     linear, deep = random_problem((4, 2), final="linear", loss="mse"), random_problem()
-    assert "The outer product is close" in run("approx", saved(linear, tmp_path / "a.h5")).stdout
+    assert "The Gauss-Newton matrix is close" in run("approx", saved(linear, tmp_path / "a.h5")).stdout
     assert "No approximation is close" in run("approx", saved(deep, tmp_path / "b.h5")).stdout
 
 
@@ -163,4 +163,4 @@ def test_the_command_saves_and_draws(tmp_path):
     with h5py.File(tmp_path / "all.h5") as file:
         assert report["brain_surgeon"][0]["saliency"] == file["brain_surgeon"][:].min()
     assert len(report["brain_damage"]) == 3
-    assert "Outer product against the truth" in (tmp_path / "page.html").read_text()
+    assert "Gauss-Newton against the exact values" in (tmp_path / "page.html").read_text()
