@@ -15,7 +15,7 @@ def slopes_from_decay(objective: Objective, gradient: Array) -> Iterator[str]:
     """Yield a sentence for a decay that the loss leaves out, and for one that training may have left out."""
     optimizer, network = objective.optimizer, objective.network
     if optimizer and optimizer.omitted_decay and not (optimizer.coupled_decay and network.penalty.decay):
-        yield f"{optimizer.omitted_decay}, and may hold the weights on a slope."
+        yield f"{optimizer.omitted_decay}, and may keep the gradient from reaching zero."
     if network.penalty.decay is None:
         return
     # A tensor that was not decayed is left with the slope of its penalty, and the others with none.
@@ -29,4 +29,7 @@ def slopes_from_decay(objective: Objective, gradient: Array) -> Iterator[str]:
         is_all = len(spared) == len(network.layout.tensors)
         remedy = flag("weight_decay", 0) if is_all else flag("exclude_from_weight_decay")
         names = shorten(", ".join(spared), 100, placeholder=" ...")
-        yield f"The slope is that of the weight decay on {names}; if training spared those, see {remedy}."
+        yield (
+            f"The gradient is that of the weight decay on {names}; if training did not decay those, see"
+            f" {remedy}."
+        )

@@ -126,12 +126,12 @@ class Laplace:
             yield f"Laplace's evidence is undefined: {self.undefined}."
         elif self.is_overfitted:
             yield (
-                f"So many effective weights for {likelihood.targets:,.0f} targets can hardly tell noise from"
-                f" signal; tune the error bars on held-out rows, with {flag('validate')}."
+                f"With so many effective weights for {likelihood.targets:,.0f} targets, the model may be"
+                f" fitting the noise; tune the error bars on held-out rows, with {flag('validate')}."
             )
         if self.plan.layers and likelihood.relative_precisions:
             where = "away from the data" if self.validation else "on new rows"
-            yield f"The last layer alone gives a regression too narrow error bars {where}."
+            yield f"For regression, the last layer alone gives error bars that are too narrow {where}."
         if names := " and ".join(likelihood.unnormalised):
             remedy = f"{flag('loss', 'mse')} assumes Gaussian noise instead"
             yield f"The loss {names} is not a normalised likelihood; {remedy}."
@@ -213,7 +213,7 @@ def laplace(
     outer = attempt(_matrix("gauss-newton", GaussNewton(with_fisher(objective))))
     if outer.negative:
         return replace(
-            found, undefined=f"{found.undefined}. Nor will Gauss-Newton's matrix do, since {outer.undefined}"
+            found, undefined=f"{found.undefined}. The Gauss-Newton matrix fails too, since {outer.undefined}"
         )
     return replace(found, gaussian=outer.gaussian)
 

@@ -101,7 +101,10 @@ class Validation:
         limit = 3 * np.sqrt(_ONE_STD * (1 - _ONE_STD) / self.rows)  # standard errors of a coverage
         for output, tuned, _ in self.outputs:
             if tuned.coverage is not None and abs(tuned.coverage - _ONE_STD) > limit:
-                yield f"The errors of {output} do not follow its error bars; {flag('html')} draws how."
+                yield (
+                    f"The errors of {output} do not match its error bars; {flag('html')} plots the"
+                    " calibration."
+                )
 
 
 class _HeldOutOutput(NamedTuple):
@@ -141,8 +144,8 @@ def require_checkable(objective: Objective, likelihood: Likelihood) -> None:
     """Refuse an output whose held-out likelihood cannot be given."""
     if names := " and ".join(likelihood.unnormalised):
         raise InputError(
-            f"{option('validate')} scores a likelihood, and the loss {names} is none;"
-            f" name one, such as {option('loss', 'mse')} for Gaussian noise"
+            f"{option('validate')} scores a likelihood, and the loss {names} is not one; name one, such as"
+            f" {option('loss', 'mse')} for Gaussian noise"
         )
     for index in likelihood.classifiers:
         if Readout.of(objective.network, index, likelihood.links.get(index)).link is None:

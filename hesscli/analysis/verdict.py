@@ -66,8 +66,8 @@ def judge(
     if dead < _NEARLY_ALL * objective.size:
         return verdict
     detail = (
-        f"these rows give none to {dead:,} of {objective.size:,}. Dead or saturated units do that, and so do"
-        " unused inputs and losses such as mae."
+        f"on these rows, {dead:,} of {objective.size:,} have none. Dead or saturated units do that, and so"
+        " do unused inputs and losses such as mae."
     )
     return CurvatureVerdict(
         verdict.kind, "Nearly every weight has no curvature", f"{detail} {verdict.sentence}"
@@ -145,7 +145,7 @@ class _Point:
             return sloping
         falls = self._newton_step_falls(self._negligible_fall())
         if falls is None:
-            detail = f"the search for a lower loss ran out of products. The loss {shape}."
+            detail = f"the search for a lower loss ran out of Hessian-vector products. The loss {shape}."
             return CurvatureVerdict("undecided", "Undecided", detail)
         if not falls:
             return self._at_stationary_point()

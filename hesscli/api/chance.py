@@ -34,7 +34,7 @@ def advice_on_bytes(model: Model, objective: Objective, evaluation: Evaluation) 
     if not samples:
         return None
     return (
-        f"The inputs are bytes, from 0 to 255, and the loss is {number(loss, 3)} where a guess would give"
+        f"The inputs are bytes, from 0 to 255, and the loss is {number(loss, 3)} where guessing would give"
         f" {number(chance, 3)}. If the model was trained on values from 0 to 1, {retry_with(scale='1/255')}"
     )
 

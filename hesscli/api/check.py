@@ -65,7 +65,9 @@ class ModelCheck:
     def scope(self) -> list[str]:
         """What a pass does not cover, as clauses."""
         rows, total, is_cropped = self.findings.plan.rows, self.setting.samples, self.findings.cropped_to
-        sample = f"differences were taken on {rows:,} of {total:,} rows" + (", cropped" if is_cropped else "")
+        sample = f"finite differences were taken on {rows:,} of {total:,} rows" + (
+            ", cropped" if is_cropped else ""
+        )
         clauses = self.made_up, sample if rows != total or is_cropped else None, self.untested_matrix
         return [clause for clause in clauses if clause]
 
@@ -80,13 +82,13 @@ class ModelCheck:
     def untested_matrix(self) -> str | None:
         matrix = self.findings.matrix
         if matrix is None:
-            return "only Hessian products were tested, and the matrix was not formed"
+            return "only Hessian-vector products were tested, and the matrix was not formed"
         if not matrix.confirmed and self.findings.blocks.having(BlockStatus.CONFIRMED, BlockStatus.GROUPED):
-            return "only Hessian products agreed, and the sample of the matrix confirmed no block"
+            return "only Hessian-vector products agreed, and the sample of the matrix confirmed no block"
         if matrix.layers is None:
             return None
         layers = f"{len(matrix.layers):,} of {len(self.findings.layout.layer_spans()):,} layers"
-        return f"the matrix was formed for only {layers}, and the rest was tested by Hessian products"
+        return f"the matrix was formed for only {layers}, and the rest was tested by Hessian-vector products"
 
     @property
     def tests(self) -> list[Outcome]:
@@ -95,7 +97,7 @@ class ModelCheck:
         def scoped(outcome: Outcome) -> Outcome:
             clauses = self.scope if outcome.test in METHODS else [*filter(None, [self.made_up])]
             if outcome.test == "max-discrepancy" and self.findings.samples_entries:
-                clauses.append("only a sample of the entries was differenced")
+                clauses.append("only a sample of the entries was tested")
             return replace(outcome, message="; ".join([outcome.message, *clauses]))
 
         return [scoped(outcome) if outcome.passed else outcome for outcome in self.findings.outcomes]

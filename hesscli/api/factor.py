@@ -85,8 +85,8 @@ class FactorResult(Result, command="factor"):
         else:
             error, pca = self.reconstruction_mse, self.pca_mse
             is_linear = (factors.pca_errors <= (_EXACT * factors.column_stds) ** 2).all()
-            beside = "PCA leaves none" if is_linear else f"that is {number(error / pca, 2)} times PCA's"
-            detail += f" The squared error is {number(error, 3)}; {beside}."
+            beside = "PCA's is zero" if is_linear else f"that is {number(error / pca, 2)} times PCA's"
+            detail += f" The reconstruction MSE is {number(error, 3)}; {beside}."
             if used == most and most + 1 < np.count_nonzero(factors.column_stds):
                 detail += f" No more sources were tried; {flag('sources')} allows more."
         return Verdict(headline, detail, "warn" if self.cautions else "good")
@@ -94,9 +94,15 @@ class FactorResult(Result, command="factor"):
     def _cautions(self) -> Iterator[str]:
         factors, sweeps = self.factors, flag("sweeps")
         if not factors.decided:
-            yield f"The sweeps ran out while another number of sources was catching up; raise {sweeps}."
+            yield (
+                "The sweeps ran out while a model with another number of sources was catching up; raise"
+                f" {sweeps}."
+            )
         elif factors.dependent and not factors.in_use.any():
-            yield "Yet a rank test shows that they depend on one another, too weakly for a source to gain."
+            yield (
+                "Yet a rank test shows that they depend on one another, too weakly for a source to lower"
+                " the cost."
+            )
         if exact := [*compress(self.columns, factors.run.noise_stds < _EXACT * factors.column_stds)]:
             yield f"Column {exact[0]} is fitted exactly; if it is derived from others, {flag('drop')} it."
 
@@ -104,8 +110,8 @@ class FactorResult(Result, command="factor"):
         if held := [*compress(self.columns, self.factors.noise_at_floor)]:
             others = f" and {counted(len(held) - 1, 'other')}" if held[1:] else ""
             yield (
-                f"The noise of column {held[0]}{others} is not learned: it sits on the floor that is set for"
-                " a column with few values."
+                f"The noise of column {held[0]}{others} is not learned: it is at the lower bound for a"
+                " column with few distinct values."
             )
 
 
@@ -165,11 +171,13 @@ def _require_learnable(rows: Array, settings: FactorSettings) -> None:
     if not (varying := _varying(rows)):
         raise InputError("every row is the same, so there is nothing to explain")
     if sources > varying:
-        raise InputError(f"{asked} is more than the data have columns that vary ({varying})")
+        raise InputError(f"{asked} exceeds the number of columns that vary ({varying})")
     if sources >= count:
         raise InputError(f"{asked} needs more than {sources} rows, and the data have {count}")
     if not (np.abs(rows).max() < 1e100 and np.ptp(rows, axis=0).max() > 1e-100):
-        raise InputError(f"the data's squares would overflow or vanish; rescale them with {option('scale')}")
+        raise InputError(
+            f"the data's squares would overflow or underflow; rescale them with {option('scale')}"
+        )
     unknowns = count * sources + hidden * (sources + columns)
     copies = _COPIES + _COPIES_A_START * sources * (settings.restarts + 1)
     blocks = count * (2 * sources**2 + 3 * hidden)

@@ -13,6 +13,7 @@ from hesscli.engine.compute import Compute
 from hesscli.engine.objective import Objective
 from hesscli.errors import InputError
 from hesscli.loaders.data.options import Data
+from hesscli.loaders.data.rows import number_in
 from hesscli.network.records import Dataset
 from hesscli.spelling import option
 from hesscli.text import counted
@@ -33,6 +34,14 @@ class HeldOut(NamedTuple):
 
 def held_out_rows(problem: Problem, rows: Data) -> HeldOut:
     """Return the rows that training did not see, prepared as its own were. Refuse a file that has none."""
+    if (
+        isinstance(rows, str | Path | float)
+        and number_in(str(rows)) is not None
+        and not Path(str(rows)).exists()
+    ):
+        raise InputError(
+            f"{option('validate')} takes a file of rows that training did not see, not a fraction"
+        )
     read, training = problem.held_out(rows), problem.objective().data
     objective = read.objective()
     seen, given = _fingerprints(training), _fingerprints(objective.data)
@@ -48,10 +57,10 @@ def held_out_rows(problem: Problem, rows: Data) -> HeldOut:
         )
     kept = np.flatnonzero(~is_repeated & objective.data.has_weight())
     if len(kept) < 2:
-        raise InputError(f"{option('validate')} needs two rows at the least, and some hundreds to be of use")
+        raise InputError(f"{option('validate')} needs at least two rows, and a few hundred to be useful")
     notes = [note for note in objective.data.notes if note not in training.notes]
     if repeated := int(is_repeated.sum()):
-        notes.append(f"Left out: {counted(repeated, 'row')} that the training data hold too.")
+        notes.append(f"Left out: {counted(repeated, 'row')} also found in the training data.")
     if len(kept) < len(given):
         objective = replace(objective, data=objective.data.take(kept))
     return HeldOut(objective, read.files, HeldOutSource(read.data_path, len(kept), repeated, tuple(notes)))

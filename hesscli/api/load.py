@@ -144,7 +144,7 @@ def load_rows(data: Data, **options: Unpack[RowOptions]) -> PreparedData:
 def _varied(problem: Problem, request: Request, seed: int) -> Problem:
     """Return a loaded problem with those options that need nothing to be read again."""
     if fixed := [name for name in request.given() if name not in ("seed", "layers", "reduction")]:
-        raise InputError(f"{option(fixed[0])} belongs to `load`, and this problem is already loaded")
+        raise InputError(f"{option(fixed[0])} must be passed to `load`, since this problem is already loaded")
     if seed != problem.seed:
         problem = replace(problem, seed=seed)
     if request.reduction:
@@ -174,8 +174,8 @@ def _load(
             raise
         # The targets may be just what that loss takes, so it is the likelier cause.
         raise type(error)(
-            f"{path or 'the model'} has no usable loss ({model.loss_refusal}); {option('loss')} names another"
-            f" function. Without a loss, {error}"
+            f"{path or 'the model'} has no usable loss ({model.loss_refusal}); name another with"
+            f" {option('loss')}. Without a loss, {error}"
         ) from None
     if data and network and loss_source == "model":
         require_weighable(model, network, data)

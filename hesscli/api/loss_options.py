@@ -9,7 +9,7 @@ from hesscli.loaders.data.rows import listed, quoted
 from hesscli.loaders.lowering import weight_layout
 from hesscli.network import torch_losses
 from hesscli.network.graph import Network
-from hesscli.network.loss_choice import GAUSSIANS, SPARSE, canonical_name
+from hesscli.network.loss_choice import CATEGORICAL, GAUSSIANS, SPARSE, canonical_name
 from hesscli.network.records import CLASS_AXES, ClassAxis, Dataset, LossSpec, Model, WeightDecay
 from hesscli.spelling import option
 
@@ -25,8 +25,10 @@ def known_names(text: str) -> str:
 
 def _name_for(model: Model, name: str) -> str:
     """Return the canonical name. One that both frameworks have, as `huber_loss`, is the model's own."""
-    own = torch_losses.SPELLINGS if weight_layout(model).qualified else {}
-    return own.get(torch_losses.without_module(name)) or canonical_name(name)
+    if weight_layout(model).qualified:
+        return torch_losses.SPELLINGS.get(torch_losses.without_module(name)) or canonical_name(name)
+    # torch's would apply a second softmax to a model that ends in one.
+    return CATEGORICAL if re.fullmatch("(?i)cross[_-]?entropy", name) else canonical_name(name)
 
 
 def named_losses(model: Model, text: str) -> list[LossSpec | None]:
@@ -55,7 +57,7 @@ def ignoring_class(model: Model, label: int) -> Model:
     )
     if all(new is old for new, old in zip(outputs, model.outputs, strict=True)):
         raise InputError(
-            f"{option('ignore_class')} applies only to {option('loss', SPARSE)} and torch's kin of it"
+            f"{option('ignore_class')} applies only to {option('loss', SPARSE)}, CrossEntropyLoss and NLLLoss"
         )
     return replace(model, outputs=outputs)
 
@@ -75,8 +77,8 @@ def require_weighable(model: Model, network: Network, data: Dataset) -> None:
             and not network.outputs[index].shape
         ):
             raise UnsupportedError(
-                f"output {model.outputs[index].name!r} has no axis but the rows', so for targets (N,)"
-                f" Keras gives every row the mean weight; {option('loss', loss.name)} gives each its own"
+                f"output {model.outputs[index].name!r} has shape (N,), so for targets (N,) Keras gives every"
+                f" row the mean sample weight; {option('loss', loss.name)} gives each its own"
             )
 
 

@@ -89,7 +89,10 @@ def loss_notes(model: Model, network: Network, data: Dataset | None) -> Iterator
                 f" {loss.squeezed:,} steps. With that axis each step is a term, which gives another loss."
             )
         if (spreads := loss.options.get("spread_output")) is not None:
-            yield f"The means are from {output.name}, and the spreads from {model.outputs[spreads].name}."
+            yield (
+                f"The means are from {output.name}, and the variances or stds from"
+                f" {model.outputs[spreads].name}."
+            )
 
 
 def _torch_notes(loss: ChosenLoss, network: Network, output: NetworkOutput) -> Iterator[str]:
@@ -98,7 +101,12 @@ def _torch_notes(loss: ChosenLoss, network: Network, output: NetworkOutput) -> I
         "softmax",
         "sigmoid",
     ):
-        yield f"{output.name} ends in a {final}, and {loss.name} still takes it for logits, as in torch."
+        yield f"{output.name} ends in a {final}, and {loss.name} still treats it as logits, as torch does."
+    elif loss.name == torch_losses.NLL and not loss.from_logits:
+        yield (
+            f"{output.name} does not end in a log_softmax, and {loss.name} still treats it as"
+            f" log-probabilities. For logits, use {flag('loss', torch_losses.CROSS_ENTROPY)}."
+        )
 
 
 def decay_note(model: Model) -> str | None:

@@ -21,7 +21,7 @@ _NESTEROV_MOMENTUM = 0.9  # the usual one
 
 def optimizer_word(text: str) -> str:
     if text.lower() not in _NAMES:
-        raise UnsupportedError(f"{option('optimizer')} takes {listed(_NAMES)}, and not {quoted(text)}")
+        raise UnsupportedError(f"{option('optimizer')} takes {listed(_NAMES)}, not {quoted(text)}")
     return text.lower()
 
 
@@ -53,9 +53,7 @@ def chosen_optimizer(
 
     groups = tuple(_of_differentiated(problem, optimizer))
     if not groups:
-        raise InputError(
-            f"the {optimizer.name} of {subject} trains none of the weights that are differentiated"
-        )
+        raise InputError(f"the {optimizer.name} of {subject} trains none of the chosen layers")
     highest = leading_group(groups).rule.learning_rate
 
     def changed(rule: UpdateRule) -> UpdateRule:
@@ -69,7 +67,7 @@ def chosen_optimizer(
     trained = {label for group in groups for label in group.tensors}
     notes = (*optimizer.notes, *([optimizer.rate_note] if optimizer.rate_note and rate is None else []))
     if held_still := [tensor.label for tensor in problem.layout.tensors if tensor.label not in trained]:
-        notes += (f"It does not move {listed(held_still, 6)}.",)
+        notes += (f"It does not update {listed(held_still, 6)}.",)
     return replace(optimizer, groups=groups, notes=notes)
 
 
@@ -112,7 +110,7 @@ def _named(problem: Problem, word: str, momentum: float | None) -> Optimizer:
     if stored and stored.groups and name in stored.name.split(" or "):
         optimizer = replace(stored, name=name, refusal=None)
         if stored.refusal and not _has_state(stored):
-            note = f"It starts anew, with the file's settings, since {stored.refusal}."
+            note = f"It starts without its state, with the file's settings, since {stored.refusal}."
             groups = tuple(group._replace(steps=0, state={}) for group in stored.groups)
             optimizer = replace(optimizer, groups=groups, notes=(note,))
     else:
@@ -160,7 +158,7 @@ def _of_differentiated(problem: Problem, optimizer: Optimizer) -> Iterator[Param
 def _refusal(problem: Problem, optimizer: Optimizer, reason: str) -> InputError:
     word = optimizer.name.lower() if optimizer.name in FAMILIES else "NAME"
     is_doubt = optimizer.refusal and _has_state(optimizer)
-    remedy = "resumes it all the same" if is_doubt else "simulates a new one, without a history"
+    remedy = "resumes it anyway" if is_doubt else "simulates a new one, without saved state"
     kind = InputError if optimizer.name in FAMILIES else UnsupportedError
     return kind(
         f"{problem.path or 'the model'} holds {optimizer.name}, but {reason}."

@@ -158,10 +158,10 @@ class PosteriorResult(Result, command="posterior"):
         ensemble, gaussian = self.ensemble, self.laplace.gaussian if self.laplace else None
         assert ensemble is not None
         count = ensemble.conditionally_determined.sum()
-        held = f"Taken one at a time, with all the others held, the data fix {count:,}."
+        held = f"With all the other weights fixed, {count:,} would be well determined."
         if ensemble.well_determined is None or gaussian is None:
             is_known = gaussian and self.structure == "full"
-            why = "Learning did not finish." if is_known else "No marginal variance is known."
+            why = "Ensemble learning did not converge." if is_known else "No marginal variance is known."
             return "Undecided how many weights are well determined", why, held
         well = self._well_determined(ensemble.well_determined)
         if ensemble.astray:

@@ -22,13 +22,19 @@ from hesscli.loaders.data.records import Preparation, PreparedData, Scaling
 from hesscli.loaders.data.rows import listed, shape_text
 from hesscli.loaders.data.targets import Head, suited_loss
 from hesscli.loaders.lowering import lower, weight_layout, with_others_frozen
+from hesscli.network import torch_losses
 from hesscli.network.graph import Network
 from hesscli.network.layout import Layout
-from hesscli.network.loss_choice import GAUSSIANS
+from hesscli.network.loss_choice import BINARY, CATEGORICAL, GAUSSIANS
 from hesscli.network.records import DataSource, Model, Penalty, WeightDecay
 from hesscli.spelling import flag, option, retry_with
 
 LossSource = Literal["model", "option", "fallback"]
+_TORCH_NAMES = {  # by the loss and the output's last activation
+    (CATEGORICAL, "linear"): torch_losses.CROSS_ENTROPY,
+    (BINARY, "linear"): torch_losses.BCE_WITH_LOGITS,
+    (BINARY, "sigmoid"): torch_losses.BCE,
+}
 _MOVED = "The weights are the caller's, and not those that were read."
 
 
@@ -151,12 +157,13 @@ class Problem:
             if len(self.model.outputs) > 1:
                 hints += (f"{option('outputs', self.model.outputs[0].name)} leaves the other outputs out.",)
         if self.loss_source is None:
-            suited = self.suited_losses or ["NAME"]
+            suited = self._suggested_losses() or ["NAME"]
             needed["loss"] = ",".join(suited if len(set(suited)) > 1 else suited[:1])
             if self.network:
-                verb = "is" if self.model.loss_refusal else "may be"
+                verb = "is not" if self.model.loss_refusal else "may not be"
                 hints += (
-                    f"{needed['loss']} suits the output, but {verb} another function than was trained.",
+                    f"{needed['loss']} suits the output, but {verb} the loss that the model was trained"
+                    " with.",
                 )
         if not lacks:
             return None
@@ -167,6 +174,12 @@ class Problem:
     def suited_losses(self) -> list[str]:
         """For each output, the name of a loss that suits its activation and any targets."""
         return list(map(suited_loss, self._heads, repeat(None) if self.data is None else self.data.targets))
+
+    def _suggested_losses(self) -> list[str]:
+        """Return the suited losses, by torch's names for a PyTorch model."""
+        own = _TORCH_NAMES if self.layout.qualified else {}
+        pairs = zip(self.suited_losses, self._heads, strict=True)
+        return [own.get((name, head.final), name) for name, head in pairs]
 
     def objective(self) -> Objective:
         if self.missing is not None:

@@ -88,7 +88,9 @@ def prune(
     Without `sparsity` it returns both losses along a curve. No label is used, except to measure.
     """
     if output is not None and sparsity is None:
-        raise InputError(f"{option('output')} needs {option('sparsity')}; without both, the curve is shown")
+        raise InputError(
+            f"{option('output')} needs {option('sparsity')}; leave out both to see the loss at each sparsity"
+        )
     problem = as_problem(model, options)
     objective = problem.objective()
     held_out = None if validate is None else held_out_rows(problem, validate)
@@ -169,8 +171,8 @@ def _prunable(problem: Problem) -> Array:
             f"{problem.path or 'the model'}" if problem.selected is None else f"what {option('layers')} chose"
         )
         raise InputError(
-            f"{whose} has no trainable kernel or table to prune; biases, gains and kernels that are computed"
-            " from other weights are never removed"
+            f"{whose} has no trainable kernel or embedding to prune; biases, normalisation scales and"
+            " kernels that are computed from other weights are never removed"
         )
     return prunable
 

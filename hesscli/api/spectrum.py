@@ -149,9 +149,9 @@ def spectrum(
         precision = "float64"
     ends = Ends(top=top or 0, bottom=bottom or 0, route=route, max_products=products, precision=precision)
     wanted = Wanted(ends, trace=not eigenvalues_only, density=density, figures=figures, probes=probes)
+    problem = as_problem(last, options)  # first, since it may be a data file that lacks its option
     for source in earlier:  # read now to refuse a bad one early, and again later so that few are in memory
         as_problem(source, options)
-    problem = as_problem(last, options)
     vectors = sum(min(count, problem.layout.size) for count in (ends.top, ends.bottom))
     values = (vectors + 2) * problem.layout.size
     output = savable(save, "spectrum", "the eigenvectors", values, problem.files, force)

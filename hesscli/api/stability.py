@@ -121,9 +121,9 @@ def stability(
         problem.objective()  # a lack of data or of a loss comes first
         return problem, chosen_optimizer(problem, optimizer, learning_rate, momentum)
 
+    problem, chosen = read(last)  # first, since it may be a data file that lacks its option
     for source in earlier:  # read now to refuse a bad one early, and again later so that few are in memory
         read(source)
-    problem, chosen = read(last)
     rows, show_row = [], progress.sweep(len(models))
     for source in earlier:
         rows.append(_Resumed(*read(source), batch_size).row)

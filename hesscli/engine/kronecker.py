@@ -138,12 +138,14 @@ def kronecker_factors(objective: Objective) -> KroneckerFactors:
     notes = []
     if draws:
         values = loss_values(objective.shard)
-        notes.append(f"The Kronecker factors are estimates, from {draws} random mixes of {values:,} outputs.")
+        notes.append(
+            f"The Kronecker factors are estimates, from {draws} random combinations of {values:,} outputs."
+        )
     if any(len(factor.parts) > 1 for block in blocks for factor in block[1:]):
-        notes.append(f"Kronecker factors wider than {MAX_SIDE:,} are cut down to blocks on their diagonal.")
+        notes.append(f"Kronecker factors wider than {MAX_SIDE:,} are approximated as block-diagonal.")
     if alone.any():
         weights = counted(int(alone.sum()), "tied or partly frozen weight")
-        notes.append(f"The Kronecker factors leave {weights} only their diagonal.")
+        notes.append(f"For {weights}, the Kronecker approximation is only diagonal.")
     factors = KroneckerFactors(tuple(blocks), rest, tuple(notes))
     require_finite(factors.diagonal(), "curvature")
     return factors

@@ -26,7 +26,9 @@ def regression_stack(objective: Objective) -> Graph:
     """Return the ops from the first trainable layer to the output, as a graph with one input."""
     network = objective.network
     if len(network.outputs) > 1:
-        raise NotAStackError(f"the model has {len(network.outputs)} output layers, so it is not one stack")
+        raise NotAStackError(
+            f"the model has {len(network.outputs)} output layers, so it is not a stack of dense layers"
+        )
     (spec,), (loss,) = objective.losses, objective.chosen_losses.values()
     if spec is not None and loss.formula.noise != "gaussian":
         raise NotAStackError(
@@ -61,13 +63,13 @@ def stack_inputs(network: Network, stack: Graph, inputs: Sequence[Array]) -> Arr
 def _fault(graph: Graph, step: int) -> str | None:
     node = graph.nodes[step]
     if len(node.inputs) > 1:
-        return "joins several values, so the model is not a stack of dense layers"
+        return "merges several inputs, so the model is not a stack of dense layers"
     if isinstance(node.op, Normalized):
         return "applies a softmax, which couples its units"
     if not isinstance(node.op, Affine | Elementwise | Scale):
         return "is neither a dense layer nor an elementwise activation"
     if len(node.shape) > 1:
-        return "works on a sequence or an image, not on one vector a row"
+        return "works on a sequence or an image, not on one vector per row"
     if isinstance(node.op, Affine) and len(graph.uses.get(node.op.matrix, ())) > 1:
         return "uses its weights more than once"
     if isinstance(node.op, Affine) and node.op.matrix in graph.tied:

@@ -55,7 +55,10 @@ class Run:
         """Yield a sentence for each reason to distrust the run."""
         if not self.moments_hold:
             gap = abs(self.sampled_cost - self.costs[-1])
-            yield f"The cost is {number(gap)} nats from its sampled value, so the variances are rough."
+            yield (
+                f"The cost (negative ELBO) is {number(gap)} nats from its Monte Carlo estimate, so the"
+                " variances are rough."
+            )
         if self.is_unfinished:
             yield f"The cost was still falling; raise {flag('sweeps')}."
 

@@ -145,9 +145,7 @@ def affordable_sweeps(objective: Objective, stack: Graph, fit: bool, is_needed: 
     """Return the most sweeps by default. Unless it `is_needed`, refuse a run that would take long."""
     each = cost.sweep_cost(stack, len(objective.data), objective.size) * (3 if fit else 1)
     if not is_needed and _USUAL_SWEEPS * each > planner.MAX_FLOPS / 4:
-        raise NotAStackError(
-            f"it would take long at this size; {flag('sweeps', SWEEPS)} runs it all the same"
-        )
+        raise NotAStackError(f"it would take long at this size; {flag('sweeps', SWEEPS)} runs it anyway")
     return int(
         np.clip(planner.MAX_FLOPS * (2 if is_needed else 0.5) / each, 2 * _HOLD_HYPERPARAMETERS, SWEEPS)
     )

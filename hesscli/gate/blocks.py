@@ -33,7 +33,7 @@ _TALLIED = {
     WRONG: "wrong",
     CONFIRMED: "confirmed",
     ZERO: "zero",
-    ZERO_ON_SAMPLE: "zero on the sample that was differenced",
+    ZERO_ON_SAMPLE: "zero on the rows that were tested",
     GROUPED: "tested only in sums with others",
     UNRESOLVED: "unresolved",
 }

@@ -163,8 +163,8 @@ def _fault(method: Method, found: blocks.BlockResults, probes: Probes, runs: Seq
     block, entry, layout = found.worst, None, probes.operator.objective.network.layout
     message = (
         f"the exact Hessian is off by {found.error(block):.2g} of the block"
-        f" {' against '.join(blocks.block_labels(layout, block))}, where the steps of {METHOD_NAMES[method]}"
-        " agree with one another"
+        f" {' against '.join(blocks.block_labels(layout, block))}, although {METHOD_NAMES[method]} gave the"
+        " same result at several step sizes"
     )
     if len(probes.groups) < len(layout.tensors):
         message += "; the directions spanned several tensors, so the fault may lie in a neighbouring block"

@@ -62,7 +62,7 @@ def _failure(trial: Trial, found: BlockResults, allowance: Allowance) -> Outcome
     )
     if not (beyond := trial.judge(trial.errors, lenient)).is_wrong:
         message = (
-            f"{name} differs in {difference}. Right code can lose that much here in"
+            f"{name} differs in {difference}. Correct code can have that much round-off here in"
             f" {'float32 or less' if is_narrow else 'float64'}, so this shows no fault and confirms nothing;"
             f" {'compute it in float64' if is_narrow else 'try weights at which fewer units are saturated'}"
         )

@@ -27,7 +27,7 @@ from hesscli.loaders.model import contents_of
 from hesscli.network.records import Model
 from hesscli.spelling import option
 
-_ADVICE_FOR_FILES = re.compile(rf" \(JSON with |, and hesscli never runs |; {re.escape(LIVE_ADVICE)}")
+_ADVICE_FOR_FILES = re.compile(rf" \(to use built-in |, and hesscli never runs |; {re.escape(LIVE_ADVICE)}")
 _SWITCH = (
     "Such a model is read only on the torch back end of Keras 3: save its weights, start Python again with"
     " KERAS_BACKEND=torch, build it and load them. Its code must use `keras.ops`"
@@ -148,7 +148,7 @@ class LiveKerasModel:
             shape = np.shape(array)[1:] if None in x.shape[1:] else x.shape[1:]
             if len(shape) != len(x.shape) - 1:
                 raise InputError(
-                    f"the input {x.name!r} has open sizes; pass an example of the model's inputs"
+                    f"the input {x.name!r} has variable sizes; pass an example of the model's inputs"
                 )
             rows.append(np.zeros((2, *shape), x.dtype.replace("bfloat16", "float32")))
         return self.tree.pack_sequence_as(self.declared, rows)

@@ -140,8 +140,11 @@ def open_npz(path: Path) -> Iterator[dict[str, NpzArray]]:
         }
         if torch_pickle(members):
             raise UnsupportedError(
-                f"{path} is a PyTorch file, read only as a model; save arrays with `np.savez`"
+                f"{path} is a PyTorch file, which is not read as data; save the tensors with"
+                " `np.savez('data.npz', x=x, y=y)`"
             )
+        if not arrays and any(name.endswith(("config.json", "archive_format")) for name in members):
+            raise InputError(f"{path} is a model, not data")
         if members and not arrays:
             raise InputError(f"{path} is a zip archive but not an .npz file: it holds {members[0]!r}")
         yield arrays

@@ -50,7 +50,7 @@ def read_on_graph(
         graph = None if architecture.suffix == ".json" else contents_of(architecture)
     if not isinstance(graph, Model) or graph.program is None:
         raise InputError(
-            f"{path} is a state dict, and {architecture} is no graph of PyTorch's."
+            f"{path} is a state dict, and {architecture} is not an exported PyTorch model."
             f" {other_formats.export_advice()}"
         )
     with naming_files(path, architecture):
@@ -62,7 +62,7 @@ def read_on_graph(
 def _takes_no_architecture(path: Path) -> InputError:
     return InputError(
         f"{path} holds neither Keras's weights nor a state dict, so {option('architecture')} does not"
-        " apply to it"
+        " apply to it; name the weights first, and the whole model as their architecture"
     )
 
 
@@ -152,6 +152,7 @@ def _file_contents(path: Path, with_state: bool) -> Model | containers.Saved | N
 
                 return read_pt2(path)
             if saved is None and names and not any(name.endswith(".npy") for name in names):
+                other_formats.refuse_by_suffix(path)
                 raise InputError(f"{path} is a zip archive, but neither a .keras model nor an .npz file")
             return saved
         case "json":
@@ -163,6 +164,7 @@ def _file_contents(path: Path, with_state: bool) -> Model | containers.Saved | N
             return containers.from_shards(shards, with_state)
         case "safetensors":
             return None
+    other_formats.refuse_by_suffix(path)
     raise UnsupportedError(
         f"{path} is not a model file: hesscli reads HDF5, .keras, .pt2, .pt, .npz and safetensors"
     )

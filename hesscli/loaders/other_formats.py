@@ -3,9 +3,10 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from hesscli.errors import UnsupportedError
+from hesscli.errors import InputError, UnsupportedError
 from hesscli.loaders.archives import read_file
 from hesscli.loaders.json_values import read_json
+from hesscli.spelling import option
 
 _EXPORT = (
     "batch = ({0: torch.export.Dim.AUTO},)",
@@ -26,6 +27,21 @@ def export_advice(*loading: str) -> str:
 
 def needs_export(cause: str, *loading: str) -> UnsupportedError:
     return UnsupportedError(f"{cause}. {export_advice(*loading)}")
+
+
+def data_as_model(path: Path, what: str) -> InputError:
+    """Return the error for data in the model's place: the two were swapped, or the option was left out."""
+    return InputError(
+        f"{path} holds {what}, not a model; name the model first, and add {option('data', str(path))}"
+    )
+
+
+def refuse_by_suffix(path: Path) -> None:
+    """Refuse a file whose contents are no model's, if its name tells what it is."""
+    if path.suffix.lower() in (".csv", ".tsv", ".parquet", ".xlsx"):
+        raise data_as_model(path, "a table")
+    if path.suffix.lower() in (".py", ".ipynb"):
+        raise needs_export("it is source code, which hesscli never runs. From Keras, use `model.save`")
 
 
 def refuse_by_leading_bytes(path: Path) -> None:
@@ -53,7 +69,7 @@ def refuse_by_members(names: Collection[str]) -> None:
 def refuse_hugging_face(folder: Path, names: Collection[str]) -> None:
     if "config.json" not in names or any(name.startswith("model.weights.") for name in names):
         return
-    cause = "it is a Hugging Face folder, which holds weights (a state dict) and no graph"
+    cause = "it is a Hugging Face folder, which holds weights (a state dict) and no architecture"
     match read_json(folder / "config.json"):
         case {"architecture": str()}:
             loading = f"timm.create_model({f'local-dir:{folder}'!r}, pretrained=True)"

@@ -122,10 +122,13 @@ def canonical_name(name: str | losses.Loss) -> str:
         return type(name).__name__
     if (bare := torch_losses.without_module(name)) in NAMES:
         return bare
-    try:
-        return _SPELLINGS[re.sub("[_-]", "", bare.lower())]
-    except KeyError:
-        raise UnsupportedError(f"the loss {name!r} is not one of {', '.join(NAMES)}") from None
+    if (key := re.sub("[_-]", "", bare.lower())) in _SPELLINGS:
+        return _SPELLINGS[key]
+    from difflib import get_close_matches
+
+    nearest = get_close_matches(key, _SPELLINGS, 1, cutoff=0.85)
+    guess = f" (did you mean {_SPELLINGS[nearest[0]]}?)" if nearest else ""
+    raise UnsupportedError(f"the loss {name!r}{guess} is not one of {', '.join(NAMES)}")
 
 
 def reduction_of(spec: LossSpec) -> Reduction:

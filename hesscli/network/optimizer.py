@@ -148,4 +148,4 @@ class Optimizer:
         """A clause on a weight decay that has no equivalent, if there is one."""
         if not (self.coupled_decay or self.decoupled_decay) or self.equivalent_decay is not None:
             return None
-        return f"{self.decay_text} {self.decay_refusal or 'equals no penalty'}"
+        return f"{self.decay_text} {self.decay_refusal or 'is decoupled (not an L2 penalty)'}"

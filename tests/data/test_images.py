@@ -89,7 +89,7 @@ def test_stray_files_change_nothing(folder):
         (folder / name).write_bytes(b"junk")
     data = hesscli.load(RGB, data=folder).data
     assert np.array_equal(data.inputs[0], x) and np.array_equal(data.targets[0], labels)
-    assert "2 files passed over" in " ".join(data.notes)
+    assert "2 files skipped" in " ".join(data.notes)
 
 
 def test_splits_classes_and_weights(folder, tmp_path):

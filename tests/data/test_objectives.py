@@ -71,7 +71,7 @@ def test_two_outputs_are_a_mean_and_its_spread_and_laplace_falls_back_on_fisher(
     ("sizes", "loss", "y", "message"),
     [
         ((2, 4), "gaussian_nll", Y, "some are negative; try gaussian_nll_log_variance"),
-        ((2, 3), "gaussian_nll", Y, "K means and then K spreads"),
+        ((2, 3), "gaussian_nll", Y, "K means and then K variances"),
         ((2, 4), "mse", Y, "for an output of means and variances"),
         ((2, 1), "hinge", np.arange(30) % 3 - 1, "all 0 or 1, or all -1 or 1"),
         ((2, 1), "cosine_similarity", Y[:, 0], "constant for the single unit"),
@@ -172,9 +172,12 @@ def test_a_loss_that_keras_takes_along_the_rows_is_refused(tmp_path):
     config = sequential(dense(units=1), entry("Reshape", "scalar", target_shape=[]))
     arrays = {"dense": {"kernel:0": KERNEL[:, :1], "bias:0": BIAS[:1]}}
     summed = {"class_name": "MeanSquaredError", "config": {"reduction": "sum"}}
-    assert "no axis" in read_model(keras_hdf5(tmp_path / "m.h5", config, arrays, loss=summed)).loss_refusal
+    assert (
+        "has shape (N,)"
+        in read_model(keras_hdf5(tmp_path / "m.h5", config, arrays, loss=summed)).loss_refusal
+    )
     path, data = keras_hdf5(tmp_path / "m.h5", config, arrays, loss="mse"), (X, Y[:, 0], np.arange(30))
-    with pytest.raises(InputError, match="every row the mean weight"):
+    with pytest.raises(InputError, match="every row the mean sample weight"):
         hesscli.info(path, data=data)
     errors = X @ KERNEL[:, 0] + BIAS[0] - Y[:, 0]
     assert hesscli.info(path, data=data, loss="mse").setting.loss == pytest.approx(
@@ -195,7 +198,7 @@ def test_an_unusable_loss_is_named_before_the_data(tmp_path):
     path = keras_hdf5(tmp_path / "m.h5", sequential(dense()), loss="quantile_loss")
     with pytest.raises(InputError, match=r"no usable loss .*'quantile_loss'.* the targets"):
         hesscli.exact(path, data=(X, Y))
-    with pytest.raises(InputError, match=r"(?s)no usable loss.* is another function.*'binary_crossentropy'"):
+    with pytest.raises(InputError, match=r"(?s)no usable loss.* is not the loss.*'binary_crossentropy'"):
         hesscli.exact(path, data=(X, RNG.integers(2, size=(30, 3))))
 
 

@@ -177,7 +177,7 @@ def test_new_rows_get_the_packed_categories():
     unseen = table(elms | {"kind": ["elm", "yew", *elms["kind"][2:]]})
     assert "row 3, column 'kind' of rows.csv holds 'yew', which is not among" in refusal(packed, data=unseen)
     assert "differs from the packed" in refusal(packed, data=table(elms), one_hot="size")
-    assert "made otherwise" in refusal(packed, data=table(elms), scale_target=True)
+    assert "made with other options" in refusal(packed, data=table(elms), scale_target=True)
 
 
 @pytest.mark.parametrize("options", [{"window": 4}, {"one_hot": "kind"}])
@@ -282,7 +282,7 @@ def test_a_last_row_of_totals_is_no_category():
     assert "remove this row" in refusal(taking(4), data=path, target="w", one_hot="kind")
 
 
-@pytest.mark.parametrize("slip", ["birhc", "Birch"])
+@pytest.mark.parametrize("slip", ["birhc", "Birch", "<b>birch</b>"])
 def test_a_misspelt_category_is_not_taken_for_a_dropped_first_one(slip):
     kinds = np.array([slip, *["birch"] * 12, *["elm"] * 11])
     options = {"data": table({"kind": kinds, "w": WEIGHT}), "target": "w", "one_hot": "kind"}
@@ -321,4 +321,6 @@ def test_the_target_alone_can_be_scaled():
     data = hesscli.load(packed, data=table()).data
     np.testing.assert_allclose(np.c_[data.inputs[0], data.targets[0]], np.c_[SIZE, min_max(PRICE)])
     assert "The inputs are not scaled." in hesscli.load(packed).data.notes
-    assert "own targets were scaled" in " ".join(hesscli.load(packed, data=table(), scale=1).data.notes)
+    assert "packed with the model were scaled" in " ".join(
+        hesscli.load(packed, data=table(), scale=1).data.notes
+    )

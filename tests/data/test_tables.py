@@ -131,9 +131,9 @@ FAULTS = {
     "nan": (with_cell(3, 1, "NaN"), {}, "row 5, column 'b' of .* holds nan"),
     "after blank rows": (with_cell(1, 0, "?").replace("\n", "\n\n"), {}, "row 5, column 'a'"),
     "no label": (with_cell(29, 4, ""), {}, "row 31, column 'species' .* missing"),
-    "short row": (CLEAN + "1,2\n", {}, "row 32 of .* is 2 wide"),
-    "short first row": (text_of([HEADER, [1.5], *ROWS]), {}, "row 2 of .* is 1 wide"),
-    "long row": (with_cell(3, 1, "1,5"), {}, "row 5 of .* is 6 wide"),
+    "short row": (CLEAN + "1,2\n", {}, "row 32 of .* has 2 cells"),
+    "short first row": (text_of([HEADER, [1.5], *ROWS]), {}, "row 2 of .* has 1 cell,"),
+    "long row": (with_cell(3, 1, "1,5"), {}, "row 5 of .* has 6 cells"),
     "first row of NA": (
         "NA,NA,NA,NA,iris setosa\n" + BODY,
         {"target": 5},
@@ -376,3 +376,12 @@ def test_arrow_is_imported_only_for_a_table(saved):
         "load_rows(sys.argv[1]); assert 'pyarrow' in sys.modules and 'python_calamine' not in sys.modules"
     )
     assert subprocess.run([sys.executable, "-c", script, saved("a\n1\n")]).returncode == 0
+
+
+@pytest.mark.parametrize("space", ["\u00a0", "\u202f"])
+def test_thousands_separated_by_non_breaking_spaces(saved, space):
+    text = "a;b;c;d\n1_234,5;2;-12_000;1_000_000,125\n7;3_000;0;4\n".replace("_", space)
+    (x,) = load_rows(saved(text)).inputs
+    np.testing.assert_array_equal(x, [[1234.5, 2, -12000, 1000000.125], [7, 3000, 0, 4]])
+    with pytest.raises(InputError, match="not a number"):
+        load_rows(saved(text.replace("234", "23")))

@@ -132,7 +132,7 @@ def on_one_row(name):
 def test_ties_fall_back_to_a_diagonal_and_say_so(name):
     operator = Kronecker(Case(name).objective)
     assert np.linalg.eigvalsh(operator.dense())[0] > 0
-    assert any("only their diagonal" in note for note in operator.notes) == (name != "frozen kernel")
+    assert any("only diagonal" in note for note in operator.notes) == (name != "frozen kernel")
 
 
 def test_frozen_rows_leave_the_others_exact():
@@ -199,7 +199,7 @@ def test_a_wide_factor_keeps_blocks_on_its_diagonal(monkeypatch):
     monkeypatch.setattr(kronecker, "MAX_SIDE", 7)
     cut = Kronecker(objective)
     assert cut.dense() == pytest.approx(whole * block_diag(*np.ones((2, 35, 35))))
-    assert "cut down" in cut.notes[0]
+    assert "block-diagonal" in cut.notes[0]
 
 
 @pytest.mark.parametrize("route", ["matrix", "products"])

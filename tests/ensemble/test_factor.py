@@ -66,7 +66,7 @@ def test_the_report_and_its_page(rows, tmp_path):
 @pytest.mark.parametrize(
     ("data", "options", "message"),
     [
-        (np.eye(5)[:, :2], {"sources": 3}, "more than the data have columns"),
+        (np.eye(5)[:, :2], {"sources": 3}, "exceeds the number of columns"),
         (np.eye(3)[:2], {"sources": 2}, "needs more than 2 rows"),
         (np.ones((5, 3)), {}, "every row is the same"),
         (np.eye(4), {"hidden": 0}, "`hidden` takes whole numbers"),

@@ -93,7 +93,7 @@ def test_other_graphs_are_named_and_still_get_laplace(rng):
         model, layers=model.layers[::2], calls=(model.calls[0], Call("sum", "a", (Ref("a"),)), model.calls[2])
     )
     for graph, reason in (
-        (joined, "layer 'sum' (Add) joins"),
+        (joined, "layer 'sum' (Add) merges"),
         (twice, "layer 'a' (Dense) uses its weights more"),
     ):
         result = hesscli.posterior(graph, data=fitted_rows(graph, rng))

@@ -180,7 +180,7 @@ def test_what_is_zero_on_a_sample_of_the_rows_is_not_called_zero():
     problem = hesscli.load(dense_stack(layers, LossSpec("mse")), data=(x, rng.normal(size=(400, 1))))
     right = exact_hessian(problem.objective())
     (own,) = hesscli.check(problem, budget=1e8).models
-    assert "1 confirmed, 9 zero on the sample" in own.message
+    assert "1 confirmed, 9 zero on the rows" in own.message
     assert own.unresolved_blocks == 9
     (supplied,) = hesscli.check(problem, against=right, budget=1).models
     assert supplied.cause == "inconclusive"
@@ -222,7 +222,7 @@ def test_a_pass_on_products_alone_says_so(tmp_path, monkeypatch):
     monkeypatch.setattr(plan, "MAX_WEIGHTS", 0)
     model = random_model(tmp_path / "model.h5")
     for text in (hesscli.check(model).summary, verdict_text(model), *junit_texts(tmp_path, model)):
-        assert "only Hessian products were tested" in text
+        assert "only Hessian-vector products were tested" in text
 
 
 def test_a_pass_on_made_up_rows_or_a_made_up_loss_says_so(tmp_path):

@@ -183,9 +183,9 @@ def test_a_graphs_tensors_are_found_in_their_checkpoint(contents, key, note, tmp
     [
         (without(TAGGER, "norm.running_var"), "it lacks norm.running_var"),
         (TAGGER | {"extra.weight": np.ones(2)}, "the architecture has no extra.weight"),
-        (TAGGER | {"mix.weight": np.ones((3, 2, 3))}, "it has mix.weight (3, 2, 3) for (3, 3, 2)"),
+        (TAGGER | {"mix.weight": np.ones((3, 2, 3))}, "it has mix.weight (3, 2, 3) instead of (3, 3, 2)"),
         (TAGGER | {"head.weight": np.ones((5, 3))}, "differ, and the architecture ties them"),
-        (TAGGER | {"norm.bias": TAGGER["norm.weight"]}, "are tied, and the architecture has them apart"),
+        (TAGGER | {"norm.bias": TAGGER["norm.weight"]}, "are tied, but the architecture does not tie them"),
         (TAGGER | {"head.bias": np.ones(5, np.int8)}, "quantised"),
         (TAGGER | {"head.bias": np.full(5, np.nan)}, "is NaN"),
         (DENSE, "none of the architecture's tensors"),

@@ -55,7 +55,9 @@ def test_the_verdict_names_the_tensors_that_training_spared(tmp_path):
     assert (
         hesscli.exact(path, data=(X, Y), exclude_from_weight_decay="bias").to_dict()["verdict"] == "minimum"
     )
-    assert "spared" not in hesscli.exact(saved(tmp_path, SGD), data=(X, Y)).to_dict()["verdict_sentence"]
+    assert (
+        "did not decay" not in hesscli.exact(saved(tmp_path, SGD), data=(X, Y)).to_dict()["verdict_sentence"]
+    )
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,7 @@ def test_a_function_of_a_keras_user_is_not_taken_for_torchs():
     model = with_losses(
         dense_stack([(KERNEL, None, "linear")]), [()], {"loss": "mse_loss"}, Writer("2.15", (2, 15))
     )
-    assert "'mse_loss' is a user function" in model.loss_refusal
+    assert "'mse_loss' is a custom function" in model.loss_refusal
 
 
 def test_the_sample_is_at_a_minimum_and_names_no_folder():

@@ -102,7 +102,7 @@ def test_a_given_precision_is_kept_and_the_other_is_tuned(given):
     found = result.laplace.gaussian
     assert {name: getattr(found, name) for name in given} == given
     assert (0.62 < result.validation.outputs[0].tuned.coverage < 0.76) == (len(given) == 1)
-    assert any("do not follow" in text for text in result.cautions) == (len(given) == 2)
+    assert any("do not match" in text for text in result.cautions) == (len(given) == 2)
 
 
 def test_each_of_several_outputs_is_tuned_and_scored():
@@ -219,7 +219,7 @@ def test_the_command_reports_both_predictions_and_draws_the_reliability_diagram(
         (["--data", "val.npz", "--rows", 5, "--validate", "val.npz"], "training rows again"),
         (["--validate", "x.npy"], "have no targets"),
         (["--validate", "one.npz"], "two rows"),
-        (["--validate", "val.npz", "--loss", "mae"], "the loss mae is none"),
+        (["--validate", "val.npz", "--loss", "mae"], "the loss mae is not one"),
         (["--validate", "val.npz", "--no-laplace"], "drop --no-laplace"),
         (["--validate", "val.npz", "--save", "val.npz"], "it is an input"),
         (["--structure", "diagonal"], "is not one of"),

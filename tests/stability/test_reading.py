@@ -25,7 +25,7 @@ DATA = tuple(np.random.default_rng(0).normal(size=(10, size)) for size in (2, 3)
         ("keras-3.16/nadam.keras", "holds Nadam, but hesscli simulates only"),
         ("torch/nadam.pt", "holds NAdam, but hesscli simulates only"),
         ("keras-3.16/frozen_later.keras", "it has 8 arrays, and 2 trainable tensors need 4"),
-        ("keras-2.15/frozen_later.h5", "were layers frozen or thawed"),
+        ("keras-2.15/frozen_later.h5", "were layers frozen or unfrozen"),
         ("keras-2.15/legacy_amsgrad.keras", "holds Adam, but its state is not stored"),
         ("torch/ambiguous.pt", "does not tell which parameters its groups hold"),
     ],

@@ -193,7 +193,7 @@ def test_checkpoints_give_a_row_each(runs):
     ("options", "message"),
     [
         ({}, "holds no optimiser"),
-        ({"optimizer": "lion"}, "and not 'lion'"),
+        ({"optimizer": "lion"}, "not 'lion'"),
         ({"optimizer": "sgd", "momentum": 1}, "below 1"),
     ],
 )

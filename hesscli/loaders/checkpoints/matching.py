@@ -113,7 +113,7 @@ def _fullest(matches: Sequence[Match], key: str | None) -> Match:
 def _require_same_tensors(match: Match, needed: Sequence[Needed], surplus: Sequence[str]) -> None:
     missing = [each.names[0] for each in needed if each.is_required and each not in match.names]
     misshapen = [
-        f"{name} {entry.shape} for {each.shape}"
+        f"{name} {entry.shape} instead of {each.shape}"
         for each, tied in match.names.items()
         for name in tied
         if isinstance(entry := match.state.entries[name], StoredTensor) and entry.shape != each.shape
@@ -127,7 +127,7 @@ def _values(file: CheckpointFile, match: Match) -> dict[str, Array]:
     """Return the matched entries' values, once they are known to be tied as the graph ties them."""
     entries = match.state.entries
     parameters = {tied[0]: entries[tied[0]] for each, tied in match.names.items() if each.is_parameter}
-    refuse_ties(parameters, "and the architecture has them apart")
+    refuse_ties(parameters, "but the architecture does not tie them")
     values = file.read(
         {name: readable(name, entries[name]) for tied in match.names.values() for name in tied}
     )

@@ -74,7 +74,10 @@ def checkpoint_optimizer(contents: Any, model: Model, read: Read, with_state: bo
         return checkpoint_optimizer(contents, model, read, True)
     needed = {tensor.label for tensor in weight_layout(model).tensors}
     whole = [each for each in found if needed <= {name for group in each.groups for name in group.tensors}]
-    refusal = f"it is one of {len(found)}, and {len(whole) or 'none'} of them would fit the whole model"
+    refusal = (
+        f"it is one of {len(found)} optimisers in the file, and {len(whole) or 'none'} of them would fit the"
+        " whole model"
+    )
     return whole[0] if len(whole) == 1 else Optimizer(found[0].name, refusal=refusal)
 
 
@@ -102,12 +105,14 @@ def torch_optimizer(saved: Any, model: Model, read: Read, with_state: bool = Tru
         return replace(optimizer, refusal=str(error))
     if strange := _strange_settings(groups):
         doubt = f"it has settings that torch's class lacks ({listed(sorted(strange))})"
-        return replace(optimizer, refusal=f"{doubt}, so it may be another")
+        return replace(optimizer, refusal=f"{doubt}, so it may be another optimiser")
     trained = {tensor.label for tensor in weight_layout(model).tensors}
     if frozen := [
         name for group in optimizer.groups if group.state for name in group.tensors if name not in trained
     ]:
-        return replace(optimizer, refusal=f"it has trained {listed(frozen, 6)}, which the graph freezes")
+        return replace(
+            optimizer, refusal=f"it has trained {listed(frozen, 6)}, which the architecture freezes"
+        )
     if optimizer.name == UNSURE_ADAM:
         return replace(
             optimizer, refusal="the file does not tell which, and they decay the weights differently"
@@ -130,7 +135,7 @@ def _with_coupled_decay(
     try:
         names, states, _ = _parameters(groups, state, model)
     except InputError:
-        return replace(optimizer, decay_refusal="is on parameters that the file does not tell")
+        return replace(optimizer, decay_refusal="is on parameters that the file does not identify")
     is_stateless = not any(map(any, states))
     decayed = {  # torch skips a parameter that has no gradient, which then has no state
         name
@@ -241,7 +246,7 @@ def _regrouped(members: list[_HeldParameter], read: Read) -> tuple[ParameterGrou
         steps = 0 if is_new and rule.slots else None  # SGD counts none
         if own and rule.family != "SGD":
             count = values.get(f"{name} step", own.get("step"))
-            steps = max(int(_scalar(count, "its count of steps", dict)), 0)
+            steps = max(int(_scalar(count, "its step count", dict)), 0)
         alike.setdefault((rule, steps, bool(own)), {})[name] = arrays
     groups = []
     for (rule, steps, has_state), tensors in alike.items():

@@ -62,7 +62,9 @@ def parameter_names(
     if any(decayed) and not all(decayed) and len(groups) <= _MAX_ROLE_GROUPS:
         held = trained if len(trained) == count else every
         if found := _dealt_by_role(candidates, held, shapes, decayed):
-            return found, ("Its groups were told apart as weights, gains and biases.",)
+            return found, (
+                "Its parameter groups were identified as weights, normalisation scales and biases.",
+            )
     attempts = [(*each, in_runs) for each in whole for in_runs in (True, False)]
     for allowed, names, in_runs in (*attempts, (candidates, every, False)):
         if found := _dealt(allowed, names, in_runs):

@@ -101,7 +101,8 @@ def tensor_dicts(file: CheckpointFile) -> Iterator[tuple[StateDict, bool]]:
             yield StateDict(place, entries), len(entries) == len(node)
     if has_module and not has_matrix:
         raise needs_export(
-            "it is a whole pickled module, which names its classes and holds none of their code"
+            "it is a whole pickled module, from `torch.save(model)`, which cannot be read without running"
+            " its code"
         )
     if not tensors:
         raise InputError("it holds no state dict; save one with `torch.save(model.state_dict(), path)`")

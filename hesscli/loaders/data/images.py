@@ -103,7 +103,9 @@ def _listing(folder: Path) -> tuple[list[Path], Rows, list[str]]:
             advice = "; add some, or remove the folder" if name else ""
             raise InputError(f"{folder / name} holds no images ({listed(_SUFFIXES)}){advice}")
     others += len(loose) if by_class else 0
-    notes = [f"{counted(others, 'file')} passed over: no image, or in no class's folder."] if others else []
+    notes = (
+        [f"{counted(others, 'file')} skipped: not an image, or not in a class's subfolder."] if others else []
+    )
     files = [path for images in by_class.values() for path in images] or loose
     sizes = [len(images) for images in by_class.values()] or [len(loose)]
     labels = Rows(

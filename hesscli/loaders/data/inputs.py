@@ -43,9 +43,21 @@ def fit_input(rows: Rows, declared: Input, reshape: Shape) -> Rows:
     if fit is None:
         raise InputError(
             f"the inputs, {rows.origin}, have shape {shape_text(rows.shape, len(rows.values))}, and input"
-            f" {declared.name!r} takes {shape_text(declared.shape)}"
+            f" {declared.name!r} takes {shape_text(declared.shape)}{_advice_on_axes(rows, declared.shape)}"
         )
     return fit
+
+
+def _advice_on_axes(rows: Rows, wanted: OpenShape) -> str:
+    """Return the end of a message, if the array would fit with one axis moved."""
+    shape = (len(rows.values), *rows.shape)
+    if len(shape) == 2 and wanted == shape[:1]:
+        return "; transpose the array, so that each sample is a row"
+    if len(shape) > 2:
+        for where, start, end in (("first", -1, 1), ("last", 1, -1)):
+            if _with_unit_axes(np.moveaxis(rows.values, start, end).shape[1:], wanted):
+                return f"; move the channels {where}, with `np.moveaxis(x, {start}, {end})`"
+    return ""
 
 
 def lowered_for(model: Model, inputs: Sequence[Rows], selected: Collection[str] | None) -> Network:
@@ -81,15 +93,15 @@ def fitted(rows: Rows, wanted: OpenShape, reshape: Shape = ()) -> Rows | None:
         return _unflattened(rows, wanted, reshape)
     if wanted.count(None) > 1:
         raise InputError(
-            f"{rows.origin} has flat rows of {size} values, and the model leaves several sizes of"
-            f" {shape_text(wanted)} open: give a row's shape with {option('reshape')}"
+            f"{rows.origin} has flat rows of {size} values, and the model takes {shape_text(wanted)}, with"
+            f" several variable sizes: give a row's shape with {option('reshape')}"
         )
     shape = tuple(size // known if length is None else length for length in wanted)
     if len(squeezed(shape)) > 2:
         last, first = _reshape_option(shape), _reshape_option(_other_order(shape))
         raise InputError(
-            f"{rows.origin} has flat rows of {size} values, which could hold their channels together or"
-            f" plane by plane: give the order in the file with {last} or {first}"
+            f"{rows.origin} has flat rows of {size} values, which could be channels-last or channels-first:"
+            f" give the order in the file with {last} or {first}"
         )
     return rows.reshaped(shape)
 

@@ -174,9 +174,10 @@ class NamedArrays:
         if split:
             return f"{self.where} has no split {quoted(split)}; its arrays are: {listed(self.arrays)}"
         wanted = "x" if len(inputs) == 1 else " and ".join(inputs)
+        x, y = self.arrays if len(self.arrays) == 2 and len(inputs) == 1 else ("NAME", "NAME")
         return (
             f"{self.where} needs the inputs as {wanted}, and holds: {listed(self.arrays)};"
-            f" choose arrays with {option('features', 'NAME')} {option('target', 'NAME')}"
+            f" choose the inputs and the targets, as in {option('features', x)} {option('target', y)}"
         )
 
 

@@ -61,7 +61,7 @@ def prepare(
     notes = [*(note for target in targets if target for note in target.notes), *weight_notes]
     if scalings:
         how = f"by {flag(done.scaler)}" if options.scale_target and done.scaler else "likewise"
-        units = "too" if any(heads[i].loss in GAUSSIANS for i in scalings) else "in the targets' own"
+        units = "too" if any(heads[i].loss in GAUSSIANS for i in scalings) else "in the original ones"
         notes.append(
             f"The targets are scaled {how}. The loss is in the scaled units, and predictions {units}."
         )

@@ -61,7 +61,8 @@ def _lowered_at_some_size(model: Model, selected: Collection[str] | None) -> Net
     if len(faults) == 1:
         raise faults[0]
     raise InputError(
-        f"no size tried for the model's open axes fits it ({faults[0]}); give real rows with {option('data')}"
+        f"no size that was tried for the input's variable axes fits the model ({faults[0]}); give real rows"
+        f" with {option('data')}"
     )
 
 

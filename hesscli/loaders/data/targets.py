@@ -101,7 +101,7 @@ def _shape_of_means(network: Network, index: int, spreads: int | None) -> Shape:
     if spreads is None:
         if not shape or shape[-1] % 2:
             raise InputError(
-                f"a Gaussian likelihood takes K means and then K spreads, and output {name!r} has"
+                f"a Gaussian likelihood takes K means and then K variances or stds, and output {name!r} has"
                 f" shape {shape_text(shape)}"
             )
         return (*shape[:-1], shape[-1] // 2)
@@ -111,8 +111,8 @@ def _shape_of_means(network: Network, index: int, spreads: int | None) -> Shape:
         or network.outputs[spreads].shape != shape
     ):
         raise InputError(
-            f"a Gaussian likelihood takes a second output of spreads in the shape of {name!r};"
-            f" or name one loss for each output with {option('loss', 'NAME,NAME')}"
+            f"a Gaussian likelihood takes a second output of variances or stds, in the shape of {name!r}; or"
+            f" name one loss for each output with {option('loss', 'NAME,NAME')}"
         )
     return shape
 
@@ -182,10 +182,10 @@ def require_suited(rows: Rows, head: Head) -> None:
         raise InputError(f"{head.loss} is constant for the single unit of {head.name!r}; use {other}")
     if head.loss in HINGES and rows.find(lambda y: y == 0):  # or Keras reads 0 as -1 in some batches only
         rows.require(lambda y: (y == 0) | (y == 1), f"{for_loss} that are all 0 or 1, or all -1 or 1")
-    if head.loss in (*OF_LABELS, *OF_CLASSES, "kl_divergence", KL_DIVERGENCE):
-        fix = "check their scale" if prod(head.shape) > 1 else f"name both labels with {option('classes')}"
-        complaint = f"{for_loss} from 0 to 1; {fix}, or choose another {option('loss')}"
-        rows.require(lambda y: (y >= 0) & (y <= 1), complaint)
+    takes_probabilities = head.loss in (*OF_LABELS, *OF_CLASSES, "kl_divergence", KL_DIVERGENCE)
+    if takes_probabilities and (found := rows.find(lambda y: ~((y >= 0) & (y <= 1)))):
+        fix = "check their scale" if prod(head.shape) > 1 else _advice_on_two_labels(rows)
+        raise rows.fault(*found, f"{for_loss} from 0 to 1; {fix}, or choose another {option('loss')}")
     if head.loss == "poisson":
         rows.require(lambda y: y >= 0, f"{for_loss} that are not negative")
     if head.loss in OF_CLASSES and (found := rows.find(_not_a_distribution)):
@@ -324,6 +324,13 @@ def _positions(rows: Rows, values: np.ndarray, meanings: Sequence[object], class
     labels = np.array([place.get(meaning, 0) for meaning in meanings])
     dtype = np.min_scalar_type(len(classes))
     return rows.holding(mapped(rows.values, lambda y: labels[np.searchsorted(values, y)], dtype))
+
+
+def _advice_on_two_labels(rows: Rows) -> str:
+    if (labels := _distinct(rows, 2)) is None:
+        return f"they have more than two values, so check {option('target')}"
+    values = ",".join(f"{y:.12g}" for y in labels) if len(labels) == 2 else None
+    return f"name both labels with {option('classes', values)}"
 
 
 def _advice_on_numbers(rows: Rows, count: int) -> str:

@@ -68,7 +68,11 @@ def _ids(rows: Rows, vocabulary: Vocabulary, from_table: bool) -> Array:
     ids = np.array([vocabulary.id_of(token) for token in tokens], np.int32)[codes]
     if (unknown := np.flatnonzero(ids < 0)).size:
         row, position = divmod(int(unknown[0]), ids[0].size)
-        why = "the hash that places others is not reproduced" if vocabulary.unknown_ids else "takes no others"
+        why = (
+            "hesscli does not reproduce Keras's hashing of out-of-vocabulary tokens"
+            if vocabulary.unknown_ids
+            else "takes no others"
+        )
         raise rows.fault(row, position, f"which layer {vocabulary.layer!r} does not know, and {why}")
     return ids
 
@@ -80,7 +84,7 @@ def _text_ids(rows: Rows, vocabulary: Vocabulary) -> Array:
     if rows.values.size != len(rows.values):
         shape = shape_text(rows.shape, len(rows.values))
         raise InputError(
-            f"{rows.origin} has shape {shape}, and layer {vocabulary.layer!r} takes one text a row"
+            f"{rows.origin} has shape {shape}, and layer {vocabulary.layer!r} takes one text per row"
         )
     texts = [np.fromiter(map(vocabulary.id_of, tokenizer.tokens(text)), np.int32) for text in rows.names]
     length = tokenizer.length or max(1, *map(len, texts))

@@ -73,7 +73,7 @@ def with_token_inputs(model: Model) -> Model:
         is_whole = tokenizer.split is None and (shape != (1,) or tokenizer.ngrams != (1,))
         if shape not in ((), (1,), (None,)) or is_whole:
             raise UnsupportedError(
-                f"layer {vocabulary.layer!r} is read with one text a row; without a split, that needs an"
+                f"layer {vocabulary.layer!r} is read with one text per row; without a split, that needs an"
                 " input of shape (1,) and no ngrams"
             )
         inputs[index] = replace(inputs[index], shape=(tokenizer.length or (None if tokenizer.split else 1),))

@@ -132,7 +132,7 @@ def _loss(entry: Any, weight: Any, lowered: Callable[[], Network], index: int, w
         name = function_name(entry, "the stored loss")
     except UnsupportedError:  # its advice is for layers
         what = (
-            f"the user function {entry['config']!r}"
+            f"the custom function {entry['config']!r}"
             if entry["class_name"] == "function"
             else "a Python lambda"
         )
@@ -141,7 +141,7 @@ def _loss(entry: Any, weight: Any, lowered: Callable[[], Network], index: int, w
         name = typed(entry["class_name"], str, "the stored loss's class")
         config = typed(entry.get("config"), dict, "the stored loss's config")
         if not is_built_in(entry):
-            raise UnsupportedError(f"the stored loss is the user class {name!r}")
+            raise UnsupportedError(f"the stored loss is the custom class {name!r}")
     if name in ("crossentropy", "ce"):
         name = BINARY if lowered().outputs[index].shape[-1:] == (1,) else CATEGORICAL
     name = _built_in(name, writer)
@@ -176,8 +176,8 @@ def _require_reproducible(spec: LossSpec, lowered: Callable[[], Network], index:
     choose_loss(spec, network, index)  # it refuses a mixture of the output and its logits
     if adds_rows_or_values and not network.outputs[index].shape:
         raise UnsupportedError(
-            "an output has no axis but the rows', so Keras reduces the stored loss in one way for targets of"
-            " shape (N,), and in another for (N, 1)"
+            "an output has shape (N,), so Keras reduces the stored loss in one way for targets of shape"
+            " (N,), and in another for (N, 1)"
         )
 
 
@@ -192,7 +192,7 @@ def _built_in(name: str, writer: Writer) -> str:
         canonical = canonical_name(name)
     except UnsupportedError:
         raise UnsupportedError(
-            f"the stored loss {name!r} is a user function, or one that hesscli does not read"
+            f"the stored loss {name!r} is a custom function, or one that hesscli does not read"
         ) from None
     if (
         canonical in ("sse", *GAUSSIANS, *torch_losses.OPTIONS)
@@ -201,7 +201,7 @@ def _built_in(name: str, writer: Writer) -> str:
         or writer.version >= _REMOVED.get(name, (4, 0))
     ):
         raise UnsupportedError(
-            f"the stored loss {name!r} is a user function, not one of Keras {writer.label}"
+            f"the stored loss {name!r} is a custom function, not one of Keras {writer.label}"
         )
     return canonical
 

@@ -115,7 +115,9 @@ def _in_keras_3_spelling(what: str, class_name: str, config: Config, writer: Wri
         case "RNN":
             cell, cell_config = class_and_config(config.get("cell"), f"the cell of {what}")
             if cell not in ("SimpleRNNCell", "GRUCell", "LSTMCell"):
-                raise UnsupportedError(f"{what} has a {cell!r} cell; use one SimpleRNN, GRU or LSTM a layer")
+                raise UnsupportedError(
+                    f"{what} has a {cell!r} cell; use one SimpleRNN, GRU or LSTM per layer"
+                )
             trainable = is_trainable(cell_config, what) and (
                 is_trainable(config, what) or not writer.wrappers_freeze
             )
@@ -132,7 +134,7 @@ def _in_keras_3_spelling(what: str, class_name: str, config: Config, writer: Wri
         case "TFDConcat" | "TFDIdentity":  # FeatureSpace's own forms of these layers
             return {"TFDConcat": "Concatenate", "TFDIdentity": "Identity"}[class_name], config
         case "TextVectorization" if any(isinstance(config.get(k), dict) for k in ("standardize", "split")):
-            raise user_code(f"the standardize or split of {what}", "a user function")
+            raise user_code(f"the standardize or split of {what}", "a custom function")
         case "Masking" if "float64" in str(config.get("dtype")):
             return class_name, config | {"in_float64": True}
         case "BatchNormalizationV1" | "BatchNormalizationV2":
@@ -145,15 +147,15 @@ def _in_keras_3_spelling(what: str, class_name: str, config: Config, writer: Wri
 
 def _refuse_unreadable(what: str, kind: str, config: Config) -> None:
     if kind == "Lambda":
-        route = f"JSON with built-in layers in its place can serve as {option('architecture')}"
+        route = f"to use built-in layers in its place, give that model as {option('architecture')}"
         raise user_code(what, f"a Lambda ({route})")
     if kind not in KINDS:
         raise UnsupportedError(
-            f"{what} is of the class {kind!r}, a user class or a part of Keras that hesscli does not read;"
+            f"{what} is of the class {kind!r}, a custom class or a part of Keras that hesscli does not read;"
             f" {LIVE_ADVICE}"
         )
     if kind in _HALLMARKS and _HALLMARKS[kind] not in config:
-        raise user_code(what, f"a user class named {kind!r} (Keras's own would store {_HALLMARKS[kind]!r})")
+        raise user_code(what, f"a custom class named {kind!r} (Keras's own would store {_HALLMARKS[kind]!r})")
     if config.get("lora_rank"):
         raise UnsupportedError(
             f"{what} has LoRA weights; load them into the model without LoRA, and save that"
@@ -208,7 +210,7 @@ def _penalty(entry: Any, what: str) -> Penalty | None:
         return None
     what = f"a regularizer of {what}"
     if (function := function_name(entry, what)) is not None:
-        raise UnsupportedError(f"{what} is the user function {function!r}; hesscli reads L1, L2 and L1L2")
+        raise UnsupportedError(f"{what} is the custom function {function!r}; hesscli reads L1, L2 and L1L2")
     class_name, config = class_and_config(entry, what)
     if class_name not in ("L1", "L2", "L1L2"):
         raise UnsupportedError(f"{what} is of the class {class_name!r}; hesscli reads L1, L2 and L1L2")

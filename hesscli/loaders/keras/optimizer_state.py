@@ -55,7 +55,7 @@ def with_stored_state(model: Model, saved: Saved) -> Model:
     if not stores_rate and ("by_name" in config or "weights" in saved.container):
         origin = "Keras's default" if "by_name" in config else "that in the architecture's file"
         optimizer = replace(
-            optimizer, rate_note=f"The rate is {origin}; no callback's change to it was saved."
+            optimizer, rate_note=f"The learning rate is {origin}; no callback's change to it was saved."
         )
     return replace(model, optimizer=with_keras_state(optimizer, config, arrays, weight_layout(model)))
 
@@ -80,7 +80,7 @@ def with_keras_state(
             return replace(optimizer, groups=(group._replace(state={}),))
         unused = bool(config.get("use_ema")) + (rule.accumulation > 1)
         if count is None and rule.family == "Adam" and blocks:
-            raise InputError("its state does not fit: it has no count of steps")
+            raise InputError("its state does not fit: it has no step count")
         return replace(
             optimizer, groups=(group._replace(state=_state(rule, blocks, unused, layout)).checked(),)
         )
@@ -110,9 +110,9 @@ def _header(arrays: Sequence[Array]) -> tuple[int | None, float | None, Sequence
     if not scalars:
         return None, None, arrays
     start = max((place for place, x in enumerate(scalars) if x.dtype.kind != "f"), default=0)
-    count, *rate = (number(x.item(), "its count of steps or its rate") for x in scalars[start : start + 2])
+    count, *rate = (number(x.item(), "its step count or its rate") for x in scalars[start : start + 2])
     if count < 0:
-        raise InputError("its count of steps is negative")
+        raise InputError("its step count is negative")
     return int(count), rate[0] if rate else None, arrays[start + 1 + len(rate) :]
 
 
@@ -132,7 +132,7 @@ def _rate(config: Config, count: int | None, rule: UpdateRule, stored: float | N
     if not (decay := number(config.get("decay") or 0, "its decay")):
         return rate
     if count is None or decay < 0:
-        raise InputError("its rate decays, and the count of steps is not stored")
+        raise InputError("its rate decays, and the step count is not stored")
     return rate / (1 + decay * count)
 
 
@@ -150,7 +150,7 @@ def _state(
     if len(arrays) != needed * size:
         raise InputError(
             f"its state does not fit: it has {len(arrays)} arrays, and {size} trainable tensors need"
-            f" {needed * size}; were layers frozen or thawed after training?"
+            f" {needed * size}; were layers frozen or unfrozen after training?"
         )
     blocks = [tuple(arrays[start : start + size]) for start in range(unused * size, len(arrays), size)]
     if rule.family == "Adam" and rule.form == "keras":

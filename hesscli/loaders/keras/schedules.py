@@ -16,9 +16,9 @@ def scheduled_rate(entry: Any, step: int | None) -> float:
     """Return the rate that a serialised schedule gives at a step."""
     name = str(entry["class_name"])
     if name not in _SCHEDULES or not is_built_in(entry):
-        raise UnsupportedError(f"its rate comes from {quoted(name)}, which is no schedule of Keras's own")
+        raise UnsupportedError(f"its rate comes from {quoted(name)}, which is not a built-in schedule")
     if step is None:
-        raise UnsupportedError(f"its rate follows {name}, and the count of steps is not stored")
+        raise UnsupportedError(f"its rate follows {name}, and the step count is not stored")
     try:
         return number(_SCHEDULES[name](SimpleNamespace(**decoded(entry["config"])), step), "the rate")
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):

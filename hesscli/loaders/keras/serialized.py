@@ -33,7 +33,7 @@ def class_and_config(entry: Any, what: str) -> tuple[str, Config]:
     entry = typed(entry, dict, what)
     name = typed(entry.get("class_name"), str, f"the class_name of {what}")
     if not is_built_in(entry):
-        raise user_code(what, f"the user class {name!r}")
+        raise user_code(what, f"the custom class {name!r}")
     return name, typed(entry.get("config"), dict, f"the config of {what}")
 
 
@@ -47,7 +47,7 @@ def function_name(entry: Any, what: str) -> str | None:
         return None
     name = typed(entry.get("config"), str, f"the function of {what}")
     if not is_built_in(entry) and entry["module"] != "builtins":  # where some versions put their own
-        raise user_code(what, f"the user function {name!r}")
+        raise user_code(what, f"the custom function {name!r}")
     return name
 
 

@@ -121,7 +121,8 @@ def input_vocabularies(model: Model) -> dict[int, Vocabulary]:
             vocabulary = _vocabulary_of(lookups[call.layer])
             if (other := found.setdefault(places[sources[0]], vocabulary)) != vocabulary:
                 raise UnsupportedError(
-                    f"layer {other.layer!r} looks up the same input otherwise; give each an input of its own"
+                    f"layer {other.layer!r} looks up the same input differently; give each an input of its"
+                    " own"
                 )
     others = [
         (call.layer, [call.arguments, call.keywords]) for call in model.calls if call.layer not in lookups

@@ -188,8 +188,8 @@ def _mentions(member: Member) -> list[tuple[str, str]]:
 
 def _wrong_array_count(what: str, expected: int, found: int) -> InputError:
     return InputError(
-        f"{what} needs {expected} weight arrays, but {found} are stored for it:"
-        " the weights belong to another architecture, or it is a user class with a built-in name"
+        f"{what} needs {expected} weight arrays, but {found} are stored for it: the weights belong to"
+        " another architecture, or it is a custom class with a built-in name"
     )
 
 

@@ -3,6 +3,7 @@
 What names and shapes leave open is asked, never guessed.
 """
 
+import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,12 +20,14 @@ from hesscli.loaders.data.options import split_list
 from hesscli.loaders.data.rows import listed, number_in
 from hesscli.loaders.model import naming_files
 from hesscli.loaders.naming import activation_name
-from hesscli.loaders.other_formats import export_advice
+from hesscli.loaders.other_formats import data_as_model, export_advice
 from hesscli.loaders.plain_weights import pairing
 from hesscli.loaders.plain_weights.files import PlainFile, read_arrays
 from hesscli.loaders.plain_weights.pairing import Chain, KernelLayout, Pair, described
 from hesscli.network.records import Model, dense_stack
 from hesscli.spelling import option, retry_with
+
+_INPUTS = re.compile(r"(?i)(train[_/])?x(_train)?")
 
 
 def read_plain_weights(
@@ -69,13 +72,15 @@ def read_plain_weights(
 
 
 def _add_a_graph() -> str:
-    return f"give its graph with {option('architecture', 'model.pt2')}. {export_advice()}"
+    return f"give the exported model with {option('architecture', 'model.pt2')}. {export_advice()}"
 
 
 def _every_pair(path: Path, file: PlainFile, activations: Sequence[str], has_loss: bool) -> list[Pair]:
     if not (arrays := file.arrays):
         raise InputError(f"{path} holds no arrays")
     pairs, left = pairing.paired_by_name(arrays)
+    if not pairs and any(_INPUTS.fullmatch(name) for name in arrays):
+        raise data_as_model(path, f"data ({described(arrays)})")
     left = [name for name in left if name.lower() not in ("x", "y")]
     if pairs and not left:
         return pairs
@@ -144,11 +149,10 @@ def _ask_what_is_open(
         )
         needed["layout"] = "LAYOUT"
     if questions:
-        other = f" Unless they are a plain stack, add {option('architecture', 'model.pt2')}."
+        other = f" Unless the model is a plain MLP, add {option('architecture', 'model.pt2')}."
         raise InputError(
-            f"{path} holds only arrays: {described(file.arrays)}.{other if file.is_of_a_module else ''}"
-            f" They leave open {', and '.join(questions)};"
-            f" {_to_complete(needed, has_loss)}"
+            f"{path} holds only arrays: {described(file.arrays)}.{other if file.is_of_a_module else ''} The"
+            f" file does not record {', and '.join(questions)}; {_to_complete(needed, has_loss)}"
         )
 
 

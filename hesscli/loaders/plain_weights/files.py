@@ -38,7 +38,7 @@ def read_arrays(path: Path, state_dict: str | None) -> PlainFile:
             tensors, faults = _sorted_out(state.own, _unquantised)
             return PlainFile(checkpoint.read(tensors), faults, checkpoint.container, state)
     if state_dict is not None:
-        raise InputError(f"{option('state_dict')} is for PyTorch's checkpoints, and {path} is none")
+        raise InputError(f"{option('state_dict')} is for PyTorch's checkpoints, and {path} is not one")
     if container_of(path) == "hdf5":
         with open_hdf5(path) as file:  # its /data is rows, not weights
             stored = {name: a for name, a in arrays_in(file).items() if not name.startswith(f"{GROUP}/")}

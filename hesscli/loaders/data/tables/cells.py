@@ -24,8 +24,10 @@ _SUMMARY = re.compile(r"((grand|sub) ?)?(totals?|sum|mean|average):?", re.IGNORE
 _PADDING = ' \t\u00a0"'
 _SIGN = "[-+\u2212]?"
 _THOUSANDS = {".": ",", ",": "."}  # by decimal mark
-_SPELLINGS = {  # every number that a decimal mark can explain, with or without parted thousands
-    mark: rf"^{_SIGN}((\d+|[1-9]\d{{0,2}}([{other}]\d{{3}})+)([{mark}]\d*)?|[{mark}]\d+)([eE]{_SIGN}\d+)?$"
+_SPACES = "[\u00a0\u202f]"  # the non-breaking ones, with which spreadsheets separate thousands
+_SPELLINGS = {  # every number that a decimal mark can explain, with or without separated thousands
+    mark: rf"^{_SIGN}((\d+|[1-9]\d{{0,2}}(([{other}]\d{{3}})+|({_SPACES}\d{{3}})+))([{mark}]\d*)?"
+    rf"|[{mark}]\d+)([eE]{_SIGN}\d+)?$"
     for mark, other in _THOUSANDS.items()
 }
 
@@ -116,8 +118,8 @@ class _CellReader:
             self.has_thousands = bool(pc.match_substring_regex(cells, parted).true_count)
         elif unclear := first(pc.and_(points, pc.match_substring_regex(cells, "[.,]"))):
             raise InputError(
-                f"{unclear}, where the mark could start decimals or part thousands;"
-                f" name the decimal mark with {option('decimal', '.')} or {option('decimal', ',')}"
+                f"{unclear}, where the separator could be a decimal mark or a thousands separator; name the"
+                f" decimal mark with {option('decimal', '.')} or {option('decimal', ',')}"
             )
 
     def read(self, cells: pa.Array, column: int, group: ColumnGroup) -> Array:
@@ -165,6 +167,8 @@ class _CellReader:
         mark, word = self.mark or ".", word.strip(_PADDING)
         if _THOUSANDS[mark] in word and not (self.has_thousands and re.match(_SPELLINGS[mark], word)):
             return None
+        if not word.isascii() and re.match(_SPELLINGS[mark], word):
+            word = re.sub(_SPACES, "", word)
         return number_in(word.replace(_THOUSANDS[mark], "").replace(mark, ".").replace("\u2212", "-"))
 
     def _fault(self, cell: str, column: int, group: ColumnGroup) -> str:
@@ -180,7 +184,7 @@ class _CellReader:
                 return f"is empty; delete the column's stray {stray}, or add {drop}"
             return f"is empty; fill it in, remove the row, or add {drop}"
         if any(re.match(spelling, cell) for spelling in _SPELLINGS.values()):
-            state = f"if {_THOUSANDS[mark]!r} parts thousands, add {option('decimal', mark)}"
+            state = f"if {_THOUSANDS[mark]!r} is a thousands separator, add {option('decimal', mark)}"
             remedy = "correct it" if self.has_thousands else state
             return f"holds {quoted(cell)}, yet the decimal mark is {mark!r}; {remedy}"
         if table.headed and cell.casefold() == table.names[column].casefold():

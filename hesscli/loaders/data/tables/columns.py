@@ -101,7 +101,9 @@ def _find(
 ) -> FoundData:
     """Return the chosen columns' rows. `advise`: whether this file takes options, to suggest some."""
     if sum(None in x.shape for x in wanted.inputs) > 1:
-        raise InputError(f"{table.path} cannot be shared among several inputs of open size; use an .npz file")
+        raise InputError(
+            f"{table.path} cannot be split among several inputs of variable size; use an .npz file"
+        )
     roles = column_roles(table, wanted, options)
     weighted = {index: part for index, part in enumerate(roles.weights) if part}
     ends = [_target_group(table, part, options) for part in roles.targets]
@@ -117,7 +119,7 @@ def _find(
         categories = dict(zip(roles.one_hot, map(Categories.of, words, known), strict=True))
         drops_first = usual.drops_first if usual.categories else options.drop_first
         if options.drop_first not in (None, drops_first):
-            options.refuse("drop_first", to="a model whose categories were packed otherwise")
+            options.refuse("drop_first", to="a model whose categories were packed with other options")
         sharing = _sharing(table, wanted, roles, categories, drops_first, advise)
         if sharing.drops_first and drops_first is None:
             refuse_misspellings(table, categories)
@@ -213,7 +215,7 @@ def _notes(
         notes[-1] += f" Target: {listed(table.names[column] for part in roles.targets for column in part)}."
     if categories:
         each = "; ".join(found.summary(table.names[column]) for column, found in categories.items())
-        dropped = " The first category of each has no column." if drops else ""
+        dropped = " The first category of each is dropped." if drops else ""
         notes.append(f"One-hot: {each}.{dropped}")
     return tuple(notes)
 

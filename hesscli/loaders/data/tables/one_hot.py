@@ -16,7 +16,7 @@ _NOT_AVAILABLE = frozenset(
 )
 _NOT_AVAILABLE |= {"NaN", "nan", "-NaN", "-nan", "1.#IND", "-1.#IND", "1.#QNAN", "-1.#QNAN"}
 
-# A misspelling is among the rarest few, is ten times rarer than its word, and has most of its letters.
+# A misspelling is among the rarest few, is ten times rarer than its word, and resembles or contains it.
 _SUSPECTS, _RARER, _ALIKE = 8, 10, 0.75
 
 
@@ -42,7 +42,9 @@ class Categories(NamedTuple):
         codes = np.array(list(map(place, rows.names)), np.int32)[rows.values[:, 0]]
         if (unseen := np.flatnonzero(codes == -2)).size:
             complaint = f"which is not among the model's categories ({listed(map(quoted, names), 8)})"
-            raise rows.fault(int(unseen[0]), 0, f"{complaint}; correct it, or empty the cell to give it none")
+            raise rows.fault(
+                int(unseen[0]), 0, f"{complaint}; correct it, or leave the cell empty for no category"
+            )
         return cls(names, codes)
 
     def write(self, columns: Array) -> None:
@@ -66,7 +68,8 @@ class Categories(NamedTuple):
                 if (folded[other] == folded[rare] and len(folded[rare]) > 1)  # b and B may be two codes
                 or (counts[other] >= _RARER * counts[rare] and stems[other] != stems[rare])
             }
-            for word in get_close_matches(folded[rare], words, 1, _ALIKE):
+            within = [word for word in words if len(word) > 3 and word in folded[rare]]  # as in markup
+            for word in get_close_matches(folded[rare], words, 1, _ALIKE) or within[:1]:
                 yield self.names[rare], words[word]
 
     def summary(self, column: str) -> str:

@@ -20,7 +20,10 @@ from hesscli.spelling import option
 Batch = list[Any]  # an Arrow array for each column, of text or of float64
 SAMPLE_ROWS = 200  # more than twice any run of titles, and read in a millisecond
 
-_NUMBER = re.compile(r"[-+\u2212]?[.,]?\d[\d.,]*(e[-+]?\d+)?|[-+]?inf(inity)?|true|false", re.IGNORECASE)
+_NOT_TEXT = (".npz", ".npy", ".h5", ".hdf5", ".xlsx", ".xls", ".json")
+_NUMBER = re.compile(
+    r"[-+\u2212]?[.,]?\d[\d.,\u00a0\u202f]*(e[-+]?\d+)?|[-+]?inf(inity)?|true|false", re.IGNORECASE
+)
 _POSITIONS = re.compile(r"(\d{1,9})(?:-(\d{0,9}))?")
 _INDEX_NAME = re.compile(r"Unnamed: 0(\.\d+)?|__index_level_\d+__")
 _ID_NAME = re.compile(r"(?i:id|idx|index|row|#|no\.?|.*[ _.]id)|.*[a-z]I[dD]")
@@ -133,7 +136,7 @@ def table_format(path: Path) -> Literal["text", "parquet", "workbook"] | None:
     if container == "zip":
         with open_zip(path) as archive:
             return "workbook" if "xl/workbook.xml" in archive.namelist() else None
-    if container != "other" or path.suffix.lower() in (".npz", ".npy", ".h5", ".hdf5", ".xlsx", ".xls"):
+    if container != "other" or path.suffix.lower() in _NOT_TEXT:
         raise InputError(f"{path} does not hold data as CSV, TSV, Parquet, xlsx, .npz, .npy or HDF5")
     signature = read_file(path, 4)
     if signature.startswith(b"\x1f\x8b"):

@@ -21,6 +21,7 @@ from hesscli.loaders.data.rows import BLOCK_VALUES, quoted
 from hesscli.loaders.data.tables.dialect import Cells, Dialect, Record, StrayQuoteError, find_dialect
 from hesscli.loaders.data.tables.table import Batch, DataTable, tidy
 from hesscli.spelling import option
+from hesscli.text import counted
 
 _SEPARATORS = (",", ";", "\t", "|", None)  # None: runs of spaces
 _BLOCK_BYTES = 1 << 18  # Arrow reads a few dozen blocks ahead, so this sets the memory beyond the data
@@ -151,8 +152,8 @@ def _even_rows(path: Path, records: Iterator[Record], dialect: Dialect) -> Itera
     for number, cells in islice(records, dialect.start, None):
         if len(cells) != dialect.width:
             raise InputError(
-                f"row {number} of {path} is {len(cells)} wide, and the others have {dialect.width} cells:"
-                f" {quoted((dialect.separator or ' ').join(cells))}"
+                f"row {number} of {path} has {counted(len(cells), 'cell')}, and the others have"
+                f" {dialect.width}: {quoted((dialect.separator or ' ').join(cells))}"
             )
         yield cells
 

@@ -140,7 +140,7 @@ def _extent(path: Path, sheet: str) -> _Extent:
 
 def _stray_cell(path: Path, sheet: str, cell: str) -> InputError:
     return InputError(
-        f"cell {cell} of sheet {quoted(sheet)} in {path} is filled, and lies apart from the table; delete it"
+        f"cell {cell} of sheet {quoted(sheet)} in {path} is filled, but is outside the table; delete it"
     )
 
 

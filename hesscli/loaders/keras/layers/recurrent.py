@@ -205,7 +205,9 @@ def _recurrent_kind(name: str, **own_options: LayerOption) -> Callable[[Lowering
             "zero_output_for_mask": flag(False),
             "backend": BACKEND,
             "unroll": flag(False),  # without a loop, the last step's own tensor is returned, with its logits
-            "stateful": unsupported("a row's result would depend on earlier batches; save it stateless"),
+            "stateful": unsupported(
+                "a row's result would depend on earlier batches; save it with stateful=False"
+            ),
             "time_major": unsupported("the samples must be the first axis"),
             **own_options,
         },

@@ -118,7 +118,7 @@ def _binary(function: Callable[[Value, Value], Value], *names: str) -> None:
 
 def _truth_values(x: Value) -> Value:
     if kind_of(x) != "b":
-        raise UnsupportedError("hesscli reads it only on truth values; put `.bool()` before it")
+        raise UnsupportedError("hesscli reads it only on boolean tensors; put `.bool()` before it")
     return x
 
 

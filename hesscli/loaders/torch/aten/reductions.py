@@ -145,7 +145,7 @@ def norm(x: Value, p: float | None = None, dim: Dims = None, keepdim: bool = Fal
 @aten("linalg_norm.default")
 def linalg_norm(x: Value, ord: float | None = None, dim: Dims = None, keepdim: bool = False) -> Value:
     if ord is not None and len(axes_of(x, dim)) > 1:
-        raise ValueError("hesscli computes no norm of a matrix but Frobenius's")
+        raise ValueError("hesscli reads no matrix norm but the Frobenius norm")
     return norm(x, ord, dim, keepdim)
 
 

@@ -115,7 +115,7 @@ def require_readable(nodes: list[AtenNode]) -> None:
         )
         if chance or learns:
             raise UnsupportedError(
-                f"{node.place} is in training mode, so its result is not a row's own; {_EVAL}"
+                f"{node.place} is in training mode, so its result is random or depends on the batch; {_EVAL}"
             )
     unknown = [node for node in nodes if _find(node)[0] is None]
     for node in unknown:
