@@ -8,6 +8,8 @@ from contextvars import ContextVar
 typed_words: ContextVar[Sequence[str]] = ContextVar("typed_words", default=())
 # Those of its flags that say how to read the model and the data, each quoted for a shell with its value.
 typed_setting: ContextVar[Sequence[str]] = ContextVar("typed_setting", default=())
+# The same for the command's own flags that decide its result, and so not those of any output.
+typed_choices: ContextVar[Sequence[str]] = ContextVar("typed_choices", default=())
 
 
 def flag(keyword: str, value: object = None) -> str:
@@ -26,12 +28,12 @@ def option(keyword: str, value: object = None) -> str:
     return f"`{keyword}`" if value is None else f"`{keyword}={value!r}`"
 
 
-def command_for(name: str, path: str | None, **options: object) -> str:
-    """Return another command on the same model and data: a line to paste, or the outline of a call."""
+def command_for(name: str, path: str | None, flags: Sequence[str], **options: object) -> str:
+    """Return a command that repeats these typed flags: a line to paste, or the outline of a call."""
     if typed_words.get() and path:
         model = shlex.quote(f"./{path}" if path.startswith("-") else path)
         added = (flag(keyword, value) for keyword, value in options.items())
-        return " ".join(["hesscli", name, model, *typed_setting.get(), *added])
+        return " ".join(["hesscli", name, model, *flags, *added])
     keywords = "".join(f", {keyword}={value!r}" for keyword, value in options.items())
     return f"hesscli.{name}({repr(path) if path else 'model'}, ...{keywords})"
 

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
+from hesscli.analysis.dead_layer import DeadUnits, mostly_dead_layer
 from hesscli.api.chance import advice_on_bytes
 from hesscli.api.loss_setting import LossSetting, decay_note, loss_notes, loss_settings
 from hesscli.arrays import Array
@@ -65,6 +66,7 @@ class Setting:
     gradient_norm: float | None
     accuracy: Mapping[str, float]  # by output, for classifiers
     weighted_accuracy: Mapping[str, float]  # for those that have sample weights
+    dead_units: DeadUnits | None  # of a layer in which most are
     advice: str | None  # a likely cause of a poor fit, and on its second line what to run
 
 
@@ -228,6 +230,7 @@ class Problem:
             gradient_norm=None if evaluation is None else evaluation.gradient_norm,
             accuracy={} if evaluation is None else evaluation.accuracy,
             weighted_accuracy={} if evaluation is None else evaluation.weighted_accuracy,
+            dead_units=evaluation and mostly_dead_layer(self._objective, evaluation.gradient),
             advice=None if evaluation is None else advice_on_bytes(model, self._objective, evaluation),
         )
 

@@ -132,6 +132,7 @@ def stability(
     show_row((row := resumed.row).summary)
     simulation, mode = resumed.simulated(), training_mode(problem.model)
     collapsed = row.steps != 0 and has_collapsed(resumed.objective)  # a head may well start from zeros
+    is_ruined = collapsed or bool(row.setting.dead_units and row.setting.dead_units.are_nearly_all)
     fields: dict[str, Any] = vars(row.ceiling)
     return StabilityResult(
         **fields,
@@ -139,7 +140,7 @@ def stability(
         optimizer=chosen.name,
         learning_rate=row.learning_rate,
         safe_rate=simulation.safe_rate,
-        verdict=rate_verdict(simulation, row.learning_rate, bool(mode.batch_statistics), collapsed),
+        verdict=rate_verdict(simulation, row.learning_rate, bool(mode.batch_statistics), is_ruined),
         simulation=simulation,
         training_mode=mode,
         collapsed=collapsed,

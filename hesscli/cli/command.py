@@ -11,6 +11,7 @@ from typing import Annotated, Any, TypedDict, get_args
 import click
 
 from hesscli.api.outputs import JUNIT, PAGE, require_replaceable, result_of
+from hesscli.cli.checkpoints import in_numeric_order
 from hesscli.cli.failures import ExitStatus, complain
 from hesscli.cli.manual import COMMANDS, WithExamples
 from hesscli.cli.process import import_quickly
@@ -20,7 +21,7 @@ from hesscli.files import atomic_output
 from hesscli.keywords import REQUIRED, Force, declared_options
 from hesscli.loaders.model import model_files
 from hesscli.options import Choice, Choices, File, Heading, Names, Number, Option, OutputFile, Switch
-from hesscli.spelling import flag, typed_setting
+from hesscli.spelling import flag, typed_choices, typed_setting
 
 _PATH = click.Path(path_type=Path, readable=False)
 _SHORTENING = (
@@ -77,22 +78,28 @@ class Command(WithExamples):
         keywords = {name: value for name, value in given.items() if name in self.keywords}
         if "figures" in self.keywords:
             keywords["figures"] = "html" in given
-        ctx.call_on_close(partial(typed_setting.reset, typed_setting.set([*self.setting_flags(given)])))
+        for typed, is_setting in ((typed_setting, True), (typed_choices, False)):
+            ctx.call_on_close(partial(typed.reset, typed.set([*self.repeated_flags(given, is_setting)])))
         with progress_bars([flag(name) for name in _SHORTENING if name in self.keywords]):
             result = self.run(paths, keywords)
         self.show(result, given)
 
-    def setting_flags(self, given: dict[str, Any]) -> Iterator[str]:
-        """Yield the flags that a next command repeats. It is about the whole model, so not `--layers`."""
+    def repeated_flags(self, given: dict[str, Any], of_setting: bool) -> Iterator[str]:
+        """Yield the flags that any next command repeats, or else those that only this one again would.
+
+        Another command is about the whole model, so `--layers` is of the second kind. Outputs are of neither.
+        """
         for name, values in given.items():
-            if name == "seed" or (
-                self.options[name].heading not in ("Options", "General") and name != "layers"
-            ):
+            option = self.options[name]
+            if isinstance(option, OutputFile) or name in ("json", "force"):
+                continue
+            is_own = name == "layers" or (option.heading in ("Options", "General") and name != "seed")
+            if is_own != of_setting:
                 for value in values if isinstance(values, tuple) else [values]:
                     yield flag(name, int(value) if isinstance(value, float) and value.is_integer() else value)
 
     def run(self, paths: Any, keywords: dict[str, Any]) -> Any:
-        return self.function(paths, **keywords)
+        return self.function(in_numeric_order(paths) if isinstance(paths, tuple) else paths, **keywords)
 
     def require_safe_outputs(self, paths: Iterable[Path], given: dict[str, Any]) -> None:
         """Refuse an output that would replace another output, an input or a file of the user's."""

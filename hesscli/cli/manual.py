@@ -71,8 +71,8 @@ COMMANDS = {
         """Find the extreme eigenvalues and the trace of MODEL's Hessian, at any size.
 
         A table shows which layer is sharpest. Several models, such as the checkpoints of one training
-        run, give a row each in the order given, and the last is reported in full. The report then ends
-        with which is the flattest.""",
+        run, give a row each, and the last is reported in full. The report then ends with
+        which is the flattest.""",
         """hesscli spectrum model.h5
         hesscli spectrum model.keras --data train.npz --top 10 --density
         hesscli spectrum epoch-*.keras --data d.npz --top 1 --eigenvalues-only

@@ -88,9 +88,11 @@ def curvature_verdict(curvature: Curvature, layers: Layers, setting: Setting) ->
     if not curvature.largest.low > curvature.zero_tolerance:
         return Verdict(headline, detail, tone)
     sharpness = f"The sharpness (top eigenvalue) is {_sharpness(curvature, layers, setting)}"
+    dead = [f"{found.sentence} The figures describe the rest."] if (found := setting.dead_units) else []
     if headline != NOT_STATIONARY:
-        return Verdict(headline, f"{detail} {sharpness}.", tone)
+        return Verdict(headline, " ".join([f"{detail} {sharpness}.", *dead]), tone)
     sentences = [
+        *dead,
         curvature.verdict.sentence,
         "SGD and Adam rarely stop at a stationary point, and these figures do not assume one.",
     ]
@@ -98,7 +100,8 @@ def curvature_verdict(curvature: Curvature, layers: Layers, setting: Setting) ->
     if is_sound:
         *others, last = (f"`{name}`" for name in decisions(setting))
         sentences.append(f"Next, try {', '.join(others)} or {last}.")
-    return Verdict(sharpness, " ".join(sentences), "plain" if is_sound and curvature.converged else "warn")
+    is_plain = is_sound and curvature.converged and not dead
+    return Verdict(sharpness, " ".join(sentences), "plain" if is_plain else "warn")
 
 
 def _sharpness(curvature: Curvature, layers: Layers, setting: Setting) -> str:

@@ -11,6 +11,7 @@ from hesscli.spelling import flag
 from hesscli.text import MISSING, Verdict, number
 
 _MEASURES: dict[Measure, str] = {"top": "top eigenvalue", "trace": "trace"}
+_WORSE_FIT = 1.5  # times the lowest loss. A model is often flattest before it has learned anything.
 
 
 def flatness_verdict(result: SpectrumResult, flatness: Flatness) -> Verdict:
@@ -53,7 +54,16 @@ def flatness_verdict(result: SpectrumResult, flatness: Flatness) -> Verdict:
     if result.matrix == "empirical-fisher":
         claim = f"has the {'smaller' if is_pair else 'smallest'} gradients"
         sentences.append("This matrix is no curvature, so it does not tell which is flatter.")
-    return Verdict(f"{names[flatness.flattest]} {claim}, by {' and '.join(by)}", " ".join(sentences))
+    headline = f"{names[flatness.flattest]} {claim}, by {' and '.join(by)}"
+    losses = [row.setting.loss or 0.0 for row in result.checkpoints]
+    own, best = losses[flatness.flattest], min(losses)
+    if not own > _WORSE_FIT * best > 0:
+        return Verdict(headline, " ".join(sentences))
+    fit = (
+        f"But it fits worse, with a loss of {number(own)} against {number(best)} in"
+        f" {names[losses.index(best)]}, so flatter need not be better."
+    )
+    return Verdict(headline, " ".join([fit, *sentences]), "warn")
 
 
 def flatness_keys(result: SpectrumResult, flatness: Flatness) -> dict[str, Any]:

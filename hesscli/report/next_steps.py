@@ -3,7 +3,7 @@
 from hesscli.api.problem import Setting
 from hesscli.network.optimizer import FAMILIES
 from hesscli.report.document import Listing, Note, Section
-from hesscli.spelling import command_for, flag
+from hesscli.spelling import command_for, flag, typed_setting
 
 _QUESTIONS = {
     "spectrum": "How sharp is the loss, and in which layer?",
@@ -19,8 +19,13 @@ def decisions(setting: Setting) -> list[str]:
     return ["stability", "prune", "posterior"] if is_known else ["prune", "posterior"]
 
 
-def next_sections(setting: Setting, commands: list[str] | None = None) -> list[Section]:
-    """Return the section "Next", or none if the setting already advises how to mend the data."""
+def next_sections(
+    setting: Setting, commands: list[str] | None = None, packed: str | None = None
+) -> list[Section]:
+    """Return the section "Next", or none if the setting already advises how to mend the data.
+
+    The commands are on the `packed` file, if there is one.
+    """
     if setting.advice or setting.loss is None:
         return []
     if setting.data_source == "synthetic":
@@ -30,8 +35,9 @@ def next_sections(setting: Setting, commands: list[str] | None = None) -> list[S
     for name in commands or decisions(setting):
         question, options = _QUESTIONS[name], {}
         if name == "stability" and setting.stored_optimizer:
-            question = f"The file holds {setting.stored_optimizer}: is its learning rate too high?"
+            question = f"Is {setting.stored_optimizer}'s learning rate too high?"
         elif name == "stability":
             options = {"optimizer": "sgd"}
-        lines += [f"# {question}", command_for(name, setting.path, **options)]
+        flags = () if packed else typed_setting.get()
+        lines += [f"# {question}", command_for(name, packed or setting.path, flags, **options)]
     return [Section("Next", [Listing(lines)])]

@@ -49,6 +49,7 @@ def setting_keys(setting: Setting) -> dict[str, Any]:
         "excluded_from_weight_decay": setting.weight_decay.excluded + setting.weight_decay.undecayed,
         **pick(setting, "decay_note decay_penalty"),
         **pick(setting, "loss weight_penalty gradient_norm accuracy weighted_accuracy notes advice"),
+        "dead_units": setting.dead_units and pick(setting.dead_units, "layer dead units"),
     }
 
 
@@ -115,6 +116,9 @@ def _fit(setting: Setting) -> Iterator[Fact]:
     yield "Loss value", number(setting.loss, 6) + (f", of which {shares}" if shares else "")
     yield from named("Accuracy", (_accuracy(setting, output) for output in setting.accuracy))
     yield "Gradient norm", number(setting.gradient_norm)
+    if found := setting.dead_units:
+        text = f"{found.dead:,} of {found.units:,} in {found.layer}: these rows give them no gradient"
+        yield "Dead units", Note(text, "warn")
 
 
 def _accuracy(setting: Setting, output: str) -> str:

@@ -13,7 +13,7 @@ from hesscli.report.document import Document, Fact, Facts, Listing, Note, Part, 
 from hesscli.report.figures import Axis, Bars, Guide, Plot, Series
 from hesscli.report.formats import pick
 from hesscli.report.opening import held_out_facts, opening, penalty_names, setting_keys, subject, time_facts
-from hesscli.spelling import flag, retry_with
+from hesscli.spelling import command_for, flag, typed_choices, typed_setting
 from hesscli.text import Tone, Verdict, counted, number, percent
 
 
@@ -167,9 +167,9 @@ def _next_step(result: PruneResult) -> Iterator[Part]:
         point = result.suggested or next(iter(result.curve), None)
         options = {"sparsity": point.target, **options} if point else {}
     if options:
-        verb, line = retry_with(**options).split("\n", 1)
-        yield Note(f"To {'write' if 'output' in options else 'get'} the pruned model, {verb}")
-        yield Listing([line.strip()])
+        aim = f"# {'Write' if 'output' in options else 'Get'} the pruned model."
+        flags = [*typed_setting.get(), *typed_choices.get()]
+        yield Listing([aim, command_for("prune", result.setting.path, flags, **options)])
 
 
 def _verdict(result: PruneResult) -> Verdict:

@@ -16,9 +16,13 @@ _HEADLINES: dict[RateVerdict | None, tuple[str, Tone]] = {
 
 
 def stability_verdict(result: StabilityResult) -> Verdict:
+    advice = "Too high a rate kills units, so ask at an earlier checkpoint."
+    dead = result.setting.dead_units
     if result.collapsed:
-        advice = "A rate that was too high can do that, by killing units. Ask at an earlier checkpoint."
         return Verdict("The model has collapsed", f"It gives every row the same output. {advice}", "bad")
+    if dead and dead.are_nearly_all and result.verdict == "undecided":
+        reason = "What is left bears rates that the whole layer may not."
+        return Verdict("Undecided", " ".join([dead.sentence, reason, advice, *_findings(result)]), "warn")
     safe = result.safe_rate
     headline, tone = _HEADLINES.get(
         result.verdict, (f"{number(safe, 3)} is a safe rate" if safe else "Undecided", "plain")
@@ -60,6 +64,8 @@ def _advice(result: StabilityResult) -> Iterator[str]:
 
 def _caveats(result: StabilityResult) -> Iterator[str]:
     row = result.checkpoints[-1]
+    if dead := row.setting.dead_units:
+        yield f"{dead.sentence} Too high a rate earlier in training can do that."
     if row.lacks_history:
         yield (
             f"{result.optimizer} has no history yet, so its ceiling is no guide,"

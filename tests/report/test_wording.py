@@ -6,22 +6,33 @@ import shlex
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import hesscli
 from hesscli.cli import COMMANDS
+from hesscli.cli.checkpoints import in_numeric_order
 from hesscli.report.document import Document, Section, Table
 from hesscli.report.terminal import render_for
 from hesscli.text import number
 from tests.commands import run, run_json
+from tests.spectrum.problems import problem_of, saved
 
 SAMPLES = Path(__file__).parents[2] / "sample_models"
+
+
+def verdict_of(report):
+    return " ".join(report.split("Verdict")[-1].replace("│", " ").split())
+
+
+def next_commands(report):
+    return [shlex.split(line) for line in re.findall(r"^  hesscli (.*)", report, re.MULTILINE)]
 
 
 @pytest.mark.parametrize("name", ["exact", "spectrum"])
 def test_a_point_that_is_not_stationary_is_told_how_sharp_it_is_and_where(name):
     words = name, SAMPLES / "model.h5", "--rows", 40
-    found, verdict = run_json(*words), run(*words).stdout.split("Verdict")[-1]
-    verdict = " ".join(verdict.replace("│", " ").split())
+    found, verdict = run_json(*words), verdict_of(run(*words).stdout)
     assert found["verdict"] == "not stationary"
     assert f"is {number(found['largest']['low'])}, greatest in layer {found['sharpest_layer']}." in verdict
 
@@ -30,7 +41,7 @@ def test_the_next_commands_can_be_pasted_and_read_the_same_rows(tmp_path):
     model = shutil.copy(SAMPLES / "model.h5", tmp_path / "my model.h5")
     data = "--data", SAMPLES / "iris.csv", "--target", "species", "--standardize", "--rows", 40, "--seed", 3
     report = run("info", model, *data, "--weight-order").stdout
-    commands = [shlex.split(line) for line in re.findall(r"^  hesscli (.*)", report, re.MULTILINE)]
+    commands = next_commands(report)
     assert [words[0] for words in commands] == ["spectrum", "stability", "prune", "posterior"]
     loss = run_json("info", model, *data)["loss"]
     for words in commands:
@@ -54,3 +65,58 @@ def test_the_help_begins_with_the_common_options(name):
     first = run(name, "--help").stdout.split("Common options:\n")[1].split("\n\n")[0]
     flags = re.findall(r"^  (?:-o, )?--([a-z-]+)", first, re.MULTILINE)
     assert flags == COMMANDS[name].common.replace("_", "-").split()
+
+
+def test_the_next_command_of_prune_repeats_the_choices_and_no_output(tmp_path):
+    choices = ["--layers", "dense", "--stage-rows", "50"]
+    outputs = f"--html={tmp_path / 'curve.html'}", "--force"
+    [words] = next_commands(run("prune", SAMPLES / "model.h5", *outputs, *choices).stdout)
+    assert set(choices) < set(words)
+    assert {word for word in words if word[0] == "-"} == {*choices[::2], "--sparsity", "--output"}
+
+
+def test_the_next_commands_of_pack_need_no_flags(tmp_path):
+    report = run("pack", SAMPLES / "model.h5", "--rows", 40, "-o", tmp_path / "p.h5").stdout
+    assert next_commands(report)[0] == ["spectrum", str(tmp_path / "p.h5")]
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ("e-1.h5 e-10.h5 e-2.h5", "e-1.h5 e-2.h5 e-10.h5"),
+        ("e-10.h5 e-1.h5 e-2.h5", "e-1.h5 e-2.h5 e-10.h5"),
+        ("step-100/m.h5 step-50/m.h5", "step-50/m.h5 step-100/m.h5"),
+        ("lr-0.05.h5 lr-0.1.h5", None),
+        ("e-2.h5 e-10.h5 e-1.h5", None),
+        ("a-10.h5 b-2.h5", None),
+    ],
+)
+def test_only_a_shells_order_of_numbered_files_is_undone(given, expected):
+    assert in_numeric_order(tuple(map(Path, given.split()))) == tuple(map(Path, (expected or given).split()))
+
+
+def test_the_last_checkpoint_is_the_latest_and_the_flattest_is_not_praised_for_a_poor_fit(tmp_path):
+    trained = hesscli.load(SAMPLES / "model.h5")
+    late, early = tmp_path / "epoch-10.h5", tmp_path / "epoch-2.h5"
+    hesscli.pack(trained.at(0.01 * trained.weights), output=early)
+    hesscli.pack(trained, output=late)
+    found = run_json("spectrum", late, early)
+    assert (found["path"], found["flatness"]["flattest"]) == (str(late), 0)
+    assert (
+        f"fits worse, with a loss of {number(found['checkpoints'][0]['loss'])}"
+        in found["flatness"]["sentence"]
+    )
+
+
+@pytest.mark.parametrize(("dead", "rate_verdict"), [(4, "safe"), (7, "safe"), (9, "undecided")])
+def test_a_layer_that_is_mostly_dead_is_named_in_the_verdicts(dead, rate_verdict, tmp_path):
+    rng = np.random.default_rng(0)
+    x, bias = rng.normal(size=(120, 3)), np.where(np.arange(10) < dead, -50.0, 1)
+    layers = [(rng.normal(size=(3, 10)), bias, "relu"), (np.ones((10, 1)), np.zeros(1), "linear")]
+    model = saved(problem_of(layers, x, x[:, :1]), tmp_path / "m.h5"), "--weight-decay", 1e-3
+    stability = "stability", *model, "--optimizer", "sgd", "--learning-rate", 1e-4
+    for words in (("spectrum", *model), stability):
+        assert (f"dense, {dead} of 10 units are dead" in verdict_of(run(*words).stdout)) == (dead > 5)
+    found = run_json(*stability)
+    assert found["verdict"] == rate_verdict
+    assert found["dead_units"] == ({"layer": "dense", "dead": dead, "units": 10} if dead > 5 else None)
