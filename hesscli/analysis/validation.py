@@ -82,7 +82,9 @@ class Validation:
         """Return a headline, and the sentences after it."""
         gain, rows = self.plain_nll - self.nll, counted(self.rows, "held-out row")
         doubt = "" if abs(gain) > self.gain_error else ", a difference that may be chance"
-        sentences = [f"On {rows}, where the plain network's is {number(self.plain_nll)}{doubt}."]
+        sentences = [
+            f"The NLL is {number(self.nll)}, against the plain network's {number(self.plain_nll)}{doubt}."
+        ]
         for output, tuned, plain in self.outputs:
             whose = f" of {output}" if len(self.outputs) > 1 else ""
             if tuned.coverage is None:
@@ -90,7 +92,7 @@ class Validation:
             else:
                 share = f"{tuned.coverage:.0%} of the targets{whose}"
                 sentences.append(f"{share} lie within one std, where {_ONE_STD:.0%} should.")
-        return f"Held-out NLL {number(self.nll)}", sentences
+        return f"Error bars tuned and scored on {rows}", sentences
 
     def cautions(self) -> Iterator[str]:
         """Yield a sentence for each reason to distrust the tuned error bars."""

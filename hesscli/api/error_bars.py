@@ -69,6 +69,18 @@ class Predictions(NamedTuple):
     error_bars: tuple[ErrorBars, ...]  # the leading method's first
     scalar_input: Array | None  # (rows,), if the model reads just one number
 
+    @property
+    def leading(self) -> list[ErrorBars]:
+        """The leading method's, for each output."""
+        return [bars for bars in self.error_bars if bars.method == self.error_bars[0].method]
+
+    @np.errstate(all="ignore")
+    def spreads_over(self, known: Sequence["Predictions"]) -> Array:
+        """Return each row's largest `output_std` over that of all the known rows, at the worst output."""
+        widest = np.max([[bars.output_std.max() for bars in one.leading] for one in known], 0)
+        ratios = np.transpose([bars.output_std.max(1) for bars in self.leading]) / widest
+        return np.nan_to_num(ratios).max(1)
+
 
 class Predictor(NamedTuple):
     laplace: Laplace | None

@@ -17,7 +17,7 @@ from hesscli.api.load import LoadOptions, ModelSource, as_problem
 from hesscli.api.outputs import Destination, destination
 from hesscli.api.problem import Problem, Setting
 from hesscli.api.result import Result
-from hesscli.arrays import Array
+from hesscli.arrays import Array, Indices
 from hesscli.engine.evaluation import evaluate, require_not_diverged
 from hesscli.engine.objective import Objective
 from hesscli.ensemble.rules import DEFAULT_RULE, RuleName
@@ -32,6 +32,7 @@ from hesscli.ensemble.supervised import (
 from hesscli.errors import InputError, LimitError
 from hesscli.keywords import Force, with_options
 from hesscli.loaders.data.options import Data
+from hesscli.loaders.data.rows import listed
 from hesscli.loaders.lowering import lower
 from hesscli.loaders.native import write_native
 from hesscli.network.layout import Layout
@@ -40,6 +41,9 @@ from hesscli.options import PRECISION, Choice, Count, FileOrValue, FilePath, Num
 from hesscli.progress import Stopwatch
 from hesscli.spelling import flag, option
 from hesscli.text import Verdict, counted, number
+
+# Times the largest spread on known rows. Unseen rows of the same kind often pass 1, and rarely this.
+UNUSUAL = 1.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +63,7 @@ class PosteriorResult(Result, command="posterior"):
     held_out: HeldOutSource | None
     own_rows: Predictions  # on some of the rows that were fitted
     new_rows: Predictions | None  # on those given as `predict`
+    spread_ratios: Array | None  # of each new row to the known ones; None where those are no yardstick
     saved: Path | None
     timings: dict[str, float]
 
@@ -104,10 +109,16 @@ class PosteriorResult(Result, command="posterior"):
         return self.settings.fit and self.ensemble is not None
 
     @property
+    def unusual_rows(self) -> Indices | None:
+        """The new rows, counted from 0, whose spread is well beyond that of any known row."""
+        return None if self.spread_ratios is None else np.flatnonzero(self.spread_ratios > UNUSUAL)
+
+    @property
     def cautions(self) -> list[str]:
         """A sentence for each reason to distrust the result. Those that bear on the verdict come first."""
         aside = self.ensemble if self.leading == "laplace" else None
-        return [*self.verdict_cautions, *(aside.cautions() if aside else ())]
+        others = aside.cautions() if aside else ()
+        return [*self.verdict_cautions, *(f"Of ensemble learning alone: {text}" for text in others)]
 
     @property
     def verdict_cautions(self) -> list[str]:
@@ -120,7 +131,27 @@ class PosteriorResult(Result, command="posterior"):
 
     @property
     def verdict(self) -> Verdict:
-        """How the error bars did on held-out rows, or else how far the data determine the weights."""
+        """Which new rows to distrust, if any; and then what there is to say of the posterior."""
+        found, ratios, rows = self._on_posterior(), self.spread_ratios, self.unusual_rows
+        if ratios is None or rows is None:
+            return found
+        if not len(rows):
+            return found._replace(
+                detail=f"{found.detail} No new row has an unusually wide error bar.".lstrip()
+            )
+        known = f"the largest on the {'fitted and held-out' if self.held_out else 'fitted'} rows"
+        times = f"{number(ratios.max(), 2)} times {known}"
+        if len(rows) == 1:
+            headline = f"Distrust row {rows[0] + 1:,}"
+            why = f"Its spread is {times}, as happens far from the data."
+        else:
+            headline = f"Distrust {len(rows):,} of the {len(ratios):,} new rows"
+            names = listed([str(row + 1) for row in rows], 6)
+            why = f"The spreads of rows {names} are up to {times}, as happens far from the data."
+        return Verdict(headline, f"{why} {found.headline}. {found.detail}".rstrip(), "warn")
+
+    def _on_posterior(self) -> Verdict:
+        """Return how the error bars did on held-out rows, or else how far the data determine the weights."""
         if self.validation:
             headline, sentences = self.validation.finding()
         else:
@@ -278,10 +309,15 @@ def posterior(
         gaussian is None or (not is_preferred and ensemble.log_evidence > gaussian.log_evidence)
     )
     predictor, new_rows = Predictor(found, ensemble, ensemble_leads, problem.output_scalings), None
+    spread_ratios = None
     with watch("error_bars"):
         own_rows = predictor.on_own_rows(objective)
         if new_inputs:
             new_rows = predictor.on_rows(_at_sizes(problem, new_inputs).at(weights), new_inputs, {})
+            # An overfitted model's spread is small on its own rows alone, so every other would seem far.
+            if held_out or ensemble_leads or not (found and found.is_overfitted):
+                unseen = [predictor.on_own_rows(held_out.objective.at(weights))] if held_out else []
+                spread_ratios = new_rows.spreads_over([own_rows, *unseen])
     result = PosteriorResult(
         setting=problem.setting(evaluation),
         layout=problem.layout,
@@ -298,6 +334,7 @@ def posterior(
         held_out=held_out.source if held_out else None,
         own_rows=own_rows,
         new_rows=new_rows,
+        spread_ratios=spread_ratios,
         saved=output.path if output else None,
         timings={"load": problem.load_seconds, **watch.seconds},
     )

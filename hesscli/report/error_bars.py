@@ -8,8 +8,8 @@ import numpy as np
 from hesscli.analysis.readout import LOGIT_DRAWS
 from hesscli.analysis.validation import FOLDS, OutputScore, Validation
 from hesscli.api.error_bars import ErrorBars, Predictions
-from hesscli.api.posterior import PosteriorResult
-from hesscli.report.document import Facts, Note, Part, Section, Table
+from hesscli.api.posterior import UNUSUAL, PosteriorResult
+from hesscli.report.document import Cell, Facts, Note, Part, Section, Table
 from hesscli.report.figures import Axis, Plot, Series, Style
 from hesscli.report.formats import pick
 from hesscli.report.opening import held_out_facts
@@ -62,8 +62,7 @@ def error_bar_sections(result: PosteriorResult) -> Iterator[Section]:
         facts = Facts(held_out_facts(source, "Rows", sample))
         yield Section("Held-out rows", [facts, *_validation_parts(found)])
     if new:
-        first = {bars.output: bars for bars in reversed(new.error_bars)}
-        tables = [part for bars in reversed(first.values()) for part in _prediction_parts(bars, result)]
+        tables = [part for bars in new.leading for part in _prediction_parts(bars, result)]
         yield Section("Predictions", [*tables, _prediction_plot(new)])
 
 
@@ -155,7 +154,7 @@ def _reliability_diagram(score: OutputScore) -> Plot:
 def _prediction_parts(bars: ErrorBars, result: PosteriorResult) -> list[Part]:
     """Return one output's table: a line for each value, or for the likeliest of exclusive classes."""
     probabilities, (count, width) = bars.probabilities, bars.mean.shape
-    is_choice = probabilities is not None and width > 1 and np.allclose(probabilities.sum(1), 1)
+    is_choice = _is_choice(bars)
     total = count if is_choice else count * width
     places = [divmod(line, width) for line in range(min(total, _MAX_LINES))]
     if probabilities is None or bars.probability_std is None:
@@ -171,41 +170,69 @@ def _prediction_parts(bars: ErrorBars, result: PosteriorResult) -> list[Part]:
         caption += "" if bars.draws else f" Its std is an estimate, from {LOGIT_DRAWS} draws of the logits."
         if bars.output_std.shape == bars.mean.shape:
             headings, columns = [*headings, "Logit std"], [*columns, bars.output_std]
-    names = result.setting.classes.get(bars.output, ()) if is_choice else ()
-    rows = [
-        (
+    names = result.setting.classes.get(bars.output, ())
+    rows: list[list[Cell]] = [
+        [
             f"{row + 1:,}",
-            names[column] if names else f"{bars.output}{[*map(int, np.unravel_index(column, bars.shape))]}",
+            (names[column] if names else str(column)) if is_choice else _value_name(bars, column),
             *(number(values[row, column], 3 if place else 6) for place, values in enumerate(columns)),
-        )
+        ]
         for row, column in places
     ]
     caption = f"Method: {_METHODS[bars.method]}. {caption}{_qualifications([bars])}"
+    if is_choice and result.new_rows and len(result.new_rows.leading) > 1:
+        caption = f"Output: {bars.output}. {caption}"
+    if (unusual := result.unusual_rows) is not None and any(row in unusual for row, _ in places):
+        headings.append("")
+        caption += f" An unusual row's largest spread is over {UNUSUAL} times that of the known rows."
+        for cells, (row, _) in zip(rows, places, strict=True):
+            cells.append(Note("unusual", "warn") if row in unusual else "")
     table = Table(("Row", "Likeliest class" if is_choice else "Output", *headings), rows, caption, (1,))
     rest = Note(f"{flag('json')} has all {count * width:,} values.", "muted")
     return [table, rest] if count * width > len(rows) else [table]
 
 
+def _value_name(bars: ErrorBars, column: int) -> str:
+    index = [*map(int, np.unravel_index(column, bars.shape))]
+    return bars.output if bars.mean.shape[1] == 1 else f"{bars.output}{index}"
+
+
+def _is_choice(bars: ErrorBars) -> bool:
+    """Return whether a row's values are the probabilities of exclusive classes."""
+    probabilities = bars.probabilities
+    return probabilities is not None and bars.mean.shape[1] > 1 and np.allclose(probabilities.sum(1), 1)
+
+
 def _prediction_plot(predictions: Predictions) -> Plot:
-    """Return the first output's first value: against the input if that is one number, or else in order."""
+    """Return the first output's first value, or its likeliest class's logit.
+
+    It is against the input if that is one number. Else many rows are sorted, and a few keep their numbers.
+    """
     first = predictions.error_bars[0]
     shown = [bars for bars in predictions.error_bars if bars.output == first.output]
     in_logits = first.probabilities is not None
     curves = [(one.output_mean, one.output_std) if in_logits else (one.mean, one.std) for one in shown]
     inputs, count = predictions.scalar_input, len(first.mean)
-    order = np.argsort(curves[0][0][:, 0] if inputs is None else inputs)[:: 1 + count // _MAX_PLOTTED_ROWS]
+    columns, name = np.zeros(count, int), _value_name(first, 0)
+    if inputs is None and _is_choice(first) and first.output_mean.shape == first.mean.shape:
+        columns, name = first.output_mean.argmax(1), "the likeliest class"
+    order, is_band = np.arange(count), count >= _MIN_FOR_A_BAND
+    if is_band:
+        keys = curves[0][0][order, columns] if inputs is None else inputs
+        order = np.argsort(keys)[:: 1 + count // _MAX_PLOTTED_ROWS]
     x = np.arange(1, len(order) + 1) if inputs is None else inputs[order]
-    style: Style = "line" if count >= _MIN_FOR_A_BAND else "points"
+    style: Style = "line" if is_band else "points"
+    places = order, columns[order]
     series = [
-        Series(_METHODS[one.method], x, mean[order, 0], style, 2 * std[order, 0])
+        Series(_METHODS[one.method], x, mean[places], style, 2 * std[places])
         for one, (mean, std) in zip(shown, curves, strict=True)
     ]
     if first.targets is not None:
-        series.append(Series("Targets", x, first.targets[order, 0], "points"))
+        series.append(Series("Targets", x, first.targets[places], "points"))
     return Plot(
         "Predictions +/- 2 std",
-        Axis("rows, in order of prediction" if inputs is None else "input"),
-        Axis(f"{'logit of ' if in_logits else ''}{first.output}[0]"),
+        Axis("input" if inputs is not None else "rows, in order of prediction" if is_band else "row"),
+        Axis(f"{'logit of ' if in_logits else ''}{name}"),
         series,
         caption="Where the two methods agree, their bands lie on one another." if len(shown) > 1 else "",
     )

@@ -35,7 +35,7 @@ def next_sections(
     for name in commands or decisions(setting):
         question, options = _QUESTIONS[name], {}
         if name == "stability" and setting.stored_optimizer:
-            question = f"Is {setting.stored_optimizer}'s learning rate too high?"
+            question = f"Is the learning rate of {setting.stored_optimizer} too high?"
         elif name == "stability":
             options = {"optimizer": "sgd"}
         flags = () if packed else typed_setting.get()

@@ -48,7 +48,7 @@ def json_keys(result: PosteriorResult) -> dict[str, Any]:
         "why_no_laplace": result.why_no_laplace,
         "validation": result.validation and validation_keys(result),
         "predictions": result.new_rows and prediction_keys(result.new_rows),
-        **pick(result, "cautions saved timings"),
+        **pick(result, "unusual_rows cautions saved timings"),
     }
 
 
@@ -73,8 +73,11 @@ def _ensemble_sections(result: PosteriorResult) -> list[Section]:
         note = Note(f"Left out: {result.why_no_ensemble}.{unmoved}", "warn" if unmoved else "muted")
         return [Section(_ENSEMBLE, [note])]
     facts = Facts([*_choices(result, posterior), *cost_facts(posterior.run)])
+    plot = cost_plot(posterior.run)
     return [
-        Section(_ENSEMBLE, [facts, cost_plot(posterior.run)]),
+        Section(
+            _ENSEMBLE, [facts, plot if result.has_ensembles_variance else plot._replace(in_terminal=False)]
+        ),
         Section("Layers", _layer_parts(posterior)),
         Section("Variance against curvature", _equation_28(posterior)),
     ]

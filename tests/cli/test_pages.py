@@ -51,4 +51,7 @@ def test_the_page_loads_with_no_error_and_no_outside_request(command, browser, t
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
     if command in ("info", "exact", "spectrum", "posterior"):
         assert NAME in page.inner_text("main")
+    page.set_viewport_size({"width": 375, "height": 700})  # a phone
+    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+    assert page.locator(".facts td").first.bounding_box()["width"] > 375 / 2
     page.close()

@@ -11,6 +11,7 @@ from hesscli.analysis import structures
 from hesscli.analysis.readout import Readout
 from hesscli.engine.evaluation import predict
 from hesscli.network.records import Call, Layer, Ref
+from hesscli.report.posterior import document
 from tests.commands import run, run_json
 from tests.engine.test_kronecker import SPARSE
 from tests.ensemble.problems import chain, dense
@@ -124,6 +125,42 @@ def test_the_table_of_a_classifier_names_each_rows_class(tmp_path):
     shown = run(*words, "--classes", "0,1,2").stdout
     assert "Logit std" in shown and "the network's own" in " ".join(shown.split())
     assert np.shape(run_json(*words)["predictions"][0]["output_std"]) == (5, 3)
+
+
+def test_a_class_without_a_name_is_shown_as_its_label():
+    problem = softmax_regression()
+    labels = predict(problem.network, [FAR])[0].argmax(1)
+    table = str(hesscli.posterior(problem, predict=FAR)).split("Likeliest class")[1].splitlines()[1:6]
+    assert [line.split()[1] for line in table] == list(map(str, labels))
+
+
+def test_the_plot_of_a_few_new_rows_numbers_them_as_the_table_does():
+    result = hesscli.posterior(softmax_regression(), predict=FAR[::-1])
+    [series] = document(result).sections[-1].parts[-1].series
+    assert series.x.tolist() == [1, 2, 3, 4, 5]
+    assert series.y.tolist() == result.new_rows.error_bars[0].output_mean.max(1).tolist()
+
+
+@pytest.mark.parametrize(
+    ("count", "unusual", "headline"),
+    [
+        (2, [], "effective weights"),
+        (3, [2], "Distrust row 3"),
+        (5, [2, 3, 4], "Distrust 3 of the 5 new rows"),
+    ],
+)
+def test_the_verdict_names_the_new_rows_that_are_far_from_the_data(count, unusual, headline):
+    result = hesscli.posterior(softmax_regression(), predict=FAR[:count])
+    assert result.to_dict()["unusual_rows"] == unusual and headline in result.verdict.headline
+    assert str(result).count("  unusual\n") == len(unusual)
+
+
+def test_an_overfitted_regressions_own_rows_are_no_yardstick_for_new_ones():
+    problem, x, y = overfitted_regression()
+    new = np.r_[x[:50], 30 * x[50:51]]
+    assert hesscli.posterior(problem, predict=new, sweeps=1).unusual_rows is None
+    result = hesscli.posterior(problem, predict=new, validate=(x[100:400], y[100:400]), sweeps=1)
+    assert result.unusual_rows.tolist() == [50]
 
 
 def noise_of(bars):

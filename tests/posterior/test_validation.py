@@ -55,7 +55,7 @@ def test_a_classifier_keeps_its_own_probabilities_until_held_out_rows_improve_th
     result = hesscli.posterior(problem, structure=structure, validate=(x[:400], y[:400]), predict=x[400:])
     fresh = scores(result.new_rows.error_bars[0].mean, y[400:])[0]
     assert max(fresh, result.validation.nll) < 0.7 < result.validation.plain_nll / 2
-    assert result.verdict.headline.startswith("Held-out NLL") and not result.cautions
+    assert result.verdict.headline.startswith("Error bars tuned") and not result.cautions
 
 
 @pytest.mark.parametrize("final", ["softmax", "sigmoid"])

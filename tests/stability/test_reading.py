@@ -68,7 +68,7 @@ def test_other_commands_read_no_state_and_name_the_optimiser(runs):
     assert read_model(runs / "keras-3.16/adam.keras").optimizer.groups == ()
     folder = runs / "torch"
     flags = ("--architecture", folder / "graph.pt2", "--data", folder / "data.npz", "--loss", "mse")
-    assert "The file holds AdamW" in run("spectrum", folder / "lightning.pt", *flags).stdout
+    assert "rate of AdamW too high" in run("spectrum", folder / "lightning.pt", *flags).stdout
     assert "stability" not in run("spectrum", folder / "nadam.pt", *flags).stdout.replace(str(runs), "")
 
 

@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis as DrawnAxis
 from matplotlib.colors import SymLogNorm
 from matplotlib.figure import Figure as Sheet
-from matplotlib.ticker import FixedLocator, MaxNLocator, NullFormatter
+from matplotlib.ticker import FixedLocator, LogLocator, MaxNLocator, NullFormatter
 from numpy.typing import ArrayLike
 
 from hesscli.arrays import Array
@@ -123,7 +123,10 @@ def _set_scale(axes: Axes, drawn: DrawnAxis, axis: Axis, values: list[ArrayLike]
     elif np.array_equal(shown, shown.round()):
         drawn.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
     if axis.scale != "linear" and shown.size and np.ptp(shown) < 1.5:  # too few powers of ten to read by
-        drawn.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+        is_wide = axis.scale == "log" and np.ptp(shown) > 0.8  # even steps would crowd at its top
+        drawn.set_major_locator(
+            LogLocator(subs=(1, 2, 5)) if is_wide else MaxNLocator(6, steps=[1, 2, 5, 10])
+        )
     drawn.set_major_formatter(lambda value, place: number(value, 6))
     drawn.set_minor_formatter(NullFormatter())
     drawn.set_label_text(printable(axis.label))

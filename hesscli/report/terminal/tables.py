@@ -45,7 +45,7 @@ def _least_width(pen: Pen, cells: list[Text], is_text: bool) -> int:
     """Return the width that keeps each figure whole, and each word but a very long name."""
     longest_word = max(word.cell_len for cell in cells for word in cell.split(" "))
     if is_text:
-        return max(1, min(longest_word, pen.width // 4))
+        return max(1, min(longest_word, 2 * pen.width // 5))
     return max([1, min(longest_word, pen.width // 4), *(cell.cell_len for cell in cells[1:])])
 
 
