@@ -230,7 +230,7 @@ class Problem:
             gradient_norm=None if evaluation is None else evaluation.gradient_norm,
             accuracy={} if evaluation is None else evaluation.accuracy,
             weighted_accuracy={} if evaluation is None else evaluation.weighted_accuracy,
-            dead_units=evaluation and mostly_dead_layer(self._objective, evaluation.gradient),
+            dead_units=mostly_dead_layer(self._objective, evaluation.gradient) if evaluation else None,
             advice=None if evaluation is None else advice_on_bytes(model, self._objective, evaluation),
         )
 
