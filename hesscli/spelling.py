@@ -41,6 +41,6 @@ def command_for(name: str, path: str | None, flags: Sequence[str], **options: ob
 def retry_with(**options: object) -> str:
     """Return how to try again with more options: the whole command to run, or the keywords to pass."""
     if typed := typed_words.get():
-        added = [word for keyword, value in options.items() for word in (flag(keyword), str(value))]
-        return f"run:\n  {shlex.join([*typed, *added])}"
+        added = (flag(keyword, value) for keyword, value in options.items())
+        return f"run:\n  {' '.join([shlex.join(typed), *added])}"
     return "pass:\n  " + ", ".join(f"{keyword}={value!r}" for keyword, value in options.items())

@@ -1,9 +1,10 @@
-"""Notices a loss far above chance on inputs that are still bytes, as images often are by mistake."""
+"""Notices a loss far above chance on inputs that lack their scaling: images as bytes, or a raw table."""
 
 from math import log
 
 import numpy as np
 
+from hesscli.arrays import Array
 from hesscli.engine.evaluation import Evaluation
 from hesscli.engine.objective import Objective
 from hesscli.loaders.data.records import PreparedData
@@ -14,11 +15,12 @@ from hesscli.text import number
 
 _FAR = 1.5  # times the loss of a guess. An untrained classifier on inputs up to 1 stays within it.
 _BRIGHT = 127  # nearly every set of images has a brighter pixel, and few other columns end just below 256
+_RAW = 5  # a value that a scaled table rarely holds
 _SCALING_LAYERS = ("Rescaling", "Normalization")
 
 
-def advice_on_bytes(model: Model, objective: Objective, evaluation: Evaluation) -> str | None:
-    """Return the command to run, after a sentence that says why, if the inputs seem to lack their 1/255."""
+def advice_on_scaling(model: Model, objective: Objective, evaluation: Evaluation) -> str | None:
+    """Return the command to run, after a sentence that says why, if the inputs seem to lack their scaling."""
     data = objective.data
     if not isinstance(data, PreparedData) or data.source == "synthetic" or data.preparation.scalings:
         return None
@@ -27,16 +29,25 @@ def advice_on_bytes(model: Model, objective: Objective, evaluation: Evaluation) 
         return None
     ends = zip(data.inputs, objective.network.inputs, strict=True)
     samples = [evenly_spaced(rows) for rows, x in ends if x.vocabulary is None]
-    for x in samples:
-        is_whole = data.preparation.image_shape or (x == np.floor(x)).all()  # resizing leaves fractions
-        if not (is_whole and x.min() >= 0 and _BRIGHT < x.max() <= 255):
-            return None
     if not samples:
         return None
-    return (
-        f"The inputs are bytes, from 0 to 255, and the loss is {number(loss, 3)} where guessing would give"
-        f" {number(chance, 3)}. If the model was trained on values from 0 to 1, {retry_with(scale='1/255')}"
-    )
+    fit = f"the loss is {number(loss, 3)} where guessing would give {number(chance, 3)}"
+    if all(_are_bytes(x, bool(data.preparation.image_shape)) for x in samples):
+        return (
+            f"The inputs are bytes, from 0 to 255, and {fit}. If the model was trained on values from 0 to 1,"
+            f" {retry_with(scale='1/255')}"
+        )
+    if data.source == "file" and data.preparation.features and max(abs(x).max() for x in samples) > _RAW:
+        return (
+            f"The columns are not scaled, and {fit}. If the model was trained on standardized ones,"
+            f" {retry_with(standardize=True)}"
+        )
+    return None
+
+
+def _are_bytes(x: Array, is_image: bool) -> bool:
+    is_whole = is_image or (x == np.floor(x)).all()  # resizing leaves fractions
+    return bool(is_whole and x.min() >= 0 and _BRIGHT < x.max() <= 255)
 
 
 def _loss_of_a_guess(objective: Objective) -> float | None:

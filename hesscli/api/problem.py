@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hesscli.analysis.dead_layer import DeadUnits, mostly_dead_layer
-from hesscli.api.chance import advice_on_bytes
+from hesscli.api.chance import advice_on_scaling
 from hesscli.api.loss_setting import LossSetting, decay_note, loss_notes, loss_settings
 from hesscli.arrays import Array
 from hesscli.engine.evaluation import Evaluation, evaluate, require_variances
@@ -231,7 +231,7 @@ class Problem:
             accuracy={} if evaluation is None else evaluation.accuracy,
             weighted_accuracy={} if evaluation is None else evaluation.weighted_accuracy,
             dead_units=mostly_dead_layer(self._objective, evaluation.gradient) if evaluation else None,
-            advice=None if evaluation is None else advice_on_bytes(model, self._objective, evaluation),
+            advice=None if evaluation is None else advice_on_scaling(model, self._objective, evaluation),
         )
 
     @property

@@ -8,7 +8,7 @@ from hesscli.report.formats import pick
 from hesscli.report.next_steps import decisions, next_sections
 from hesscli.report.opening import opening, setting_keys, subject, tensor_keys
 from hesscli.spelling import flag
-from hesscli.text import MISSING, dimensions
+from hesscli.text import MISSING, dimensions, number
 
 
 def document(result: InfoResult) -> Document:
@@ -17,7 +17,7 @@ def document(result: InfoResult) -> Document:
         sentence, *command = result.missing.split("\n  ")
         sections.append(Section("Needed for a Hessian", [Note(sentence, "warn"), Listing(command)]))
     else:
-        sections += next_sections(result.setting, ["spectrum", *decisions(result.setting)])
+        sections += _next(result)
     return Document("info", subject(result.setting), sections)
 
 
@@ -30,6 +30,20 @@ def json_keys(result: InfoResult) -> dict[str, Any]:
         "tensors": tensor_keys(result.layout),
         **pick(result, "labels missing"),
     }
+
+
+def _next(result: InfoResult) -> list[Section]:
+    """Return the next commands, after the test that this report is for."""
+    setting = result.setting
+    sections = next_sections(setting, ["spectrum", *decisions(setting)])
+    if setting.data_source != "file":
+        return sections
+    loss = number((setting.loss or 0) - (setting.decay_penalty or 0))
+    test = Note(
+        f"Compare the loss of {loss}{', without weight decay,' if setting.decay_penalty else ''} with your"
+        " framework's on these rows. If it differs, they were prepared or weighted differently there."
+    )
+    return [section._replace(parts=[test, *section.parts]) for section in sections]
 
 
 def _layers(result: InfoResult) -> Section:

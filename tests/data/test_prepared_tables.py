@@ -321,6 +321,4 @@ def test_the_target_alone_can_be_scaled():
     data = hesscli.load(packed, data=table()).data
     np.testing.assert_allclose(np.c_[data.inputs[0], data.targets[0]], np.c_[SIZE, min_max(PRICE)])
     assert "The inputs are not scaled." in hesscli.load(packed).data.notes
-    assert "packed with the model were scaled" in " ".join(
-        hesscli.load(packed, data=table(), scale=1).data.notes
-    )
+    assert "training targets were scaled" in " ".join(hesscli.load(packed, data=table(), scale=1).data.notes)

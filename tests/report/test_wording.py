@@ -44,6 +44,7 @@ def test_the_next_commands_can_be_pasted_and_read_the_same_rows(tmp_path):
     commands = next_commands(report)
     assert [words[0] for words in commands] == ["spectrum", "stability", "prune", "posterior"]
     loss = run_json("info", model, *data)["loss"]
+    assert f"Compare the loss of {number(loss)} with" in report
     for words in commands:
         assert run_json(*words)["loss"] == pytest.approx(loss)
 
@@ -120,3 +121,19 @@ def test_a_layer_that_is_mostly_dead_is_named_in_the_verdicts(dead, rate_verdict
     found = run_json(*stability)
     assert found["verdict"] == rate_verdict
     assert found["dead_units"] == ({"layer": "dense", "dead": dead, "units": 10} if dead > 5 else None)
+
+
+def test_a_raw_table_with_a_loss_far_above_chance_gets_the_command_to_paste():
+    words = (
+        "info",
+        SAMPLES / "iris.pt2",
+        "--data",
+        SAMPLES / "iris.csv",
+        "--target",
+        "species",
+        "--loss",
+        "CrossEntropyLoss",
+    )
+    [mended] = next_commands(run(*words).stdout)
+    assert mended == [*map(str, words), "--standardize"]
+    assert run_json(*mended)["advice"] is None

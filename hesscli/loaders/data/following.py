@@ -43,7 +43,7 @@ def following(
     if not found.preparation.class_weights:
         options = replace(options, class_weight=options.class_weight or packed.class_weights)
     if (packed.weight_columns or packed.weight_arrays) and not (found.weights or options.sample_weight):
-        notes.append("The rows packed with the model had sample weights, and these have none.")
+        notes.append("The training rows had sample weights, and these have none.")
     scaler = _scaler(packed)
     follows = scaler and not (found.preparation.scalings or options.scale)
     follows = follows and set(options.given(*SCALERS)) <= {scaler}
@@ -52,9 +52,9 @@ def following(
         notes.append("The inputs are used as they are: by their size, they have been scaled already.")
     if follows:
         options = _without_scaling(options, found.preparation, packed)
-        notes.append("The inputs are scaled as the rows packed with the model were.")
+        notes.append("The inputs are scaled as the training rows were.")
     elif packed.target_scalings and options.given(*SCALERS) and not options.scale_target:
-        notes.append("The targets packed with the model were scaled, and these are used as they are.")
+        notes.append("The training targets were scaled, and these are used as they are.")
     found = replace(found, notes=(*found.notes, *notes), preparation=_inherited(found, packed, options))
     return found, options, packed if follows else Preparation()
 
