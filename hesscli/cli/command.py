@@ -29,6 +29,14 @@ _SHORTENING = (
     "layers",
     "sweeps",
 )  # the options that a notice of long work names, where there are any
+# Other tools' words, which are too unlike ours for click to suggest.
+_SYNONYMS = {
+    "--lr": "learning_rate",
+    "--normalize": "standardize",
+    "--normalise": "standardize",
+    "--label": "target",
+    "--labels": "target",
+}
 
 
 class _Shown(TypedDict):
@@ -51,6 +59,7 @@ class Command(WithExamples):
     """The command of a name in `COMMANDS`. One with flags or steps of its own is a subclass."""
 
     shown: type = _Shown
+    allow_extra_args = True  # so that `parse_args` can say where they belong
 
     def __init__(self, name: str) -> None:
         page = COMMANDS[name]
@@ -68,6 +77,20 @@ class Command(WithExamples):
         )
         parameters = [argument, *map(_click_option, self.options.values())]
         super().__init__(name, params=parameters, help=page.description, epilog=page.examples)
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if sum(word.partition("=")[0] == "--data" for word in args) > 1:
+            ctx.fail("--data takes one file or folder; targets in a file of their own go after --target.")
+        try:
+            extra = super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            if (name := _SYNONYMS.get(error.option_name)) in self.options:
+                error.possibilities = [flag(str(name))]
+            raise
+        if extra and not ctx.resilient_parsing:
+            advice = "; the rows go after --data" if "data" in self.options else ""
+            ctx.fail(f"{self.name} takes one file, and {extra[0]!r} is a second{advice}.")
+        return extra
 
     def invoke(self, ctx: click.Context) -> None:
         paths = ctx.params["paths"]

@@ -9,7 +9,7 @@ from hesscli.loaders.json_values import read_json
 from hesscli.spelling import option
 
 _EXPORT = (
-    "batch = ({0: torch.export.Dim.AUTO},)",
+    "batch = ({0: torch.export.Dim.DYNAMIC},)",
     "program = torch.export.export(model.eval(), (x[:2].clone(),), dynamic_shapes=batch)",
     'torch.export.save(program, "model.pt2")',
 )

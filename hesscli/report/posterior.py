@@ -79,7 +79,7 @@ def _ensemble_sections(result: PosteriorResult) -> list[Section]:
             _ENSEMBLE, [facts, plot if result.has_ensembles_variance else plot._replace(in_terminal=False)]
         ),
         Section("Layers", _layer_parts(posterior)),
-        Section("Variance against curvature", _equation_28(posterior)),
+        Section("Variance against curvature", _variance_against_curvature(posterior)),
     ]
 
 
@@ -121,15 +121,15 @@ def _layer_parts(posterior: WeightPosterior) -> list[Part]:
     caption = (
         "Medians, with the other weights held. A weight is well determined if, with the others free, "
         f"its variance is under 1/{WELL_DETERMINED} of its prior's. "
-        "The units that are off can all be replaced by their means at once: the squared changes in the "
-        "fitted outputs then sum to less than the mean squared error of one."
+        "The units that are off can all be replaced by their means at once, which moves the fitted outputs "
+        "by less than the noise of one row, in their sum of squares."
     )
     table = Table(("Layer", "Weights", "Std", "Prior std", "Well determined", "Units off"), rows, caption)
     listed = named("Switched off", (f"{name}: {units_text(one)}" for name, one in off.items() if len(one)))
     return [table, Facts(listed)] if listed else [table]
 
 
-def _equation_28(posterior: WeightPosterior) -> list[Part]:
+def _variance_against_curvature(posterior: WeightPosterior) -> list[Part]:
     ratios, held = posterior.ratios, posterior.conditionally_determined
     groups = [(name, mask) for name, mask in (("Sharply curved", held), ("Others", ~held)) if mask.any()]
     rows = [
@@ -137,7 +137,7 @@ def _equation_28(posterior: WeightPosterior) -> list[Part]:
         for name, mask in (("All", np.ones(len(held), bool)), *groups)
     ]
     caption = (
-        "Each variance times the exact Hessian's diagonal. By the method's equation 28 it is 1 "
+        "Each variance times the exact Hessian's diagonal. It should be 1 "
         "where the curvature is steady across the posterior, as it is for sharply curved weights: "
         f"those with over {WELL_DETERMINED} times their prior's curvature."
     )
@@ -150,7 +150,7 @@ def _equation_28(posterior: WeightPosterior) -> list[Part]:
         "Learned precision against the exact diagonal",
         Axis("exact curvature, prior included", "log"),
         Axis("1 / variance", "log"),
-        [*series, Series("Equation 28", ends, ends, "dashed")],
+        [*series, Series("Equal", ends, ends, "dashed")],
         caption="A point for each weight. Those whose curvature is negative are left out.",
     )
     return [Table(("Weights", "Count", "Least", "Median", "Most"), rows, caption), plot]

@@ -75,3 +75,18 @@ def test_nll_of_logits_is_noted():
 
 def test_a_fraction_to_hold_out():
     assert "not a fraction" in run("posterior", "sample_models/model.h5", "--validate", "0.2").stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "mend"),
+    [
+        (["info", KERAS, "rows.npz"], "the rows go after --data"),
+        (["info", KERAS, "--data", "x.npy", "--data=y.npy"], "go after --target"),
+        (["stability", KERAS, "--lr", "0.1"], "--learning-rate"),
+        (["info", KERAS, "--normalize"], "--standardize"),
+        (["spectrm", KERAS], "Did you mean 'spectrum'?"),
+    ],
+)
+def test_a_mistyped_command_line(words, mend):
+    result = run(*words)
+    assert (result.exit_code, mend in result.stderr, result.stderr.count("\n")) == (2, True, 1)
