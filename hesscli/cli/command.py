@@ -85,7 +85,7 @@ class Command(WithExamples):
             extra = super().parse_args(ctx, args)
         except click.NoSuchOption as error:
             if (name := _SYNONYMS.get(error.option_name)) in self.options:
-                error.possibilities = [flag(str(name))]
+                raise click.NoSuchOption(error.option_name, None, [flag(str(name))], ctx) from None
             raise
         if extra and not ctx.resilient_parsing:
             advice = "; the rows go after --data" if "data" in self.options else ""
