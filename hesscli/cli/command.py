@@ -85,7 +85,7 @@ class Command(WithExamples):
             extra = super().parse_args(ctx, args)
         except click.NoSuchOption as error:
             if (name := _SYNONYMS.get(error.option_name)) in self.options:
-                raise click.NoSuchOption(error.option_name, None, [flag(str(name))], ctx) from None
+                ctx.fail(f"No such option {error.option_name!r}. Did you mean {flag(str(name))!r}?")
             raise
         if extra and not ctx.resilient_parsing:
             advice = "; the rows go after --data" if "data" in self.options else ""
