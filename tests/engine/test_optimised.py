@@ -227,3 +227,11 @@ def test_a_row_that_cannot_fit_in_memory_is_refused_before_any_pass(monkeypatch,
     with pytest.raises(LimitError, match="one row takes at least"):
         evaluate(objective)
     assert not passes
+
+
+@pytest.mark.parametrize(("total", "rows"), [(2e9, 2000), (16e9, 4000)])
+def test_small_ops_get_a_larger_chunk_only_where_the_memory_has_room(total, rows, monkeypatch):
+    monkeypatch.setattr(memory, "total_bytes", lambda: total)
+    monkeypatch.setattr(replay, "_LEAST_OP", 1 << 40)
+    objective = dense_objective((1, *[32] * 200, 1), rows=4000, threads=2)
+    assert direct_shard(objective.shard).split[0][0] == slice(0, rows)

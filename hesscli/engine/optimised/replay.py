@@ -162,9 +162,11 @@ class DirectShard(Shard):
     def _first_spans(self) -> list[slice]:
         self.compute.require_room_for_row(self.graph.values_per_sample)
         compute = self.compute.for_products()
-        mean_op = len(self.data) * self.fast.values_per_sample // max(len(self.fast.steps), 1)
-        if (count := max(1, mean_op // _LEAST_OP)) < compute.workers:  # each may then have two's workspace
-            compute = replace(compute, threads=count, workspace_values=2 * compute.workspace_values)
+        values, workspace = len(self.data) * self.fast.values_per_sample, compute.workspace_values
+        if (count := max(1, values // max(len(self.fast.steps), 1) // _LEAST_OP)) < compute.workers:
+            # Each may then have the workspace of two, if the memory would let two run.
+            share = min(2, compute.workers_for(min(values // 2, workspace)))
+            compute = replace(compute, threads=count, workspace_values=share * workspace)
         return Shard(self.fast, self.weights, self.data, (), compute).split[0]
 
     @cached_property
