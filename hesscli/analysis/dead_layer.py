@@ -6,6 +6,7 @@ import numpy as np
 
 from hesscli.arrays import Array
 from hesscli.engine.objective import Objective
+from hesscli.network.loss_choice import CATEGORICAL_HINGE, HINGES
 
 _SHIFTS = ("bias", "beta")  # one for each unit. A kernel's gradient is also zero for an unused input.
 _MIN_ROWS = 100  # fewer leave many sound units inactive
@@ -35,9 +36,13 @@ def mostly_dead_layer(objective: Objective, gradient: Array) -> DeadUnits | None
 
     Where none does, the cause may lie elsewhere: a perfect fit, or an output that has no loss.
     """
-    if objective.data.source == "synthetic" or len(objective.data) < _MIN_ROWS:
+    network, data = objective.network, objective.data
+    if data.source == "synthetic" or np.count_nonzero(data.has_weight()) < _MIN_ROWS:
         return None
-    network = objective.network
+    if any(loss.name in (*HINGES, CATEGORICAL_HINGE) for loss in objective.chosen_losses.values()):
+        return None  # a row beyond the margin gives no unit a gradient
+    if 2 * np.count_nonzero(network.weights) < network.weights.size:
+        return None  # pruning cuts units off on purpose
     is_dead = gradient == network.penalty.gradient(network.weights, np.sign(network.weights))
     layers = [
         DeadUnits(tensor.layer, int(is_dead[tensor.span].sum()), tensor.size)

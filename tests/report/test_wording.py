@@ -137,3 +137,16 @@ def test_a_raw_table_with_a_loss_far_above_chance_gets_the_command_to_paste():
     [mended] = next_commands(run(*words).stdout)
     assert mended == [*map(str, words), "--standardize"]
     assert run_json(*mended)["advice"] is None
+
+
+def test_units_without_a_gradient_for_another_reason_are_not_called_dead():
+    rng = np.random.default_rng(0)
+    x, kernel, few = rng.normal(size=(120, 1)), rng.normal(size=(1, 10)), np.arange(10) < 2
+    head = np.ones((10, 1)), np.zeros(1), "linear"
+    pruned = problem_of([(kernel * few, 1.0 * few, "relu"), head], x, x)
+    hinge = problem_of(
+        [(kernel / 100, 2.0 * few - 2, "linear")], x, np.eye(10)[[0] * 120], "categorical_hinge"
+    )
+    kinks = [(np.ones((1, 10)), np.where(few, 1, -0.5), "relu"), head]
+    one_row = problem_of(kinks, x, x, sample_weight=1.0 * (np.arange(120) == abs(x).argmin()))
+    assert [hesscli.info(each).setting.dead_units for each in (pruned, hinge, one_row)] == [None] * 3
