@@ -116,8 +116,8 @@ class Predictor(NamedTuple):
         ordered = found[::-1] if self.ensemble_leads else found
         return Predictions(tuple(ordered), inputs[0].ravel() if is_scalar else None)
 
-    def on_own_rows(self, objective: Objective) -> Predictions:
-        """Return the error bars on as many of the fitted rows as is quick, evenly spaced."""
+    def on_own_rows(self, objective: Objective, least: int = 0) -> Predictions:
+        """Return the error bars on as many of the fitted rows as is quick, or `least`, evenly spaced."""
         network, laplace, fitted = (
             objective.network,
             self.laplace,
@@ -130,7 +130,7 @@ class Predictor(NamedTuple):
                 count, values
             )
             count, noisy = int(np.clip(share * count, _MIN_OWN_ROWS, count)), [*laplace.likelihood.noise(1.0)]
-        count = min(count, len(fitted))
+        count = min(max(count, least), len(fitted))
         rows = replace(objective, data=objective.data.take(fitted[np.arange(count) * len(fitted) // count]))
         targets = {
             index: one.targets.reshape(count, -1)

@@ -139,7 +139,7 @@ class PosteriorResult(Result, command="posterior"):
             return found._replace(
                 detail=f"{found.detail} No new row has an unusually wide error bar.".lstrip()
             )
-        known = f"the largest on the {'fitted and held-out' if self.held_out else 'fitted'} rows"
+        known = f"the largest on a sample of the {'fitted and held-out' if self.held_out else 'fitted'} rows"
         times = f"{number(ratios.max(), 2)} times {known}"
         if len(rows) == 1:
             headline = f"Distrust row {rows[0] + 1:,}"
@@ -317,7 +317,11 @@ def posterior(
             # An overfitted model's spread is small on its own rows alone, so every other would seem far.
             if held_out or ensemble_leads or not (found and found.is_overfitted):
                 unseen = [predictor.on_own_rows(held_out.objective.at(weights))] if held_out else []
-                spread_ratios = new_rows.spreads_over([own_rows, *unseen])
+                spread_ratios = new_rows.spreads_over(known := [own_rows, *unseen])
+                # The largest of many rows passes that of a few by chance.
+                if spread_ratios.max() > UNUSUAL and len(spread_ratios) > len(own_rows.leading[0].mean):
+                    as_many = predictor.on_own_rows(objective, least=len(spread_ratios))
+                    spread_ratios = new_rows.spreads_over([*known, as_many])
     result = PosteriorResult(
         setting=problem.setting(evaluation),
         layout=problem.layout,

@@ -155,6 +155,15 @@ def test_the_verdict_names_the_new_rows_that_are_far_from_the_data(count, unusua
     assert str(result).count("  unusual\n") == len(unusual)
 
 
+def test_no_fitted_row_is_far_from_the_data_however_long_their_tail():
+    rng = np.random.default_rng(0)
+    x = rng.lognormal(size=(3000, 4))
+    y = x.sum(1, keepdims=True) + rng.normal(size=(3000, 1))
+    problem = problem_of([(np.ones((4, 1)), np.zeros(1), "linear")], x, y)
+    result = hesscli.posterior(problem, predict=np.r_[x, 3 * x.max(0, keepdims=True)], sweeps=1)
+    assert result.unusual_rows.tolist() == [3000]
+
+
 def test_an_overfitted_regressions_own_rows_are_no_yardstick_for_new_ones():
     problem, x, y = overfitted_regression()
     new = np.r_[x[:50], 30 * x[50:51]]
