@@ -15,7 +15,7 @@ from hesscli.text import number
 
 _FAR = 1.5  # times the loss of a guess. An untrained classifier on inputs up to 1 stays within it.
 _BRIGHT = 127  # nearly every set of images has a brighter pixel, and few other columns end just below 256
-_RAW = 5  # a value that a scaled table rarely holds
+_RAW = 3  # a column's root mean square. Once scaled it is at most 1, whatever its outliers.
 _SCALING_LAYERS = ("Rescaling", "Normalization")
 
 
@@ -37,12 +37,16 @@ def advice_on_scaling(model: Model, objective: Objective, evaluation: Evaluation
             f"The inputs are bytes, from 0 to 255, and {fit}. If the model was trained on values from 0 to 1,"
             f" {retry_with(scale='1/255')}"
         )
-    if data.source == "file" and data.preparation.features and max(abs(x).max() for x in samples) > _RAW:
+    if data.source == "file" and data.preparation.features and any(map(_is_raw, samples)):
         return (
             f"The columns are not scaled, and {fit}. If the model was trained on standardized ones,"
             f" {retry_with(standardize=True)}"
         )
     return None
+
+
+def _is_raw(x: Array) -> bool:
+    return bool(np.hypot.reduce(x, dtype=np.float64).max() > _RAW * np.sqrt(len(x)))
 
 
 def _are_bytes(x: Array, is_image: bool) -> bool:

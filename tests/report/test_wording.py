@@ -150,3 +150,12 @@ def test_units_without_a_gradient_for_another_reason_are_not_called_dead():
     kinks = [(np.ones((1, 10)), np.where(few, 1, -0.5), "relu"), head]
     one_row = problem_of(kinks, x, x, sample_weight=1.0 * (np.arange(120) == abs(x).argmin()))
     assert [hesscli.info(each).setting.dead_units for each in (pruned, hinge, one_row)] == [None] * 3
+
+
+def test_a_standardized_table_with_an_outlier_is_not_called_raw(tmp_path):
+    x = np.random.default_rng(0).standard_t(4, size=(200, 4))
+    x = (x - x.mean(0)) / x.std(0)
+    table = np.c_[x, np.arange(200) % 3]
+    np.savetxt(path := tmp_path / "rows.csv", table, delimiter=",", header="a,b,c,d,y", comments="")
+    setting = hesscli.info(SAMPLES / "iris.pt2", data=path, target="y", loss="CrossEntropyLoss").setting
+    assert abs(x).max() > 6 and setting.loss > 2 * np.log(3) and setting.advice is None
