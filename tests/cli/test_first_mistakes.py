@@ -90,3 +90,10 @@ def test_a_fraction_to_hold_out():
 def test_a_mistyped_command_line(words, mend):
     result = run(*words)
     assert (result.exit_code, mend in result.stderr, result.stderr.count("\n")) == (2, True, 1)
+
+
+def test_weights_beside_their_rows_are_no_mere_data(tmp_path):
+    np.savez(path := tmp_path / "both.npz", np.ones((4, 3)), np.ones(3), x=X, y=Y)
+    assert "weights='KERNEL1,BIAS1,...'" in refusal(path)
+    np.savez(path, x_train=X, y_train=Y, x_test=X, y_test=Y)
+    assert "not a model" in refusal(path)

@@ -28,6 +28,7 @@ from hesscli.network.records import Model, dense_stack
 from hesscli.spelling import option, retry_with
 
 _INPUTS = re.compile(r"(?i)(train[_/])?x(_train)?")
+_ROWS = re.compile(r"(?i)(\w+[_/])?[xy](_\w+)?")  # of any split
 
 
 def read_plain_weights(
@@ -79,7 +80,8 @@ def _every_pair(path: Path, file: PlainFile, activations: Sequence[str], has_los
     if not (arrays := file.arrays):
         raise InputError(f"{path} holds no arrays")
     pairs, left = pairing.paired_by_name(arrays)
-    if not pairs and any(_INPUTS.fullmatch(name) for name in arrays):
+    has_kernel = any(len(array.shape) == 2 and not _ROWS.fullmatch(name) for name, array in arrays.items())
+    if not pairs and not has_kernel and any(_INPUTS.fullmatch(name) for name in arrays):
         raise data_as_model(path, f"data ({described(arrays)})")
     left = [name for name in left if name.lower() not in ("x", "y")]
     if pairs and not left:
