@@ -96,6 +96,18 @@ def test_only_a_shells_order_of_numbered_files_is_undone(given, expected):
     assert in_numeric_order(tuple(map(Path, given.split()))) == tuple(map(Path, (expected or given).split()))
 
 
+def test_files_that_were_picked_from_among_others_keep_their_order(tmp_path):
+    files = {step: tmp_path / f"[e]-{step}.h5" for step in (2, 10, 20, 100, "best")}
+    for path in files.values():
+        path.touch()
+    for given, expected in (
+        ((100, 2), (100, 2)),
+        ((10, 100, 20), (10, 20, 100)),
+        ((10, 100, 2, 20), (2, 10, 20, 100)),
+    ):
+        assert in_numeric_order(tuple(map(files.get, given))) == tuple(map(files.get, expected))
+
+
 def test_the_last_checkpoint_is_the_latest_and_the_flattest_is_not_praised_for_a_poor_fit(tmp_path):
     trained = hesscli.load(SAMPLES / "model.h5")
     late, early = tmp_path / "epoch-10.h5", tmp_path / "epoch-2.h5"
