@@ -64,10 +64,14 @@ def _hold(holders: set[tuple[int, object]], is_held: bool) -> None:
         for library in _libraries if is_held and holders else ():
             if library.num_threads > 1:
                 _suspended[library] = library.num_threads
-                library.set_num_threads(1)
+                _set_threads(library, 1)
         while _suspended and not _holders:
-            library, threads = _suspended.popitem()
-            library.set_num_threads(threads)
+            _set_threads(*_suspended.popitem())
+
+
+def _set_threads(library: LibController, threads: int) -> None:
+    """Set it from any thread. threadpoolctl 3.8's own method heeds only the first that called it."""
+    getattr(library, "_real_set_num_threads", library.set_num_threads)(threads)
 
 
 def parallel_map(work: Callable[[Item], Result], items: Sequence[Item], threads: int) -> list[Result]:

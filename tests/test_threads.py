@@ -40,6 +40,16 @@ def test_limits_that_overlap_end_with_the_last_and_hide_no_cores():
         assert (numpy_blas_threads(), threads.count()) == (1, 3)
 
 
+def test_the_setting_is_held_and_restored_from_any_thread():
+    with ThreadPoolExecutor(1) as other_caller, ExitStack() as stack:
+        with threads.single_threaded_blas():
+            other_caller.submit(stack.enter_context, threads.single_threaded_blas()).result()
+        other_caller.submit(stack.close).result()
+        assert numpy_blas_threads() == 3
+        other_caller.submit(stack.enter_context, threads.single_threaded_blas()).result()
+        assert numpy_blas_threads() == 1
+
+
 def test_items_run_at_once_with_blas_on_one_thread_and_nested_ones_stay_put():
     together = threading.Barrier(3)
 
