@@ -79,7 +79,8 @@ class Command(WithExamples):
         super().__init__(name, params=parameters, help=page.description, epilog=page.examples)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        if sum(word.partition("=")[0] == "--data" for word in args) > 1:
+        is_repeated = sum(word.partition("=")[0] == "--data" for word in args) > 1
+        if is_repeated and "data" in self.options and not ctx.resilient_parsing:
             ctx.fail("--data takes one file or folder; targets in a file of their own go after --target.")
         try:
             extra = super().parse_args(ctx, args)

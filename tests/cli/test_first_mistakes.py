@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from hesscli.api.load import load
+from hesscli.cli.command import command_named
 from tests.commands import run
 from tests.small_models import BINARY, image_model, labelled_rows, loss_of, refusal, stack
 
@@ -97,3 +98,10 @@ def test_weights_beside_their_rows_are_no_mere_data(tmp_path):
     assert "weights='KERNEL1,BIAS1,...'" in refusal(path)
     np.savez(path, x_train=X, y_train=Y, x_test=X, y_test=Y)
     assert "not a model" in refusal(path)
+
+
+def test_data_twice_is_refused_but_does_not_break_completion():
+    words = ["m.h5", "--data", "x.npy", "--data=y.npy"]
+    assert "after --target" in run("info", *words).stderr
+    assert "after --target" not in run("factor", *words).stderr
+    assert command_named("info").make_context("info", words, resilient_parsing=True).params["data"]
