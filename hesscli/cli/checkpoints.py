@@ -23,7 +23,7 @@ def in_numeric_order(paths: tuple[Path, ...]) -> tuple[Path, ...]:
 
 def _were_picked(names: list[str]) -> bool:
     """Return whether even the narrowest wildcard for these files would have found another of their kind."""
-    start = commonprefix(names)
-    end = commonprefix([name[len(start) :][::-1] for name in names])[::-1]
-    others = set(glob(f"{escape(start)}*{escape(end)}")).difference(names)
+    start = commonprefix(names)  # noqa: RUF071 (by character, as a wildcard matches)
+    end = commonprefix([name[len(start) :][::-1] for name in names])[::-1]  # noqa: RUF071
+    others = set(glob(f"{escape(start)}*{escape(end)}")).difference(names)  # noqa: PTH207 (it may be absolute)
     return _NUMBER.sub("0", names[0]) in {_NUMBER.sub("0", name) for name in others}
