@@ -1,7 +1,9 @@
 """Names for the array types, cutting an axis into pieces, rounding as float32, and how records print."""
 
+import sys
 from inspect import signature
 from textwrap import shorten
+from types import ModuleType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -24,8 +26,23 @@ def tiles(start: int, stop: int, most: int, multiple: int = 1) -> list[slice]:
 
 
 def matching(constant: ArrayLike, x: Array) -> Array:
-    """Return a constant in x's dtype, so that it widens nothing."""
-    return np.asarray(constant, x.dtype)
+    """Return a constant in x's dtype and on its device, so that it widens nothing."""
+    return np.asarray(constant, x.dtype, like=x)
+
+
+def contiguous(x: Array) -> Array:
+    """Return x in C order, on its own device."""
+    return np.ascontiguousarray(x, like=x)
+
+
+def namespace(x: Array) -> ModuleType:
+    """Return NumPy, or CuPy for its arrays: for the few functions that NumPy does not pass on to CuPy."""
+    return sys.modules[type(x).__module__.partition(".")[0]]
+
+
+def on_host(x: Any) -> Array:
+    """Return a NumPy array, for one of NumPy's or CuPy's."""
+    return x.get() if hasattr(x, "__cuda_array_interface__") else x
 
 
 def in_float32(function: np.ufunc, *operands: Array | np.float64) -> Array:

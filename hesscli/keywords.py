@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Mapping
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cache, partial, wraps
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, TypedDict, TypeVar, cast, get_args
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypedDict, TypeVar, cast, get_args
 
-from hesscli.options import Count, Heading, Option, Switch
+from hesscli.options import Choice, Count, Heading, Option, Switch
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 REQUIRED = inspect.Parameter.empty  # as a default
@@ -112,6 +112,10 @@ class ParsedOptions:
 
 Force = Annotated[
     bool, Switch("Let an output replace a file that this command did not write.", heading="General")
+]
+OnDevice = Annotated[
+    Literal["cpu", "cuda"],
+    Choice("Where the gradient and the products run; cuda needs CuPy.", heading="General"),
 ]
 Scheduler = Annotated[
     str | None, Option("Sum over the rows on the Dask cluster at this address.", "ADDRESS", heading="General")

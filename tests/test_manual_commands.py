@@ -20,6 +20,7 @@ import hesscli
 from hesscli.cli import COMMANDS, main
 from tests import transcripts
 from tests.commands import run, run_json
+from tests.engine.mock_cupy import mock_unless_there_is_a_gpu
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -101,7 +102,8 @@ def run_commands(page):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if page != TUTORIAL and commands(page)], ids=lambda page: page.name
 )
-def test_the_commands_succeed_in_the_order_shown(page, users_folder):
+def test_the_commands_succeed_in_the_order_shown(page, users_folder, monkeypatch):
+    mock_unless_there_is_a_gpu(monkeypatch)
     run_commands(page)
 
 

@@ -18,9 +18,10 @@ from hesscli.api.result import Result
 from hesscli.arrays import Array, short_repr
 from hesscli.engine.cluster import Cluster, connected
 from hesscli.engine.evaluation import evaluate
+from hesscli.engine.gpu import Device
 from hesscli.engine.operators import MATRICES, CurvatureOperator
 from hesscli.errors import InputError
-from hesscli.keywords import Force, Scheduler, with_options
+from hesscli.keywords import Force, OnDevice, Scheduler, with_options
 from hesscli.options import Choice, Count, FilePath, OutputFile, Switch
 from hesscli.spelling import option
 from hesscli.text import number
@@ -127,6 +128,7 @@ def spectrum(
         OutputFile("Write the eigenvectors to FILE.npy, or with their values and the diagonal to FILE.h5."),
     ] = None,
     force: Force = False,
+    device: OnDevice = "cpu",
     scheduler: Scheduler = None,
     **options: Unpack[LoadOptions],
 ) -> SpectrumResult:
@@ -138,6 +140,8 @@ def spectrum(
     *earlier, last = models = several_models(model)
     if earlier and save is not None:
         raise InputError(f"{option('save')} keeps the eigenvectors of one model, and several were given")
+    if device != "cpu" and scheduler is not None:
+        raise InputError(f"{option('device', device)} cannot be combined with {option('scheduler')}")
     kind = MATRICES[matrix]
     if top is None and bottom is None:
         top, bottom = TOP, BOTTOM if kind.is_hessian else 0
@@ -159,9 +163,9 @@ def spectrum(
     rows, show_row = [], progress.sweep(len(models))
     with connected(scheduler) as cluster:
         for source in earlier:
-            rows.append(_analysed(as_problem(source, options), kind, brief, cluster)[0])
+            rows.append(_analysed(as_problem(source, options), kind, brief, cluster, device)[0])
             show_row(rows[-1].summary)
-        row, found = _analysed(problem, kind, wanted, cluster)
+        row, found = _analysed(problem, kind, wanted, cluster, device)
         show_row(row.summary)
     if output is not None:
         _save(output, found, row.setting, matrix)
@@ -170,9 +174,9 @@ def spectrum(
 
 
 def _analysed(
-    problem: Problem, kind: type[CurvatureOperator], wanted: Wanted, cluster: Cluster | None
+    problem: Problem, kind: type[CurvatureOperator], wanted: Wanted, cluster: Cluster | None, device: Device
 ) -> tuple[Checkpoint, Spectrum]:
-    objective = replace(problem.objective(), cluster=cluster)
+    objective = replace(problem.objective(), cluster=cluster).on(device)
     evaluation = evaluate(objective)
     wanted = wanted._replace(ends=wanted.ends._replace(seed=problem.seed))
     setting, operator = problem.setting(evaluation), kind(objective)

@@ -41,7 +41,7 @@ class ChannelwisePrefix:
         if self.next_linear is None:  # each is zero outside its own channels
             chosen = np.arange(self.units)[units]
             source = self.by_unit(joint, joint.ndim - 2)
-            apart = np.zeros((len(joint), len(chosen), *source.shape[1:]))
+            apart = np.zeros((len(joint), len(chosen), *source.shape[1:]), like=joint)
             apart[:, np.arange(len(chosen)), :, chosen] = np.moveaxis(source[:, :, units], 2, 0)
             return apart.reshape(-1, *joint.shape[1:])
         # The linear op's image of those, without forming the zeros.

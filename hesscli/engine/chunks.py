@@ -36,7 +36,7 @@ class Term:
         mask: Any = 1.0 if self.mask is None else trace.value(self.mask)[0]
         if self.ignored is not None:
             labelled = self.is_labelled(data, shape)
-            mask = labelled if self.mask is None else mask * labelled
+            mask = labelled if self.mask is None else mask * np.asarray(labelled, like=mask)
         if self.output is None or (weights := data.sample_weights.get(self.output)) is None:
             return mask, None
         return mask, np.moveaxis(weights.reshape((weights.shape + (1,) * len(shape))[: len(shape)]), 0, -1)
@@ -204,7 +204,7 @@ class Shard:
         return other
 
     def converted(self, array: Array) -> Array:
-        """Return a float64 array in the dtype of this shard's passes."""
+        """Return a float64 array in the dtype, and on the device, of this shard's passes."""
         return array
 
     def chunk(self, rows: slice) -> Chunk:

@@ -7,6 +7,8 @@ import numpy as np
 
 from hesscli import memory, threads
 from hesscli.arrays import Array
+from hesscli.engine import gpu
+from hesscli.engine.gpu import Device
 from hesscli.errors import LimitError
 
 MAX_ROWS = 4096  # held at once, however narrow the network: by then Python's share of the time is small
@@ -26,6 +28,7 @@ class Compute:
     """
 
     dtype: type[np.floating] = np.float64  # of products; everything else is in float64
+    device: Device = "cpu"  # of the gradient and the products; everything else is on the CPU
     threads: int | None = None  # None: as many as BLAS may use at the time of each call
     chunk_rows: int = MAX_ROWS  # the most in one chunk
     batch_values: int = 1 << 18  # 2 MB, for one op: enough to hide Python's time, and still in cache
@@ -69,12 +72,17 @@ class Compute:
 
     @cached_property
     def _memory(self) -> int:
-        return memory.total_bytes()
+        return memory.total_bytes() if self.device == "cpu" else gpu.available_bytes()
 
     def for_products(self) -> "Compute":
         """Return the budgets of passes that hold few values at once, where the size of each op decides."""
-        return replace(self, workspace_values=4 * self.workspace_values)
+        if self.device == "cpu":
+            return replace(self, workspace_values=4 * self.workspace_values)
+        # A launch costs as much as millions of values, so one pass takes the whole working share.
+        values = int(_WORKING_SHARE * self._memory / _PASS_BYTES)
+        return replace(self, threads=1, batch_values=values, workspace_values=values)
 
     def converted(self, array: Array) -> Array:
-        """Return an array of floats in this dtype, and any other as it is."""
-        return array.astype(self.dtype, copy=False) if array.dtype.kind == "f" else array
+        """Return an array on the device: in this dtype if it holds floats, and otherwise in its own."""
+        dtype = self.dtype if array.dtype.kind == "f" else array.dtype
+        return (np if self.device == "cpu" else gpu.cupy()).asarray(array, dtype)

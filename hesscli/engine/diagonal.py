@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hesscli.arrays import Array, matching, tiles
+from hesscli.arrays import Array, matching, on_host, tiles
 from hesscli.engine import cost
 from hesscli.engine.channelwise import ChannelwisePrefix, channelwise_prefix
 from hesscli.engine.chunks import Chunk, Shard
@@ -83,11 +83,11 @@ def _of_dense_layers(shard: Shard, matrices: Sequence[int]) -> Array:
     double = shard.varied(replace(shard.compute, dtype=np.float64), shard.linearised)
     fast = fast_shard(double)
     work = partial(_diagonal, shard.weights.size, _plans(double, matrices))
-    return fast.sum_rows(lambda rows: work(fast.whole_chunk(rows)), "Diagonal")
+    return on_host(fast.sum_rows(lambda rows: work(fast.whole_chunk(rows)), "Diagonal"))
 
 
 def _diagonal(size: int, plans: list[_LayerPlan], chunk: Chunk) -> Array:
-    graph, diagonal = chunk.trace.graph, np.zeros(size)
+    graph, diagonal = chunk.trace.graph, np.zeros(size, like=chunk.terms[0].prediction)
     chunk.find_cotangents(frozenset(plan.prefix.use for plan in plans))
     from_outputs = _loss_terms_backward(chunk, frozenset(plan.prefix.use for plan in plans if plan.is_wide))
     for plan in plans:
@@ -117,7 +117,7 @@ def _loss_terms_backward(chunk: Chunk, uses: frozenset[int]) -> dict[int, Array]
 def _forward_terms(chunk: Chunk, plan: _LayerPlan) -> Array:
     """Return D as (units, N), from the curved ops, and from the loss unless the layer is wide."""
     trace, (prefix, is_wide, after, curved, _) = chunk.trace, plan
-    graph, second = trace.graph, np.zeros((prefix.units, len(chunk)))
+    graph, second = trace.graph, np.zeros((prefix.units, len(chunk)), like=trace.value(prefix.use))
     joint = prefix.unit_tangents(trace)
     if (curvature := prefix.curvature(trace, joint)) is not None:
         second += curvature.reshape(second.shape)

@@ -12,7 +12,7 @@ which is the Gauss-Newton matrix with a curvature of rank one for each row, so n
 
 import numpy as np
 
-from hesscli.arrays import Array, matching
+from hesscli.arrays import Array, matching, on_host
 from hesscli.engine.chunks import Chunk, Shard
 from hesscli.engine.gauss_newton_diagonal import add_squared_gradients
 from hesscli.engine.objective import Objective, require_finite
@@ -60,7 +60,9 @@ def _diagonal(shard: Shard, divisor: float) -> Array:
     if not uses:
         return np.zeros(shard.weights.size)
     fast = fast_shard(shard)
-    return fast.sum_rows(lambda rows: _squares(fast, uses, divisor, fast.whole_chunk(rows)), "Diagonal")
+    return on_host(
+        fast.sum_rows(lambda rows: _squares(fast, uses, divisor, fast.whole_chunk(rows)), "Diagonal")
+    )
 
 
 def _squares(shard: Shard, uses: frozenset[int], divisor: float, chunk: Chunk) -> Array:

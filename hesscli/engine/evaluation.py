@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hesscli.arrays import Array
+from hesscli.arrays import Array, on_host
 from hesscli.engine.chunks import Chunk, Shard, TermState
 from hesscli.engine.objective import Objective, require_finite
 from hesscli.engine.optimised.replay import direct_shard
@@ -114,18 +114,18 @@ def _gradient_and(shard: Shard, work: Callable[[Chunk], tuple[Array, ...]]) -> t
     direct, gradient = direct_shard(shard, summed=True), np.zeros(shard.weights.size)
     sums = direct.differentiate(work)
     for matrix, term in direct.gradient_terms().items():
-        direct.graph.matrices[matrix].add_into(gradient, term)
-    return gradient, *sums
+        direct.graph.matrices[matrix].add_into(gradient, on_host(term))
+    return gradient, *map(on_host, sums)
 
 
 def _on_first_passes(shard: Shard, work: Callable[[Chunk], tuple[Array, ...]]) -> tuple[Array, ...]:
-    return direct_shard(shard, summed=True).sum(work, "Loss")
+    return tuple(map(on_host, direct_shard(shard, summed=True).sum(work, "Loss")))
 
 
 def _sum_of_terms(shard: Shard, work: Callable[[Sequence[TermState]], Array]) -> Array:
     """Return the sum of `work` on each chunk's loss terms, which need no new pass where a record was kept."""
     direct = direct_shard(shard, summed=True)
-    return direct.sum_rows(lambda rows: work(direct.term_states(rows)), "Loss")
+    return on_host(direct.sum_rows(lambda rows: work(direct.term_states(rows)), "Loss"))
 
 
 def _loss(terms: Sequence[TermState]) -> Array:

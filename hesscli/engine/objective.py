@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from hesscli.arrays import Array
+from hesscli.engine import gpu
 from hesscli.engine.chunks import Chunk, Shard
 from hesscli.engine.cluster import Cluster
 from hesscli.engine.compute import Compute
@@ -47,6 +48,12 @@ class Objective:
 
     def at(self, weights: Array) -> "Objective":
         return replace(self, network=replace(self.network, weights=weights))
+
+    def on(self, device: gpu.Device) -> "Objective":
+        """Return a copy, with no passes kept yet, whose gradient and products run on this device."""
+        if device == "cuda":
+            gpu.require()
+        return replace(self, compute=replace(self.compute, device=device))
 
     def varied(self, *, linearised: bool | None = None, **compute: Any) -> "Objective":
         """Return the same function, linearised or with some fields of `compute` changed.

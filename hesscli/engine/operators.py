@@ -146,6 +146,9 @@ class Kronecker(CurvatureOperator):
 
     title = "Kronecker-factored Gauss-Newton matrix"
 
+    def __init__(self, objective: Objective) -> None:
+        super().__init__(objective if objective.compute.device == "cpu" else objective.on("cpu"))
+
     @cached_property
     def factors(self) -> KroneckerFactors:
         return kronecker_factors(self.objective)

@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 
 from hesscli import threads
-from hesscli.arrays import Array, tiles
+from hesscli.arrays import Array, on_host, tiles
 from hesscli.engine.chunks import Chunk, Shard
 from hesscli.engine.objective import Objective, require_finite
 from hesscli.engine.optimised.matrices import FoldedMatrix
@@ -44,7 +44,7 @@ def _products(shard: Shard, directions: Array, curvature: LossCurvature) -> Arra
     values = sum(fast.matrices[matrix].size for matrix in fast.graph.uses)
     for some in tiles(0, len(directions), 8 * shard.compute.workspace_values // max(values, 1)):
         _add_products(products[some], fast, directions[some], curvature)
-    return products
+    return on_host(products)
 
 
 def add_folding_curvature(products: Array, shard: FastShard, directions: Array) -> None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hesscli.arrays import Array, Indices, Shape, matching
+from hesscli.arrays import Array, Indices, Shape, matching, namespace
 from hesscli.network.layout import Layout
 from hesscli.network.ops.base import Op
 from hesscli.network.ops.sharing import SharedOne, SharingOp
@@ -97,7 +97,7 @@ class WeightMatrix:
         if self._is_injective:
             flat[..., self.span or places] += values
         else:
-            np.add.at(flat, (..., places), values * matching(places >= 0, values))  # type: ignore[arg-type]
+            namespace(flat).add.at(flat, (..., places), values * matching(places >= 0, values))
 
     def restricted(self, kept: Indices, values: Array) -> "WeightMatrix":
         """Return the matrix over the ascending weights `kept`, in whole tensors. The rest is frozen."""

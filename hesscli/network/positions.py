@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hesscli.arrays import Array, Indices, Shape
+from hesscli.arrays import Array, Indices, Shape, namespace
 
 
 class StridedBlock(NamedTuple):
@@ -36,7 +36,7 @@ class StridedBlock(NamedTuple):
         *lead, step = flat.strides
         strides = (*lead, *(step * stride for stride in self.strides))
         shape = (*flat.shape[:-1], *self.shape)
-        return np.lib.stride_tricks.as_strided(flat[..., self.start :], shape, strides)
+        return namespace(flat).lib.stride_tricks.as_strided(flat[..., self.start :], shape, strides)
 
     def indices(self) -> Indices:
         steps = (
@@ -91,9 +91,9 @@ class StridedPositions:
             return first.within(flat).reshape(*lead, *self.shape)
         rows, columns = self.shape[0], prod(self.shape[1:])
         if self.is_transposed:  # and so it stays
-            matrix = np.empty((*lead, columns, rows), flat.dtype).mT
+            matrix = np.empty((*lead, columns, rows), flat.dtype, like=flat).mT
         else:
-            matrix = np.empty((*lead, rows, columns), flat.dtype)
+            matrix = np.empty((*lead, rows, columns), flat.dtype, like=flat)
         for block, part in self._parts(matrix):
             part[...] = block.within(flat)
         return matrix.reshape(*lead, *self.shape)

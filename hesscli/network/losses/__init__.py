@@ -3,7 +3,7 @@
 Predictions a are (..., K, positions..., N) and targets y are (K, positions..., N), so the class axis is
 -y.ndim. A loss has one term for each position of each sample; the objective weighs and sums the terms.
 
-Every rule keeps the dtype of a.
+Every rule keeps the dtype of a, and makes arrays only like its arguments, so that it runs on any device.
 """
 
 from hesscli.network.losses.base import EPSILON, Loss, Pointwise, TimesCurvature

@@ -128,7 +128,7 @@ class CategoricalFocal(Loss):
         return np.where(y == 0, 0.5, clipped(p, side, EPSILON, 1 - EPSILON))
 
     def _coefficients(self, y: Array) -> Array:
-        return y * np.asarray(self.alpha, y.dtype).reshape(-1, *(1,) * (y.ndim - 1))
+        return y * np.asarray(self.alpha, y.dtype, like=y).reshape(-1, *(1,) * (y.ndim - 1))
 
     def _derivatives(self, p: Array, y: Array, side: Array) -> tuple[Array, Array]:
         """Return f' and f''."""

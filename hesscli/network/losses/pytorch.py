@@ -16,7 +16,7 @@ _LEAST_LOG = -100.0  # where BCELoss clamps each logarithm
 
 
 def _times(weights: Weights, y: Array) -> Array:
-    return y * np.asarray(weights, y.dtype).reshape(-1, *(1,) * (y.ndim - 1))
+    return y * np.asarray(weights, y.dtype, like=y).reshape(-1, *(1,) * (y.ndim - 1))
 
 
 @dataclass(frozen=True)

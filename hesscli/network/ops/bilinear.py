@@ -2,9 +2,7 @@
 
 from math import prod
 
-import numpy as np
-
-from hesscli.arrays import Array
+from hesscli.arrays import Array, contiguous
 from hesscli.network.ops.base import Bilinear
 
 
@@ -46,7 +44,7 @@ def _contract(left: Array, left_axes: str, right: Array, right_axes: str, result
     def as_matrices(x: Array, axes: str, *groups: list[str]) -> Array:
         ordered = x.transpose([axes.index(axis) for group in groups for axis in group])
         matrices = ordered.reshape([prod(size[axis] for axis in group) for group in groups])
-        return matrices if matrices.mT.flags.c_contiguous else np.ascontiguousarray(matrices)
+        return matrices if matrices.mT.flags.c_contiguous else contiguous(matrices)
 
     product = as_matrices(left, left_axes, batch, rows, summed) @ as_matrices(
         right, right_axes, batch, summed, columns

@@ -16,7 +16,7 @@ from math import prod
 
 import numpy as np
 
-from hesscli.arrays import Array, Shape, matching
+from hesscli.arrays import Array, Shape, contiguous, matching, namespace
 from hesscli.network.ops.base import Linear, OpState, Tangents, only
 from hesscli.network.ops.layouts import as_rows, from_rows, with_channels_last
 from hesscli.network.ops.weights import Affine
@@ -50,7 +50,7 @@ class ChannelsLast(Affine):
     def weight_gradient(self, inputs: Tangents, cotangent: Array, with_bias: bool = True) -> Array:
         z = only(inputs)
         lead = max((x.shape[: -self.rank - 2] for x in (z, cotangent)), key=len)
-        gradient = np.empty((*lead, self.rows, self.groups, self.units), z.dtype)
+        gradient = np.empty((*lead, self.rows, self.groups, self.units), z.dtype, like=z)
         self._correlate(z, cotangent, gradient[..., self.spans[0], :, :])
         if self.has_bias:
             totals = _column_sums(as_rows(cotangent, self.rank)) if with_bias else None
@@ -177,26 +177,28 @@ class Tiles(Linear):
 
     def apply(self, x: Array) -> Array:
         rank = len(self.matrices)
-        values = np.ascontiguousarray(as_rows(self.sliding.padded(x), rank))
+        values = contiguous(as_rows(self.sliding.padded(x), rank))
         before, tiles = prod(x.shape[: -rank - 2]), 1  # counts: of leading entries and points, and of tiles
         for axis, matrix in enumerate(self.matrices):
             windows = self._windows(
                 values.reshape(before, tiles, self.sliding.padded_lengths[axis], -1), axis
             )
-            values = np.empty((before, len(matrix), *windows.shape[1:3], windows.shape[-1]), x.dtype)
+            values = np.empty((before, len(matrix), *windows.shape[1:3], windows.shape[-1]), x.dtype, like=x)
             np.matmul(matching(matrix, x), windows, out=values.transpose(0, 2, 3, 1, 4))
             before, tiles = before * len(matrix), tiles * windows.shape[2]
         return from_rows(values.reshape(*x.shape[: -rank - 2], -1, x.shape[-rank - 2]), self.positions)
 
     def apply_transpose(self, y: Array) -> Array:
         sliding, rank = self.sliding, len(self.matrices)
-        values = np.ascontiguousarray(as_rows(y, rank + 1))
+        values = contiguous(as_rows(y, rank + 1))
         before, tiles = prod(y.shape[: -rank - 3]) * self.positions[0], prod(sliding.placements)
         for axis, matrix in reversed(list(enumerate(self.matrices))):
             count, step, transposed = sliding.placements[axis], sliding.strides[axis], matching(matrix.T, y)
             before, tiles = before // len(matrix), tiles // count
             by_tile = values.reshape(before, len(matrix), tiles, count, -1).transpose(0, 2, 3, 1, 4)
-            values = np.empty((before, tiles, sliding.padded_lengths[axis], by_tile.shape[-1]), y.dtype)
+            values = np.empty(
+                (before, tiles, sliding.padded_lengths[axis], by_tile.shape[-1]), y.dtype, like=y
+            )
             values[:, :, count * step :] = 0
             windows = self._windows(values, axis)
             np.matmul(transposed[:step], by_tile, out=windows[..., :step, :])
@@ -212,7 +214,7 @@ class Tiles(Linear):
     def _windows(self, values: Array, axis: int) -> Array:
         """Return the view (a, b, tiles, width, c) of (a, b, length, c)."""
         sliding, (*lead, step, last) = self.sliding, values.strides
-        return np.lib.stride_tricks.as_strided(
+        return namespace(values).lib.stride_tricks.as_strided(
             values,
             (*values.shape[:2], sliding.placements[axis], sliding.size[axis], values.shape[3]),
             (*lead, step * sliding.strides[axis], step, last),
@@ -238,7 +240,7 @@ class Winograd(ChannelsLast):
     def transformed(self, matrix: Array) -> Array:
         """Return its matrix (..., 2 * kernel_size + outputs), from (..., taps * I + 1, groups, J)."""
         lead = matrix.shape[:-3]
-        packed = np.empty((*lead, 2 * self.kernel_size + self.outputs), matrix.dtype)
+        packed = np.empty((*lead, 2 * self.kernel_size + self.outputs), matrix.dtype, like=matrix)
         kernel = matrix[..., :-1, :, :].reshape(*lead, -1, self.channels, self.groups, self.units)
         for half, by_tap in enumerate((kernel.swapaxes(-3, -2), kernel.swapaxes(-3, -2).mT)):
             np.matmul(
@@ -264,7 +266,7 @@ class Winograd(ChannelsLast):
         """Return z d^T at each point, and then the bias's gradient: (..., kernel_size + outputs)."""
         z, d = as_rows(only(inputs), self.rank), as_rows(cotangent, self.rank)
         lead = max(z.shape[:-2], d.shape[:-2], key=len)
-        gradient = np.empty((*lead, self.kernel_size + self.outputs), z.dtype)
+        gradient = np.empty((*lead, self.kernel_size + self.outputs), z.dtype, like=z)
         kernels = self._by_group_of(self._half(gradient, 0), self.channels)
         np.matmul(self._by_point(z).mT, self._by_point(d), out=kernels)
         gradient[..., -self.outputs :] = _column_sums(self._first_point(d)) if with_bias else 0
@@ -281,7 +283,7 @@ class Winograd(ChannelsLast):
     def _at_each_point(self, x: Array, kernels: Array) -> Array:
         rows = as_rows(x, self.rank)
         lead = max(rows.shape[:-2], kernels.shape[:-4], key=len)
-        product = np.empty((*lead, rows.shape[-2], self.groups * kernels.shape[-1]), x.dtype)
+        product = np.empty((*lead, rows.shape[-2], self.groups * kernels.shape[-1]), x.dtype, like=x)
         np.matmul(self._by_point(rows), kernels, out=self._by_point(product))
         return from_rows(product, self.positions)
 
@@ -316,7 +318,7 @@ def _vandermonde(points: int, width: int) -> Array:
 
 def _column_sums(rows: Array) -> Array:
     """Return (..., C) from (..., M, C). BLAS does this several times as fast as `sum` over short rows."""
-    return np.ones(rows.shape[-2], rows.dtype) @ rows
+    return namespace(rows).ones(rows.shape[-2], rows.dtype) @ rows
 
 
 def _add_to_rows(rows: Array, bias: Array, repeats: int) -> None:

@@ -10,7 +10,7 @@ from math import prod
 
 import numpy as np
 
-from hesscli.arrays import Array, Shape
+from hesscli.arrays import Array, Shape, contiguous
 
 
 def as_rows(x: Array, rank: int) -> Array:
@@ -27,15 +27,15 @@ def from_rows(rows: Array, positions: Shape) -> Array:
 
 def with_channels_last(x: Array, rank: int) -> Array:
     """Return the same value, with `rank` position axes, copied if its channels are not last."""
-    return from_rows(np.ascontiguousarray(as_rows(x, rank)), x.shape[-rank - 1 : -1])
+    return from_rows(contiguous(as_rows(x, rank)), x.shape[-rank - 1 : -1])
 
 
 def empty_value(x: Array, shape: Shape, channels_last: bool) -> Array:
-    """Return a value of `shape`, with x's dtype, leading axes and samples."""
+    """Return a value of `shape`, with x's dtype, device, leading axes and samples."""
     lead, samples = x.shape[: -len(shape) - 1], x.shape[-1]
     if channels_last:
-        return from_rows(np.empty((*lead, prod(shape[1:]) * samples, shape[0]), x.dtype), shape[1:])
-    return np.empty((*lead, *shape, samples), x.dtype)
+        return from_rows(np.empty((*lead, prod(shape[1:]) * samples, shape[0]), x.dtype, like=x), shape[1:])
+    return np.empty((*lead, *shape, samples), x.dtype, like=x)
 
 
 def zeros_like_with(x: Array, shape: Shape) -> Array:

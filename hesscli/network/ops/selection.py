@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hesscli.arrays import Array, matching
+from hesscli.arrays import Array, matching, on_host
 from hesscli.errors import InputError
 from hesscli.network.ops.base import NotDifferentiable, Op, OpState, Tangents, only
 
@@ -14,7 +14,7 @@ def first_largest(x: Array, axis: int) -> Array:
     """Return 1.0 at the first largest entry along a negative axis, and 0.0 elsewhere."""
     largest = x == x.max(axis, keepdims=True)
     if np.count_nonzero(largest) * x.shape[axis] > x.size:
-        positions = np.arange(x.shape[axis]).reshape(-1, *(1,) * (-axis - 1))
+        positions = np.arange(x.shape[axis], like=x).reshape(-1, *(1,) * (-axis - 1))
         largest = positions == largest.argmax(axis, keepdims=True)
     return largest.astype(x.dtype)
 
@@ -51,12 +51,12 @@ class Max(Op):
 class Fixed(NotDifferentiable):
     """A value without a derivative: a constant, a mask, a comparison."""
 
-    function: Callable[..., Array]  # no lambda, so that the op can be pickled
+    function: Callable[..., Array]  # of NumPy arrays; no lambda, so that the op can be pickled
     differentiable = False
     is_linear_on_branch = True
 
     def branch(self, inputs: Sequence[Array]) -> Array:
-        return matching(self.function(*inputs), inputs[0])
+        return matching(self.function(*map(on_host, inputs)), inputs[0])
 
     def forward(self, state: OpState) -> Array:
         return state.branch

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hesscli.arrays import Array, Indices, Shape
+from hesscli.arrays import Array, Indices, Shape, namespace
 from hesscli.network.ops.base import Copying, Op, OpState, Tangents, only
 from hesscli.network.ops.layouts import zeros_like_with
 
@@ -59,11 +59,11 @@ class Gather(Op):
     squared_transpose = transpose
 
     def _moved(self, x: Array, index: Array, scatters: bool) -> Array:
-        places = [np.arange(n).reshape(-1, *(1,) * k) for k, n in enumerate(index.shape[::-1])][::-1]
+        places = [np.arange(n, like=x).reshape(-1, *(1,) * k) for k, n in enumerate(index.shape[::-1])][::-1]
         places[self.axis] = index
         key: tuple[Any, ...] = (..., *places)
         if not scatters:
             return x[key]
         whole = zeros_like_with(x, self.shape)
-        np.add.at(whole, key, x)
+        namespace(x).add.at(whole, key, x)
         return whole

@@ -12,7 +12,7 @@ from math import prod
 
 import numpy as np
 
-from hesscli.arrays import Array, Shape
+from hesscli.arrays import Array, Shape, contiguous
 from hesscli.network.ops.base import NotDifferentiable, Op, OpState, Tangents
 
 
@@ -91,9 +91,9 @@ class Affine(WeightUse):
         parts, lacks_bias = self._parts(inputs, with_bias and self.has_bias)
         lead = max((x.shape[:-3] for x in (d, *(z for _, z in parts)) if x is not None), key=len)
         if self.units_first:
-            gradient = np.empty((*lead, self.units, self.groups, self.rows), d.dtype).swapaxes(-3, -1)
+            gradient = np.empty((*lead, self.units, self.groups, self.rows), d.dtype, like=d).swapaxes(-3, -1)
         else:
-            gradient = np.empty((*lead, self.rows, self.groups, self.units), d.dtype)
+            gradient = np.empty((*lead, self.rows, self.groups, self.units), d.dtype, like=d)
         if self.has_bias:
             gradient[..., -1, :, :] = d.sum(-1) if lacks_bias else 0
         for span, z in parts:
@@ -170,12 +170,12 @@ class Lookup(WeightUse, NotDifferentiable):
 
     def apply(self, matrix: Array, inputs: Sequence[Array]) -> Array:
         found = matrix[..., 0, :].take(self._ids(inputs), axis=-2).mT
-        return self.unflat(found if self.channels_last else np.ascontiguousarray(found))
+        return self.unflat(found if self.channels_last else contiguous(found))
 
     def weight_gradient(self, inputs: Sequence[Array], cotangent: Array) -> Array:
         d = self.flat(cotangent)  # (..., J, M)
-        places = (self._ids(inputs) * self.units + np.arange(self.units)[:, None]).ravel()
-        gradient = np.zeros((*d.shape[:-2], self.rows, 1, self.units), d.dtype)
+        places = (self._ids(inputs) * self.units + np.arange(self.units, like=d)[:, None]).ravel()
+        gradient = np.zeros((*d.shape[:-2], self.rows, 1, self.units), d.dtype, like=d)
         for index in np.ndindex(d.shape[:-2]):  # `at` is quick only along one axis
             np.add.at(gradient[index].reshape(-1), places, d[index].reshape(-1))
         return gradient

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from hesscli.arrays import Array, Shape
+from hesscli.arrays import Array, Shape, namespace
 from hesscli.network.ops.base import Copying, Op, OpState, Tangents, only
 from hesscli.network.ops.layouts import as_rows, empty_value, from_rows, zeros_like_with
 
@@ -70,7 +70,7 @@ class Sliding:
         steps = padded.strides[first:-1]
         within = (step * gap for step, gap in zip(steps, self.dilation, strict=True))
         between = (step * stride for step, stride in zip(steps, self.strides, strict=True))
-        return np.lib.stride_tricks.as_strided(
+        return namespace(padded).lib.stride_tricks.as_strided(
             padded,
             (*padded.shape[:first], *self.size, *self.placements, padded.shape[-1]),
             (*padded.strides[:first], *within, *between, padded.strides[-1]),
@@ -140,7 +140,7 @@ class MaxPool(Op):
         sliding, sources = self.sliding, self._sources(state)
         rows = as_rows(cotangent, len(sliding.size) + 1)
         shape = (*rows.shape[:-2], prod(sliding.lengths) * cotangent.shape[-1], rows.shape[-1])
-        whole = np.zeros(shape, rows.dtype)
+        whole = np.zeros(shape, rows.dtype, like=rows)
         for total, part in zip(
             whole.reshape(-1, prod(shape[-2:])), rows.reshape(-1, len(sources)), strict=True
         ):
@@ -156,10 +156,10 @@ class MaxPool(Op):
             sliding = self.sliding
             winners = as_rows(state.branch, len(sliding.size)).reshape(prod(sliding.placements), -1)
             width = winners.shape[1]
-            numbers = np.arange(prod(sliding.lengths)).reshape(1, *sliding.lengths, 1)
+            numbers = np.arange(prod(sliding.lengths), like=winners).reshape(1, *sliding.lengths, 1)
             by_tap = sliding.view(sliding.padded(numbers * width)).reshape(len(sliding.taps), -1)
-            sources = by_tap.T.take(winners + np.arange(0, by_tap.size, len(by_tap))[:, None])
-            sources += np.arange(width)
+            sources = by_tap.T.take(winners + np.arange(0, by_tap.size, len(by_tap), like=winners)[:, None])
+            sources += np.arange(width, like=winners)
             return sources.ravel()
 
         return state.once("sources", find)
