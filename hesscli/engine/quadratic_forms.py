@@ -61,5 +61,6 @@ def _chunk_forms(alongs: Sequence[ByMatrix], chunk: Chunk) -> Array:
         terms = chain(chunk.loss_curvature(tangents), curved_terms(trace, tangents, curved))
         form = sum(float((tangents[node] * term).sum()) for node, term in terms)
         crossed = cross_terms(trace, tangents, frozenset(initial))
-        forms.append(form + 2 * sum(float((along[matrix] * term).sum()) for matrix, term in crossed))
+        # Winograd's matrix goes on past the kernel, which is all that is not zero in a cross term.
+        forms.append(form + 2 * sum(float((along[m][..., : x.shape[-1]] * x).sum()) for m, x in crossed))
     return np.array(forms, float)

@@ -16,6 +16,7 @@ from hesscli.engine.operators import GaussNewton
 from hesscli.engine.optimised import replay
 from hesscli.engine.optimised.replay import direct_shard, fast_shard
 from hesscli.engine.products import hessian_product
+from hesscli.engine.quadratic_forms import quadratic_forms
 from hesscli.errors import LimitError
 from hesscli.network.activations import ACTIVATIONS, RELU, Line, piecewise_linear
 from hesscli.network.builder import Builder
@@ -130,6 +131,19 @@ def test_the_seeds_reach_every_rewrite():
     tiled = [op for s in shards for op in map(s.graph.op, s.graph.steps) if isinstance(op, Winograd)]
     assert {op.rank - 1 for op in tiled} == {1, 2, 3} and {op.groups for op in tiled} == {1, 2}
     assert found["Grouped"]
+
+
+def test_the_quadratic_form_of_a_kernel_that_is_used_twice_in_winograds_form():
+    convnet, ones = Convnet(0, (8, 8, 6)), (1, 1)
+    kernel, bias = convnet.positions(3, 3, 6, 6, trainable=True), convnet.positions(6, trainable=True)
+    y = convnet.input
+    for _ in range(2):
+        y = convnet.builder.apply(RELU, convolve(convnet.builder, y, kernel, bias, ones, ones, [ones, ones]))
+    objective, layer = convnet.objective(y), slice(0, kernel.size + bias.size)
+    assert ops_of(fast_shard(objective.shard).graph)["Winograd"] == 2
+    vector = np.random.default_rng(0).normal(size=objective.size)
+    expected = vector[layer] @ exact_hessian(objective)[layer, layer] @ vector[layer]
+    assert quadratic_forms(objective, [layer], vector) == pytest.approx([expected], 1e-12)
 
 
 def test_pooling_does_not_pass_an_activation_that_falls():
