@@ -15,10 +15,10 @@ def cupy() -> ModuleType:
 
 
 def require() -> None:
-    """Refuse unless CuPy can compile a kernel and call cuBLAS."""
+    """Refuse unless CuPy is new enough to have `mT`, and can compile a kernel and call cuBLAS."""
     try:
-        (cupy().ones((2, 2)) @ cupy().ones((2, 2))).sum().get()
-    except (ImportError, RuntimeError, OSError) as error:
+        (cupy().ones((2, 2)).mT @ cupy().ones((2, 2))).sum().get()
+    except Exception as error:  # its compiler's errors have no narrower base
         cause = " ".join(str(error).split())[:120]
         raise InputError(
             f"{option('device', 'cuda')} needs an NVIDIA GPU and CuPy 14 or later, as from"

@@ -4,6 +4,7 @@ import sys
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -42,6 +43,18 @@ def test_without_cupy_the_message_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
     with pytest.raises(InputError, match=r"needs an NVIDIA GPU and CuPy.*pip install"):
         hesscli.spectrum(SAMPLE, device="cuda")
+
+
+def test_a_cupy_that_is_old_or_cannot_compile_gets_the_same_message(monkeypatch):
+    def not_compiled(shape):
+        raise Exception("cannot open source file")  # as CuPy's own CompileException is no RuntimeError
+
+    old = MagicMock()
+    del old.ones.return_value.mT
+    for cupy in (old, MagicMock(ones=not_compiled)):
+        monkeypatch.setitem(sys.modules, "cupy", cupy)
+        with pytest.raises(InputError, match="CuPy 14 or later"):
+            gpu.require()
 
 
 def test_a_gpu_and_a_cluster_are_refused_together():
