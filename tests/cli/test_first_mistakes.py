@@ -98,6 +98,8 @@ def test_weights_beside_their_rows_are_no_mere_data(tmp_path):
     assert "weights='KERNEL1,BIAS1,...'" in refusal(path)
     np.savez(path, x_train=X, y_train=Y, x_test=X, y_test=Y)
     assert "not a model" in refusal(path)
+    np.savez(path, x=X, labels=np.eye(3)[Y])
+    assert "not a model" in refusal(path)
 
 
 def test_data_twice_is_refused_but_does_not_break_completion():

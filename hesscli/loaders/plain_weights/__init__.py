@@ -80,7 +80,8 @@ def _every_pair(path: Path, file: PlainFile, activations: Sequence[str], has_los
     if not (arrays := file.arrays):
         raise InputError(f"{path} holds no arrays")
     pairs, left = pairing.paired_by_name(arrays)
-    has_kernel = any(len(array.shape) == 2 and not _ROWS.fullmatch(name) for name, array in arrays.items())
+    rows = {array.shape[:1] for name, array in arrays.items() if _ROWS.fullmatch(name)}
+    has_kernel = any(len(array.shape) == 2 and array.shape[:1] not in rows for array in arrays.values())
     if not pairs and not has_kernel and any(_INPUTS.fullmatch(name) for name in arrays):
         raise data_as_model(path, f"data ({described(arrays)})")
     left = [name for name in left if name.lower() not in ("x", "y")]
