@@ -66,9 +66,8 @@ class Compute:
         """
         if size <= self.kept_share * _LEAST_MEMORY:
             return True
-        return size <= min(
-            self.kept_share * self._memory, _USABLE_SHARE * self._memory - 8 * _VECTORS * weights
-        )
+        vectors = 8 * _VECTORS * weights if self.device == "cpu" else 0  # they stay on the host
+        return size <= min(self.kept_share * self._memory, _USABLE_SHARE * self._memory - vectors)
 
     @cached_property
     def _memory(self) -> int:

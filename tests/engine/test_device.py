@@ -62,6 +62,11 @@ def test_a_gpu_and_a_cluster_are_refused_together():
         hesscli.spectrum(SAMPLE, device="cuda", scheduler="unused")
 
 
+def test_the_vectors_of_a_search_take_none_of_a_gpus_memory():
+    assert Compute(device="cuda").can_keep(1e8, weights=10**12)
+    assert not Compute().can_keep(1e8, weights=10**12)
+
+
 @pytest.mark.parametrize("operator", [hesscli.hessian_operator, hesscli.gauss_newton_operator])
 def test_an_operator_on_a_gpu_takes_and_returns_numpy_arrays(operator):
     on_gpu, on_cpu = (operator(SAMPLE, device=device) for device in ("cuda", "cpu"))
